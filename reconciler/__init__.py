@@ -1,0 +1,3 @@
+"""Gives running containers their NVIDIA GPUs back when a device cgroup is rewritten."""
+
+__version__ = "0.1.0"

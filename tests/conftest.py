@@ -1,0 +1,23 @@
+"""Rules for the whole suite: who may run kernel tests, and what a skip means."""
+
+import os
+
+import pytest
+
+IN_CI = os.environ.get("CI", "").lower() in ("1", "true")
+
+
+def pytest_collection_modifyitems(items):
+    if os.geteuid() != 0:
+        for item in items:
+            if item.get_closest_marker("kernel"):
+                item.add_marker(pytest.mark.skip(reason="needs root: it makes real cgroups"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if IN_CI and report.skipped and item.get_closest_marker("kernel"):
+        report.outcome = "failed"
+        report.longrepr = f"a kernel test may not be skipped in CI: {report.longrepr}"
+    return report
