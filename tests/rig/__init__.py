@@ -1,0 +1,47 @@
+"""A real node without a GPU: systemd, Docker, containerd, Podman and runc, in throwaway namespaces.
+
+Only NVIDIA's driver, hook and runtime are stand-ins. It needs root and mmdebstrap. The first use builds
+a Debian root in /var/cache/gpu-cgroup-reconciler-tests; delete that folder to start afresh.
+
+    from tests.rig import GPUS, Rig, devices_of, wait_until
+
+    with Rig() as rig:                                   # or Rig(1, runc="rc93"); see Rig for the rest
+        container = rig.docker.run("--gpus", f"device={GPUS[0].uuid}")
+        assert container.allowed() == devices_of(GPUS[0])  # the kernel's verdict, from inside the cgroup
+        rig.systemctl("daemon-reload")
+        assert container.allowed() == set()
+
+        rig.reconciler.configure(prevent=False)
+        assert rig.reconciler.audit().of(container)["state"] == "drifted"
+        daemon = rig.reconciler.start()
+        wait_until(lambda: container.allowed() == devices_of(GPUS[0]), "the repair")
+        print(daemon.log, rig.reconciler.metric("repairs_total", result="repaired"))
+
+Anything else goes through rig.run(), rig.sh(), rig.spawn(), rig.write() and rig.read(). rig.kubelet lays
+out pods, and rig.containerd and rig.podman run containers too. fixtures.py has the pytest fixtures;
+mark the tests that use them `kernel`.
+"""
+
+from .container import NVIDIA_DEVICES, Container, devices_of
+from .kubelet import Pod
+from .node import Rig
+from .product import paused
+from .sandbox import Unsupported
+from .standins.driver import CONTROL, GPUS, MODESET, UVM, UVM_TOOLS
+from .waiting import wait_until
+
+__all__ = [
+    "CONTROL",
+    "GPUS",
+    "MODESET",
+    "NVIDIA_DEVICES",
+    "UVM",
+    "UVM_TOOLS",
+    "Container",
+    "Pod",
+    "Rig",
+    "Unsupported",
+    "devices_of",
+    "paused",
+    "wait_until",
+]

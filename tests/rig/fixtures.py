@@ -1,0 +1,54 @@
+"""pytest fixtures. In a conftest.py: `from tests.rig.fixtures import *  # noqa: F403`.
+
+Every test gets rigs of its own, to break as it likes.
+"""
+
+import contextlib
+
+import pytest
+
+from .node import Rig
+from .sandbox import Unsupported
+
+__all__ = ["boot", "rig", "rig_rc93", "rig_v1"]
+
+
+def _print_logs(rig):
+    """pytest shows this only for a test that failed."""
+    for process in rig.processes:
+        if process.name.startswith("reconciler"):
+            print(f"--- {process.name}\n{process.log[-8000:]}")
+
+
+@pytest.fixture
+def boot():
+    """boot(...) takes Rig's arguments and returns a rig that ends with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def boot(*arguments, **options):
+            try:
+                rig = stack.enter_context(Rig(*arguments, **options))
+            except Unsupported as reason:
+                pytest.skip(str(reason))
+            stack.callback(_print_logs, rig)
+            return rig
+
+        yield boot
+
+
+@pytest.fixture
+def rig(boot):
+    """cgroup v2, systemd and runc 1.1.5."""
+    return boot(2)
+
+
+@pytest.fixture
+def rig_v1(boot):
+    """cgroup v1, no systemd, and runc 1.1.5."""
+    return boot(1)
+
+
+@pytest.fixture
+def rig_rc93(boot):
+    """cgroup v1, no systemd, and runc 1.0.0-rc93."""
+    return boot(1, runc="rc93")

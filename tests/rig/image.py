@@ -1,0 +1,106 @@
+"""The read-only layers of a rig, built on first use and cached."""
+
+import fcntl
+import hashlib
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+CACHE = Path("/var/cache/gpu-cgroup-reconciler-tests")
+
+SUITE, PYTHON, GLIBC_MINOR = "bookworm", "3.11", 36
+PACKAGES = (
+    "busybox-static",
+    "containerd",
+    "curl",
+    "dbus",
+    "docker.io",
+    "iproute2",
+    "podman",
+    "procps",
+    "python3",
+    "runc",
+    "systemd",
+)
+VENV = "/opt/reconciler"
+SITE_PACKAGES = f"{VENV}/lib/python{PYTHON}/site-packages"
+
+
+def root(extra_packages=()):
+    """A Debian root with systemd and the engines."""
+    packages = sorted({*PACKAGES, *extra_packages})
+    return _cached("root", [SUITE, *packages], lambda target: _bootstrap(SUITE, "apt", packages, target))
+
+
+def runc_rc93():
+    """A layer that replaces runc with Debian bullseye's 1.0.0-rc93."""
+
+    def build(target):
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            _bootstrap("bullseye", "extract", ["runc"], scratch)
+            (target / "usr/sbin").mkdir(parents=True)
+            shutil.copy(f"{scratch}/usr/sbin/runc", target / "usr/sbin/runc")
+
+    return _cached("runc", ["bullseye"], build)
+
+
+def dependencies():
+    """A layer with a virtual environment of the reconciler's dependencies, for the rig's own Python."""
+    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    base = root()
+
+    def build(target):
+        venv, site = target / VENV[1:], target / SITE_PACKAGES[1:]
+        tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
+        options = [f"--platform={tag}_{platform.machine()}" for tag in tags]
+        options += [f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile", f"--target={site}"]
+        _run(sys.executable, "-m", "pip", "install", *options, *requirements)
+        (venv / "bin").mkdir()
+        (venv / "bin/python3").symlink_to("/usr/bin/python3")
+        (venv / "pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
+        compile_all = (
+            f'mount --bind "$1/opt" "$2/opt" && chroot "$2" /usr/bin/python3 -m compileall -q {VENV}'
+        )
+        _run("unshare", "--mount", "sh", "-c", compile_all, "sh", target, base)
+
+    return _cached("dependencies", [PYTHON, *requirements], build)
+
+
+def _cached(kind, key, build):
+    layer = CACHE / f"{kind}-{hashlib.sha256(' '.join(key).encode()).hexdigest()[:12]}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(layer.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not layer.exists():
+            partial = layer.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(layer)
+    return layer
+
+
+def _bootstrap(suite, variant, packages, target):
+    # In a mount namespace of its own, an interrupted build leaves nothing mounted in the cache.
+    options = [f"--variant={variant}", f"--include={','.join(packages)}"]
+    _run("unshare", "--mount", "mmdebstrap", *options, suite, target, *_mirror())
+
+
+def _mirror():
+    """The host's Debian mirror, or nothing, which leaves the choice to mmdebstrap."""
+    query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
+    return _run(*query).split()[:1]
+
+
+def _run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
+    if done.returncode:
+        raise RuntimeError(
+            f"{' '.join(map(str, command))} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
+        )
+    return done.stdout

@@ -1,0 +1,107 @@
+"""What a kubelet leaves on a node: its checkpoint, and containers laid out as its runtimes do it."""
+
+import base64
+import json
+import secrets
+import uuid
+from dataclasses import dataclass, field
+
+from .engines import RUNTIME
+
+CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    gpus: tuple = ()
+    namespace: str = "default"
+    container: str = "main"
+    uid: str = field(default_factory=lambda: str(uuid.uuid4()))
+
+    @property
+    def variable(self):
+        return ",".join(gpu.uuid for gpu in self.gpus)
+
+
+def _field(number, payload):
+    """A length-delimited protobuf field."""
+    length, varint = len(payload), b""
+    while length > 127:
+        length, varint = length >> 7, varint + bytes([length & 127 | 128])
+    return bytes([number << 3 | 2]) + varint + bytes([length]) + payload
+
+
+def _entry(pod, form):
+    ids = [gpu.uuid for gpu in pod.gpus]
+    response = _field(1, _field(1, b"NVIDIA_VISIBLE_DEVICES") + _field(2, pod.variable.encode()))
+    return {
+        "PodUID": pod.uid,
+        "ContainerName": pod.container,
+        "ResourceName": "nvidia.com/gpu",
+        "DeviceIDs": {"list": ids, "map": {"0": ids}}[form],
+        "AllocResp": base64.b64encode(response).decode(),
+    }
+
+
+class Kubelet:
+    def __init__(self, rig):
+        self._rig = rig
+
+    def allocate(self, *pods, form="map"):
+        """Replaces the checkpoint. `form` is "list" up to Kubernetes 1.19, then "map"."""
+        data = {"PodDeviceEntries": [_entry(pod, form) for pod in pods] or None, "RegisteredDevices": {}}
+        self._rig.write(CHECKPOINT + ".new", json.dumps({"Data": data, "Checksum": 1}), 0o600)
+        self._rig.run("mv", CHECKPOINT + ".new", CHECKPOINT)
+
+    def cgroup_parent(self, pod):
+        if self._rig.version == 1:
+            return f"/kubepods/burstable/pod{pod.uid}"
+        return f"kubepods-burstable-pod{pod.uid.replace('-', '_')}.slice"
+
+    def run_dockershim(self, pod, *options, claims=None):
+        """`claims` is another pod, whose identity goes in the labels."""
+        told = claims or pod
+        labels = {
+            "docker.type": "container",
+            "pod.uid": told.uid,
+            "pod.name": told.name,
+            "pod.namespace": told.namespace,
+            "container.name": told.container,
+        }
+        return self._rig.docker.run(
+            "--runtime=nvidia",
+            f"--cgroup-parent={self.cgroup_parent(pod)}",
+            *(f"--label=io.kubernetes.{key}={value}" for key, value in labels.items()),
+            *self._environment(pod),
+            *options,
+            name=f"k8s_{pod.container}_{pod.name}_{pod.namespace}_{pod.uid}_{secrets.randbelow(1000)}",
+        )
+
+    def run_cri(self, pod, *options, claims=None, kind="container"):
+        """`claims` is another pod, whose identity goes in the annotations."""
+        told, id = claims or pod, secrets.token_hex(32)
+        annotations = {
+            "container-type": kind,
+            "sandbox-uid": told.uid,
+            "sandbox-name": told.name,
+            "sandbox-namespace": told.namespace,
+        }
+        if kind == "container":
+            annotations["container-name"] = told.container
+        if self._rig.version == 1:
+            cgroup = [f"--cgroup={self.cgroup_parent(pod)}/{id}"]
+        else:
+            cgroup = ["--runc-systemd-cgroup", f"--cgroup={self.cgroup_parent(pod)}:cri-containerd:{id}"]
+        return self._rig.containerd.run(
+            f"--runc-binary={RUNTIME}",
+            *cgroup,
+            *(f"--annotation=io.kubernetes.cri.{key}={value}" for key, value in annotations.items()),
+            *(self._environment(pod) if kind == "container" else ()),
+            *options,
+            id=id,
+        )
+
+    @staticmethod
+    def _environment(pod):
+        return [f"--env=NVIDIA_VISIBLE_DEVICES={pod.variable}"] if pod.gpus else []

@@ -1,0 +1,1 @@
+"""Stand-ins for NVIDIA's software. Each file is a script that needs only the standard library."""
