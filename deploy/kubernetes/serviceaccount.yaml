@@ -1,0 +1,6 @@
+# It has no role: the daemon never calls the API server. OpenShift binds an SCC to it.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpu-cgroup-reconciler
+automountServiceAccountToken: false
