@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import socket
 
 from .container import Container
 from .waiting import wait_until
@@ -17,12 +18,14 @@ def unique_name():
     return f"c-{secrets.token_hex(4)}"
 
 
-def wait_for_socket(rig, process, socket):
+def wait_for_socket(rig, process, path):
     def listening():
         assert process.running, process.log
-        return rig.path(socket).exists()
+        # A killed engine leaves its socket file behind.
+        with socket.socket(socket.AF_UNIX) as client:
+            return client.connect_ex(str(rig.path(path))) == 0
 
-    wait_until(listening, lambda: f"{socket}:\n{process.log}")
+    wait_until(listening, lambda: f"{path}:\n{process.log}")
 
 
 class Containerd:
