@@ -1,0 +1,151 @@
+"""Builds the guest's kernel and disk, in stages that are cached by their inputs."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+CHECKOUT = HERE.parents[1]
+CACHE = Path("/var/cache/gpu-cgroup-reconciler-tests/qemu")
+
+PACKAGES = (
+    "systemd systemd-sysv udev dbus kmod procps busybox-static python3 python3-grpcio "
+    "docker.io containerd runc podman crun "
+    "linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd gcc libc6-dev make"
+)
+KUBELETS = ("1.18.8", "1.21.2", "1.34.3")
+NEW_RUNC = "1.4.1"
+
+# The root is writable and /dev is mounted by now, and systemd has not read its units yet.
+INIT = """#!/bin/sh -e
+/bin/busybox tar -xf /dev/vdb -C /
+exec /lib/systemd/systemd
+"""
+
+
+@dataclass(frozen=True)
+class Image:
+    root: Path  # the guest's tree, for running its compiler and Python at native speed
+    kernel: Path
+    initrd: Path
+    disk: Path
+
+    def versions(self) -> str:
+        names = "linux-image-cloud-amd64", "systemd", "docker.io", "containerd", "runc", "podman", "crun"
+        query = ["dpkg-query", f"--admindir={self.root}/var/lib/dpkg", "-Wf", "${Package} ${Version}, "]
+        return subprocess.check_output([*query, *names], text=True).rstrip(", ")
+
+
+def run(*command: object) -> None:
+    subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
+
+
+def stage(name: str, inputs: object, make: Callable[[Path], None]) -> Path:
+    """The directory that `make` fills, rebuilt only when `inputs` change."""
+    done = CACHE / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}"
+    if not done.exists():
+        print(f"Building {done}", file=sys.stderr)
+        for old in CACHE.glob(f"{name}-*"):
+            run("rm", "-rf", "--one-file-system", old)
+        partial = CACHE / f"{name}-partial"
+        partial.mkdir(parents=True)
+        make(partial)
+        partial.rename(done)
+    return done
+
+
+def mirror() -> str:
+    """The Debian archive that this host's apt uses."""
+    listed = subprocess.check_output(
+        ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"], text=True
+    ).split()
+    if not listed:
+        raise SystemExit("apt knows no Debian archive: run `apt-get update` on a Debian host")
+    return listed[0]
+
+
+def make_root(out: Path) -> None:
+    run(
+        "mmdebstrap",
+        "--variant=apt",
+        f"--include={PACKAGES}",
+        '--essential-hook=mkdir -p "$1/etc/initramfs-tools/conf.d" "$1/usr/share/initramfs-tools/modules.d"',
+        '--essential-hook=echo MODULES=list > "$1/etc/initramfs-tools/conf.d/rig"',
+        '--essential-hook=printf "virtio_pci\\nvirtio_blk\\nvirtio_console\\n"'
+        ' > "$1/usr/share/initramfs-tools/modules.d/rig"',
+        "bookworm",
+        out,
+        f"deb {mirror()} bookworm main",
+    )
+
+
+def conda(prefix: Path, *specs: str) -> None:
+    if not shutil.which("micromamba"):
+        raise SystemExit("micromamba must be on PATH: the kubelets and runc 1.4 come from conda-forge")
+    run("micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", *specs)
+
+
+def make_tools(out: Path) -> None:
+    """The guest's /opt/tools: the versions that bookworm does not have."""
+    scratch = out / "scratch"
+    for version in KUBELETS:
+        conda(scratch / version, "--no-deps", f"kubernetes-node={version}")
+        shutil.copy(scratch / version / "bin/kubelet", out / f"kubelet-{version}")
+
+    # It needs its own libseccomp, whose path is written into it.
+    conda(out / "conda-runc", "--relocate-prefix=/opt/tools/conda-runc", f"runc={NEW_RUNC}")
+    (out / f"runc-{NEW_RUNC}").symlink_to("conda-runc/bin/runc")
+
+    bullseye = scratch / "bullseye"
+    source = f"deb {mirror()} bullseye main"
+    run("mmdebstrap", "--variant=extract", "--include=runc", "bullseye", bullseye, source)
+    shutil.copy(bullseye / "usr/sbin/runc", out / "runc-rc93")
+    shutil.rmtree(scratch)
+
+
+def make_disk(out: Path, root: Path, tools: Path, requirements: list[str]) -> None:
+    tree = out / "tree"
+    run("cp", "-a", root, tree)
+    run("cp", "-a", tools, tree / "opt/tools")
+
+    # The product gets a virtual environment of its own, with the wheels for the guest's Python.
+    run("chroot", tree, "python3", "-m", "venv", "--without-pip", "/opt/reconciler")
+    site = "opt/reconciler/lib/python3.11/site-packages"
+    platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 37)]
+    run(
+        *(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tree / site),
+        *("--python-version=3.11", "--only-binary=:all:", "--platform=manylinux2014_x86_64", *platforms),
+        *requirements,
+    )
+    run("chroot", tree, "python3", "-m", "compileall", "-q", f"/{site}")
+
+    (tree / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
+    (tree / "etc/hostname").write_text("rig\n")
+    (tree / "etc/hosts").write_text("127.0.0.1 localhost rig\n")
+    (tree / "etc/resolv.conf").write_text("")
+    (tree / "rig-init").write_text(INIT)
+    (tree / "rig-init").chmod(0o755)
+    # Each test starts the services that it needs.
+    for wants in (tree / "etc/systemd/system").glob("*.wants"):
+        shutil.rmtree(wants)
+
+    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, out / "disk.img", "6G")
+    shutil.rmtree(tree)
+
+
+def build() -> Image:
+    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    root = stage("root", PACKAGES, make_root)
+    tools = stage("tools", (KUBELETS, NEW_RUNC), make_tools)
+    disk = stage(
+        "disk",
+        (root.name, tools.name, requirements, INIT),
+        lambda out: make_disk(out, root, tools, requirements),
+    )
+    [kernel], [initrd] = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
+    return Image(root, kernel, initrd, disk / "disk.img")

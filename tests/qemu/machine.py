@@ -1,0 +1,80 @@
+"""One running QEMU guest, and the line to its agent."""
+
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tests.qemu.image import Image
+
+# Emulation on a busy host is slow and uneven, so every limit is generous.
+TIMEOUT = 300
+
+
+def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) -> Any:
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.5)
+    return result
+
+
+class Machine:
+    def __init__(self, image: Image, payload: Path, cgroups: str, console: Path):
+        self.cgroups = cgroups
+        kernel_arguments = (
+            "root=/dev/vda rw init=/rig-init console=ttyS0 quiet panic=-1 apparmor=0 mitigations=off "
+            f"tsc=reliable systemd.unit=rig.target systemd.unified_cgroup_hierarchy={int(cgroups == 'v2')}"
+        )
+        self.line, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [
+                    # It dies with the test run, however that ends.
+                    *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
+                    *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G"),
+                    *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
+                    *("-kernel", image.kernel, "-initrd", image.initrd, "-append", kernel_arguments),
+                    *("-drive", f"file={image.disk},format=raw,if=virtio,snapshot=on"),
+                    *("-drive", f"file={payload},format=raw,if=virtio,readonly=on"),
+                    *("-serial", f"file:{console}", "-device", "virtio-rng-pci"),
+                    *("-chardev", f"socket,id=agent,fd={theirs.fileno()}"),
+                    *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self.line.settimeout(2 * TIMEOUT)
+        self.answers = self.line.makefile()
+        try:
+            assert self.answers.readline() == "ready\n", f"the guest did not boot: see {console}"
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.answers.close()
+        self.line.close()
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Calls a function of guest/agent.py."""
+        self.line.sendall(json.dumps([name, *arguments]).encode() + b"\n")
+        answer = json.loads(self.answers.readline())
+        assert "error" not in answer, f"{name}{arguments} failed in the guest:\n{answer['error']}"
+        return answer["result"]
+
+    def attempt(self, command: str) -> subprocess.CompletedProcess:
+        return subprocess.CompletedProcess(command, *self.call("run", command, TIMEOUT))
+
+    def run(self, command: str) -> str:
+        done = self.attempt(command)
+        assert done.returncode == 0, f"`{command}` exited {done.returncode}:\n{done.stdout}{done.stderr}"
+        return done.stdout.strip()
+
+    def write(self, path: str, text: str) -> None:
+        self.call("write", path, text)

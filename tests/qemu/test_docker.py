@@ -1,0 +1,144 @@
+"""A real `docker update` and real reloads, under Docker's systemd cgroup driver."""
+
+import statistics
+
+import pytest
+
+from tests.qemu.gpus import GPUS
+from tests.qemu.product import entry
+
+GPU = GPUS[0]
+
+both = pytest.mark.parametrize("cgroups", ["v1", "v2"])
+
+
+def container_that_lost_its_gpu(node):
+    devices = node.driver.devices_of(GPU)
+    container = node.docker.run_with(GPU)
+    container.assert_has_only(devices)
+    node.docker.update(container)
+    container.assert_has_only(set())
+    return container, devices
+
+
+@both
+def test_repair_follows_each_update_and_reload(node):
+    node.docker.start()
+    container, devices = container_that_lost_its_gpu(node)
+
+    report = node.reconciler.once("--dry-run")
+    listed = entry(report, container)
+    assert (report["status"], listed["state"], set(listed["missing"])) == (1, "drifted", devices)
+    container.assert_has_only(set())
+
+    node.reconciler.start(prevent=False)
+    container.wait_until_has_only(devices)
+    for trigger in (lambda: node.docker.update(container), node.reload_systemd, node.reexec_systemd):
+        before = node.reconciler.repairs()
+        trigger()
+        container.wait_until_has_only(devices)
+        assert node.reconciler.repairs() > before
+    assert not devices & container.unit_devices()
+    assert node.reconciler.repairs("failed") == 0
+
+
+@both
+def test_prevention_outlives_the_daemon(node):
+    node.docker.start()
+    older, devices = container_that_lost_its_gpu(node)
+
+    node.reconciler.start()
+    newer = node.docker.run_with(GPUS[1])
+    entitled = {older: devices, newer: node.driver.devices_of(GPUS[1])}
+    for container, own in entitled.items():
+        container.wait_until_prevented(own)
+    node.reconciler.stop()
+
+    def update_both():
+        for container in entitled:
+            node.docker.update(container)
+
+    for trigger in (update_both, node.reload_systemd, node.reexec_systemd):
+        trigger()
+        for container, own in entitled.items():
+            container.assert_has_only(own)
+
+
+@both
+def test_outage_with_and_without_prevention(node, cgroups, record):
+    node.docker.start()
+    container, devices = container_that_lost_its_gpu(node)
+    triggers = {"update": lambda: node.docker.update(container), "reload": node.reload_systemd}
+
+    for prevent in (False, True):
+        node.reconciler.start(prevent=prevent)
+        if prevent:
+            container.wait_until_prevented(devices)
+        container.wait_until_has_only(devices)
+        for name, trigger in triggers.items():
+            outages = container.outages(GPU.path, trigger, times=15)
+            record(
+                f"prevent {'on' if prevent else 'off'}, {name}: "
+                f"an outage in {sum(map(bool, outages))} of {len(outages)}, "
+                f"median {statistics.median(outages):.1f} ms, max {max(outages):.1f} ms"
+            )
+            container.assert_has_only(devices)
+            if not prevent:
+                assert any(outages), "the probe sees no outage even without prevention"
+            elif cgroups == "v2":
+                assert not any(outages)
+        node.reconciler.stop()
+
+
+@pytest.mark.parametrize("cgroups", ["v1"])
+@pytest.mark.parametrize("prevent", [False, True], ids=["repair", "prevent"])
+def test_rc93_is_not_disturbed(node, prevent, record):
+    """It fails an update if the list that it reads back differs, and it resets the unit's list."""
+    node.docker.start(runc="rc93")
+    container, devices = container_that_lost_its_gpu(node)
+    node.reconciler.start(prevent=prevent)
+
+    updates = 36
+    for _ in range(updates):
+        container.wait_until_has_only(devices)
+        node.docker.update(container)
+    container.wait_until_has_only(devices)
+    node.docker.run_with(GPUS[1]).wait_until_has_only(node.driver.devices_of(GPUS[1]))
+
+    resets = node.reconciler.metric("prevention_resets_total")
+    record(
+        f"{updates} updates succeeded; {node.reconciler.repairs():.0f} repairs, {resets:.0f} resets noticed"
+    )
+    assert node.reconciler.metric("fights_total") == 0
+    if prevent:
+        assert resets > 0
+        container.wait_until_prevented(devices)
+        node.reconciler.stop()
+        node.reload_systemd()
+        container.assert_has_only(devices)
+
+
+@both
+def test_privileged_container_never_gets_a_filter(node):
+    node.docker.start()
+    ordinary, devices = container_that_lost_its_gpu(node)
+    privileged = node.docker.run_with(GPU, "--privileged")
+    everything = {*devices, *(gpu.number for gpu in GPUS), "1:11", "240:7"}
+    assert privileged.allowed(everything) == everything
+
+    def unit():
+        return privileged.unit_property("DevicePolicy,DeviceAllow")
+
+    before = unit()
+    node.reconciler.start()
+    ordinary.wait_until_prevented(devices)
+    for trigger in (lambda: node.docker.update(privileged), node.reload_systemd):
+        trigger()
+        assert privileged.allowed(everything) == everything
+    node.reconciler.stop()
+
+    listed = entry(node.reconciler.once(), privileged)
+    assert (listed["state"], listed["at_risk"]) == ("ok", False)
+    assert unit() == before
+    node.reload_systemd()
+    assert privileged.allowed(everything) == everything
