@@ -1,0 +1,58 @@
+"""One pass over the node, for `once`, `explain` and `doctor`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from reconciler.engine import Engine
+from reconciler.output.journal import Journal
+from reconciler.prevent import Preventer
+from reconciler.tracked import Tracked
+
+LONG_AUDIT = 200  # containers
+
+
+def _progress(containers: Sequence[Tracked], description: str) -> Iterable[Tracked]:
+    if len(containers) < LONG_AUDIT or not sys.stderr.isatty():
+        return containers
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(containers, description, console=Console(stderr=True), transient=True)
+
+
+async def audit(engine: Engine, *, name_all: bool = False) -> None:
+    """`name_all` asks Docker even about containers that have nothing to do with GPUs."""
+    host, registry = engine.host, engine.registry
+    await host.refresh_driver()
+    host.refresh_files()
+    for tracked in _progress(list(registry.scan()), "Reading containers"):
+        engine.adopt(tracked)
+
+    async def ask_docker() -> None:
+        await engine.ask_docker(
+            tracked
+            for tracked in registry
+            if "docker" not in tracked.asked and engine.is_curious(tracked, regardless=name_all)
+        )
+
+    await ask_docker()
+    await engine.ask_nvml()
+    journal = None if host.config.dry_run else Journal()
+    for tracked in _progress(list(registry), "Checking devices"):
+        outcome = engine.reconcile(tracked)
+        if outcome.unsettled:
+            outcome = engine.reconcile(tracked)
+        if journal and outcome.tried:
+            journal.record(tracked, outcome)
+
+    # Containers that showed up only by their excess access have no name yet.
+    changed: list[Tracked] = []
+    engine.on_goal = changed.append
+    await ask_docker()
+    preventer = Preventer(engine)
+    try:
+        changed += await preventer.protect(registry)
+    finally:
+        preventer.systemd.close()
+    for tracked in list(changed):
+        engine.reconcile(tracked)

@@ -1,0 +1,1 @@
+"""Device filters: what the kernel allows a cgroup, and how to add to it."""

@@ -1,0 +1,119 @@
+"""A container's whole device filter. On a hybrid host both hierarchies must allow."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.goal import Goal, Layer, Step, View
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.v1 import V1Layer, V1View
+from reconciler.cgroup.v2 import V2Layer
+from reconciler.devices import Device, Request
+from reconciler.errors import GoneError
+
+
+@dataclass(frozen=True, slots=True)
+class Actual:
+    """What the kernel allowed when the filter was read."""
+
+    views: Sequence[View]
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return tuple(view.fingerprint for view in self.views)
+
+    @property
+    def unsettled(self) -> bool:
+        return any(view.unsettled for view in self.views)
+
+    @property
+    def has_list(self) -> bool:
+        return any(isinstance(view, V1View) and view.layer.ledger for view in self.views)
+
+    def allows(self, request: Request) -> bool:
+        return all(view.allows(request) for view in self.views)
+
+    def denials(self, devices: Sequence[Device]) -> dict[Device, str]:
+        found: dict[Device, str] = {}
+        for view in self.views:
+            for device in devices:
+                if denier := view.denier(device):
+                    found[device] = f"{found[device]}; {denier}" if device in found else denier
+        return found
+
+    def beyond_reach(self, device: Device) -> bool:
+        return any(view.beyond_reach(device) for view in self.views)
+
+    def witnesses(self) -> set[Request]:
+        return {request for view in self.views for request in view.witnesses()}
+
+    def plan(self) -> list[Step]:
+        return [step for view in self.views for step in view.plan()]
+
+
+class DeviceFilter:
+    def __init__(
+        self,
+        hierarchies: Sequence[Hierarchy],
+        cgroup: str,
+        inode: int,
+        subgroup: str = "",
+        elsewhere: Callable[[Hierarchy], str | None] = lambda _: None,
+    ) -> None:
+        """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
+
+        `subgroup` names the child that the runtime runs the processes in, if there is one. In a hierarchy
+        without the cgroup, `elsewhere` says where the processes are; that place is only ever read.
+        """
+        self.own: list[tuple[Hierarchy, Directory]] = []
+        self._directories: list[Directory] = []
+        self._layers: list[Layer] = []
+        try:
+            for hierarchy in hierarchies:
+                if chain := self._open(hierarchy, cgroup, subgroup):
+                    if not self.own:
+                        if os.fstat(chain[0].fd).st_ino != inode:
+                            raise GoneError
+                        self.ledger = Ledger(chain[0])
+                    self.own += [(hierarchy, directory) for directory in chain]
+                    self._add(hierarchy, chain, own=True)
+                elif (place := elsewhere(hierarchy)) is not None and (chain := self._open(hierarchy, place)):
+                    self._add(hierarchy, chain, own=False)
+            if not self.own:
+                raise GoneError
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, hierarchy: Hierarchy, cgroup: str, subgroup: str = "") -> list[Directory]:
+        start = len(self._directories)
+        try:
+            self._directories.append(Directory.open(cgroup, hierarchy.directory(cgroup) + "/"))
+            if subgroup:
+                self._directories.append(self._directories[-1].child(subgroup))
+        except (GoneError, NotADirectoryError):
+            pass
+        return self._directories[start:]
+
+    def _add(self, hierarchy: Hierarchy, chain: list[Directory], *, own: bool) -> None:
+        if hierarchy.version == 1:
+            self._layers.append(V1Layer(chain, self.ledger if own else None))
+        else:
+            self._layers.append(V2Layer(chain, own=own))
+
+    def read(self, goal: Goal) -> Actual:
+        return Actual([layer.read(goal) for layer in self._layers])
+
+    def was_written(self) -> None:
+        for layer in self._layers:
+            if isinstance(layer, V1Layer):
+                layer.forget_probe()
+
+    def close(self) -> None:
+        for layer in self._layers:
+            layer.close()
+        for directory in self._directories:
+            directory.close()
+        self._layers, self._directories = [], []

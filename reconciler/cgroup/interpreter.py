@@ -1,0 +1,180 @@
+"""Runs a device program, since the kernel offers no test run for them.
+
+A device program is a pure function from `struct bpf_cgroup_dev_ctx` (three 32-bit words: access << 16 |
+type, major, minor) to 0 or 1. The interpreter knows the arithmetic, jumps, context loads and stack
+accesses that such a function can use. Anything else (a helper call, a map, a blinded constant) makes the
+whole program unreadable, even on a path that no request takes: what we do not understand in full, we
+neither judge nor copy.
+"""
+
+import operator
+import struct
+from collections.abc import Callable
+from functools import lru_cache
+
+from reconciler.devices import BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_MINOR, READ, WRITE, Request
+from reconciler.errors import UnreadableError
+
+INSN = struct.Struct("<BBhi")  # opcode, src << 4 | dst, offset, immediate
+
+LD, LDX, ST, STX, ALU, JMP, JMP32, ALU64 = range(8)
+FROM_REGISTER = 0x08
+MEM = 0x60
+NEG, MOV, ARSH = 0x80, 0xB0, 0xC0
+LD_IMM64, JA, EXIT = 0x18, 0x05, 0x95
+
+MAX_STEPS = 100_000
+
+_CONTEXT, _FRAME, _STACK_SIZE = 0x7A5 << 48, 0x7B5 << 48, 512
+_U64, _U32 = (1 << 64) - 1, (1 << 32) - 1
+_SIZES = {0x00: 4, 0x08: 2, 0x10: 1, 0x18: 8}
+
+_ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    0x00: operator.add,
+    0x10: operator.sub,
+    0x20: operator.mul,
+    0x30: lambda a, b: a // b if b else 0,
+    0x40: operator.or_,
+    0x50: operator.and_,
+    0x60: operator.lshift,
+    0x70: operator.rshift,
+    NEG: lambda a, _: -a,
+    0x90: lambda a, b: a % b if b else a,
+    0xA0: operator.xor,
+    MOV: lambda _, b: b,
+    ARSH: operator.rshift,
+}
+_SHIFTS = (0x60, 0x70, ARSH)
+
+_COMPARISONS: dict[int, Callable[[int, int], int]] = {
+    0x10: operator.eq,
+    0x20: operator.gt,
+    0x30: operator.ge,
+    0x40: operator.and_,
+    0x50: operator.ne,
+    0x60: operator.gt,
+    0x70: operator.ge,
+    0xA0: operator.lt,
+    0xB0: operator.le,
+    0xC0: operator.lt,
+    0xD0: operator.le,
+}
+_EQUALITIES = (0x10, 0x50)
+_SIGNED = (0x60, 0x70, 0xC0, 0xD0)
+
+
+class Logic:
+    """A checked program, with the verdicts asked of it so far."""
+
+    __slots__ = ("_verdicts", "_witnesses", "code")
+
+    def __init__(self, code: bytes) -> None:
+        _check(code)
+        self.code = code
+        self._verdicts: dict[Request, bool] = {}
+        self._witnesses: frozenset[Request] | None = None
+
+    def allows(self, request: Request) -> bool:
+        verdict = self._verdicts.get(request)
+        if verdict is None:
+            verdict = self._verdicts[request] = _run(self.code, request, None)
+        return verdict
+
+    def witnesses(self) -> frozenset[Request]:
+        """One request for each group of devices, from the constants that it compares numbers with."""
+        if self._witnesses is None:
+            self._witnesses = frozenset(
+                Request(kind, major, minor)
+                for kind in (BLOCK, CHAR)
+                for major in self._compared(kind, OTHER_MAJOR, OTHER_MAJOR)
+                for minor in self._compared(kind, major, OTHER_MINOR)
+            )
+        return self._witnesses
+
+    def _compared(self, kind: int, major: int, unknown: int) -> set[int]:
+        pairs: set[tuple[int, int]] = set()
+        for access in (READ, WRITE, MKNOD):
+            _run(self.code, Request(kind, major, OTHER_MINOR, access), pairs)
+        return {unknown} | {constant for value, constant in pairs if value == unknown}
+
+
+@lru_cache(maxsize=256)
+def logic_of(code: bytes) -> Logic:
+    """Shared, because every reload brings the same instructions back under a new id."""
+    return Logic(code)
+
+
+def _check(code: bytes) -> None:
+    if not code or len(code) % INSN.size:
+        raise UnreadableError("it is not a whole number of instructions")
+    second_half = False
+    for index, (opcode, registers, offset, _) in enumerate(INSN.iter_unpack(code)):
+        group = opcode & 7
+        if second_half:
+            known = opcode == 0
+        elif group in (ALU, ALU64):
+            known = opcode & 0xF0 in _ARITHMETIC and offset == 0
+        elif group in (JMP, JMP32):
+            known = opcode in (JA, EXIT) or opcode & 0xF0 in _COMPARISONS
+        elif group == LD:
+            known = opcode == LD_IMM64 and registers >> 4 == 0
+        else:
+            known = opcode & 0xE0 == MEM
+        if not known or registers & 15 > 10 or registers >> 4 > 10:
+            raise UnreadableError(f"instruction {index} (opcode {opcode:#04x}) is not understood")
+        second_half = opcode == LD_IMM64
+
+
+def _signed(value: int, mask: int) -> int:
+    return value - mask - 1 if value > mask >> 1 else value
+
+
+def _run(code: bytes, request: Request, compared: set[tuple[int, int]] | None) -> bool:
+    context = struct.pack("<III", request.access << 16 | request.kind, request.major, request.minor)
+    stack = bytearray(_STACK_SIZE)
+    r = [0, _CONTEXT, 0, 0, 0, 0, 0, 0, 0, 0, _FRAME]
+    pc, count = 0, len(code) // INSN.size
+    for _ in range(MAX_STEPS):
+        if not 0 <= pc < count:
+            raise UnreadableError("it runs off its own end")
+        opcode, registers, offset, immediate = INSN.unpack_from(code, pc * INSN.size)
+        pc += 1
+        group, operation, dst, src = opcode & 7, opcode & 0xF0, registers & 15, registers >> 4
+        if opcode == EXIT:
+            return bool(r[0] & 1)
+        if opcode == JA:
+            pc += offset
+        elif group >= ALU:
+            mask = _U64 if group in (JMP, ALU64) else _U32
+            a, b = r[dst] & mask, (r[src] if opcode & FROM_REGISTER else immediate) & mask
+            if group in (ALU, ALU64):
+                if operation in _SHIFTS:
+                    b &= mask.bit_length() - 1
+                r[dst] = _ARITHMETIC[operation](_signed(a, mask) if operation == ARSH else a, b) & mask
+                continue
+            if compared is not None:
+                near = (0,) if operation in _EQUALITIES else (-1, 0, 1)
+                compared.update((x, (y + step) & _U32) for x, y in ((a, b), (b, a)) for step in near)
+            if operation in _SIGNED:
+                a, b = _signed(a, mask), _signed(b, mask)
+            if _COMPARISONS[operation](a, b):
+                pc += offset
+        elif group == LD:
+            if opcode != LD_IMM64 or pc == count:
+                raise UnreadableError("it has half of a 64-bit load")
+            r[dst] = (INSN.unpack_from(code, pc * INSN.size)[3] & _U32) << 32 | immediate & _U32
+            pc += 1
+        else:
+            size = _SIZES[opcode & 0x18]
+            address = r[src if group == LDX else dst] + offset
+            in_context, in_stack = address - _CONTEXT, address - _FRAME + _STACK_SIZE
+            if group == LDX and 0 <= in_context <= len(context) - size:
+                r[dst] = int.from_bytes(context[in_context : in_context + size], "little")
+            elif not 0 <= in_stack <= _STACK_SIZE - size:
+                raise UnreadableError(f"instruction {pc - 1} reaches outside the context and the stack")
+            elif group == LDX:
+                r[dst] = int.from_bytes(stack[in_stack : in_stack + size], "little")
+            else:
+                value = (immediate if group == ST else r[src]) & _U64
+                stack[in_stack : in_stack + size] = value.to_bytes(8, "little")[:size]
+    raise UnreadableError(f"it runs for more than {MAX_STEPS} steps")

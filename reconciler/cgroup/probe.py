@@ -1,0 +1,62 @@
+"""Asks the kernel for a v1 cgroup's verdicts, from a child process that joins it for a moment.
+
+A cgroup that allows by default lists only `a *:* rwm` and hides its denials, so there is no other way.
+The child calls access(2), which reaches no driver.
+"""
+
+import os
+import select
+import signal
+import stat
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from reconciler.cgroup.directory import Directory
+from reconciler.devices import CHAR, Request
+
+TIMEOUT = 2.0
+
+
+def denied(directory: Directory, requests: Sequence[Request]) -> frozenset[Request]:
+    """The requests that the cgroup refuses. Raises OSError when it cannot be asked."""
+    if not requests:
+        return frozenset()
+    with ExitStack() as stack:
+        nodes = _make_nodes(requests, stack)
+        reader, writer = os.pipe()
+        stack.callback(os.close, reader)
+        try:
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    directory.write("cgroup.procs", "0")
+                    os.write(writer, bytes(os.access(node, os.R_OK | os.W_OK) for node in nodes))
+                finally:
+                    os._exit(0)
+        finally:
+            os.close(writer)
+        poller = select.poll()
+        poller.register(reader)
+        answer = os.read(reader, len(nodes)) if poller.poll(TIMEOUT * 1000) else b""
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    if len(answer) != len(requests):
+        raise OSError("a probe could not join it")
+    return frozenset(request for request, allowed in zip(requests, answer, strict=True) if not allowed)
+
+
+def _make_nodes(requests: Sequence[Request], stack: ExitStack) -> list[str]:
+    """Unlinked nodes, reachable through our descriptors alone."""
+    place = "/dev/shm"  # writable even in a container with a read-only root
+    with suppress(OSError):
+        place = tempfile.gettempdir()
+    paths = []
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        for index, request in enumerate(requests):
+            kind = stat.S_IFCHR if request.kind == CHAR else stat.S_IFBLK
+            os.mknod(f"{folder}/{index}", kind | 0o600, os.makedev(request.major, request.minor))
+            fd = os.open(f"{folder}/{index}", os.O_PATH)
+            stack.callback(os.close, fd)
+            paths.append(f"/proc/self/fd/{fd}")
+    return paths

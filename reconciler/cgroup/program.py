@@ -1,0 +1,122 @@
+"""Device programs as values, and the copies that we make of them.
+
+A copy is named `gpu_cgroup_fix` and has three parts:
+
+    mark     `w0 = N` instructions, which do nothing but carry data
+    prefix   returns 1 for each granted character device, and leaves r1 alone
+    body     the original's instructions, unchanged
+
+Mark format 1, one word each: MAGIC, the format, the Owner, the original's id, its load time (low, high),
+the number of grants, then driver, major and minor for each grant. `w0 = MAGIC` also ends the prefix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from reconciler.cgroup.interpreter import EXIT, INSN, JA, Logic, logic_of
+from reconciler.devices import ANY, CHAR, Driver, Grant
+from reconciler.errors import UnreadableError
+
+COPY_NAME = "gpu_cgroup_fix"
+MAGIC = 0x47435247
+FORMAT = 1
+
+_MOV32, _MOV64, _AND32, _LDXW, _JNE = 0xB4, 0xB7, 0x54, 0x61, 0x55
+_FIXED_WORDS = 7
+
+
+def _insn(opcode: int, dst: int = 0, src: int = 0, offset: int = 0, immediate: int = 0) -> bytes:
+    return INSN.pack(opcode, src << 4 | dst, offset, (immediate + 2**31) % 2**32 - 2**31)
+
+
+def _word(value: int) -> bytes:
+    return _insn(_MOV32, immediate=value)
+
+
+_ACCEPT = _insn(_MOV64, immediate=1) + _insn(EXIT)
+DENY_ALL = _insn(_MOV64) + _insn(EXIT)
+_SYSTEMD_TAIL = _insn(_MOV64) + _insn(JA, offset=1) + _ACCEPT
+
+
+class Owner(IntEnum):
+    """Who attached the original. The values are stored in marks."""
+
+    OTHER = 0
+    SYSTEMD = 1  # 251 and later name their program
+    NAMELESS_SYSTEMD = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    id: int
+    name: str
+    logic: Logic
+    body: bytes
+    owner: Owner
+    origin: int  # the original's id; a program that is no copy is its own original
+    born: int  # the original's load time
+    grants: tuple[Grant, ...] = ()
+
+    @property
+    def is_copy(self) -> bool:
+        return self.origin != self.id
+
+    def __str__(self) -> str:
+        if self.owner != Owner.OTHER:
+            whose = "systemd's"
+        else:
+            whose = f"named {self.name}" if self.name and not self.is_copy else "the runtime's or the hook's"
+        return f"program {self.id} ({'our copy of ' if self.is_copy else ''}{whose})"
+
+
+def recognise(program_id: int, name: str, load_time: int, code: bytes) -> Program:
+    if name == COPY_NAME:
+        return _read_copy(program_id, code)
+    if name == "sd_devices":
+        owner = Owner.SYSTEMD
+    elif not name and code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1:
+        # Runtimes and the hook exit from each rule; only systemd's rules share one exit.
+        owner = Owner.NAMELESS_SYSTEMD
+    else:
+        owner = Owner.OTHER
+    return Program(program_id, name, logic_of(code), code, owner, program_id, load_time)
+
+
+def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
+    """The instructions of `source` behind allow rules. A copy of a copy does not grow."""
+    words = [MAGIC, FORMAT, source.owner, source.origin, source.born, source.born >> 32, len(grants)]
+    parts = [_word(word) for word in words + [number for grant in grants for number in grant]]
+    for grant in grants:
+        fields = [(4, grant.major)] if grant.minor == ANY else [(4, grant.major), (8, grant.minor)]
+        block = _ACCEPT
+        for offset, value in [(0, CHAR), *fields]:
+            # Loading afresh tells the verifier nothing, so it prunes no block as dead code.
+            load = _insn(_LDXW, 2, 1, offset) + (b"" if offset else _insn(_AND32, 2, immediate=0xFFFF))
+            block = load + _insn(_JNE, 2, offset=len(block) // INSN.size, immediate=value) + block
+        parts.append(block)
+    return b"".join([*parts, _word(MAGIC), source.body])
+
+
+def _read_copy(program_id: int, code: bytes) -> Program:
+    def words(start: int, count: int) -> list[int]:
+        insns = list(INSN.iter_unpack(code[start * INSN.size : (start + count) * INSN.size]))
+        if len(insns) != count or any(insn[:3] != (_MOV32, 0, 0) for insn in insns):
+            raise ValueError("cut short")
+        return [insn[3] for insn in insns]
+
+    unknown = UnreadableError("it bears our name, but not a mark that this release can read")
+    if len(code) % INSN.size:
+        raise unknown
+    try:
+        magic, version, owner, origin, low, high, count = words(0, _FIXED_WORDS)
+        if (magic, version) != (MAGIC, FORMAT):
+            raise unknown
+        rows = words(_FIXED_WORDS, 3 * count)
+        grants = tuple(Grant(Driver(rows[i]), rows[i + 1], rows[i + 2]) for i in range(0, len(rows), 3))
+        rest = code[(_FIXED_WORDS + len(rows)) * INSN.size :]
+        body = rest[rest.index(_word(MAGIC)) + INSN.size :]
+        born = high << 32 | low % 2**32
+        return Program(program_id, COPY_NAME, logic_of(rest), body, Owner(owner), origin, born, grants)
+    except ValueError as error:
+        raise unknown from error

@@ -1,0 +1,176 @@
+"""cgroup v2: read the attached and inherited device programs, and carry out the planner's changes."""
+
+import errno
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from reconciler.cgroup import bpf, planner
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.goal import Goal, Step
+from reconciler.cgroup.program import COPY_NAME, Program, copy_of, recognise
+from reconciler.devices import BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Request
+from reconciler.errors import GoneError, UnreadableError, reason
+
+READ_ATTEMPTS = 20
+
+
+class Attachment(NamedTuple):
+    directory: Directory
+    flags: int
+    programs: list[Program]
+
+
+class V2Layer:
+    def __init__(self, chain: Sequence[Directory], *, own: bool) -> None:
+        """`chain` runs from the container's top cgroup to its processes'."""
+        self._leaf = chain[-1]
+        self._own = chain if own else ()
+        self._known: dict[int, Program] = {}  # a loaded program never changes
+
+    def read(self, goal: Goal) -> "V2View":
+        for _ in range(READ_ATTEMPTS):
+            try:
+                effective, _ = bpf.query(self._leaf.fd, effective=True)
+                attached = [bpf.query(directory.fd) for directory in self._own]
+                # The queries are not one atomic read.
+                if effective and bpf.query(self._leaf.fd, effective=True)[0] != effective:
+                    continue
+                known = self._known = {i: self._known.get(i) or _read_program(i) for i in effective}
+            except OSError as error:
+                if not self._leaf.exists():
+                    raise GoneError from error
+                if error.errno == errno.ENOENT:
+                    continue
+                raise UnreadableError(f"cannot list the device programs: {reason(error)}") from error
+            attachments = [
+                Attachment(directory, flags, [known[i] for i in ids if i in known])
+                for directory, (ids, flags) in zip(self._own, attached, strict=True)
+            ]
+            inherited = list(effective)
+            for attachment in attachments:
+                for program in attachment.programs:
+                    if program.id in inherited:
+                        inherited.remove(program.id)
+            return V2View(goal, effective, attachments, [known[i] for i in inherited])
+        raise UnreadableError("the device programs change faster than they can be read")
+
+    def close(self) -> None:
+        self._known.clear()
+
+
+def _read_program(program_id: int) -> Program:
+    try:
+        with bpf.opened(program_id) as fd:
+            return recognise(program_id, *bpf.info(fd))
+    except FileNotFoundError:
+        raise
+    except (OSError, UnreadableError) as error:
+        raise UnreadableError(f"cannot read device program {program_id}: {reason(error)}") from error
+
+
+def _is_loaded(program_id: int) -> bool:
+    try:
+        with bpf.opened(program_id):
+            return True
+    except OSError as error:
+        return error.errno != errno.ENOENT
+
+
+@dataclass(frozen=True)
+class V2View:
+    goal: Goal
+    fingerprint: Hashable
+    attachments: list[Attachment]
+    inherited: list[Program]
+
+    @cached_property
+    def _programs(self) -> list[Program]:
+        return self.inherited + [program for each in self.attachments for program in each.programs]
+
+    @cached_property
+    def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
+        return [(each, planner.plan(each.programs, self.goal, _is_loaded)) for each in self.attachments]
+
+    @property
+    def unsettled(self) -> bool:
+        return any(plan.unsettled for _, plan in self._plans)
+
+    def allows(self, request: Request) -> bool:
+        return all(program.logic.allows(request) for program in self._programs)
+
+    def denier(self, device: Device) -> str | None:
+        request = device.request
+        if self.allows(request):
+            return None
+        places = [("a cgroup that is not the container's", self.inherited)]
+        places += [(each.directory.cgroup, each.programs) for each in self.attachments]
+        return "; ".join(
+            f"{program} on {place}"
+            for place, programs in places
+            for program in programs
+            if not program.logic.allows(request)
+        )
+
+    def beyond_reach(self, device: Device) -> bool:
+        return any(not program.logic.allows(device.request) for program in self.inherited)
+
+    def witnesses(self) -> set[Request]:
+        others = {Request(kind, OTHER_MAJOR, OTHER_MINOR) for kind in (BLOCK, CHAR)}
+        return others.union(*(program.logic.witnesses() for program in self._programs))
+
+    def plan(self) -> list[Step]:
+        return [
+            Step(f"replace {change.old}", partial(_replace, attachment, change))
+            if isinstance(change, planner.Replace)
+            else Step(f"drop {change.old}", partial(_drop, attachment, change))
+            for attachment, plan in self._plans
+            for change in plan.changes
+        ]
+
+
+def _replace(attachment: Attachment, change: planner.Replace) -> None:
+    cgroup = attachment.directory.fd
+    with (
+        bpf.opened(change.old.id) as old,
+        bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new,
+    ):
+        if not attachment.flags & bpf.BPF_F_ALLOW_MULTI:
+            # In this mode an attach replaces whatever is there, so look as late as possible.
+            _require_attached(cgroup, change.old)
+            bpf.attach(cgroup, new, attachment.flags)
+            return
+        try:
+            bpf.attach(cgroup, new, bpf.BPF_F_ALLOW_MULTI | bpf.BPF_F_REPLACE, old)
+        except OSError as error:
+            if error.errno == errno.ENOENT:
+                _require_attached(cgroup, change.old)
+                raise OSError(errno.EBUSY, "it is attached through a link") from error
+            if error.errno == errno.E2BIG:
+                raise OSError(errno.E2BIG, "the cgroup is at the limit of 64 programs") from error
+            if error.errno != errno.EINVAL:
+                raise
+            _swap(cgroup, old, new)
+
+
+def _swap(cgroup: int, old: int, new: int) -> None:
+    """For kernels without BPF_F_REPLACE. Attaching first leaves no moment without a filter."""
+    bpf.attach(cgroup, new)
+    try:
+        bpf.detach(cgroup, old)
+    except OSError:
+        # The owner withdrew the original meanwhile, so its copy has no right to stay, unless it is all there is.
+        if len(bpf.query(cgroup)[0]) > 1:
+            bpf.detach(cgroup, new)
+        raise
+
+
+def _require_attached(cgroup: int, program: Program) -> None:
+    if program.id not in bpf.query(cgroup)[0]:
+        raise OSError(errno.ENOENT, "it was detached meanwhile")
+
+
+def _drop(attachment: Attachment, change: planner.Drop) -> None:
+    with bpf.opened(change.old.id) as old:
+        bpf.detach(attachment.directory.fd, old)

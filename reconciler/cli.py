@@ -1,0 +1,273 @@
+"""The command line. Each command imports what it needs, so that `--help` and completion stay quick."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, NoReturn, TypeVar
+
+import click
+
+from reconciler import __version__
+from reconciler.errors import ReconcilerError, reason
+from reconciler.output.text import printable
+
+if TYPE_CHECKING:
+    from reconciler.config import Config
+    from reconciler.engine import Engine
+    from reconciler.output.report import Report
+
+T = TypeVar("T")
+
+CANNOT_TELL = 2
+
+config_option = click.option(
+    "--config",
+    "config_path",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    help="The config. Default: /etc/gpu-cgroup-reconciler/reconciler.toml, if it exists.",
+)
+dry_run_option = click.option("--dry-run", is_flag=True, help="Only observe: change nothing.")
+
+
+def output_option(*more: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    choices = click.Choice(["table", "json", *more], case_sensitive=False)
+    return click.option(
+        "--output", "-o", type=choices, default="table", show_default=True, help="The format."
+    )
+
+
+def examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=examples(
+        "reconciler once --dry-run   audit this node",
+        "reconciler explain trainer  see why a container lost its GPU",
+        "reconciler once             give it back",
+    )
+    + "\n\nExit status: 0 no drift remains, 1 drift remains, 2 could not tell, or bad usage or config.",
+)
+@click.version_option(__version__, message="gpu-cgroup-reconciler %(version)s")
+def cli() -> None:
+    """Give running containers their NVIDIA GPUs back.
+
+    It cures "Failed to initialize NVML: Unknown Error" after `systemctl daemon-reload`, `docker update` or a
+    kubelet CPU update, without a restart.
+    """
+
+
+def _load(path: str | None, *, dry_run: bool = False) -> "Config":
+    from reconciler import config
+
+    loaded = config.load(path)
+    return loaded.model_copy(update={"dry_run": True}) if dry_run else loaded
+
+
+def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "Config":
+    from reconciler.output import logs
+
+    config = _load(path, dry_run=dry_run)
+    if os.geteuid() != 0:
+        raise ReconcilerError(
+            "this command needs root (CAP_SYS_ADMIN) to read device filters and containers' bundles",
+            "Run it with sudo.",
+        )
+    # A report already holds what the log would say.
+    logs.configure(
+        config.model_copy(update={"log_level": "error"}) if quiet and config.log_level != "debug" else config
+    )
+    return config
+
+
+def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from reconciler.engine import Engine
+
+    async def run() -> T:
+        engine = Engine(config)
+        try:
+            return await work(engine)
+        finally:
+            await engine.close()
+
+    result = asyncio.run(run())
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
+    return result
+
+
+def _show(report: "Report", output: str, layout: str) -> int:
+    if output == "json":
+        click.echo(report.model_dump_json(indent=2, exclude=None if report.node else {"node"}))
+    else:
+        from reconciler.output import table
+
+        getattr(table, layout)(report)
+    return report.exit_status
+
+
+@cli.command(epilog=examples("reconciler run", "reconciler run --dry-run --config ./reconciler.toml"))
+@config_option
+@dry_run_option
+def run(config_path: str | None, dry_run: bool) -> int:
+    """Watch, repair and prevent, and serve metrics.
+
+    SIGHUP reloads the config.
+    """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can act on it
+    import asyncio
+
+    from reconciler.daemon import Daemon
+
+    async def serve(config: "Config") -> None:
+        await Daemon(config, lambda: _load(config_path, dry_run=dry_run)).run()
+
+    asyncio.run(serve(_start(config_path, dry_run=dry_run)))
+    return 0
+
+
+@cli.command(
+    epilog=examples(
+        "reconciler once --dry-run",
+        "reconciler once --dry-run --output json | jq '.containers[].state'",
+        "reconciler once",
+    )
+)
+@config_option
+@dry_run_option
+@output_option("prometheus", "npd")
+def once(config_path: str | None, dry_run: bool, output: str) -> int:
+    """Check every container once, and repair it."""
+    from reconciler.audit import audit
+    from reconciler.output import npd, report
+
+    async def work(engine: "Engine") -> tuple["Report", str]:
+        await audit(engine)
+        result = report.build(engine)
+        if output == "prometheus":
+            from reconciler.output import metrics
+
+            return result, metrics.textfile(engine)
+        return result, npd.line(result) + "\n" if output == "npd" else ""
+
+    try:
+        result, text = _with_engine(
+            _start(config_path, dry_run=dry_run, quiet=dry_run or output == "npd"), work
+        )
+    except ReconcilerError as error:
+        if output == "npd":
+            click.echo(npd.fit(f"cannot tell: {error}"))
+        raise
+    if not text:
+        return _show(result, output, "audit")
+    click.echo(text, nl=False)
+    return result.exit_status
+
+
+@cli.command(
+    epilog=examples("reconciler explain trainer", "reconciler explain 3f9c", "reconciler explain ml/bert-0")
+)
+@click.argument("target", metavar="NAME|ID|PID|NAMESPACE/POD")
+@config_option
+@output_option()
+def explain(target: str, config_path: str | None, output: str) -> int:
+    """Show one container's devices, and what denies them."""
+    from reconciler.commands.explain import explain
+
+    config = _start(config_path, dry_run=True, quiet=True)
+    return _show(_with_engine(config, lambda engine: explain(engine, target)), output, "explanation")
+
+
+@cli.command(epilog=examples("reconciler doctor", "reconciler doctor --output json"))
+@config_option
+@output_option()
+def doctor(config_path: str | None, output: str) -> int:
+    """Examine the node for this fault and its look-alikes."""
+    from reconciler.commands.doctor import doctor
+
+    config = _start(config_path, dry_run=True, quiet=True)
+    return _show(_with_engine(config, doctor), output, "diagnosis")
+
+
+@cli.command(epilog=examples("sudo reconciler selftest"))
+@config_option
+def selftest(config_path: str | None) -> int:
+    """Try a real repair on a throwaway cgroup. Needs no GPU."""
+    import asyncio
+
+    from reconciler.commands.selftest import selftest
+
+    asyncio.run(selftest(_start(config_path, quiet=True), click.echo))
+    return 0
+
+
+@cli.command(epilog=examples("reconciler check-config --config ./reconciler.toml"))
+@config_option
+def check_config(config_path: str | None) -> int:
+    """Check a config without running. Needs no root."""
+    from reconciler.config import DEFAULT_PATH
+
+    changed = _load(config_path).model_dump_json(exclude_defaults=True, indent=2)
+    path = config_path or DEFAULT_PATH
+    click.echo(f"{printable(path)} is valid." if os.path.exists(path) else f"There is no {path}.")
+    click.echo("Every setting has its default." if changed == "{}" else f"It sets {changed}")
+    return 0
+
+
+@cli.command(epilog=examples("sudo reconciler install-unit"))
+@config_option
+@click.option("--directory", default="/etc/systemd/system", show_default=True, help="Where to write it.")
+def install_unit(config_path: str | None, directory: str) -> int:
+    """Write the systemd unit for this installation."""
+    from reconciler.commands import unit
+
+    _load(config_path)
+    click.echo(f"Wrote {unit.install(directory, config_path)}. Start it with:")
+    # A reload is the very trigger, so the containers are protected first.
+    click.echo("  reconciler once\n  systemctl daemon-reload\n  systemctl enable --now gpu-cgroup-reconciler")
+    return 0
+
+
+@cli.command(epilog=examples("reconciler completion bash > /etc/bash_completion.d/reconciler"))
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@config_option
+def completion(shell: str, config_path: str | None) -> int:
+    """Print a shell's completion script."""
+    from click.shell_completion import shell_complete
+
+    return shell_complete(cli, {}, "reconciler", "_RECONCILER_COMPLETE", f"{shell}_source")
+
+
+def _fail(message: str, hint: str) -> NoReturn:
+    for line in message.split("\n"):
+        click.echo(f"error: {printable(line)}", err=True)
+    if hint:
+        click.echo(f"hint: {hint}", err=True)
+    sys.exit(CANNOT_TELL)
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(cli.main(prog_name="reconciler", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(CANNOT_TELL)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(128 + signal.SIGINT)
+    except ReconcilerError as error:
+        _fail(str(error), error.hint)
+    except Exception as error:  # Python would exit 1, which means drift
+        if os.environ.get("RECONCILER_TRACEBACK"):
+            traceback.print_exc()
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        _fail(
+            f"unexpected {type(cause).__name__}: {reason(cause)}",
+            "No container is worse off. Run it again with RECONCILER_TRACEBACK=1, and report the output.",
+        )

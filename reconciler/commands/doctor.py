@@ -1,0 +1,141 @@
+"""`reconciler doctor`: what this node runs, whether we can help it, and its lasting cure."""
+
+import asyncio
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from reconciler.audit import audit
+from reconciler.cgroup import bpf, hierarchy
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.program import DENY_ALL
+from reconciler.commands import lookalikes
+from reconciler.engine import Engine
+from reconciler.errors import UnreadableError, reason
+from reconciler.findings import Code, Finding
+from reconciler.host import Host
+from reconciler.output import report
+from reconciler.prevent import Preventer
+from reconciler.sources import versions
+from reconciler.systemd.policy import NUMERIC_ENTRIES
+
+_PROGRAMS = ("crun", "containerd", "crio", "podman", "nvidia-ctk")
+
+
+async def doctor(engine: Engine) -> report.Report:
+    await audit(engine)
+    host = engine.host
+    blockers = list(_blockers(host))
+    findings = [*blockers, *await lookalikes.on_node(host)]
+    if host.inventory.loaded:
+        findings += [finding for tracked in engine.registry for finding in lookalikes.unhooked(tracked)]
+    result = report.build(engine, more=findings)
+
+    systemd, prevention = await _systemd(engine)
+    runtimes = await _runtimes(host)
+    driver = lookalikes.driver_version(host.config.paths) or "loaded"
+    at_risk = sum(bool(container.at_risk) for container in result.containers)
+    result.node = {
+        "kernel": os.uname().release,
+        "cgroup_mode": hierarchy.mode(host.hierarchies),
+        "cgroup_driver": _cgroup_driver(engine),
+        "systemd": systemd,
+        "runtimes": ", ".join(f"{name} {version}" for name, version in runtimes.items()) or "none found",
+        "nvidia_driver": f"{driver}, {len(host.inventory.gpus)} GPUs"
+        if host.inventory.loaded
+        else "not loaded",
+        "repair": f"cannot work: {blockers[0].message}" if blockers else "can work",
+        "prevention": prevention,
+        "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",
+        "lasting_cure": _cure(engine, runtimes),
+    }
+    return result
+
+
+def _blockers(host: Host) -> Iterator[Finding]:
+    """Tries what a repair needs, without attaching or writing anything."""
+    for each in host.hierarchies:
+        if os.statvfs(each.root).f_flag & os.ST_RDONLY:
+            yield Code.CANNOT_REPAIR(
+                f"{each.root} is mounted read-only", "Mount the host's cgroups writable."
+            )
+        if each.version == 1:
+            continue
+        root = Directory.open("/", each.root + "/")
+        try:
+            bpf.query(root.fd)
+            with bpf.loaded(DENY_ALL, "") as program:
+                is_intact = False
+                with suppress(PermissionError):
+                    is_intact = bpf.info(program).code == DENY_ALL
+            if (
+                not is_intact
+                or lookalikes.small_file(f"{host.config.paths.proc}/sys/net/core/bpf_jit_harden") == "2"
+            ):
+                yield Code.HARDENED_BPF("the kernel blinds BPF programs, so device programs cannot be read")
+        except OSError as error:
+            yield Code.CANNOT_REPAIR(
+                f"bpf(2) fails: {reason(error)}; it needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
+            )
+        finally:
+            root.close()
+
+
+async def _systemd(engine: Engine) -> tuple[str, str]:
+    """Its version, and whether prevention can work."""
+    preventer = Preventer(engine)
+    if not preventer.has_systemd:
+        return "not running", "not needed: only systemd can be told about devices"
+    try:
+        version = await preventer.systemd.version()
+    except UnreadableError as error:
+        return "unknown", f"cannot work: {error}"
+    finally:
+        preventer.systemd.close()
+    notes = ["can work"]
+    if not engine.host.config.prevent:
+        notes.append("it is off in the config")
+    if version < NUMERIC_ENTRIES:
+        notes.append("each device needs a node in the host's /dev")
+    if engine.host.hierarchies[0].version == 1:
+        notes.append("on v1 systemd still denies everything for a moment on each rewrite")
+    return str(version), "; ".join(notes)
+
+
+async def _runtimes(host: Host) -> dict[str, str]:
+    found: dict[str, str | None] = {}
+    if host.docker_runs:
+        with suppress(UnreadableError):
+            found["docker"] = (await host.docker.versions()).get("Engine")
+            host.note("docker")
+    found["runc"] = await host.runc_version(docker="docker" in found)
+    answers = await asyncio.gather(*(versions.of(name, host.config.source_timeout) for name in _PROGRAMS))
+    found |= zip(_PROGRAMS, answers, strict=True)
+    return {name: version for name, version in found.items() if version}
+
+
+def _cgroup_driver(engine: Engine) -> str:
+    cgroups = [tracked.site.cgroup for tracked in engine.registry if tracked.site.id]
+    drivers = {"systemd" if cgroup.endswith(".scope") else "cgroupfs" for cgroup in cgroups}
+    return " and ".join(sorted(drivers)) or "unknown: no container is running"
+
+
+def _cure(engine: Engine, runtimes: dict[str, str]) -> str:
+    host = engine.host
+    if not host.inventory.loaded:
+        return "none needed without a GPU driver"
+    steps = []
+    if versions.runc_rewrites_on_update(runtimes.get("runc", "")):
+        steps.append("upgrade runc, as this one rewrites the device rules on every update")
+    elif re.match(r"1\.1\.[3-6](?![0-9])", runtimes.get("runc", "")):
+        steps.append(
+            "upgrade runc to 1.1.7 or later, or run `nvidia-ctk system create-dev-char-symlinks --create-all`"
+        )
+    if not lookalikes.cdi_specs(host.config.paths):
+        steps.append("run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
+    if host.checkpoint.present:
+        steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
+    else:
+        steps.append("start containers through CDI, with `--device nvidia.com/gpu=ID`")
+    return "; ".join(steps) + ". That helps only containers created afterwards."

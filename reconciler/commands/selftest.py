@@ -1,0 +1,115 @@
+"""`reconciler selftest`: the real watcher and repair, on a throwaway cgroup, judged by the kernel.
+
+Only the driver's procfs files are made up. The keeper is shown nothing but the throwaway cgroup.
+"""
+
+import asyncio
+import errno
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from reconciler.cgroup import bpf, hierarchy, probe
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.program import DENY_ALL
+from reconciler.config import CgroupRule, Config, Paths
+from reconciler.devices import CHAR, Request
+from reconciler.errors import ReconcilerError, reason
+from reconciler.keeper import Keeper
+
+WAIT = 10.0
+
+_ITS_OWN = (Request(CHAR, 195, 0), Request(CHAR, 195, 255))
+_ANOTHER = Request(CHAR, 195, 1)
+
+
+async def selftest(config: Config, say: Callable[[str], None]) -> None:
+    for each in hierarchy.detect(config.paths.cgroup):
+        try:
+            with _throwaway(each) as top, tempfile.TemporaryDirectory() as folder:
+                await _exercise(each.version, top, _make_driver(Path(folder)), say)
+        except OSError as error:
+            raise ReconcilerError(
+                f"the self-test failed on cgroup v{each.version}: {reason(error)}",
+                "It needs CAP_SYS_ADMIN, CAP_MKNOD and writable cgroups. `reconciler doctor` says more.",
+            ) from error
+    say("The self-test passed, and its cgroups are removed.")
+
+
+async def _exercise(version: int, top: str, root: str, say: Callable[[str], None]) -> None:
+    def check(claim: str, holds: bool) -> None:
+        say(f"cgroup v{version}  {'ok    ' if holds else 'FAILED'}  {claim}")
+        if not holds:
+            raise ReconcilerError(
+                f"the self-test failed on cgroup v{version}", "Run `reconciler doctor` for the cause."
+            )
+
+    paths = Paths(root=root, proc=f"{root}/proc", cgroup=top)
+    config = Config(paths=paths, cgroups=(CgroupRule(match="/job", gpus=("nvidia0",)),), sweep_interval=3600)
+    repaired = asyncio.Event()
+    keeper = Keeper(config, Counter(), lambda seconds: repaired.set())
+    running = asyncio.create_task(keeper.run())
+    try:
+        with closing(Directory.open("/job", f"{top}/job")) as job:
+            await asyncio.wait_for(keeper.ready.wait(), WAIT)
+            check("a throwaway cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
+            # The keeper shares this thread, so it cannot act before the loss is seen.
+            _take_devices(version, job, f"{top}/job")
+            check("a rewrite of its filter takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(repaired.wait(), WAIT)
+            check("the watcher notices", repaired.is_set())
+            denied = probe.denied(job, (*_ITS_OWN, _ANOTHER))
+            check("the repair brings the GPU back", denied.isdisjoint(_ITS_OWN))
+            check("another GPU is still denied", _ANOTHER in denied)
+    finally:
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
+
+
+def _take_devices(version: int, job: Directory, path: str) -> None:
+    """As systemd does on a reload."""
+    if version == 1:
+        job.write("devices.deny", "a")
+        job.write("devices.allow", "c 1:3 rwm")
+        return
+    with ExitStack() as stack:
+        cgroup = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, cgroup)
+        bpf.attach(cgroup, stack.enter_context(bpf.loaded(DENY_ALL, "")))
+
+
+def _make_driver(root: Path) -> str:
+    for minor in (0, 1):
+        folder = root / f"proc/driver/nvidia/gpus/0000:0{minor}:00.0"
+        folder.mkdir(parents=True)
+        (folder / "information").write_text(f"Device Minor: {minor}\n")
+    (root / "proc/devices").write_text("Character devices:\n195 nvidia\n")
+    return str(root)
+
+
+@contextmanager
+def _throwaway(within: Hierarchy) -> Iterator[str]:
+    top = within.directory(f"/gpu-cgroup-selftest-{os.getpid()}-{os.urandom(3).hex()}")
+    with ExitStack() as stack:
+        for path in (top, f"{top}/job"):
+            os.mkdir(path)
+            stack.callback(_remove, path)
+        yield top
+
+
+def _remove(path: str) -> None:
+    for patience in range(50, -1, -1):
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            if error.errno != errno.EBUSY or not patience:
+                raise
+            time.sleep(0.02)  # the kernel has yet to let go of the probe
+        else:
+            return

@@ -1,0 +1,230 @@
+"""The config file. config/reconciler.toml documents every key."""
+
+import difflib
+import ipaddress
+import os
+import re
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from reconciler.errors import ReconcilerError, UnreadableError, reason
+from reconciler.nvidia import ids
+from reconciler.sources.files import MIB, parse_toml, read_text
+
+DEFAULT_PATH = "/etc/gpu-cgroup-reconciler/reconciler.toml"
+MAX_ITEMS = 4096
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/") or "\0" in path:
+        raise ValueError("must be an absolute path")
+    return os.path.normpath("/" + path.lstrip("/"))
+
+
+def _trimmed(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number of seconds")
+    return value
+
+
+Path = Annotated[str, AfterValidator(_absolute)]
+Word = BeforeValidator(_trimmed)
+Flag = Annotated[bool, Word]
+Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=86400)]
+Many = Field(max_length=MAX_ITEMS)
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+class Paths(_Table):
+    root: Path = "/"
+    proc: Path = "/proc"
+    cgroup: Path = "/sys/fs/cgroup"
+    dev: Path = "/dev"
+    driver_root: Path = "/run/nvidia/driver"
+    checkpoint: Path = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    unhealthy_devices: Path = "/etc/nvidia-device-plugin/unhealthyDevices.json"
+    toolkit_config: Path = "/etc/nvidia-container-runtime/config.toml"
+    docker_socket: Path = "/run/docker.sock"
+    dbus_socket: Path = "/run/dbus/system_bus_socket"
+    cdi: Annotated[tuple[Path, ...], Many] = ("/etc/cdi", "/run/cdi")
+    bundles: Annotated[tuple[Path, ...], Many] = ()
+    nvml_library: Path | None = None
+    runc: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_under_root(cls, given: Any) -> Any:
+        root = given.get("root") if isinstance(given, dict) else None
+        if not isinstance(root, str) or not root.strip().startswith("/"):
+            return given
+        root = root.strip().rstrip("/")
+        defaults = {name: field.default for name, field in cls.model_fields.items() if name != "proc"}
+        moved: dict[str, object] = {k: root + v for k, v in defaults.items() if isinstance(v, str)}
+        return moved | {"cdi": [root + path for path in defaults["cdi"]]} | given
+
+    @field_validator("bundles")
+    @classmethod
+    def _has_id(cls, layouts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all("/{id}" in layout for layout in layouts):
+            raise ValueError('each needs {id} where the container id goes, as in "/run/bundles/{id}"')
+        return layouts
+
+    def on_host(self, path: str) -> str:
+        return self.root.rstrip("/") + path
+
+    @property
+    def dev_directories(self) -> tuple[str, str]:
+        return self.dev, f"{self.driver_root}/dev"
+
+
+class CgroupRule(_Table):
+    match: Path
+    gpus: Annotated[tuple[str, ...], Many] | None = None
+
+    @field_validator("match")
+    @classmethod
+    def _below_root(cls, match: str) -> str:
+        if match == "/":
+            raise ValueError("the root cgroup is never written; name the cgroups below it")
+        if match.startswith("/sys/fs/cgroup"):
+            raise ValueError('leave out the mount point, as in "/mesos/*"')
+        return match
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _known_forms(cls, gpus: Any) -> Any:
+        if not isinstance(gpus, list | tuple):
+            gpus = [gpus]
+        listed = ids.split(",".join(map(str, gpus[: MAX_ITEMS + 1])))
+        for device_id in listed:
+            if not ids.is_well_formed(device_id):
+                raise ValueError(
+                    f'{device_id[:60]!r} is not a UUID, a PCI address, "nvidiaN", an index or "all"'
+                )
+        return listed
+
+    def matches(self, cgroup: str) -> bool:
+        return cgroup.count("/") == self.match.count("/") and self._fits(cgroup)
+
+    def matches_below(self, cgroup: str) -> bool:
+        return cgroup.count("/") < self.match.count("/") and self._fits(cgroup)
+
+    def _fits(self, cgroup: str) -> bool:
+        return all(map(fnmatchcase, cgroup.split("/"), self.match.split("/")))
+
+
+class Config(_Table):
+    dry_run: Flag = False
+    prevent: Flag = True
+    grant: Annotated[Literal["exact", "major"], Word] = "exact"
+    listen: Annotated[str, Word] = "127.0.0.1:19195"
+    sweep_interval: Seconds = 30
+    exclude: Annotated[tuple[str, ...], Many] = ()
+    repair_isolated: Flag = True
+    source_timeout: Seconds = 5
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
+    log_format: Annotated[Literal["text", "json"], Word] = "text"
+    paths: Paths = Paths()
+    cgroups: Annotated[tuple[CgroupRule, ...], Many] = ()
+
+    @field_validator("listen")
+    @classmethod
+    def _is_address(cls, listen: str) -> str:
+        _address(listen)
+        return listen
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        return _address(self.listen)
+
+
+def _address(listen: str) -> tuple[str, int] | None:
+    if not listen:
+        return None
+    host, colon, port = listen.rpartition(":")
+    host = {"": "0.0.0.0", "localhost": "127.0.0.1"}.get(host.strip(), host.strip().strip("[]"))
+    try:
+        if colon and 0 <= int(port) < 65536:
+            return str(ipaddress.ip_address(host)), int(port)
+    except ValueError:
+        pass
+    raise ValueError('must be an IP address and a port, as in "127.0.0.1:19195"')
+
+
+def load(path: str | None) -> Config:
+    """With no path, the default file is used if it exists."""
+    name = path or DEFAULT_PATH
+    try:
+        text = read_text(name, MIB)
+        table = parse_toml(text)
+    except (OSError, UnreadableError) as error:
+        if path is None and isinstance(error, FileNotFoundError):
+            return Config()
+        hint = "Check the path given to --config, and that you may read it."
+        if isinstance(error, UnreadableError):
+            hint = 'The config is TOML: text goes in "straight quotes", and true and false are in lower case.'
+        raise ReconcilerError(f"{name}: {reason(error)}", hint) from error
+    try:
+        return Config.model_validate(table)
+    except ValidationError as error:
+        problems = [_describe(name, text, dict(problem)) for problem in error.errors(include_url=False)[:10]]
+        hint = "Correct the file, then run `reconciler check-config`. docs/configuration.md lists every key."
+        raise ReconcilerError("\n".join(problems), hint) from None
+
+
+def _describe(name: str, text: str, problem: dict[str, Any]) -> str:
+    place = problem["loc"]
+    keys = [part for part in place if isinstance(part, str)]
+    message = (
+        problem["msg"]
+        .removeprefix("Value error, ")
+        .replace("Input should", "should")
+        .replace("tuple", "list")
+    )
+    if problem["type"] == "extra_forbidden":
+        tables: dict[str, type[BaseModel]] = {"paths": Paths, "cgroups": CgroupRule}
+        table = tables[keys[0]] if len(keys) > 1 else Config
+        close = difflib.get_close_matches(keys[-1].strip().lower(), table.model_fields, n=1)
+        message = "unknown key"
+        if table is not Config and keys[-1] in Config.model_fields:
+            message += "; move it above the first [table]"
+        elif close:
+            message += f"; did you mean {close[0]}?"
+    elif problem["type"] == "missing":
+        message = "is required"
+    elif isinstance(problem["input"], str | int | float):
+        message += f", not {str(problem['input'])[:60]!r}"
+    line = _line_of(text, place)
+    return f"{name}{f', line {line}' if line else ''}: {'.'.join(keys)[:80]}: {message}"
+
+
+def _line_of(text: str, place: tuple[str | int, ...]) -> int | None:
+    """The line that sets a key, or else that of its table. tomllib keeps no positions."""
+    end = None
+    for depth, part in enumerate(place):
+        if isinstance(part, str):
+            following = place[depth + 1] if depth + 1 < len(place) else 0
+            pattern = re.compile(rf"""^[ \t\[]*["']?{re.escape(part)}["']?[ \t]*[=\].]""", re.MULTILINE)
+            matches = list(pattern.finditer(text, end or 0))
+            if matches:
+                repeat = following if isinstance(following, int) and part == "cgroups" else 0
+                end = matches[min(repeat, len(matches) - 1)].end()
+    return None if end is None else text.count("\n", 0, end) + 1

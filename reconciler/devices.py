@@ -1,0 +1,148 @@
+"""Devices, and the rules and requests that cgroups speak in."""
+
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+# The kernel's BPF_DEVCG_* values, which v1 shares.
+BLOCK, CHAR = 1, 2
+MKNOD, READ, WRITE = 1, 2, 4
+RW = READ | WRITE
+RWM = RW | MKNOD
+
+ANY = -1
+
+# Numbers that no driver uses. They stand for "every number that the filter does not name".
+OTHER_MAJOR, OTHER_MINOR = 4093, 1048571
+
+_LETTERS = {"r": READ, "w": WRITE, "m": MKNOD}
+
+
+def access_bits(letters: str) -> int:
+    return sum(bit for letter, bit in _LETTERS.items() if letter in letters)
+
+
+def access_letters(bits: int) -> str:
+    return "".join(letter for letter, bit in _LETTERS.items() if bits & bit)
+
+
+class Driver(IntEnum):
+    """Whose major a device has. The values are stored in the kernel: never renumber them."""
+
+    GPU = 1
+    UVM = 2
+    CAPS = 3
+    IMEX = 4
+    NVSWITCH = 5
+    NVLINK = 6
+    FS = 7
+    GDRDRV = 8
+    DRM = 9
+    TEGRA = 10
+
+
+FIXED_MAJORS = {Driver.GPU: 195, Driver.DRM: 226}
+
+# Drivers whose major changes with each module load, by their names in /proc/devices.
+DYNAMIC_DRIVERS = {
+    Driver.UVM: "nvidia-uvm",
+    Driver.CAPS: "nvidia-caps",
+    Driver.IMEX: "nvidia-caps-imex-channels",
+    Driver.NVSWITCH: "nvidia-nvswitch",
+    Driver.NVLINK: "nvidia-nvlink",
+    Driver.FS: "nvidia-fs",
+    Driver.GDRDRV: "gdrdrv",
+}
+
+
+class Request(NamedTuple):
+    """One question to a device filter."""
+
+    kind: int
+    major: int
+    minor: int
+    access: int = RW
+
+
+class Rule(NamedTuple):
+    """A set of requests. The kind, major and minor may each be ANY."""
+
+    kind: int
+    major: int
+    minor: int
+    access: int
+
+    def names(self, request: Request) -> bool:
+        return (
+            self.major in (ANY, request.major)
+            and self.minor in (ANY, request.minor)
+            and self.kind in (ANY, request.kind)
+        )
+
+    def covers(self, request: Request) -> bool:
+        return not request.access & ~self.access and self.names(request)
+
+    def __str__(self) -> str:
+        kind = {BLOCK: "b", CHAR: "c", ANY: "a"}[self.kind]
+        major, minor = ("*" if number == ANY else number for number in (self.major, self.minor))
+        return f"{kind} {major}:{minor} {access_letters(self.access)}"
+
+
+EVERYTHING = Rule(ANY, ANY, ANY, RWM)
+
+
+def covered(rules: Iterable[Rule], request: Request) -> bool:
+    """As in the kernel, one rule must hold every bit asked for."""
+    return any(rule.covers(request) for rule in rules)
+
+
+def witnesses(rules: Iterable[Rule]) -> set[Request]:
+    """One request for each group of devices that the rules tell apart."""
+    return {
+        Request(
+            kind,
+            OTHER_MAJOR if rule.major == ANY else rule.major,
+            OTHER_MINOR if rule.minor == ANY else rule.minor,
+        )
+        for rule in rules
+        for kind in (BLOCK, CHAR)
+        if rule.kind in (ANY, kind)
+    }
+
+
+class Device(NamedTuple):
+    """A character device under its present number."""
+
+    driver: Driver
+    major: int
+    minor: int
+    path: str
+
+    @property
+    def number(self) -> str:
+        return f"{self.major}:{self.minor}"
+
+    @property
+    def request(self) -> Request:
+        return Request(CHAR, self.major, self.minor)
+
+
+class Grant(NamedTuple):
+    """What a repair allows. It remembers its driver, so that we notice when the major moves."""
+
+    driver: Driver
+    major: int
+    minor: int
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(CHAR, self.major, self.minor, RWM)
+
+    def is_stale(self, majors: Mapping[Driver, int] | None) -> bool:
+        """`majors` is None while /proc/devices is unreadable, which proves nothing."""
+        return majors is not None and self.driver in DYNAMIC_DRIVERS and majors.get(self.driver) != self.major
+
+
+def grants_for(devices: Iterable[Device], *, whole_major: bool) -> tuple[Grant, ...]:
+    wide = (Driver.GPU, Driver.UVM) if whole_major else ()
+    return tuple(sorted({Grant(d.driver, d.major, ANY if d.driver in wide else d.minor) for d in devices}))

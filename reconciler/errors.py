@@ -1,0 +1,26 @@
+"""The few errors that cross module boundaries."""
+
+
+class ReconcilerError(Exception):
+    """Something an operator can fix. The hint says how."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class UnreadableError(ReconcilerError):
+    """A file, program or peer could not be read or understood."""
+
+
+class GoneError(Exception):
+    """The cgroup was removed while we worked on it, which is no fault."""
+
+
+def reason(error: BaseException) -> str:
+    """The cause in a few words, for the end of a message."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return str(error) or type(error).__name__

@@ -1,0 +1,128 @@
+"""Works out a container's goal from what the sources have said so far. It reads nothing itself."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from reconciler.cgroup.filter import Actual
+from reconciler.cgroup.goal import Goal
+from reconciler.devices import CHAR, FIXED_MAJORS, Driver, Request, grants_for
+from reconciler.entitlement import Configured, entitle
+from reconciler.findings import Code
+from reconciler.host import Host
+from reconciler.model import Container, Entitlement
+from reconciler.nvidia.inventory import Inventory
+from reconciler.sources import pods
+from reconciler.sources.describe import with_docker
+from reconciler.tracked import Tracked
+
+# No GPU has this minor, so only a wildcard allows it.
+_NO_SUCH_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], 253)
+
+
+def update(tracked: Tracked, host: Host) -> None:
+    """Sets `container`, `entitlement`, `awaits`, `ignored` and `goal`."""
+    assert tracked.description
+    container = tracked.description.container
+    tracked.container = container = with_docker(container, tracked.docker) if tracked.docker else container
+    tracked.awaits = ""
+    entitlement = Entitlement() if container.sandbox else _entitlement(tracked, container, host)
+    inventory = host.inventory
+    if entitlement.doubt and not inventory.loaded and not host.trouble.get("driver"):
+        entitlement, tracked.awaits = Entitlement(), ""  # there is no GPU to be unsure about
+    tracked.entitlement = entitlement
+    tracked.ignored = _why_ignored(container, entitlement, host)
+
+    needed = () if tracked.ignored else tuple(entitlement.devices)
+    gpus = inventory.gpu_devices
+    if not needed and not tracked.site.rule:
+        gpus = tuple(gpu for gpu in gpus if not container.spec.allows(gpu.request))
+    goal = Goal(
+        needed,
+        grants_for(needed, whole_major=host.config.grant == "major"),
+        () if container.sandbox or entitlement.doubt else gpus,
+        inventory.majors if inventory.registered else None,
+        tracked.goal.systemd_lifted,
+    )
+    tracked.risk_is_stale |= goal != tracked.goal
+    tracked.goal = goal
+
+
+def _entitlement(tracked: Tracked, container: Container, host: Host) -> Entitlement:
+    assert tracked.description
+    if tracked.description.problem:
+        return Entitlement(doubt=tracked.description.problem)
+    inventory = replace(host.inventory, nvml=tracked.nvml) if tracked.nvml else host.inventory
+    _remember_allocations(tracked, container, host)
+    configured = None
+    if rule := tracked.site.rule:
+        held = frozenset(gpu.node for gpu in inventory.gpus if gpu.address in tracked.held)
+        configured = Configured(rule.match, rule.gpus, held)
+    found = entitle(container, inventory, tracked.allocations or (), configured)
+
+    def doubtful(source: str, lacking: str) -> Entitlement:
+        why = host.trouble.get(source) or "it has not answered"
+        return Entitlement(doubt=Code.UNDESCRIBED(f"{lacking} is unknown, as source {source} is down: {why}"))
+
+    uid = pods.uid_in(container.cgroup)
+    if container.runtime == "docker" and not tracked.docker and host.has_docker:
+        in_gpu_pod = uid and (
+            host.trouble.get("checkpoint") or any(key[0] == uid for key in host.checkpoint.value or ())
+        )
+        if found.source or container.spec.hook or in_gpu_pod:
+            tracked.awaits = "" if "docker" in tracked.asked else "docker"
+            return doubtful("docker", "its name, labels and device request")
+    if container.pod and tracked.allocations is None and host.trouble.get("checkpoint"):
+        return doubtful("checkpoint", "its allocation")
+    if host.trouble.get("driver") and not inventory.gpus and (found.source or container.spec.nodes or rule):
+        return doubtful("driver", "what its devices are")
+    if (
+        found.source
+        and not host.config.repair_isolated
+        and host.isolation.error
+        and host.isolation.value is None
+    ):
+        return doubtful("isolation", "whether its GPU is isolated")
+    if found.wants_nvml and "nvml" not in tracked.asked:
+        tracked.awaits = "nvml"
+    return found
+
+
+def _remember_allocations(tracked: Tracked, container: Container, host: Host) -> None:
+    """A vanished entry revokes nothing: the kubelet rewrites a lost file without the running pods."""
+    if not container.pod:
+        return
+    listed = (host.checkpoint.value or {}).get((container.pod.uid, container.pod.container))
+    if listed and not (tracked.allocations and any(allocation.broken for allocation in listed)):
+        tracked.allocations = listed
+    elif tracked.allocations is None and not host.trouble.get("checkpoint"):
+        tracked.allocations = ()
+
+
+def _why_ignored(container: Container, entitlement: Entitlement, host: Host) -> str:
+    if container.opted_out:
+        return "it opted out"
+    names = [container.name, container.id, container.cgroup, container.label]
+    if container.pod:
+        names.append(f"{container.pod.namespace}/{container.pod.name}")
+    for pattern in host.config.exclude:
+        if any(fnmatchcase(name, pattern) for name in names):
+            return f"the config excludes {pattern}"
+    if not host.config.repair_isolated:
+        isolated = host.inventory.devices(gpu.node for gpu in host.isolated)
+        if any(device in entitlement.devices for device in isolated):
+            return "its GPU is isolated, and repair_isolated is off"
+    return "the hook never granted it anything" if entitlement.withheld else ""
+
+
+def seen_to_hold(known: frozenset[str], actual: Actual, inventory: Inventory) -> tuple[frozenset[str], bool]:
+    """The GPUs of a configured cgroup that lists none, and whether that is worth remembering."""
+    now = frozenset(
+        gpu.address
+        for gpu in inventory.gpus
+        if (device := inventory.device(gpu.node)) and actual.allows(device.request)
+    )
+    if actual.allows(_NO_SUCH_GPU):
+        # It allows by default, so a GPU may only be one that its owner has not yet come to deny.
+        return (now if len(now) < len(inventory.gpus) else known & now), False
+    # A loss only takes away. A GPU that we have not seen before means that the owner chose anew.
+    return (known if now <= known else now), True

@@ -1,0 +1,84 @@
+"""Everything that we can find wrong, each with its cure. docs/runbook.md explains every code."""
+
+from enum import Enum
+from typing import Literal, NamedTuple
+
+Severity = Literal["info", "warning", "error"]
+
+
+class Finding(NamedTuple):
+    code: str
+    message: str
+    hint: str
+    severity: Severity
+    container: str | None = None
+
+
+class Code(Enum):
+    """Call a member to make a finding. Its code is its name in lower case, with dashes."""
+
+    # The node
+    NO_DRIVER = "info", "Nothing to do on a node without GPUs. On a GPU node, run `modprobe nvidia`."
+    NO_KUBELET = "info", "Nothing to do outside Kubernetes. On a Kubernetes node, set paths.checkpoint."
+    NO_DOCKER = "info", "Nothing to do without Docker. If it runs here, set paths.docker_socket."
+    SOURCE_DOWN = "error", "Restore the source. What was already known is still repaired meanwhile."
+    WIDE_GRANT = "warning", 'Use grant = "exact" unless one tenant owns this node.'
+    STALE_HOST_NODE = (
+        "warning",
+        "Remove the node, then run `nvidia-modprobe -u -c 0`. Never hard-code its major.",
+    )
+    GPU_ISOLATED = "info", "Remove it from unhealthyDevices.json once it is healthy."
+
+    # A container's entitlement
+    NO_BUNDLE = (
+        "error",
+        "Add the runtime's bundle directory to paths.bundles, or list the cgroup in `exclude`.",
+    )
+    UNDESCRIBED = "error", "Restore the source that is named. The container is left untouched until then."
+    UNRESOLVED_ID = (
+        "error",
+        "Compare the id with `nvidia-smi -L`. If the GPU is gone, recreate the container.",
+    )
+    POD_MISMATCH = "warning", "Its labels are not believed. Find out who started it with another pod's UID."
+    NO_CGROUPS = "warning", "Set no-cgroups = false in the toolkit's config, then recreate the container."
+    HOOK_NEVER_RAN = "warning", "Start it with --gpus, the nvidia runtime or runtime class, or CDI."
+    STALE_CONTAINER_NODE = "warning", "Recreate the container, or make the node again inside it with mknod."
+
+    # A container's filter
+    DRIFT = "warning", "Run `reconciler once`, or the daemon, without --dry-run."
+    RESTART_APPLICATION = "info", "Restart any process that started during the outage, not the container."
+    UNREADABLE_FILTER = "error", "Run `reconciler doctor`: hardened BPF and SELinux are the usual causes."
+    PARENT_DENIES = "error", "Allow the device on that cgroup yourself. It is not the container's to change."
+    SHARED_CGROUP = "error", "Give each container a cgroup of its own, or narrow the [[cgroups]] match."
+    REPAIR_FAILED = "error", "Run `reconciler explain` on it. Restarting the container also cures it."
+    REPAIR_FIGHT = "error", "Find the other writer and stop it, or exclude the container."
+    EXCESS_ACCESS = (
+        "warning",
+        "Nothing is revoked. Check how it got access, and recreate it if it should not have.",
+    )
+    NOT_PREVENTED = "info", "Repair still covers it. CDI is the lasting cure: see `reconciler doctor`."
+
+    # Look-alike faults that only `doctor` searches for
+    MISSING_UVM = "warning", "Run `nvidia-modprobe -u -c 0`, then recreate the containers that need CUDA."
+    STALE_CDI_SPEC = "warning", "Run `nvidia-ctk cdi generate --output=FILE`, then recreate the containers."
+    DRIVER_MISMATCH = "error", "Reboot, or stop all GPU work and reload the nvidia modules."
+    SELINUX = (
+        "info",
+        "On AVC denials: `setsebool -P container_use_devices on`; allow our domain bpf prog_run.",
+    )
+    HARDENED_BPF = (
+        "error",
+        "Set net.core.bpf_jit_harden to 0 or 1 and restart the containers, or move to CDI.",
+    )
+    CANNOT_REPAIR = "error", "Run `reconciler selftest` as root for the failing step."
+
+    def __init__(self, severity: Severity, hint: str) -> None:
+        self.severity = severity
+        self.hint = hint
+
+    @property
+    def code(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+    def __call__(self, message: str, hint: str = "") -> Finding:
+        return Finding(self.code, message, hint or self.hint, self.severity)

@@ -1,0 +1,35 @@
+"""The host's own device nodes, which may carry a major that has since moved."""
+
+import os
+import stat
+from collections.abc import Iterator
+
+from reconciler.config import Paths
+from reconciler.findings import Code, Finding
+from reconciler.model import Node
+from reconciler.nvidia import nodes
+from reconciler.nvidia.inventory import Inventory
+
+_SAMPLES = (*nodes.NAMED.values(), nodes.MIG_CONFIG, nodes.MIG_MONITOR)
+
+
+def number_at(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (os.major(status.st_rdev), os.minor(status.st_rdev)) if stat.S_ISCHR(status.st_mode) else None
+
+
+def place(dev: str, node: Node) -> str:
+    return dev + nodes.path_of(node).removeprefix("/dev")
+
+
+def stale(paths: Paths, inventory: Inventory) -> Iterator[Finding]:
+    for dev in paths.dev_directories:
+        for node in _SAMPLES:
+            device, number = inventory.device(node), number_at(place(dev, node))
+            if device and number and number[0] != device.major:
+                yield Code.STALE_HOST_NODE(
+                    f"{place(dev, node)} has major {number[0]}, but its driver now has {device.major}"
+                )

@@ -1,0 +1,1 @@
+"""What operators see: tables, JSON, metrics and logs."""

@@ -1,0 +1,138 @@
+"""The report that every output is made from. Its JSON form is a public interface."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel
+
+from reconciler.devices import Device
+from reconciler.engine import Engine
+from reconciler.findings import Finding, Severity
+from reconciler.model import State
+from reconciler.output.text import encodable
+from reconciler.tracked import Tracked
+
+OK, DRIFT, CANNOT_TELL = 0, 1, 2
+
+# While one of these is down, a container may be missing from the report altogether.
+_ESSENTIAL = ("driver", "checkpoint", "docker")
+
+Text = Annotated[str, AfterValidator(encodable)]
+
+
+class DeviceReport(BaseModel):
+    path: Text
+    number: str
+    allowed: bool | None
+    denied_by: Text | None
+    evidence: str
+    isolated: bool
+
+
+class ContainerReport(BaseModel):
+    id: Text
+    name: Text
+    cgroup: Text
+    state: State
+    expected: list[str]
+    missing: list[str]
+    excess: list[str]
+    restored: list[str]
+    evidence: Text
+    at_risk: bool | None
+    risk: Text
+    ignored_because: Text | None
+    runtime: str
+    namespace: Text | None
+    pod: Text | None
+    container: Text | None
+    devices: list[DeviceReport]
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
+
+
+class FindingReport(BaseModel):
+    code: str
+    message: Text
+    hint: Text
+    severity: Severity
+    container: Text | None
+
+
+class Report(BaseModel):
+    version: Literal[1] = 1
+    containers: list[ContainerReport]
+    findings: list[FindingReport]
+    sources: dict[str, bool]
+    node: dict[str, Text] = {}  # what `doctor` found out
+
+    @property
+    def exit_status(self) -> int:
+        states = {container.state for container in self.containers}
+        if states & {State.DRIFTED, State.FAILED}:
+            return DRIFT
+        is_blind = any(self.sources.get(source) is False for source in _ESSENTIAL)
+        return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
+
+
+def build(engine: Engine, only: Iterable[Tracked] | None = None, more: Iterable[Finding] = ()) -> Report:
+    """Without `only`, the containers that have to do with GPUs."""
+    host = engine.host
+    everyone = list(engine.registry if only is None else only)
+    isolated = host.inventory.devices(gpu.node for gpu in host.isolated)
+    containers = [
+        _container(t, isolated) for t in everyone if t.status and (only is not None or t.is_reported)
+    ]
+    findings = [*more, *host.findings(), *(finding for tracked in everyone for finding in tracked.findings())]
+    findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
+    return Report(
+        containers=sorted(containers, key=lambda container: (container.label, container.id)),
+        findings=[FindingReport(**finding._asdict()) for finding in findings],
+        sources={source: not error for source, error in sorted(host.trouble.items())},
+    )
+
+
+def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
+    container, status, entitlement = tracked.container, tracked.status, tracked.entitlement
+    assert container
+    assert status
+    pod = container.pod
+    was_read = status.state not in (State.UNKNOWN, State.IGNORED)
+    at_risk, risk = tracked.risk[:2]
+    if not tracked.is_guarded:
+        at_risk, risk = (False, "it has no GPU to lose") if was_read else (None, "not assessed")
+    return ContainerReport(
+        id=container.id,
+        name=container.name,
+        cgroup=container.cgroup,
+        state=status.state,
+        expected=_numbers(entitlement.devices),
+        missing=_numbers(status.missing),
+        excess=_numbers(status.excess),
+        restored=_numbers(status.restored),
+        evidence=entitlement.evidence,
+        at_risk=at_risk,
+        risk=risk,
+        ignored_because=tracked.ignored or None,
+        runtime=container.runtime,
+        namespace=pod.namespace if pod else None,
+        pod=pod.name if pod else None,
+        container=pod.container if pod else None,
+        devices=[
+            DeviceReport(
+                path=device.path,
+                number=device.number,
+                allowed=device not in status.missing if was_read else None,
+                denied_by=status.missing.get(device),
+                evidence=why,
+                isolated=device in isolated,
+            )
+            for device, why in entitlement.devices.items()
+        ],
+    )
+
+
+def _numbers(devices: Iterable[Device]) -> list[str]:
+    return [device.number for device in devices]

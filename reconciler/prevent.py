@@ -1,0 +1,224 @@
+"""Tells systemd about a container's devices, and says whether the next reload or update would take them."""
+
+import asyncio
+import logging
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from reconciler import drift
+from reconciler.devices import BLOCK, CHAR, Grant, Request
+from reconciler.engine import Engine
+from reconciler.errors import GoneError, UnreadableError
+from reconciler.model import Risk
+from reconciler.output import logs
+from reconciler.sources import versions
+from reconciler.systemd.bus import RefusedError, Systemd, Unit
+from reconciler.systemd.policy import Change, ObstacleError, Policy
+from reconciler.tracked import Tracked
+
+# On v1 each call of ours passes through deny-all, so it is not repeated without end.
+MAX_V1_RESETS = 3
+
+log = logging.getLogger(__name__)
+
+
+class Preventer:
+    def __init__(self, engine: Engine, counts: Counter[str] | None = None) -> None:
+        self._engine = engine
+        self._host = engine.host
+        self.systemd = Systemd(self._host.config.paths.dbus_socket, self._host.config.source_timeout)
+        self.counts = Counter[str]() if counts is None else counts
+        self.is_quiet: Callable[[Tracked], bool] = lambda tracked: True
+
+    @property
+    def has_systemd(self) -> bool:
+        paths = self._host.config.paths
+        return os.path.exists(paths.dbus_socket) or os.path.isdir(paths.on_host("/run/systemd/system"))
+
+    async def protect(self, containers: Iterable[Tracked]) -> list[Tracked]:
+        """Sets each one's `risk`. Returns those whose filter deserves another look."""
+        chosen = list(containers)
+        errors: list[UnreadableError] = []
+
+        async def attend(tracked: Tracked) -> bool:
+            tracked.risk_is_stale = False
+            try:
+                return bool(tracked.status) and not tracked.ignored and await self._attend(tracked)
+            except UnreadableError as error:
+                errors.append(error)
+                tracked.risk, tracked.risk_is_stale = Risk(None, str(error)), True
+            except (GoneError, OSError):
+                pass  # the next look at its filter reports this
+            return False
+
+        changed = await asyncio.gather(*map(attend, chosen))
+        if errors:
+            self._host.note("systemd", errors[0])
+        return [tracked for tracked, did in zip(chosen, changed, strict=True) if did]
+
+    async def check_bus(self) -> None:
+        try:
+            await self.systemd.version(fresh=True)
+            self._host.note("systemd")
+        except UnreadableError as error:
+            self._host.note("systemd", error)
+
+    async def _attend(self, tracked: Tracked) -> bool:
+        stale = self._stale_entries(tracked)
+        if not tracked.is_guarded and not stale:
+            return False
+        unit = await self._own_unit(tracked)
+        update_risk = await self._update_risk(tracked, has_unit=bool(unit))
+        if not unit:
+            tracked.risk = update_risk or Risk(False, "no systemd unit owns its cgroup")
+            return False
+        policy = Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
+        if policy.omits(device for device in tracked.protected if device in tracked.goal.needed):
+            tracked.resets += 1
+            self.counts["resets"] += 1
+            log.warning("its unit's device list was reset", extra=logs.about(tracked))
+        tracked.protected = ()
+
+        changed, obstacle = await self._tell(tracked, policy)
+        if changed:
+            unit = await self._own_unit(tracked) or unit
+            policy = replace(policy, unit=unit)
+        risk = self._risk(tracked, policy, update_risk)
+        tracked.risk = risk._replace(obstacle=obstacle if risk.at_risk else "")
+        tracked.protected = () if policy.omits(tracked.goal.needed) else tracked.goal.needed
+        lifted, tracked.goal = (
+            tracked.goal.systemd_lifted,
+            replace(tracked.goal, systemd_lifted=not unit.filters),
+        )
+        return changed or lifted != tracked.goal.systemd_lifted
+
+    def _stale_entries(self, tracked: Tracked) -> set[Grant]:
+        """What we added to its unit for a major that has moved since."""
+        if not _unit_name(tracked.site.cgroup):
+            return set()
+        with self._engine.filter_of(tracked) as device_filter:
+            return {
+                grant for grant in device_filter.ledger.load().unit if grant.is_stale(tracked.goal.majors)
+            }
+
+    async def _own_unit(self, tracked: Tracked) -> Unit | None:
+        name = _unit_name(tracked.site.cgroup)
+        if not name or not self.has_systemd:
+            return None
+        unit = await self.systemd.unit(name)
+        self._host.note("systemd")
+        # systemd's path is longer when the hierarchy is mounted from below its root, as in kind.
+        return unit if unit and unit.cgroup.endswith(tracked.site.cgroup) else None
+
+    async def _update_risk(self, tracked: Tracked, *, has_unit: bool) -> Risk | None:
+        """The risk from the runtime itself, which no unit can remove."""
+        description = tracked.description
+        if not description or all(description.container.spec.allows(d.request) for d in tracked.goal.needed):
+            return None
+        runtime, version = description.container.runtime, None
+        if description.has_bundle and runtime != "podman" and not description.subgroup:
+            version = await self._host.runc_version(description.runtime_binary, docker=runtime == "docker")
+        if version and versions.runc_rewrites_on_update(version):
+            return Risk(True, f"runc {version} rewrites the device rules on every update")
+        if not version and not has_unit and tracked.losses:
+            return Risk(True, "its cgroup's owner has taken the devices before")
+        return None
+
+    def _risk(self, tracked: Tracked, policy: Policy, update_risk: Risk | None) -> Risk:
+        needed, name = tracked.goal.needed, policy.unit.name
+        if omitted := policy.omits(needed):
+            return Risk(True, f"{name} does not list {drift.names(omitted)}")
+        spec = tracked.container and tracked.container.spec
+        if policy.unit.has_pinned_program and not all(
+            spec and spec.allows(device.request) for device in needed
+        ):
+            return Risk(True, f"{name} attaches the runtime's pinned program again on each reload")
+        safe = f"{name} lists its devices" if policy.unit.filters else f"{name} has no device policy"
+        return update_risk or Risk(False, safe)
+
+    async def _tell(self, tracked: Tracked, policy: Policy) -> tuple[bool, str]:
+        """Whether the unit was changed, and what stood in the way."""
+        try:
+            addition, obstacle = self._addition(tracked, policy), ""
+        except ObstacleError as error:
+            addition, obstacle = None, str(error)
+        stale = self._stale_entries(tracked)
+        wanted = {grant.rule for grant in tracked.goal.grants}
+        change = (
+            policy.withdrawal({grant for grant in stale if grant.rule not in wanted}, addition) or addition
+        )
+        if self._host.config.dry_run or not (change or stale):
+            return False, obstacle
+        if change:
+            if not self.is_quiet(tracked) or self._engine.majors_moved():
+                tracked.risk_is_stale = True
+                return False, obstacle
+            self._note(tracked, add=change.added)
+            try:
+                await self._send(tracked, policy.unit, change)
+            except RefusedError as error:
+                return False, str(error)
+        self._note(tracked, drop=stale)
+        return bool(change), obstacle
+
+    def _note(self, tracked: Tracked, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
+        with self._engine.filter_of(tracked) as device_filter:
+            device_filter.ledger.note("unit", add=add, drop=drop)
+
+    def _addition(self, tracked: Tracked, policy: Policy) -> Change | None:
+        if not self._host.config.prevent or not tracked.container:
+            return None
+        if policy.unit.has_pinned_program:
+            raise ObstacleError("its filter is a pinned program, which DeviceAllow= does not reach")
+        if not policy.omits(tracked.goal.needed):
+            return None
+        if not policy.unit.name.endswith(".scope"):
+            raise ObstacleError(
+                f"{policy.unit.name} outlives its processes; give it DeviceAllow= lines yourself"
+            )
+        if tracked.tenants:
+            raise ObstacleError("its unit is shared with other containers")
+        try:
+            with self._engine.filter_of(tracked) as device_filter:
+                actual = device_filter.read(tracked.goal)
+                if actual.has_list and tracked.resets >= MAX_V1_RESETS:
+                    raise ObstacleError(
+                        "its runtime keeps resetting the unit's list, and each call is a brief outage"
+                    )
+                return policy.addition(tracked.goal, tracked.container.spec, actual)
+        except UnreadableError as error:
+            raise ObstacleError(f"what the call would change is unknown: {error}") from error
+
+    async def _send(self, tracked: Tracked, unit: Unit, change: Change) -> None:
+        try:
+            await self.systemd.allow(unit.name, change.entries, reset=change.reset)
+        except UnreadableError:
+            self.counts["preventions failed"] += 1
+            raise
+        self.counts["preventions"] += 1
+        fields = {
+            "devices": " ".join(path for path, _ in change.entries),
+            "evidence": tracked.entitlement.evidence,
+        }
+        message = "withdrew stale devices from %s" if change.reset else "added its devices to %s"
+        log.info(message, unit.name, extra=logs.about(tracked) | fields | {"result": "prevented"})
+
+    def _node_at(self, path: str) -> Request | None:
+        if not path.startswith("/dev/"):
+            return None
+        try:
+            status = os.stat(self._host.config.paths.dev + path.removeprefix("/dev"))
+        except OSError:
+            return None
+        kind = {stat.S_IFCHR: CHAR, stat.S_IFBLK: BLOCK}.get(stat.S_IFMT(status.st_mode))
+        return Request(kind, os.major(status.st_rdev), os.minor(status.st_rdev)) if kind else None
+
+
+def _unit_name(cgroup: str) -> str | None:
+    """Only a cgroup right below slices is a unit of the system's manager."""
+    *above, name = cgroup.lstrip("/").split("/")
+    is_unit = name.endswith((".scope", ".service")) and all(part.endswith(".slice") for part in above)
+    return name if is_unit and name.isascii() else None

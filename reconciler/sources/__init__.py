@@ -1,0 +1,1 @@
+"""Readers for what describes containers and their allocations."""

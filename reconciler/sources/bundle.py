@@ -1,0 +1,212 @@
+"""OCI bundles: where each runtime keeps them, and what their config.json says."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from reconciler.config import Paths
+from reconciler.devices import ANY, BLOCK, CHAR, Rule, access_bits
+from reconciler.errors import UnreadableError, reason
+from reconciler.model import OPT_OUT, Spec, SpecNode
+from reconciler.sources import pods
+from reconciler.sources.checkpoint import listed_by_mount
+from reconciler.sources.files import MIB, Items, parse_json, read_text
+
+LIMIT = 16 * MIB
+
+_CONTAINERD_STATE = (
+    "/run/containerd",
+    "/run/docker/containerd/daemon",
+    "/run/snap.docker/containerd/daemon",
+    "/run/k3s/containerd",  # RKE2 too
+    "/run/k0s/containerd",
+    "/var/snap/microk8s/common/run/containerd",
+)
+_LAYOUTS = (
+    *(f"{state}/io.containerd.runtime.v[12].*/*/{{id}}" for state in _CONTAINERD_STATE),
+    "/run/containers/storage/*-containers/{id}/userdata",
+    "/var/lib/containers/storage/*-containers/{id}/userdata",
+)
+
+_HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
+_HOOK_STAGES = ("prestart", "createRuntime")
+_VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
+SUBGROUP = "run.oci.systemd.subgroup"
+NERDCTL_NAME = "nerdctl/name"
+_ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME}
+
+_Strings = Items[str] | None
+
+
+class _Capabilities(BaseModel):
+    bounding: _Strings = None
+
+
+class _Process(BaseModel):
+    env: _Strings = None
+    capabilities: _Capabilities | None = None
+
+
+class _Mount(BaseModel):
+    destination: str
+    source: str = ""
+
+
+class _Hook(BaseModel):
+    path: str
+
+
+class _Device(BaseModel):
+    """A node in linux.devices, or a rule in linux.resources.devices."""
+
+    path: str = ""
+    allow: bool = False
+    type: str | None = None
+    major: int | None = None
+    minor: int | None = None
+    access: str | None = None
+
+
+class _Resources(BaseModel):
+    devices: Items[_Device] | None = None
+
+
+class _Linux(_Resources):
+    cgroupsPath: str = ""
+    resources: _Resources | None = None
+
+
+class _Config(BaseModel):
+    process: _Process | None = None
+    mounts: Items[_Mount] | None = None
+    hooks: dict[str, Items[_Hook] | None] | None = None
+    annotations: dict[str, str] | None = None
+    linux: _Linux
+
+
+class Bundle(NamedTuple):
+    directory: str
+    spec: Spec
+
+    def init_pid(self) -> int | None:
+        pid = self._note("init.pid") or self._note("pidfile")
+        return int(pid) if pid.isdecimal() and len(pid) < 10 else None
+
+    def runtime_binary(self) -> str:
+        """What containerd was told to run, if not its default."""
+        return self._note("runtime")
+
+    def _note(self, name: str) -> str:
+        try:
+            return read_text(f"{self.directory}/{name}", MIB).strip()
+        except (OSError, UnreadableError):
+            return ""
+
+
+class Bundles:
+    """Finds a container's bundle by its id."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._layouts = [*paths.bundles, *(glob.escape(paths.on_host("")) + layout for layout in _LAYOUTS)]
+        self._places: list[tuple[str, str]] = []
+
+    def _refresh(self) -> bool:
+        halves = [layout.split("{id}", 1) for layout in self._layouts]
+        places = [(place, tail) for head, tail in halves for place in sorted(glob.glob(head))]
+        changed, self._places = places != self._places, places
+        return changed
+
+    def find(self, container_id: str) -> Iterator[Bundle]:
+        """Every bundle with that id: anybody who can use one runtime can reuse an id from another."""
+        found = False
+        for head, tail in self._places:
+            if bundle := read(head + container_id + tail):
+                found = True
+                yield bundle
+        if not found and self._refresh():
+            yield from self.find(container_id)
+
+    def listing(self) -> dict[str, str]:
+        """The directory of every bundle, by id."""
+        self._refresh()
+        found: dict[str, str] = {}
+        for head, tail in self._places:
+            try:
+                found |= {name: head + name + tail for name in os.listdir(head) if len(name) == 64}
+            except OSError:
+                continue
+        return found
+
+
+def read(directory: str) -> Bundle | None:
+    try:
+        return Bundle(directory, parse(read_text(f"{directory}/config.json", LIMIT)))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, UnreadableError) as error:
+        raise UnreadableError(f"cannot read {directory}/config.json: {reason(error)}") from error
+
+
+def parse(text: str) -> Spec:
+    config = parse_json(_Config, text)
+    process = config.process or _Process()
+    mounts = config.mounts or ()
+    hooks = [hook.path for stage in _HOOK_STAGES for hook in (config.hooks or {}).get(stage) or ()]
+    rules = (config.linux.resources and config.linux.resources.devices) or ()
+    return Spec(
+        cgroups_path=config.linux.cgroupsPath,
+        annotations={key: value for key, value in (config.annotations or {}).items() if key in _ANNOTATIONS},
+        env=dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_VARIABLES)),
+        hook=next((path for path in hooks if path.endswith(_HOOKS)), ""),
+        nodes=tuple(
+            SpecNode(node.path, node.major, node.minor or 0)
+            for node in config.linux.devices or ()
+            if node.type in ("c", "u") and node.major is not None
+        ),
+        rules=tuple((rule.allow, _rule(rule)) for rule in rules),
+        dev_mounts=_under_dev([mount.destination for mount in mounts]),
+        listed_by_mount=tuple(
+            device_id
+            for mount in mounts
+            if mount.source == "/dev/null"  # which a pod without hostPath volumes cannot mount
+            for device_id in listed_by_mount(mount.destination)
+        ),
+        sys_admin="CAP_SYS_ADMIN" in ((process.capabilities and process.capabilities.bounding) or ()),
+    )
+
+
+def _rule(rule: _Device) -> Rule:
+    kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(rule.type, BLOCK)
+    major, minor = (ANY if number is None or number < 0 else number for number in (rule.major, rule.minor))
+    return Rule(kind, major, minor, access_bits(rule.access or ("" if rule.allow else "rwm")))
+
+
+def _under_dev(destinations: Sequence[str]) -> tuple[str, ...]:
+    paths = (os.path.normpath("/" + destination.lstrip("/")) for destination in destinations)
+    return tuple(path for path in paths if path.startswith("/dev/nvidia"))
+
+
+def places(cgroups_path: str, cgroup: str, *, exactly: bool) -> bool:
+    """Whether a spec's linux.cgroupsPath puts its container in this cgroup."""
+    if cgroup == cgroup_named(cgroups_path):
+        return True
+    if exactly or cgroups_path.startswith("/"):
+        return False
+    # A relative or missing path starts from the runtime's own cgroup, which nothing records.
+    return not cgroups_path or cgroup.endswith("/" + os.path.normpath(cgroups_path))
+
+
+def cgroup_named(cgroups_path: str) -> str | None:
+    """An absolute path, or where the systemd driver puts `SLICE:PREFIX:NAME`."""
+    if cgroups_path.startswith("/"):
+        return os.path.normpath(cgroups_path)
+    parts = cgroups_path.split(":")
+    if len(parts) != 3:
+        return None
+    slice_name, prefix, name = parts
+    words = [] if slice_name == "-.slice" else (slice_name or "system").removesuffix(".slice").split("-")
+    slices = "".join(f"/{'-'.join(words[: count + 1])}.slice" for count in range(len(words)))
+    return f"{slices}/{prefix}-{name}.scope"

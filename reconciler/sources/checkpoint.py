@@ -1,0 +1,114 @@
+"""The kubelet's device checkpoint. Its Checksum hashes Go values, not bytes, so it is not checked."""
+
+import base64
+from collections.abc import Iterator, Mapping
+
+from pydantic import BaseModel, field_validator
+
+from reconciler.errors import UnreadableError, reason
+from reconciler.model import Allocation
+from reconciler.nvidia import ids, nodes
+from reconciler.sources import protobuf
+from reconciler.sources.files import MIB, Items, parse_json
+from reconciler.sources.pods import normal_uid
+
+LIMIT = 64 * MIB
+
+VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+LIST_DIRECTORY = "/var/run/nvidia-container-devices"
+
+_ENVS, _MOUNTS, _DEVICES, _ANNOTATIONS, _CDI_DEVICES = range(1, 6)
+
+Allocations = Mapping[tuple[str, str], tuple[Allocation, ...]]  # by pod UID and container name
+
+
+class _Entry(BaseModel):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: Items[str]
+    AllocResp: str | None = None
+
+    @field_validator("DeviceIDs", mode="before")
+    @classmethod
+    def _flatten(cls, value: object) -> object:
+        """From 1.20 the ids are grouped by NUMA node."""
+        if isinstance(value, dict) and all(isinstance(group, list | None) for group in value.values()):
+            return [device_id for group in value.values() for device_id in group or ()]
+        return [] if value is None else value
+
+
+class _Data(BaseModel):
+    PodDeviceEntries: Items[_Entry] | None
+
+
+class _Checkpoint(BaseModel):
+    Data: _Data
+
+
+def parse(text: str) -> Allocations:
+    """The allocations that concern NVIDIA GPUs."""
+    found: dict[tuple[str, str], list[Allocation]] = {}
+    for entry in parse_json(_Checkpoint, text).Data.PodDeviceEntries or ():
+        if allocation := _allocation(entry):
+            found.setdefault((normal_uid(entry.PodUID), entry.ContainerName.strip()), []).append(allocation)
+    return {key: tuple(allocations) for key, allocations in found.items()}
+
+
+def _allocation(entry: _Entry) -> Allocation | None:
+    resource = entry.ResourceName.strip().lower()
+    broken, listed, paths = "", None, list[str]()
+    try:
+        listed, paths = _response(base64.b64decode("".join((entry.AllocResp or "").split()), validate=True))
+    except (ValueError, UnreadableError) as error:
+        broken = reason(error)
+    # Any plugin may number its devices, and a GPU passed to a virtual machine is not the pod's to open.
+    numbered = resource.startswith(("nvidia.com/gpu", "nvidia.com/mig", "aliyun.com/gpu"))
+    numbered = numbered and not any("/vfio/" in path for path in paths)
+    device_ids = {
+        f"{uuid}-0" if (uuid := ids.shared_gpu(device_id)) else device_id  # there can be one for each MiB
+        for device_id in map(ids.normal, entry.DeviceIDs)
+        if ids.is_nvidia(device_id) or (numbered and ids.is_number(device_id))
+    }
+    paths = [path for path in paths if nodes.node_at(path)]
+    if device_ids or listed is not None or any("/nvidia" in path for path in paths):
+        return Allocation(resource, tuple(sorted(device_ids)), listed, tuple(paths), broken)
+    return None
+
+
+def _response(data: bytes) -> tuple[tuple[str, ...] | None, list[str]]:
+    """The GPU ids in a ContainerAllocateResponse, by any list strategy, and its host device paths."""
+    listed: list[str] = []
+    paths = []
+    for number, content in protobuf.fields(data):
+        if not _ENVS <= number <= _CDI_DEVICES:
+            continue
+        part = protobuf.strings(content)
+        first, second = part.get(1, ""), part.get(2, "")
+        if number == _ENVS and first == VISIBLE_DEVICES and second != LIST_DIRECTORY:
+            listed += ids.split(second)
+        elif number == _MOUNTS:
+            listed += listed_by_mount(first)
+        elif number == _DEVICES and {"r", "w"} <= set(part.get(3, "")):
+            paths.append(second)
+        elif number == _ANNOTATIONS and first.startswith("cdi.k8s.io/"):
+            listed += _cdi_ids(second)
+        elif number == _CDI_DEVICES:
+            listed += _cdi_ids(first)
+    return tuple(sorted(set(listed) - {ids.VOID})) or None, paths
+
+
+def listed_by_mount(destination: str) -> Iterator[str]:
+    """The GPU id that a mount under the list directory stands for, if any."""
+    name = destination.removeprefix(f"{LIST_DIRECTORY}/")
+    if name.startswith("cdi/"):
+        yield from _cdi_ids("=".join(name.removeprefix("cdi/").rsplit("/", 1)))
+    elif name != destination and not name.startswith("imex/"):
+        yield ids.normal(name)
+
+
+def _cdi_ids(names: str) -> Iterator[str]:
+    for name in names.split(","):
+        kind, _, device_id = name.strip().partition("=")
+        if kind.endswith("nvidia.com/gpu"):
+            yield ids.normal(device_id)

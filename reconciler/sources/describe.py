@@ -1,0 +1,150 @@
+"""Turns a cgroup into a Container: waits until it runs, finds its bundle, and checks who it claims to be."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from pydantic import BaseModel, RootModel
+
+from reconciler.cgroup.directory import Directory
+from reconciler.config import Paths
+from reconciler.errors import UnreadableError, reason
+from reconciler.findings import Code, Finding
+from reconciler.model import OPT_OUT, Container
+from reconciler.nvidia.toolkit import read_toolkit
+from reconciler.sources import bundle, pods, process
+from reconciler.sources.bundle import Bundle, Bundles
+from reconciler.sources.docker import DockerFacts
+from reconciler.sources.files import MIB, WatchedFile, parse_json
+from reconciler.sources.mountinfo import read_injection
+from reconciler.sources.process import Process
+from reconciler.sources.tree import Site
+
+_PIDS_SEARCHED = 256
+_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman"}
+
+
+class Description(NamedTuple):
+    container: Container
+    init: Process | None = None
+    subgroup: str = ""  # crun runs the processes in a child cgroup
+    runtime_binary: str = ""
+    problem: Finding | None = None
+
+    @property
+    def has_bundle(self) -> bool:
+        return bool(self.init) and not self.problem
+
+
+class _Stored(BaseModel):
+    id: str
+    names: list[str] | None = None
+
+
+def _stored_names(text: str) -> dict[str, str]:
+    return {
+        entry.id: entry.names[0] for entry in parse_json(RootModel[list[_Stored]], text).root if entry.names
+    }
+
+
+class Describer:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self.bundles = Bundles(paths)
+        self._podman_names: dict[str, WatchedFile[dict[str, str]]] = {}
+
+    def describe(self, site: Site, directory: Directory, *, settled: bool) -> Description | None:
+        """None for a container that is not running, and for a cgroup that only looks like one.
+
+        `settled` says that a configured cgroup is old enough to be judged while it is empty.
+        """
+        pids = directory.pids()
+        init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
+        configured = Container(site.key, site.cgroup, "config", site.cgroup)
+        if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
+            return None
+        if not site.id:
+            return Description(configured)
+
+        bare = Container(site.id, site.cgroup, _BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
+        try:
+            candidates = list(self.bundles.find(site.id))
+            for found in candidates:
+                if bundle.places(found.spec.cgroups_path, site.cgroup, exactly=site.nested):
+                    return self._from_bundle(site, directory, found, pids, init)
+        except UnreadableError as error:
+            return None if site.nested else Description(bare, init, problem=Code.UNDESCRIBED(str(error)))
+        if site.rule:
+            return Description(configured)
+        # A Podman pod's cgroup has an id too, but no process of its own.
+        if site.nested or not (directory.pids_in(".") or directory.pids_in("container")):
+            return None
+        why = "the bundle with its id is for another cgroup" if candidates else "no OCI bundle has its id"
+        return Description(bare, init, problem=Code.NO_BUNDLE(why))
+
+    def _from_bundle(
+        self, site: Site, directory: Directory, found: Bundle, pids: list[int], init: Process | None
+    ) -> Description | None:
+        if (pid := found.init_pid()) and pid in pids:
+            init = process.read(self._paths.proc, pid)
+        if 0 in pids:
+            raise UnreadableError("its processes are in a PID namespace that we cannot see; use the host's")
+        if not init or init.is_runtime:
+            return None
+        spec = found.spec
+        runtime = _BY_PREFIX.get(site.prefix) or ("docker" if "/moby/" in found.directory else "containerd")
+        name = (
+            self._podman_name(found, site.id)
+            if runtime == "podman"
+            else spec.annotations.get(bundle.NERDCTL_NAME)
+        )
+        container = Container(site.id, site.cgroup, runtime, name or site.id[:12], spec)
+        if spec.hook:
+            toolkit = read_toolkit(self._paths, spec.hook)
+            try:
+                container = replace(container, injection=read_injection(self._paths, init.pid, spec, toolkit))
+            except OSError as error:
+                if init.pid in directory.pids():
+                    raise UnreadableError(
+                        f"cannot read the mounts of process {init.pid}: {reason(error)}"
+                    ) from error
+        # The pid may have passed to another process while we read.
+        if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
+            return None
+        subgroup = spec.annotations.get(bundle.SUBGROUP, "container")
+        if init.pid in directory.pids_in(".") or "/" in subgroup or subgroup.startswith("."):
+            subgroup = ""
+        return Description(_identified(container, spec.annotations), init, subgroup, found.runtime_binary())
+
+    def _podman_name(self, found: Bundle, container_id: str) -> str | None:
+        path = os.path.normpath(f"{found.directory}/../../containers.json")
+        names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
+        names.refresh()
+        return (names.value or {}).get(container_id)
+
+
+def with_docker(container: Container, facts: DockerFacts) -> Container:
+    named = _identified(container, facts.labels)
+    return replace(named, name=facts.name or container.name, requests=facts.requests)
+
+
+def _identified(container: Container, labels: Mapping[str, str]) -> Container:
+    opt_outs = (labels.get(key, "").strip().lower() for key in (OPT_OUT, f"annotation.{OPT_OUT}"))
+    container = replace(
+        container,
+        opted_out=container.opted_out or "true" in opt_outs,
+        sandbox=container.sandbox or pods.is_sandbox(container.runtime, labels),
+    )
+    claim = pods.claimed(container.runtime, labels)
+    if not claim:
+        return container
+    uid = pods.uid_in(container.cgroup)
+    # Before 1.6.11 containerd leaves the UID out, and then the path alone gives it.
+    if uid and (claim.uid == uid or (not claim.uid and container.runtime == "containerd")):
+        return replace(container, pod=claim._replace(uid=uid), name=claim.container)
+    if claim.uid:
+        return replace(
+            container, notes=(Code.POD_MISMATCH("its labels name a pod whose cgroup it is not in"),)
+        )
+    return container

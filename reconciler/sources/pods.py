@@ -1,0 +1,65 @@
+"""Which pod a container belongs to. Labels claim it; the cgroup path, which the kubelet picks, proves it."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from reconciler.model import Pod
+
+# The pod's cgroup is the container's parent, or the first part of a `SLICE:cri-containerd:ID` leaf.
+_POD_CGROUP = re.compile(r"[/-]pod([0-9a-f][0-9a-f_-]{30,34}[0-9a-f])(?:\.slice)?(?:/[^/]+|:[^/]+)$")
+
+_CRIO_LABELS = "io.kubernetes.cri-o.Labels"
+
+
+class _Keys(NamedTuple):
+    uid: str
+    namespace: str
+    name: str
+    container: str
+
+
+_CONTAINERD = _Keys(
+    *(
+        f"io.kubernetes.cri.{key}"
+        for key in ("sandbox-uid", "sandbox-namespace", "sandbox-name", "container-name")
+    )
+)
+_KUBELET = _Keys(
+    *(f"io.kubernetes.{key}" for key in ("pod.uid", "pod.namespace", "pod.name", "container.name"))
+)
+
+_SANDBOX_MARKS = {
+    "containerd": ("io.kubernetes.cri.container-type", "sandbox"),
+    "cri-o": ("io.kubernetes.cri-o.ContainerType", "sandbox"),
+    "podman": ("io.kubernetes.cri-o.ContainerType", "sandbox"),
+    "docker": ("io.kubernetes.docker.type", "podsandbox"),
+}
+
+KEYS = frozenset({*_CONTAINERD, *_KUBELET, _CRIO_LABELS, *(key for key, _ in _SANDBOX_MARKS.values())})
+
+
+def normal_uid(uid: str) -> str:
+    return uid.strip().lower().replace("-", "").replace("_", "")
+
+
+def uid_in(cgroup: str) -> str | None:
+    match = _POD_CGROUP.search(cgroup)
+    return normal_uid(match[1]) if match else None
+
+
+def is_sandbox(runtime: str, labels: Mapping[str, str]) -> bool:
+    key, value = _SANDBOX_MARKS.get(runtime, ("", None))
+    return labels.get(key, "") == value
+
+
+def claimed(runtime: str, labels: Mapping[str, str]) -> Pod | None:
+    """Reads only the keys that this runtime writes itself: a pod's annotations can supply the others."""
+    if runtime == "cri-o":
+        with suppress(ValueError, TypeError, RecursionError):
+            labels = {**labels, **json.loads(labels.get(_CRIO_LABELS, "{}"))}
+    keys = _CONTAINERD if runtime == "containerd" else _KUBELET
+    pod = Pod(*(str(labels.get(key, ""))[:253] for key in keys))
+    return pod._replace(uid=normal_uid(pod.uid)) if pod.container else None

@@ -1,0 +1,69 @@
+"""Processes, from /proc/PID/stat alone: most other files there can block on a process stuck in a driver."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from reconciler.cgroup.hierarchy import Hierarchy
+
+_PF_FORKNOEXEC = 0x40
+_TICKS = os.sysconf("SC_CLK_TCK")
+_RUNTIME_NAMES = re.compile(r"runc|crun|youki|exe|[0-9]+|memfd:.*|.*-runc")
+_RUNTIME_SECONDS = 5
+
+
+class Process(NamedTuple):
+    pid: int
+    started: int  # in ticks since boot; with the pid, it outlasts pid reuse
+    name: str
+    has_executed: bool
+
+    @property
+    def is_runtime(self) -> bool:
+        """Still the runtime's own init, which has not yet become the workload."""
+        if self.name.startswith("runc:["):
+            return True
+        if not _RUNTIME_NAMES.fullmatch(self.name):
+            return False
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / _TICKS
+        return not self.has_executed or age < _RUNTIME_SECONDS
+
+
+def read(proc: str, pid: int) -> Process | None:
+    try:
+        fd = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
+        try:
+            head, _, tail = os.read(fd, 1024).rpartition(b") ")
+        finally:
+            os.close(fd)
+        fields = tail.split(maxsplit=20)
+        name = head.partition(b"(")[2].decode(errors="replace")
+        return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC)
+    except (OSError, ValueError, IndexError):
+        return None
+
+
+def is_alive(proc: str, process: Process) -> bool:
+    now = read(proc, process.pid)
+    return now is not None and now.started == process.started
+
+
+def oldest(proc: str, pids: Iterable[int]) -> Process | None:
+    processes = filter(None, (read(proc, pid) for pid in pids))
+    return min(processes, key=lambda process: (process.started, process.pid), default=None)
+
+
+def cgroup_of(proc: str, pid: int, hierarchy: Hierarchy) -> str | None:
+    """None when the process is gone, or lies outside our cgroup namespace."""
+    try:
+        with open(f"{proc}/{pid}/cgroup", errors="surrogateescape") as file:
+            lines = file.read().split("\n")
+    except OSError:
+        return None
+    for line in filter(None, lines):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if "devices" in controllers.split(",") if hierarchy.version == 1 else not controllers:
+            return None if path.startswith("/..") else path
+    return None

@@ -1,0 +1,99 @@
+"""Finds the cgroups that look like containers. Only a bundle or the config can confirm one."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.config import CgroupRule
+
+MAX_DEPTH = 32
+MAX_INSIDE = 256  # cgroups searched within one container, whose tenant can make any number
+
+_LEAF = re.compile(r"(?:([\w.:-]*)[-:])?([0-9a-f]{64})(?:\.scope)?")
+_FOREIGN_PAYLOADS = ("lxc.payload", "systemd-nspawn@", "machine-")
+
+
+class Site(NamedTuple):
+    cgroup: str
+    inode: int
+    id: str = ""  # the container id in its name
+    prefix: str = ""  # "docker", "crio" and so on
+    rule: CgroupRule | None = None
+    nested: bool = False  # below another site, where a tenant may have chosen the name
+
+    @property
+    def key(self) -> str:
+        return self.id or self.cgroup
+
+
+def site_at(cgroup: str, inode: int, rules: Sequence[CgroupRule], *, nested: bool) -> Site | None:
+    rule = next((rule for rule in rules if rule.matches(cgroup)), None)
+    match = _LEAF.fullmatch(cgroup.rpartition("/")[2])
+    if match and "conmon" in (match[1] or ""):
+        return None
+    if match:
+        return Site(cgroup, inode, match[2], match[1] or "", rule, nested)
+    return Site(cgroup, inode, rule=rule, nested=nested) if rule else None
+
+
+def walk(
+    hierarchy: Hierarchy,
+    start: str,
+    rules: Sequence[CgroupRule],
+    enter: Callable[[Hierarchy, str], None],
+    *,
+    nested: bool = False,
+) -> Iterator[Site]:
+    """The sites at and below `start`, parents first.
+
+    `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
+    """
+    stack: list[tuple[str, list[int] | None]] = [(start, [MAX_INSIDE] if nested else None)]
+    root = None
+    while stack:
+        cgroup, budget = stack.pop()
+        directory = hierarchy.directory(cgroup)
+        try:
+            status = os.stat(directory)
+        except OSError:
+            continue
+        if cgroup == "/":
+            root = status.st_ino
+        elif status.st_ino == root:
+            continue  # kind mounts the hierarchy inside itself
+        site = site_at(cgroup, status.st_ino, rules, nested=budget is not None) if cgroup != "/" else None
+        if site:
+            yield site
+        name = cgroup.rpartition("/")[2]
+        if budget is None and (site or (name.startswith(_FOREIGN_PAYLOADS) and not name.endswith(".slice"))):
+            budget = [MAX_INSIDE]
+        if (status.st_uid != 0 and cgroup != "/") or cgroup.count("/") >= MAX_DEPTH:
+            continue  # delegated to a user, who can name cgroups at will
+        if budget is None or _may_hold_containers(cgroup, site, rules):
+            enter(hierarchy, cgroup)
+        elif status.st_nlink <= 2:
+            continue
+        for child in _children(directory):
+            if budget is not None:
+                budget[0] -= 1
+                if budget[0] < 0:
+                    break
+            stack.append((f"{cgroup.rstrip('/')}/{child}", budget))
+
+
+def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupRule]) -> bool:
+    """Within a site, only these are worth a watch. The sweep finds the rest."""
+    is_podman_pod = site and not site.prefix and "libpod" in cgroup
+    return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
+
+
+def _children(directory: str) -> list[str]:
+    try:
+        if os.stat(directory).st_nlink <= 2:
+            return []
+        with os.scandir(directory) as entries:
+            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []

@@ -1,0 +1,1 @@
+"""systemd as the owner of containers' scopes, and as our own supervisor."""

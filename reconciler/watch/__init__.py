@@ -1,0 +1,1 @@
+"""Triggers. They only say which container to look at, and when."""

@@ -1,0 +1,47 @@
+"""inotify on files that are replaced by rename, in directories that may come and go."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from inotify_simple import INotify, flags
+
+_ENTRIES = flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | flags.ONLYDIR | flags.MASK_ADD
+
+
+class FileWatcher:
+    def __init__(self, paths: Iterable[str]) -> None:
+        """Raises OSError when no inotify instance is to be had."""
+        self._paths = tuple(paths)
+        self._inotify = INotify(nonblocking=True)
+        self._names: dict[int, set[str]] = {}
+        self.arm()
+
+    def fileno(self) -> int:
+        return int(self._inotify.fileno())
+
+    def arm(self) -> None:
+        """Watches each directory on the way to each file, from the top, for the next step alone."""
+        names: dict[int, set[str]] = {}
+        for path in self._paths:
+            parts = path.split("/")[1:]
+            with suppress(OSError):  # the sweep covers what cannot be watched
+                for depth, name in enumerate(parts):
+                    mask = _ENTRIES | (flags.CLOSE_WRITE if depth == len(parts) - 1 else 0)
+                    descriptor = self._inotify.add_watch(os.path.join("/", *parts[:depth]), mask)
+                    names.setdefault(descriptor, set()).add(name)
+        for descriptor in self._names.keys() - names.keys():
+            with suppress(OSError):
+                self._inotify.rm_watch(descriptor)
+        self._names = names
+
+    def read(self) -> bool:
+        """Returns whether a file may have changed."""
+        events = self._inotify.read(timeout=0)
+        changed = any(e.mask & flags.Q_OVERFLOW or e.name in self._names.get(e.wd, ()) for e in events)
+        if changed:
+            self.arm()
+        return changed
+
+    def close(self) -> None:
+        self._inotify.close()

@@ -1,0 +1,131 @@
+"""When a repair may run. Pure: the time is passed in."""
+
+from math import inf
+
+
+class WriterGate:
+    """Holds a v1 repair back until the cgroup's writer has finished.
+
+    systemd, and runc up to rc10, write `a` and then each rule: a short silence is enough. runc from rc91
+    reads the list, writes the difference, reads the list again, and fails unless it matches. So a denial
+    that follows another process's read is held until the next read. With the systemd driver runc's reads
+    come after systemd's writes, and only the freeze before them announces it.
+    """
+
+    QUIET = 0.001
+    BETWEEN_READS = 0.005
+    PATIENCE = 0.25
+    LONGEST = 0.5
+    MISSES = 2  # waits in vain, after which this container's writer is taken not to read back
+    POLLING = 4  # reads with no write between, after which the reader is taken for a monitor
+
+    def __init__(self) -> None:
+        self.last_write = -inf
+        self._last_denial = -inf
+        self._opening_read = -inf
+        self._expecting = -inf  # since when a read is due
+        self._is_read_back = False
+        self._reads = 0
+        self._misses = 0
+        self._held_since = inf
+
+    def read(self, now: float) -> None:
+        self._reads += 1
+        is_due = now - self._expecting < self.PATIENCE
+        if now - self._last_denial < self.BETWEEN_READS or (is_due and self._misses < self.MISSES):
+            self._misses = 0
+        self._opening_read = -inf if is_due and self._is_read_back else now
+        self._expecting = -inf
+
+    def wrote(self, now: float, *, denial: bool) -> None:
+        self.last_write, self._reads = now, 0
+        if denial:
+            self._last_denial = now
+            if now - self._opening_read < self.PATIENCE:
+                self._expecting, self._is_read_back = now, True
+
+    def froze(self, now: float) -> None:
+        self._opening_read, self._expecting, self._is_read_back = -inf, now, False
+
+    def opens_at(self, now: float) -> float:
+        moment = self.last_write + self.QUIET
+        if self._misses < self.MISSES:
+            moment = max(moment, self._expecting + self.PATIENCE)
+            if self._reads < self.POLLING:
+                moment = max(moment, self._opening_read + self.BETWEEN_READS)
+        self._held_since = min(self._held_since, now)
+        moment = min(moment, self._held_since + self.LONGEST)
+        if moment <= now:
+            self._held_since = inf
+        return moment
+
+    def repaired(self) -> None:
+        if self._expecting > -inf:
+            self._misses += 1
+        self._opening_read = self._expecting = self._last_denial = -inf
+
+
+class Backoff:
+    """Slows down for a container whose repairs are undone at once (a fight), or keep failing."""
+
+    SHORT_LIFE = 0.010  # a repair that lasts less was fought
+    FIGHT = 8  # that many more short lives than long ones
+    PEACE = 1.0
+    FIRST, LONGEST = 0.05, 5.0
+
+    def __init__(self) -> None:
+        self.not_before = -inf
+        self._repaired_at = -inf
+        self._score = 0
+        self._delay = 0.0
+
+    @property
+    def fighting(self) -> bool:
+        return self._score >= self.FIGHT
+
+    def lost(self, when: float) -> None:
+        life, self._repaired_at = when - self._repaired_at, -inf
+        if life < self.SHORT_LIFE:
+            self._score = min(self._score + 1, 2 * self.FIGHT)
+        else:
+            self._score = max(self._score - 2, 0) if life < self.PEACE else 0
+        if self.fighting:
+            self._wait(when)
+
+    def repaired(self, now: float) -> None:
+        self._repaired_at = now
+        if not self.fighting:
+            self._delay = 0.0
+
+    def failed(self, now: float) -> None:
+        self._wait(now)
+
+    def holds(self, now: float) -> None:
+        """The devices are there."""
+        if now - self._repaired_at >= self.PEACE:
+            self._score, self._delay, self.not_before = 0, 0.0, -inf
+
+    def _wait(self, since: float) -> None:
+        self._delay = min(max(2 * self._delay, self.FIRST), self.LONGEST)
+        self.not_before = since + self._delay
+
+
+class NoiseBudget:
+    """Says when to stop listening for a moment, so that events which change nothing come in batches."""
+
+    BURST = 64.0
+    PER_SECOND = 10.0
+    PAUSE = 0.005
+
+    def __init__(self) -> None:
+        self._left = self.BURST
+        self._at = -inf
+
+    def spend(self, now: float) -> bool:
+        """Counts a fruitless wake-up. Returns whether the budget is used up."""
+        self._left = max(min(self._left + (now - self._at) * self.PER_SECOND, self.BURST) - 1, 0)
+        self._at = now
+        return self._left == 0
+
+    def refill(self) -> None:
+        self._left = self.BURST

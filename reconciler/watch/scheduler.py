@@ -1,0 +1,266 @@
+"""Turns cgroup events into looks at containers, each at the earliest moment that is safe."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.engine import Engine, Outcome
+from reconciler.errors import GoneError, reason
+from reconciler.model import State
+from reconciler.tracked import Tracked
+from reconciler.watch.cgroups import CgroupWatcher, Sign, Touched, TreeChanged
+from reconciler.watch.pacing import Backoff, NoiseBudget, WriterGate
+
+SLICE = 0.001  # routine work gives way to events this often
+START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
+START_WAIT = 120.0  # after that the sweep takes over
+SETTLE = 0.05
+
+
+@dataclass(slots=True)
+class _Pace:
+    filter: DeviceFilter
+    gate: WriterGate | None
+    watched: bool = False
+    backoff: Backoff = field(default_factory=Backoff)
+    touched_at: float | None = None  # the first sign of a loss since the last look
+
+
+class Scheduler:
+    def __init__(
+        self, engine: Engine, counts: Counter[str], on_look: Callable[[Tracked, Outcome], None]
+    ) -> None:
+        self._engine = engine
+        self._counts = counts
+        self._on_look = on_look
+        self._loop = asyncio.get_running_loop()
+        self._watcher: CgroupWatcher | None = None
+        self._paces: dict[Tracked, _Pace] = {}
+        self._urgent: dict[Tracked, None] = {}
+        self._routine: dict[Tracked, None] = {}
+        self._tree_changes: dict[tuple[Hierarchy, str], None] = {}
+        self._timers: dict[Tracked, asyncio.TimerHandle] = {}
+        self._soon: asyncio.Handle | None = None
+        self._noise = NoiseBudget()
+        self.on_blind: Callable[[], None] = lambda: None  # events were or will be missed
+        engine.on_goal = self.request
+
+    def start_scan(self) -> None:
+        if not self._watcher:
+            try:
+                self._watcher = CgroupWatcher(self._engine.host.config.paths.cgroup)
+            except OSError as error:
+                self._engine.host.note("inotify", f"{reason(error)}; raise fs.inotify.max_user_instances")
+                return
+            self._engine.registry.on_enter = self._watcher.enter
+            self._listen()
+        self._watcher.start_scan()
+
+    def finish_scan(self) -> None:
+        if self._watcher:
+            self._watcher.finish_scan()
+            self._engine.host.note("inotify", self._watcher.error)
+
+    def request(self, tracked: Tracked) -> None:
+        self._routine[tracked] = None
+        self._work_soon()
+
+    def forget(self, tracked: Tracked) -> None:
+        self._unwatch(tracked)
+        self._urgent.pop(tracked, None)
+        self._routine.pop(tracked, None)
+        if timer := self._timers.pop(tracked, None):
+            timer.cancel()
+
+    def is_quiet(self, tracked: Tracked) -> bool:
+        """No v1 writer has been at work lately."""
+        pace = self._paces.get(tracked)
+        if not pace or not pace.gate:
+            return True
+        self._drain()
+        now = time.monotonic()
+        return now - pace.gate.last_write > WriterGate.PATIENCE and pace.gate.opens_at(now) <= now
+
+    def _listen(self) -> None:
+        if self._watcher:
+            self._loop.add_reader(self._watcher.fileno(), self._on_readable)
+
+    def _on_readable(self) -> None:
+        self._drain()
+        if not self._work() and self._noise.spend(time.monotonic()) and self._watcher:
+            self._loop.remove_reader(self._watcher.fileno())
+            self._loop.call_later(NoiseBudget.PAUSE, self._listen)
+
+    def _drain(self) -> None:
+        now = time.monotonic()
+        for event in self._watcher.read() if self._watcher else ():
+            if isinstance(event, Touched):
+                self._touch(event.tracked, event.sign, now)
+            elif isinstance(event, TreeChanged):
+                self._tree_changes[event] = None
+            else:
+                self._counts["overflows"] += 1
+                self.on_blind()
+        if self._urgent or self._tree_changes:
+            self._work_soon()
+
+    def _touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
+        pace = self._paces[tracked]
+        if sign in (Sign.ATTACH, Sign.DENY) and pace.touched_at is None:
+            pace.touched_at = now
+        if pace.gate and sign != Sign.ATTACH:
+            if sign == Sign.READ:
+                pace.gate.read(now)
+            elif sign == Sign.FREEZE:
+                pace.gate.froze(now)
+            else:
+                pace.gate.wrote(now, denial=sign == Sign.DENY)
+                pace.filter.was_written()
+                tracked.risk_is_stale = True
+            if sign in (Sign.READ, Sign.FREEZE) and tracked not in self._timers:
+                return
+        self._urgent[tracked] = None
+
+    def _work_soon(self) -> None:
+        if not self._soon:
+            self._soon = self._loop.call_soon(self._work_now)
+
+    def _work_now(self) -> None:
+        self._soon = None
+        self._work()
+
+    def _work(self) -> bool:
+        """Returns whether it repaired something, or the tree changed."""
+        fruitful = bool(self._tree_changes)
+        for tracked in list(self._urgent):
+            fruitful |= self.look(tracked)
+        deadline = time.monotonic() + SLICE
+        while self._tree_changes or self._routine:
+            if time.monotonic() > deadline:
+                self._work_soon()
+                break
+            if self._tree_changes:
+                self._rescan(*next(iter(self._tree_changes)))
+            else:
+                self.look(next(iter(self._routine)))
+        return fruitful
+
+    def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
+        del self._tree_changes[hierarchy, cgroup]
+        for tracked in self._engine.registry.rescan(hierarchy, cgroup):
+            if tracked.filter and all(own != hierarchy for own, _ in tracked.filter.own):
+                tracked.close()  # on a hybrid host its other half came late
+            self._routine[tracked] = None
+        self._check_watches()
+
+    def look(self, tracked: Tracked) -> bool:
+        """Adopts, checks and repairs now, or sets a timer. Returns whether it repaired."""
+        engine = self._engine
+        if tracked in engine.registry and (not tracked.description or tracked.description.problem):
+            engine.adopt(tracked)
+        pace = self._pace(tracked) if tracked in engine.registry else None
+        if pace and pace.gate:
+            self._drain()  # as late as possible, since runc may have just begun
+        self._urgent.pop(tracked, None)
+        self._routine.pop(tracked, None)
+        if timer := self._timers.pop(tracked, None):
+            timer.cancel()
+        if tracked not in engine.registry:
+            return False
+        now = time.monotonic()
+        if not tracked.description or tracked.description.problem:
+            age = now - tracked.found_at
+            if age < START_WAIT:
+                self._look_at(tracked, now + min(max(age / 4, START_POLL[0]), START_POLL[1]))
+        if pace and pace.gate and (moment := pace.gate.opens_at(now)) > now:
+            self._look_at(tracked, moment)
+            return False
+        outcome = self._paced(tracked, pace, now) if pace else engine.reconcile(tracked)
+        if tracked in engine.registry:
+            if outcome.unsettled:
+                self._look_at(tracked, now + SETTLE)
+            self._on_look(tracked, outcome)
+        return outcome.tried
+
+    def _paced(self, tracked: Tracked, pace: _Pace, now: float) -> Outcome:
+        backoff, before = pace.backoff, tracked.status
+        touched_at, pace.touched_at = pace.touched_at, None
+        waiting = backoff.fighting and now < backoff.not_before
+        if before and before.state == State.FAILED and touched_at is None and now < backoff.not_before:
+            self._look_at(tracked, backoff.not_before)
+            return Outcome()
+        # In a fight the loss is first recorded, and the repair waits its turn.
+        write = not waiting and not (backoff.fighting and before and not before.missing)
+        outcome = self._engine.reconcile(tracked, write=write)
+        status = tracked.status
+        if not status or tracked not in self._engine.registry:
+            return outcome
+        if outcome.lost:
+            backoff.lost(now if touched_at is None else touched_at)
+        if outcome.tried and pace.gate:
+            pace.gate.repaired()
+        if outcome.tried and status.missing:
+            backoff.failed(now)
+        elif outcome.tried:
+            backoff.repaired(time.monotonic())
+            self._noise.refill()
+        elif not status.missing:
+            backoff.holds(now)
+        if status.missing and not self._engine.host.config.dry_run:
+            self._look_at(tracked, max(backoff.not_before, now))
+        elif backoff.fighting:
+            self._look_at(tracked, now + 1.1 * Backoff.PEACE)
+        if backoff.fighting and not tracked.fighting:
+            self._counts["fights"] += 1
+        tracked.fighting = backoff.fighting
+        return outcome
+
+    def _look_at(self, tracked: Tracked, moment: float) -> None:
+        if timer := self._timers.get(tracked):
+            if timer.when() <= moment:
+                return
+            timer.cancel()
+        self._timers[tracked] = self._loop.call_at(moment, self.look, tracked)
+
+    def _pace(self, tracked: Tracked) -> _Pace | None:
+        """Watches the container before its filter is read, so that no change falls between."""
+        pace = self._paces.get(tracked)
+        if pace and pace.watched and pace.filter is tracked.filter:
+            return pace
+        if tracked.description:
+            with suppress(GoneError, OSError):  # the look that follows reports these
+                self._engine.hold_filter(tracked)
+        if not tracked.filter:
+            self._unwatch(tracked)
+            return None
+        if not pace or pace.filter is not tracked.filter:
+            has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.filter.own)
+            pace = self._paces[tracked] = _Pace(tracked.filter, WriterGate() if has_list else None)
+        pace.watched = bool(self._watcher and self._watcher.watch(tracked))
+        self._check_watches()
+        return pace
+
+    def _check_watches(self) -> None:
+        host = self._engine.host
+        if self._watcher and self._watcher.error and not host.trouble.get("inotify"):
+            host.note("inotify", self._watcher.error)
+            self.on_blind()
+
+    def _unwatch(self, tracked: Tracked) -> None:
+        if self._paces.pop(tracked, None) and self._watcher:
+            self._watcher.unwatch(tracked)
+
+    def close(self) -> None:
+        for tracked in [*self._timers, *self._paces]:
+            self.forget(tracked)
+        self._routine.clear()
+        self._tree_changes.clear()
+        if watcher := self._watcher:
+            self._watcher = None
+            self._loop.remove_reader(watcher.fileno())
+            watcher.close()
