@@ -58,8 +58,10 @@ groups:
           runbook_url: docs/runbook.md#unknown-containers
 
       - alert: GpuCgroupDaemonStalled
-        # The extra minute allows for the age of the scrape.
-        expr: time() - gpu_cgroup_last_sweep_timestamp_seconds > 3 * gpu_cgroup_sweep_interval_seconds + 60
+        # The extra minute allows for the age of the scrape. A textfile has no interval, and gets ten minutes.
+        expr: >-
+          time() - gpu_cgroup_last_sweep_timestamp_seconds > 3 * gpu_cgroup_sweep_interval_seconds + 60
+          or time() - gpu_cgroup_last_sweep_timestamp_seconds > 600 unless gpu_cgroup_sweep_interval_seconds
         for: 2m
         labels:
           severity: critical

@@ -1,0 +1,33 @@
+import shutil
+import sys
+import tomllib
+
+import pytest
+
+from tests.rig.fixtures import *  # noqa: F403
+from tests.rig.image import CHECKOUT, PYTHON
+
+from .support import run
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A copy of what an installation reads, so that nothing installed can lean on the checkout."""
+    copy = tmp_path_factory.mktemp("source")
+    for name in ("reconciler", "systemd", "config", "deploy"):
+        shutil.copytree(CHECKOUT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(CHECKOUT / name, copy)
+    return copy
+
+
+@pytest.fixture(scope="session")
+def wheelhouse(tmp_path_factory):
+    """Stands in for the package index, which a rig cannot reach. Serves the rig's Python and this one."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], "pip"]
+    folder = tmp_path_factory.mktemp("wheelhouse")
+    for python in {PYTHON, f"{sys.version_info.major}.{sys.version_info.minor}"}:
+        options = [f"--dest={folder}", f"--python-version={python}", "--only-binary=:all:"]
+        run(sys.executable, "-m", "pip", "download", *options, *wanted)
+    return folder

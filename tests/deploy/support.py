@@ -1,0 +1,31 @@
+"""Paths and small helpers for the tests of deploy/ and packaging/."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.conftest import IN_CI
+from tests.rig.image import CHECKOUT
+
+MONITORING = CHECKOUT / "deploy/monitoring"
+KUBERNETES = CHECKOUT / "deploy/kubernetes"
+UNIT = "gpu-cgroup-reconciler.service"
+
+
+def run(*command, **options):
+    """Runs a command on the host and returns its output."""
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600, **options)
+    assert done.returncode == 0, f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def need(program, debian_package):
+    if not shutil.which(program):
+        (pytest.fail if IN_CI else pytest.skip)(f"needs {program}: apt-get install {debian_package}")
+
+
+def unit_property(rig, name):
+    return rig.systemctl("show", "--value", f"--property={name}", UNIT)

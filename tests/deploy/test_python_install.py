@@ -1,0 +1,69 @@
+"""Installations by pip and uv work outside the checkout."""
+
+import json
+import sys
+
+import pytest
+import uv
+
+import reconciler
+from tests.rig import GPUS, devices_of, wait_until
+
+from .support import UNIT, run, unit_property
+
+
+def built_wheel(source, folder):
+    """By way of the sdist, so that a file missing from either shows."""
+    run(uv.find_uv_bin(), "build", "--python", sys.executable, "--out-dir", folder, source)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def git_url(source, folder):
+    git = ("git", f"--git-dir={folder}", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    run(*git, "init", "--bare")
+    run(*git, f"--work-tree={source}", "add", ".", cwd=source)
+    run(*git, f"--work-tree={source}", "commit", "--no-gpg-sign", "--message=Test")
+    return f"git+file://{folder}"
+
+
+@pytest.mark.parametrize("make", [built_wheel, git_url])
+def test_pip_installs_a_command_that_runs(make, source, wheelhouse, tmp_path):
+    venv, host = tmp_path / "venv", tmp_path / "host"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile")
+    run(*pip, "--no-index", f"--find-links={wheelhouse}", make(source, tmp_path / "made"))
+
+    def command(*arguments):
+        return run(venv / "bin/reconciler", *arguments, cwd=tmp_path)
+
+    assert reconciler.__version__ in command("--version")
+    command("install-unit", "--directory", tmp_path)
+    assert f"\nExecStart={venv}/bin/" in (tmp_path / UNIT).read_text()
+
+    for folder in ("proc", "sys/fs/cgroup/devices"):
+        (host / folder).mkdir(parents=True)
+    (host / "sys/fs/cgroup/devices/devices.list").write_text("a *:* rwm\n")
+    (host / "proc/devices").write_text("Character devices:\n  1 mem\n")
+    (tmp_path / "config.toml").write_text(f'[paths]\nroot = "{host}"\nproc = "{host}/proc"\n')
+    report = json.loads(command("once", "--dry-run", "--output=json", "--config=config.toml"))
+    assert "no-driver" in [finding["code"] for finding in report["findings"]]
+
+
+@pytest.mark.kernel
+def test_the_uv_route_ends_with_a_service_that_repairs(boot, source, wheelhouse):
+    share = {source: "/clone", wheelhouse: "/wheels", uv.find_uv_bin().rpartition("/")[0]: "/uv"}
+    rig = boot(product=False, share=share)
+    container = rig.docker.run("--gpus", f"device={GPUS[0].uuid}")
+    rig.sh(
+        "cd /clone; export PATH=$PATH:/uv UV_OFFLINE=1 UV_FIND_LINKS=/wheels\n"
+        "env UV_TOOL_DIR=/opt/uv/tools UV_PYTHON_INSTALL_DIR=/opt/uv/python UV_TOOL_BIN_DIR=/usr/local/bin"
+        " uv tool install --compile-bytecode .\n"
+        "reconciler install-unit"
+    )
+    rig.run("umount", *share.values())
+    rig.systemctl("daemon-reload")
+    assert container.allowed() == set()
+    rig.systemctl("enable", "--now", UNIT)
+    assert unit_property(rig, "ActiveState") == "active"
+    wait_until(lambda: container.allowed() == devices_of(GPUS[0]), "the repair")
