@@ -1,0 +1,71 @@
+"""The command line."""
+
+import argparse
+import json
+import os
+import sys
+import time
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+from . import machine
+from .bench import Options
+from .cases import audit, idle, memory, outage, reload, scrapers
+from .figures import table
+
+CASES = {case.__name__.rpartition(".")[2]: case for case in (outage, reload, idle, memory, audit, scrapers)}
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        prog="tests/bench/run",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="\n".join(f"{name:10}{case.__doc__.splitlines()[0]}" for name, case in CASES.items()),
+    )
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help="default: all of them")
+    add("--quick", action="store_true", help="few rounds: for trying a change, not for quoting")
+    add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
+    add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
+    add("--wipe", choices=outage.WIPES, action="append", help="limit the outage case to this kind")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
+    if len(os.sched_getaffinity(0)) < 2:
+        parser.error("the prober needs a CPU of its own, so two are needed")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"{arguments.json.parent} is not a folder")
+    return arguments
+
+
+def main():
+    arguments = parse()
+    about = machine.describe()
+    figures, seconds, broken = {}, {}, []
+    for name in arguments.cases or CASES:
+        print(f"{name}...", file=sys.stderr)
+        options = Options(name, arguments.quick, arguments.profile, arguments.wipe, versions=about)
+        started, figures[name] = time.monotonic(), []
+        try:
+            for figure in CASES[name].run(options):
+                figures[name].append(figure)
+        except Exception:
+            traceback.print_exc()
+            broken.append(name)
+        seconds[name] = round(time.monotonic() - started)
+
+    about["took"] = ", ".join(f"{name} {count} s" for name, count in seconds.items())
+    if arguments.quick or arguments.profile:
+        about["not for quoting"] = "profiled" if arguments.profile else "a quick run"
+    if broken:
+        about["did not finish"] = ", ".join(broken)
+    print(table(figures), "", *(f"{key}: {value}" for key, value in about.items()), sep="\n")
+    if arguments.json:
+        cases = {name: [asdict(figure) for figure in each] for name, each in figures.items()}
+        arguments.json.write_text(json.dumps({"about": about, "cases": cases}) + "\n")
+    return 2 if broken else int(any(figure.met is False for each in figures.values() for figure in each))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

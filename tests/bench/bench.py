@@ -1,0 +1,164 @@
+"""A rig with the measuring agent in it, and the means to run the reconciler there."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.rig import GPUS, Rig, devices_of, wait_until
+from tests.rig.image import VENV
+from tests.rig.product import UNIT
+
+from . import machine
+
+GUEST = "/opt/bench"
+PYTHON = f"{VENV}/bin/python3"
+NICE = re.search(r"(?m)^Nice=(.*)", UNIT.read_text())[1]
+SOURCES = ("driver", "cgroups", "checkpoint", "docker", "systemd", "inotify", "uevents")
+
+
+@dataclass(frozen=True)
+class Options:
+    case: str
+    quick: bool
+    profile: Path | None
+    wipes: list | None
+    versions: dict  # each rig adds its own
+
+    def pick(self, full, quick):
+        return quick if self.quick else full
+
+
+class Bench:
+    """A context manager. With `pinned`, all in the rig shares one CPU, and probers get another."""
+
+    def __init__(self, options, version=2, *, runc="1.1.5", pinned=False):
+        self._options = options
+        cpus = sorted(os.sched_getaffinity(0))
+        self._cpus, self.prober_cpu = ([cpus[0]] if pinned else cpus), cpus[-1]
+        with contextlib.ExitStack() as stack:
+            share = {}
+            if options.profile:
+                options.profile.mkdir(parents=True, exist_ok=True)
+                share[options.profile] = "/profiles"
+            # The harness itself keeps off the prober's CPU too.
+            stack.callback(os.sched_setaffinity, 0, cpus)
+            os.sched_setaffinity(0, self._cpus)
+            rig = self.rig = stack.enter_context(Rig(version, runc=runc, share=share))
+            options.versions[f"cgroup v{version} rig"] = machine.versions(rig)
+            shutil.copytree(Path(__file__).parent / "guest", rig.path(f"{GUEST}/guest"))
+            if options.profile:
+                shutil.copy(Path(sys.executable).parent / "py-spy", rig.path("/usr/local/bin"))
+            self._agent = subprocess.Popen(
+                rig.command("env", "-C", GUEST, PYTHON, "-m", "guest.agent"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            self._stack = stack.pop_all()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._agent.communicate()
+
+    def call(self, function, *arguments, **keywords):
+        """Runs "MODULE.FUNCTION" of guest/ inside the rig."""
+        print(json.dumps([function, arguments, keywords]), file=self._agent.stdin, flush=True)
+        answer = self._agent.stdout.readline()
+        if not answer:
+            raise RuntimeError(f"{function} failed in the rig")
+        return json.loads(answer)
+
+    def gpu_container(self, *options):
+        """A real Docker container, given a GPU by the hook."""
+        return self.rig.docker.run("--gpus", f"device={GPUS[0].uuid}", *options)
+
+    def target(self, container):
+        """How the guest's functions are told of a container."""
+        return self.target_at(container.directory, GPUS[0]) | {"id": container.id}
+
+    def target_at(self, directory, gpu):
+        devices = sorted(devices_of(gpu))
+        self.rig.make_probe_nodes(devices)
+        return {"directory": directory, "devices": devices, "cpu": self.prober_cpu}
+
+    def pin(self):
+        """Joining a cpuset resets a process's CPUs, so what was inherited is not enough."""
+        self.call("processes.pin_all", self._cpus)
+
+    @contextlib.contextmanager
+    def running(self, *command, nice=NICE):
+        cpus = ",".join(map(str, self._cpus))
+        process = self.rig.spawn("nice", f"-n{int(nice) - os.nice(0)}", "taskset", "-c", cpus, *command)
+        try:
+            yield process
+            assert process.running, f"{process.name} exited:\n{process.log[-4000:]}"
+        finally:
+            process.stop()
+
+    @contextlib.contextmanager
+    def helper(self, module, *arguments, nice=NICE):
+        """A program of guest/, once it has said that it is ready."""
+        with self.running(
+            "env", "-C", GUEST, PYTHON, "-m", f"guest.{module}", *arguments, nice=nice
+        ) as process:
+            wait_until(lambda: "ready" in process.log, lambda: f"{module}:\n{process.log}")
+            yield process
+
+    def configure(self, **settings):
+        self.rig.reconciler.configure(prevent=False, **settings)
+
+    @contextlib.contextmanager
+    def daemon(self, label="daemon", **settings):
+        """`reconciler run`, after its first pass. `label` names its profile."""
+        self.configure(**settings)
+        with self.running("reconciler", "run") as process:
+            self.call("client.wait_until_ready", process.pid)
+            if not (spy := self.spy(label)):
+                yield process
+                return
+            # Above the daemon, or on a shared CPU it would only ever see it asleep.
+            profiler = self.rig.spawn("nice", "-n-20", *spy, "--pid", process.pid)
+            try:
+                yield process
+            finally:
+                profiler.stop(signal.SIGINT)
+
+    def spy(self, label):
+        """The start of a py-spy command that writes collapsed stacks, or None without --profile."""
+        if not self._options.profile:
+            return None
+        stem = f"{self._options.case}-{label}"
+        number = len(list(self._options.profile.glob(f"{stem}-*.txt"))) + 1
+        output = f"/profiles/{stem}-{number}.txt"
+        return ["py-spy", "record", "--nonblocking", "--rate=500", "--format=raw", f"--output={output}"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("client.metric", f"gpu_cgroup_{name}"))
+        samples = (sample for family in families for sample in family.samples)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def wait_for_healthy(self, count):
+        """Until the daemon lists just that many containers, all with their devices."""
+
+        def counts():
+            return {state: self.metric("containers", state=state) for state in ("ok", "repaired")}
+
+        wait_until(lambda: self.metric("containers") == count, f"the daemon to list {count} containers")
+        wait_until(lambda: sum(counts().values()) == count, lambda: f"{count} healthy, not {counts()}")
+
+    def wait_for_sources(self):
+        for source in SOURCES:
+            wait_until(lambda name=source: self.metric("source_up", source=name), f"the source {source}")

@@ -1,0 +1,54 @@
+"""A Kubernetes-style node on cgroup v2: many pods, a slice and a container each. See guest/pods.py."""
+
+import itertools
+import secrets
+
+from tests.rig import GPUS, Pod
+
+CONTAINERS, WITH_GPUS = 250, 64
+
+
+class Fleet:
+    """One of its GPU containers is a real Docker one, which also puts Docker among the daemon's sources."""
+
+    def __init__(self, bench, docker_container=None):
+        self._bench = bench
+        self._numbers = itertools.count()
+        self.docker_container = docker_container or bench.gpu_container()
+        self.pods = {}  # to the directory of each one's container
+        self.add(CONTAINERS - 1, WITH_GPUS - 1)
+
+    @property
+    def with_gpus(self):
+        return 1 + sum(bool(pod.gpus) for pod in self.pods)
+
+    def targets(self):
+        """The GPU containers."""
+        pods = [self._bench.target_at(path, pod.gpus[0]) for pod, path in self.pods.items() if pod.gpus]
+        return [self._bench.target(self.docker_container), *pods]
+
+    def add(self, count, with_gpus):
+        """The GPU pods are spread evenly among the rest, and the last pod is one of them."""
+        pods = []
+        for place in range(count):
+            has_gpu = (place + 1) * with_gpus // count > place * with_gpus // count
+            pods.append(Pod(f"pod-{next(self._numbers)}", (secrets.choice(GPUS),) if has_gpu else ()))
+        kubelet = self._bench.rig.kubelet
+        kubelet.allocate(*(pod for pod in (*self.pods, *pods) if pod.gpus))
+        requests = [
+            {
+                "name": pod.name,
+                "namespace": pod.namespace,
+                "container": pod.container,
+                "uid": pod.uid,
+                "slice": kubelet.cgroup_parent(pod),
+                "variable": pod.variable,
+                "nodes": [gpu.path for gpu in pod.gpus],
+            }
+            for pod in pods
+        ]
+        self.pods.update(zip(pods, self._bench.call("pods.start", requests), strict=True))
+        return pods
+
+    def remove(self, pods):
+        self._bench.call("pods.stop", [self.pods.pop(pod) for pod in pods])

@@ -1,0 +1,31 @@
+"""Blocking calls to systemd: the ones that systemctl and runc make, without a process for each."""
+
+import asyncio
+import functools
+
+from dbus_fast import BusType, Message, MessageType
+from dbus_fast.aio import MessageBus
+
+_NAME, _PATH = "org.freedesktop.systemd1", "/org/freedesktop/systemd1"
+_loop = asyncio.new_event_loop()
+
+
+@functools.cache
+def _bus():
+    async def connect():
+        return await MessageBus(bus_type=BusType.SYSTEM).connect()
+
+    return _loop.run_until_complete(connect())
+
+
+def call(member, signature="", *body):
+    message = Message(_NAME, _PATH, f"{_NAME}.Manager", member, signature=signature, body=list(body))
+    reply = _loop.run_until_complete(_bus().call(message))
+    if reply.message_type == MessageType.ERROR:
+        raise RuntimeError(f"{member}: {reply.error_name} {reply.body}")
+    return reply.body
+
+
+def settle():
+    """systemd answers first and rewrites cgroups after, but before it takes another request."""
+    call("GetUnit", "s", "init.scope")
