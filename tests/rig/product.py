@@ -15,6 +15,9 @@ CONFIG = "/etc/gpu-cgroup-reconciler/reconciler.toml"
 UNIT = CHECKOUT / "systemd/gpu-cgroup-reconciler.service"
 LAUNCHER = f"#!{VENV}/bin/python3\nimport sys\nfrom reconciler.cli import main\nsys.exit(main())\n"
 
+# Kept from one rig to the next, so that only the files that changed are compiled again.
+_bytecode = {}
+
 
 @dataclass
 class Report:
@@ -43,7 +46,11 @@ class Reconciler:
         shutil.copytree(CHECKOUT / "reconciler", package, ignore=shutil.ignore_patterns("__pycache__"))
         (package / "data").mkdir(exist_ok=True)
         shutil.copy(UNIT, package / "data")
+        for name, code in _bytecode.items():
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            (package / name).write_bytes(code)
         self._rig.run("python3", "-m", "compileall", "-q", f"{SITE_PACKAGES}/reconciler")
+        _bytecode.update({path.relative_to(package): path.read_bytes() for path in package.rglob("*.pyc")})
         self._rig.write("/usr/local/bin/reconciler", LAUNCHER, 0o755)
 
     def configure(self, text="", **settings):

@@ -1,0 +1,1 @@
+"""The reconciler as a black box, beside real engines. The kernel judges every result."""

@@ -1,0 +1,49 @@
+"""No update or start fails because of the daemon. runc rc93 reads the v1 list back, so it is touchy."""
+
+import pytest
+
+from tests.rig import GPUS, devices_of
+
+from .steps import LONG, start_daemon, wait_for_access, wait_for_prevention
+
+pytestmark = pytest.mark.kernel
+
+DEVICES = devices_of(GPUS[0])
+
+
+def test_every_update_succeeds(rig_rc93):
+    rig = rig_rc93
+    container = rig.docker.run("--gpus=device=0")
+    start_daemon(rig, prevent=True)
+    updates = 500 if LONG else 40
+    errors = []
+    for number in range(updates):
+        done = rig.run("docker", "update", f"--cpu-shares={100 + number}", container.id, check=False)
+        if done.returncode:
+            errors.append(done.stderr)
+        # Half of the updates meet a repaired list; the others may meet a repair under way.
+        if number % 2:
+            wait_for_access(container, DEVICES)
+
+    repairs = rig.reconciler.metric("repairs_total", result="repaired")
+    print(f"{updates} updates, {len(errors)} failed, {repairs:.0f} repairs")
+    assert errors == []
+    assert repairs >= updates / 2 - 1
+    assert rig.reconciler.metric("repairs_total", result="failed") == 0
+
+
+def test_every_start_succeeds(any_rig):
+    rig = any_rig
+    rig.docker("version")
+    start_daemon(rig, prevent=True)
+    starts = 200 if LONG else 10
+    for _ in range(starts):
+        container = rig.docker.run("--gpus=device=0")
+        assert container.allowed() == DEVICES
+        if rig.version == 2:
+            wait_for_prevention(container, DEVICES)
+        container.remove()
+
+    print(f"{starts} starts")
+    # A container that is still being set up has lost nothing.
+    assert rig.reconciler.metric("repairs_total") == rig.reconciler.metric("drift_total") == 0

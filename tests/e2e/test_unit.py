@@ -1,0 +1,101 @@
+"""The unit file as shipped, hardening included, under a real systemd."""
+
+import pytest
+
+from tests.rig import GPUS, Pod, devices_of, wait_until
+from tests.rig.product import UNIT
+
+from .steps import reload, wait_for_access, wait_for_metric, wait_for_prevention, wait_for_repairs, wipe
+
+pytestmark = pytest.mark.kernel
+
+DEVICES = devices_of(GPUS[0])
+
+
+@pytest.fixture
+def rig(rig):
+    rig.write(f"/etc/systemd/system/{UNIT.name}", UNIT.read_text())
+    yield rig
+    print(rig.sh(f"journalctl --no-pager --lines=60 --unit={UNIT.name}"))
+
+
+def show(rig, name):
+    return rig.systemctl("show", "--value", f"--property={name}", UNIT.name)
+
+
+def test_it_repairs_containers_of_every_engine(rig):
+    pod = Pod("train", GPUS[:1])
+    rig.kubelet.allocate(pod)
+    variable = "--env=NVIDIA_VISIBLE_DEVICES=0"
+    containers = [rig.docker.run("--gpus=device=0"), rig.kubelet.run_cri(pod), rig.podman.run(variable)]
+    wipe(rig, *containers)
+    rig.reconciler.configure(prevent=False, sweep_interval=3600)
+
+    rig.systemctl("start", UNIT.name)
+    for container in containers:
+        wait_for_access(container, DEVICES)
+
+    # Its mounts were made after the unit's own mount namespace.
+    containers.append(rig.docker.run("--runtime=nvidia", variable))
+    reload(rig)
+    wait_for_repairs(rig, 7)
+    for container in containers:
+        wait_for_access(container, DEVICES)
+    assert rig.reconciler.metric("source_up") == sum(
+        sample.name == "gpu_cgroup_source_up" for sample in rig.reconciler.samples()
+    )
+
+
+def test_with_no_config_it_prevents_and_stopping_it_harms_nothing(rig):
+    rig.systemctl("start", UNIT.name)
+    container = rig.docker.run("--gpus=device=0")
+    wait_for_prevention(container, DEVICES)
+    rig.systemctl("stop", UNIT.name)
+    assert show(rig, "Result") == "success"
+    reload(rig)
+    assert container.allowed() == DEVICES
+
+
+def test_a_reload_applies_a_good_config_and_refuses_a_bad_one(rig):
+    container = rig.docker.run("--gpus=device=0")
+    wipe(rig, container)
+    rig.reconciler.configure(dry_run=True)
+    rig.systemctl("start", UNIT.name)
+    pid = show(rig, "MainPID")
+
+    rig.reconciler.configure(dry_rum=False)
+    rig.systemctl("reload", UNIT.name)
+    wait_for_metric(rig, "config_reloads_total", 1, result="refused")
+    assert container.allowed() == set()
+
+    rig.reconciler.configure(dry_run=False)
+    rig.systemctl("reload", UNIT.name)
+    wait_for_access(container, DEVICES)
+    wait_for_metric(rig, "config_reloads_total", 1, result="applied")
+    assert show(rig, "MainPID") == pid
+
+
+def test_it_is_restarted_after_a_crash_and_finishes_the_job(rig):
+    container = rig.docker.run("--gpus=device=0")
+    rig.reconciler.configure(prevent=False)
+    rig.systemctl("start", UNIT.name)
+    pid = show(rig, "MainPID")
+    rig.run("kill", "-STOP", pid)
+    wipe(rig, container)
+    rig.run("kill", "-KILL", pid)
+
+    wait_for_access(container, DEVICES)
+    assert show(rig, "NRestarts") == "1"
+
+
+def test_it_feeds_the_watchdog(rig):
+    rig.write(f"/etc/systemd/system/{UNIT.name}.d/sooner.conf", "[Service]\nWatchdogSec=6\n")
+    rig.systemctl("start", UNIT.name)
+    seen = set()
+
+    def fed_twice():
+        seen.add(show(rig, "WatchdogTimestampMonotonic"))
+        return len(seen) > 2
+
+    wait_until(fed_twice, "the watchdog to be fed")
+    assert (show(rig, "NRestarts"), show(rig, "ActiveState")) == ("0", "active")
