@@ -21,6 +21,7 @@ from . import machine
 
 GUEST = "/opt/bench"
 PYTHON = f"{VENV}/bin/python3"
+AT_PRIORITY = ("python3", "-IS", f"{GUEST}/guest/priority.py")
 NICE = re.search(r"(?m)^Nice=(.*)", UNIT.read_text())[1]
 SOURCES = ("driver", "cgroups", "checkpoint", "docker", "systemd", "inotify", "uevents")
 
@@ -101,7 +102,7 @@ class Bench:
     @contextlib.contextmanager
     def running(self, *command, nice=NICE):
         cpus = ",".join(map(str, self._cpus))
-        process = self.rig.spawn("nice", f"-n{int(nice) - os.nice(0)}", "taskset", "-c", cpus, *command)
+        process = self.rig.spawn("taskset", "-c", cpus, *AT_PRIORITY, nice, *command)
         try:
             yield process
             assert process.running, f"{process.name} exited:\n{process.log[-4000:]}"
@@ -130,7 +131,7 @@ class Bench:
                 yield process
                 return
             # Above the daemon, or on a shared CPU it would only ever see it asleep.
-            profiler = self.rig.spawn("nice", "-n-20", *spy, "--pid", process.pid)
+            profiler = self.rig.spawn(*AT_PRIORITY, -20, *spy, "--pid", process.pid)
             try:
                 yield process
             finally:

@@ -9,6 +9,8 @@ import signal
 import time
 import traceback
 
+from . import priority
+
 NODES = "/run/rig/nodes"
 PATIENCE = 30
 _COUNT, _LAST_TRY, _CHANGES, _SLOTS = 0, 1, 2, 1 << 16
@@ -24,6 +26,7 @@ class Prober:
         if not self._pid:
             try:
                 _enter(target)
+                priority.assume(0 if pause else -10)
                 _probe(self._notes, [os.fsencode(name) for name in target["devices"]], pause)
             except BaseException:
                 traceback.print_exc()
@@ -68,7 +71,6 @@ def _enter(target):
     with open(f"{target['directory']}/cgroup.procs", "w") as procs:
         procs.write("0")
     os.sched_setaffinity(0, [target["cpu"]])
-    os.setpriority(os.PRIO_PROCESS, 0, -10)
     os.chdir(NODES)
     for name in target["devices"]:
         os.stat(name)  # a missing node must not pass for a denial
