@@ -1,6 +1,5 @@
 """Installations by pip and uv work outside the checkout."""
 
-import json
 import sys
 
 import pytest
@@ -10,6 +9,15 @@ import reconciler
 from tests.rig import GPUS, devices_of, wait_until
 
 from .support import UNIT, run, unit_property
+
+# Commands import their libraries late, so an undeclared one would otherwise show only on a GPU node.
+IMPORT_ALL = """
+import importlib, pkgutil, reconciler
+for module in pkgutil.walk_packages(reconciler.__path__, "reconciler."):
+    if module.name != "reconciler.__main__":
+        importlib.import_module(module.name)
+print(reconciler.__file__)
+"""
 
 
 def built_wheel(source, folder):
@@ -29,7 +37,7 @@ def git_url(source, folder):
 
 @pytest.mark.parametrize("make", [built_wheel, git_url])
 def test_pip_installs_a_command_that_runs(make, source, wheelhouse, tmp_path):
-    venv, host = tmp_path / "venv", tmp_path / "host"
+    venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile")
     run(*pip, "--no-index", f"--find-links={wheelhouse}", make(source, tmp_path / "made"))
@@ -41,13 +49,9 @@ def test_pip_installs_a_command_that_runs(make, source, wheelhouse, tmp_path):
     command("install-unit", "--directory", tmp_path)
     assert f"\nExecStart={venv}/bin/" in (tmp_path / UNIT).read_text()
 
-    for folder in ("proc", "sys/fs/cgroup/devices"):
-        (host / folder).mkdir(parents=True)
-    (host / "sys/fs/cgroup/devices/devices.list").write_text("a *:* rwm\n")
-    (host / "proc/devices").write_text("Character devices:\n  1 mem\n")
-    (tmp_path / "config.toml").write_text(f'[paths]\nroot = "{host}"\nproc = "{host}/proc"\n')
-    report = json.loads(command("once", "--dry-run", "--output=json", "--config=config.toml"))
-    assert "no-driver" in [finding["code"] for finding in report["findings"]]
+    (tmp_path / "config.toml").write_text("dry_run = true\n")
+    command("check-config", "--config=config.toml")
+    assert run(venv / "bin/python", "-I", "-c", IMPORT_ALL, cwd=tmp_path).startswith(str(venv))
 
 
 @pytest.mark.kernel
@@ -62,6 +66,7 @@ def test_the_uv_route_ends_with_a_service_that_repairs(boot, source, wheelhouse)
         "reconciler install-unit"
     )
     rig.run("umount", *share.values())
+    # Without the `reconciler once` of the instructions, so that the service has something to repair.
     rig.systemctl("daemon-reload")
     assert container.allowed() == set()
     rig.systemctl("enable", "--now", UNIT)
