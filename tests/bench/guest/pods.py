@@ -14,6 +14,7 @@ import signal
 import socket
 import time
 import traceback
+from typing import NamedTuple
 
 from dbus_fast import Variant
 
@@ -25,32 +26,64 @@ PARENT = "/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice"
 SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 DEFAULT_DEVICES = [(1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2)]
 PR_SET_NAME, CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 15, 0x20000, 1 << 12, 1 << 14, 1 << 18
+# systemd revisits all its siblings for each new slice, but only once for those that come together.
+# Many more would fill the socket, upon which dbus-fast drops the connection.
+BATCH = 50
 
 _hook = runpy.run_path(HOOK)
 _libc = ctypes.CDLL(None, use_errno=True)
-_running = {}  # by the cgroup's directory: the pid and the bundle
+_running = {}  # by the cgroup's directory
+
+
+class _Container(NamedTuple):
+    pid: int
+    bundle: str
+    slice: str
+    unit: str
+    channel: socket.socket
+
+    def has_moved(self):
+        with open(f"/proc/{self.pid}/cgroup") as file:
+            return self.unit in file.read()
 
 
 def start(pods):
     """Returns the directory of each one's cgroup."""
-    return [_start(pod) for pod in pods]
+    return [path for first in range(0, len(pods), BATCH) for path in _start(pods[first : first + BATCH])]
 
 
 def stop(directories):
-    for directory in directories:
-        pid, bundle = _running.pop(directory)
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
-        systemd.call("StopUnit", "ss", directory.split("/")[-2], "replace")
-        shutil.rmtree(bundle)
-    _wait_for(
-        lambda: not any(os.path.exists(os.path.dirname(each)) for each in directories), "the slices to go"
-    )
+    ended = [_running.pop(directory) for directory in directories]
+    for container in ended:
+        os.kill(container.pid, signal.SIGKILL)
+    for container in ended:
+        os.waitpid(container.pid, 0)
+    systemd.call_each("StopUnit", "ss", [[container.slice, "replace"] for container in ended])
+    for container in ended:
+        _wait_for(lambda name=container.slice: not os.path.exists(f"{PARENT}/{name}"), "a slice to go")
+        shutil.rmtree(container.bundle)
 
 
-def _start(pod):
+def _start(pods):
+    batch = [_create(pod) for pod in pods]
+    for container in batch:
+        container.channel.recv(1)
+    systemd.call_each("StartTransientUnit", "ssa(sv)a(sa(sv))", [_scope(container) for container in batch])
+    for container in batch:
+        _wait_for(container.has_moved, container.unit)
+        container.channel.send(b".")
+    for container in batch:
+        with container.channel:
+            if error := container.channel.recv(65536):  # the exec closes it
+                raise RuntimeError(error.decode())
+    started = {f"{PARENT}/{container.slice}/{container.unit}": container for container in batch}
+    _running.update(started)
+    return started
+
+
+def _create(pod):
     id = secrets.token_hex(32)
-    unit, bundle = f"cri-containerd-{id}.scope", f"{BUNDLES}/{id}"
+    bundle = f"{BUNDLES}/{id}"
     os.makedirs(bundle)
     _write(f"{bundle}/config.json", json.dumps(_spec(pod, id)))
     ours, theirs = socket.socketpair()
@@ -59,21 +92,15 @@ def _start(pod):
             _init(theirs, SHARED_NODES + pod["nodes"] if pod["nodes"] else [])
         except BaseException:
             theirs.sendall(traceback.format_exc().encode())
-        os._exit(1)
+        finally:
+            os._exit(1)
     theirs.close()
-    with ours:
-        ours.recv(1)
-        _start_scope(unit, pod["slice"], pid)
-        _write(f"{bundle}/init.pid", str(pid))
-        ours.send(b".")
-        if error := ours.recv(65536):  # the exec closes it
-            raise RuntimeError(error.decode())
-    directory = f"{PARENT}/{pod['slice']}/{unit}"
-    _running[directory] = pid, bundle
-    return directory
+    _write(f"{bundle}/init.pid", str(pid))
+    return _Container(pid, bundle, pod["slice"], f"cri-containerd-{id}.scope", ours)
 
 
 def _init(parent, nodes):
+    os.closerange(0, 3)  # holding the agent's output would hide the agent's death
     _libc.prctl(PR_SET_NAME, b"runc:[2:INIT]", 0, 0, 0)
     parent.send(b".")
     parent.recv(1)
@@ -84,29 +111,20 @@ def _init(parent, nodes):
         for node in map(os.fsencode, nodes):
             checked(_libc.mount(node, node, None, MS_BIND, None), "mount")
         _hook["grant"](os.getpid(), nodes)
-    # A sleeper that held the agent's output would hide the agent's death.
-    os.closerange(0, 3)
     os.execv("/bin/busybox", ["sleep", "86400"])
 
 
-def _start_scope(unit, parent, pid):
+def _scope(container):
     allowed = [[f"/dev/char/{major}:{minor}", "rwm"] for major, minor in DEFAULT_DEVICES]
     properties = {
-        "Slice": Variant("s", parent),
-        "PIDs": Variant("au", [pid]),
+        "Slice": Variant("s", container.slice),
+        "PIDs": Variant("au", [container.pid]),
         "Delegate": Variant("b", True),
         "DefaultDependencies": Variant("b", False),
         "DevicePolicy": Variant("s", "strict"),
         "DeviceAllow": Variant("a(ss)", [*allowed, ["char-pts", "rwm"], ["char-*", "m"], ["block-*", "m"]]),
     }
-    listed = [list(pair) for pair in properties.items()]
-    systemd.call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", listed, [])
-
-    def has_moved():
-        with open(f"/proc/{pid}/cgroup") as file:
-            return unit in file.read()
-
-    _wait_for(has_moved, unit)
+    return [container.unit, "fail", [list(pair) for pair in properties.items()], []]
 
 
 def _spec(pod, id):
@@ -158,4 +176,4 @@ def _wait_for(condition, what):
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited 30 s for {what}")
-        systemd.settle()
+        time.sleep(0.002)

@@ -19,11 +19,22 @@ def _bus():
 
 
 def call(member, signature="", *body):
-    message = Message(_NAME, _PATH, f"{_NAME}.Manager", member, signature=signature, body=list(body))
-    reply = _loop.run_until_complete(_bus().call(message))
-    if reply.message_type == MessageType.ERROR:
-        raise RuntimeError(f"{member}: {reply.error_name} {reply.body}")
-    return reply.body
+    call_each(member, signature, [list(body)])
+
+
+def call_each(member, signature, bodies):
+    """Sends them all before it waits for an answer."""
+    bus = _bus()
+    messages = [
+        Message(_NAME, _PATH, f"{_NAME}.Manager", member, signature=signature, body=b) for b in bodies
+    ]
+
+    async def send():
+        return await asyncio.gather(*map(bus.call, messages))
+
+    for reply in _loop.run_until_complete(send()):
+        if reply.message_type == MessageType.ERROR:
+            raise RuntimeError(f"{member}: {reply.error_name} {reply.body}")
 
 
 def settle():
