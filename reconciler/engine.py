@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     tried: bool = False  # a repair was attempted
     seconds: float = 0.0  # how long it took, read-back included
     unsettled: bool = False  # look again soon
+    overtaken: bool = False  # the repair was undone before it could be read back
 
 
 class Engine:
@@ -152,16 +153,25 @@ class Engine:
                     break
 
         previous = tracked.status
+        was_missing = bool(previous and previous.missing)
         lost = before.denials(tracked.goal.needed)
-        remembered = previous.restored if previous else ()
+        # The owner may have written again before our read-back. Only the same result twice is a failure.
+        is_repeat = was_missing and actual.fingerprint == tracked.fingerprint
+        overtaken = actual is not before and bool(lost) and not (failure or is_repeat) and bool(actual.plan())
         tracked.status = drift.compare(
-            tracked.goal, actual, lost=[*lost, *remembered], tried=write, failure=failure
+            tracked.goal,
+            actual,
+            lost=[*lost, *(previous.restored if previous else ())],
+            tried=write and not overtaken,
+            failure=failure,
         )
+        overtaken &= bool(tracked.status.missing)
         tracked.risk_is_stale |= actual.fingerprint != tracked.fingerprint or actual is not before
         tracked.fingerprint = actual.fingerprint
-        is_new = bool(lost) and not (previous and previous.missing)
+        is_new = bool(lost) and not was_missing
         tracked.losses += is_new and previous is not None and previous.state != State.UNKNOWN
-        return Outcome(is_new, write and bool(lost), time.monotonic() - started, actual.unsettled)
+        tried = write and bool(lost) and not overtaken
+        return Outcome(is_new, tried, time.monotonic() - started, actual.unsettled or overtaken, overtaken)
 
     def _still_as_described(self, tracked: Tracked) -> bool:
         """The last check before a write. If it fails, the container has been given a new goal."""

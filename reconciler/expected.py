@@ -119,9 +119,9 @@ def seen_to_hold(known: frozenset[str], actual: Actual, inventory: Inventory) ->
     now = frozenset(
         gpu.address
         for gpu in inventory.gpus
-        if (device := inventory.device(gpu.node)) and actual.allows(device.request)
+        if (device := inventory.device(gpu.node)) and actual.owner_allows(device.request)
     )
-    if actual.allows(_NO_SUCH_GPU):
+    if actual.owner_allows(_NO_SUCH_GPU):
         # It allows by default, so a GPU may only be one that its owner has not yet come to deny.
         return (now if len(now) < len(inventory.gpus) else known & now), False
     # A loss only takes away. A GPU that we have not seen before means that the owner chose anew.

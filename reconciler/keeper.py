@@ -165,27 +165,41 @@ class Keeper:
 
     async def _docker(self) -> NoReturn:
         while True:
-            await _wait(self._docker_due, RETRY if self.host.trouble.get("docker") else None)
-            if self.host.trouble.get("docker"):
-                self._for_docker.update(filter(self.engine.is_curious, self.engine.registry))
+            is_down = self.host.trouble.get("docker")
+            was_asked = await _wait(self._docker_due, RETRY if is_down else self.host.config.sweep_interval)
+            # A hung dockerd keeps its event stream open, so only a question shows it.
+            if not was_asked and self._wants_docker:
+                await self._docker_answers()
             await self._ask_docker()
 
     async def _docker_events(self) -> NoReturn:
         host = self.host
         while True:
-            # A connection would start a dockerd that is socket-activated, and stopped on purpose.
-            if host.docker_runs or host.trouble.get("docker") == "":
-                try:
-                    await host.docker.versions()
-                    host.note("docker")
-                    self._for_docker.update(filter(self.engine.is_curious, self.engine.registry))
-                    self._docker_due.set()
-                    async for container_id in host.docker.events():
-                        self._on_docker_event(container_id)
-                    host.note("docker", "its event stream ended")
-                except UnreadableError as error:
-                    host.note("docker", error)
+            if self._wants_docker and await self._docker_answers():
+                async for container_id in host.docker.events():
+                    self._on_docker_event(container_id)
+                host.note("docker", "its event stream ended")
+                self._docker_due.set()
             await asyncio.sleep(RETRY)
+
+    @property
+    def _wants_docker(self) -> bool:
+        """A needless connection would start a socket-activated dockerd that was stopped on purpose."""
+        if self.host.docker_runs or self.host.trouble.get("docker") == "":
+            return True
+        return "docker" in self.host.trouble and any(map(self.engine.is_curious, self.engine.registry))
+
+    async def _docker_answers(self) -> bool:
+        try:
+            await self.host.docker.ping()
+        except UnreadableError as error:
+            self.host.note("docker", error)
+            return False
+        self.host.note("docker")
+        self._for_docker.update(filter(self.engine.is_curious, self.engine.registry))
+        if self._for_docker:
+            self._docker_due.set()
+        return True
 
     def _on_docker_event(self, container_id: str) -> None:
         for tracked in self.engine.registry.with_id(container_id):

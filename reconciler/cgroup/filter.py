@@ -35,6 +35,9 @@ class Actual:
     def allows(self, request: Request) -> bool:
         return all(view.allows(request) for view in self.views)
 
+    def owner_allows(self, request: Request) -> bool:
+        return all(view.owner_allows(request) for view in self.views)
+
     def denials(self, devices: Sequence[Device]) -> dict[Device, str]:
         found: dict[Device, str] = {}
         for view in self.views:

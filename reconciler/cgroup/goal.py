@@ -36,6 +36,9 @@ class View(Protocol):
 
     def allows(self, request: Request) -> bool: ...
 
+    def owner_allows(self, request: Request) -> bool:
+        """As `allows`, but without our own grants and leftovers, where those can be told apart."""
+
     def denier(self, device: Device) -> str | None:
         """What keeps the container from opening the device, in words."""
 

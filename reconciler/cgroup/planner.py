@@ -18,7 +18,7 @@ from typing import NamedTuple
 from reconciler.cgroup.bpf import BPF_CGROUP_MAX_PROGS
 from reconciler.cgroup.goal import Goal
 from reconciler.cgroup.program import Owner, Program
-from reconciler.devices import Grant
+from reconciler.devices import Grant, Request
 
 
 class Replace(NamedTuple):
@@ -36,7 +36,9 @@ class Plan(NamedTuple):
     unsettled: bool
 
 
-def plan(programs: Sequence[Program], goal: Goal, is_loaded: Callable[[int], bool]) -> Plan:
+def plan(
+    programs: Sequence[Program], required: Sequence[Request], goal: Goal, is_loaded: Callable[[int], bool]
+) -> Plan:
     """`is_loaded` tells whether anybody still holds the program with that id."""
     ended, unsettled = _ended(programs, goal, is_loaded)
     staying = [program for program in programs if program not in ended]
@@ -45,7 +47,7 @@ def plan(programs: Sequence[Program], goal: Goal, is_loaded: Callable[[int], boo
     twins = []
     bodies = set()
     for program in sorted(staying, key=_age, reverse=True):
-        denies = any(not program.logic.allows(device.request) for device in goal.needed)
+        denies = not all(map(program.logic.allows, required))
         if not denies and not program.is_copy:
             continue
         if (program.owner, program.body) in bodies:
@@ -65,6 +67,16 @@ def plan(programs: Sequence[Program], goal: Goal, is_loaded: Callable[[int], boo
     return Plan([*drops[:early], *replacements, *drops[early:]], unsettled)
 
 
+def current(programs: Sequence[Program]) -> list[Program]:
+    """The programs that say what their owners want now."""
+    latest = _latest_of_systemd(programs)
+    return [program for program in programs if program.owner == Owner.OTHER or program is latest]
+
+
+def _latest_of_systemd(programs: Sequence[Program]) -> Program | None:
+    return max((program for program in programs if program.owner != Owner.OTHER), key=_age, default=None)
+
+
 def _age(program: Program) -> tuple[int, bool, int]:
     # An original that is attached beside its copy came back later, as a pinned one does on each reload.
     return program.born, not program.is_copy, program.id
@@ -78,12 +90,11 @@ def _ended(
     programs: Sequence[Program], goal: Goal, is_loaded: Callable[[int], bool]
 ) -> tuple[list[Program], bool]:
     """Our copies of programs that systemd has let go of, and whether one more is about to be."""
-    systemds = [program for program in programs if program.owner != Owner.OTHER]
-    latest = max(systemds, key=_age, default=None)
+    latest = _latest_of_systemd(programs)
     ended = []
     unsettled = False
-    for program in systemds:
-        if not latest or not program.is_copy:
+    for program in programs:
+        if not latest or not program.is_copy or program.owner == Owner.OTHER:
             continue
         if latest.born > program.born:
             # A shape is weaker evidence than a name, so wait until the owner has closed the original.

@@ -158,6 +158,9 @@ class V1View:
     def allows(self, request: Request) -> bool:
         return self.own[-1].allows(request)
 
+    def owner_allows(self, request: Request) -> bool:
+        return self.allows(request)
+
     def denier(self, device: Device) -> str | None:
         request = device.request
         for entry in (self.own[-1], *self.followers):

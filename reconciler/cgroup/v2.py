@@ -9,8 +9,9 @@ from typing import NamedTuple
 from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.goal import Goal, Step
-from reconciler.cgroup.program import COPY_NAME, Program, copy_of, recognise
-from reconciler.devices import BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Request
+from reconciler.cgroup.interpreter import logic_of
+from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, recognise
+from reconciler.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Request
 from reconciler.errors import GoneError, UnreadableError, reason
 
 READ_ATTEMPTS = 20
@@ -81,7 +82,7 @@ def _is_loaded(program_id: int) -> bool:
 @dataclass(frozen=True)
 class V2View:
     goal: Goal
-    fingerprint: Hashable
+    effective: tuple[int, ...]
     attachments: list[Attachment]
     inherited: list[Program]
 
@@ -91,7 +92,19 @@ class V2View:
 
     @cached_property
     def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
-        return [(each, planner.plan(each.programs, self.goal, _is_loaded)) for each in self.attachments]
+        required = [device.request for device in self.goal.needed]
+        if not all(map(self.allows, required)):
+            # A repair that grants a whole major has to open it in every program.
+            required += [Request(CHAR, g.major, OTHER_MINOR) for g in self.goal.grants if g.minor == ANY]
+        return [
+            (each, planner.plan(each.programs, required, self.goal, _is_loaded)) for each in self.attachments
+        ]
+
+    @cached_property
+    def fingerprint(self) -> Hashable:
+        # systemd lifts a policy by closing its program, which changes nothing that is attached.
+        originals = [p.origin for p in self._programs if p.is_copy and p.owner != Owner.OTHER]
+        return self.effective, tuple(map(_is_loaded, originals))
 
     @property
     def unsettled(self) -> bool:
@@ -99,6 +112,10 @@ class V2View:
 
     def allows(self, request: Request) -> bool:
         return all(program.logic.allows(request) for program in self._programs)
+
+    def owner_allows(self, request: Request) -> bool:
+        current = [program for each in self.attachments for program in planner.current(each.programs)]
+        return all(logic_of(program.body).allows(request) for program in self.inherited + current)
 
     def denier(self, device: Device) -> str | None:
         request = device.request
@@ -151,19 +168,9 @@ def _replace(attachment: Attachment, change: planner.Replace) -> None:
                 raise OSError(errno.E2BIG, "the cgroup is at the limit of 64 programs") from error
             if error.errno != errno.EINVAL:
                 raise
-            _swap(cgroup, old, new)
-
-
-def _swap(cgroup: int, old: int, new: int) -> None:
-    """For kernels without BPF_F_REPLACE. Attaching first leaves no moment without a filter."""
-    bpf.attach(cgroup, new)
-    try:
-        bpf.detach(cgroup, old)
-    except OSError:
-        # The owner withdrew the original meanwhile, so its copy has no right to stay, unless it is all there is.
-        if len(bpf.query(cgroup)[0]) > 1:
-            bpf.detach(cgroup, new)
-        raise
+            # This kernel lacks BPF_F_REPLACE. Attaching first leaves no moment without a filter.
+            bpf.attach(cgroup, new)
+            bpf.detach(cgroup, old)
 
 
 def _require_attached(cgroup: int, program: Program) -> None:

@@ -78,6 +78,10 @@ class Docker:
                     raise
         return None
 
+    async def ping(self) -> None:
+        async with self._asking() as client:
+            await client.containers.list(limit=1)
+
     async def versions(self) -> dict[str, str]:
         """The version of each component: Engine, containerd, runc."""
         async with self._asking() as client:

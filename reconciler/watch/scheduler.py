@@ -204,7 +204,10 @@ class Scheduler:
             backoff.lost(now if touched_at is None else touched_at)
         if outcome.tried and pace.gate:
             pace.gate.repaired()
-        if outcome.tried and status.missing:
+        if outcome.overtaken:
+            backoff.repaired(now)
+            backoff.lost(now)
+        elif outcome.tried and status.missing:
             backoff.failed(now)
         elif outcome.tried:
             backoff.repaired(time.monotonic())
@@ -213,6 +216,8 @@ class Scheduler:
             backoff.holds(now)
         if status.missing and not self._engine.host.config.dry_run:
             self._look_at(tracked, max(backoff.not_before, now))
+        elif touched_at is not None and not pace.gate:
+            self._look_at(tracked, now + SETTLE)  # systemd closes its old program after the last event
         elif backoff.fighting:
             self._look_at(tracked, now + 1.1 * Backoff.PEACE)
         if backoff.fighting and not tracked.fighting:

@@ -1,0 +1,95 @@
+"""When repairs run, on a clock of our own."""
+
+import pytest
+
+from reconciler.watch.pacing import Backoff, NoiseBudget, WriterGate
+
+MS = 0.001
+
+
+def test_systemd_needs_only_a_silence():
+    gate = WriterGate()
+    gate.wrote(10, denial=True)
+    gate.wrote(10.5 * MS + 10, denial=False)
+    assert gate.opens_at(10.011) == pytest.approx(10.0115)
+
+
+def test_runc_is_awaited_until_it_has_read_back():
+    gate = WriterGate()
+    gate.read(10)
+    gate.wrote(10 + MS, denial=True)
+    assert gate.opens_at(10.1) > 10.1  # it may have lost the CPU
+    gate.read(10.11)
+    assert gate.opens_at(10.11) <= 10.11
+
+
+def test_a_freeze_announces_both_of_runcs_reads():
+    gate = WriterGate()
+    gate.froze(10)
+    gate.wrote(10.002, denial=True)
+    assert gate.opens_at(10.01) > 10.01
+    gate.read(10.02)
+    assert gate.opens_at(10.021) > 10.021
+    gate.read(10.022)
+    assert gate.opens_at(10.03) <= 10.03
+
+
+@pytest.mark.parametrize("announce", [WriterGate.read, WriterGate.froze])
+def test_a_writer_that_never_reads_back_is_soon_no_longer_awaited(announce):
+    gate, waits = WriterGate(), []
+    for now in (10, 20, 30, 40):
+        announce(gate, now)
+        gate.wrote(now, denial=True)
+        moment = gate.opens_at(now)
+        assert gate.opens_at(moment) <= moment
+        waits.append(round(moment - now, 3))
+        gate.repaired()
+    assert waits == [0.25, 0.25, MS, MS]
+
+
+@pytest.mark.parametrize("pester", [WriterGate.read, lambda gate, now: gate.wrote(now, denial=True)])
+def test_nobody_holds_the_gate_for_ever(pester):
+    gate, now = WriterGate(), 10.0
+    gate.wrote(now, denial=True)
+    while gate.opens_at(now) > now:
+        now += MS / 2
+        pester(gate, now)
+        assert now < 10.6
+
+
+def fight(period, seconds=20):
+    """Returns the backoff, and the repairs made, against a writer that wipes at that period."""
+    backoff, repairs, is_lost = Backoff(), 0, False
+    for tick in range(int(seconds / period)):
+        now = 100 + tick * period
+        if not is_lost:
+            backoff.lost(now)
+        is_lost = backoff.not_before > now + period - MS
+        if not is_lost:
+            backoff.repaired(max(now + MS, backoff.not_before))
+            repairs += 1
+    return backoff, repairs
+
+
+@pytest.mark.parametrize("period", [2 * MS, 5 * MS, 9 * MS])
+def test_a_wipe_every_few_milliseconds_is_a_fight(period):
+    backoff, repairs = fight(period)
+    assert backoff.fighting
+    assert repairs < 25
+    backoff.repaired(200)
+    backoff.holds(201)
+    assert not backoff.fighting
+
+
+@pytest.mark.parametrize("period", [15 * MS, 30 * MS])
+def test_a_wipe_every_few_tens_is_not(period):
+    backoff, repairs = fight(period)
+    assert (backoff.fighting, repairs) == (False, int(20 / period))
+
+
+def test_noise_pauses_only_while_it_lasts():
+    budget = NoiseBudget()
+    pauses = [budget.spend(10 + tick * MS) for tick in range(200)]
+    assert not any(pauses[:60])
+    assert all(pauses[100:])
+    assert not budget.spend(20)

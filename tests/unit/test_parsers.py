@@ -1,0 +1,155 @@
+"""Whatever the input, only our own error comes out, and soon."""
+
+import base64
+import contextlib
+import json
+import os
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reconciler.cgroup import devicelist, program
+from reconciler.cgroup.ledger import Notes
+from reconciler.devices import CHAR, Driver, Grant, Request
+from reconciler.errors import UnreadableError
+from reconciler.nvidia import isolation, procfs
+from reconciler.sources import bundle, checkpoint, mountinfo, protobuf
+from reconciler.sources.files import decode, read_text
+from tests.workbench import files, shapes, size
+
+fuzz = settings(max_examples=size(150, 5000), derandomize=True, deadline=None)
+
+ORIGINAL = shapes.runc(shapes.allow("1:3", "136:*", access="rw"))
+GRANTS = (Grant(Driver.GPU, 195, 0), Grant(Driver.UVM, 508, -1))
+COPY = program.copy_of(program.recognise(7, "", 2**40 + 2**31, ORIGINAL), GRANTS)
+CHECKPOINT = files.checkpoint(files.entry("u", ["GPU-a"], files.response("GPU-a", ["/m"], ["/dev/nvidia0"])))
+SPEC = files.spec("/c", ["CUDA_VERSION=1"], True, {"/dev/nvidia0": "195:0"}, mounts=[("/a", "/dev/nvidia1")])
+MOUNT = rb"41 30 0:5 /nvidia0//deleted /dev/nvidia\0400 ro,nosuid master:2 - devtmpfs udev rw"
+
+
+def run_program(name, code):
+    logic = program.recognise(1, name, 0, code).logic
+    return logic.allows(Request(CHAR, 195, 0)), logic.witnesses()
+
+
+PARSERS = {
+    "protobuf": (
+        lambda data: list(protobuf.fields(data)),
+        base64.b64decode(files.response("a", ["/b"], ["/c"])),
+    ),
+    "AllocResp": (
+        lambda data: checkpoint.parse(
+            files.checkpoint(files.entry("u", ["GPU-a"], base64.b64encode(data).decode()))
+        ),
+        base64.b64decode(files.response("a", ["/b"], ["/dev/nvidia0"], {"cdi.k8s.io/x": "a/b=c"}, ["a=b"])),
+    ),
+    "device list": (devicelist.parse, b"a *:* rwm\nc 195:0 rw\nb 8:* m\n"),
+    "mountinfo": (lambda data: list(mountinfo.parse(data)), MOUNT),
+    "program": (lambda data: run_program("", data), ORIGINAL),
+    "our copy": (lambda data: run_program(program.COPY_NAME, data), COPY),
+    "notes": (Notes.decode, Notes(frozenset(GRANTS), held=frozenset("a")).encode()),
+    "checkpoint": (lambda data: checkpoint.parse(decode(data)), CHECKPOINT.encode()),
+    "spec": (lambda data: bundle.parse(decode(data)), SPEC.encode()),
+    "isolation": (lambda data: isolation.parse(decode(data)), b'{"index": ["1", 2], "uuid": ["GPU-a"]}'),
+    "/proc/devices": (lambda data: procfs.parse_devices(decode(data)), b"Character devices:\n195 nvidia\n"),
+    "information": (
+        lambda data: procfs.parse_information("0", decode(data)),
+        b"GPU UUID: GPU-a\nDevice Minor: 1\n",
+    ),
+}
+
+
+def mutations(sample):
+    def mutate(edits, length):
+        data = bytearray(sample)
+        for position, byte in edits:
+            data[position] = byte
+        return bytes(data[:length])
+
+    edits = st.lists(st.tuples(st.integers(0, len(sample) - 1), st.integers(0, 255)), max_size=6)
+    return st.builds(mutate, edits, st.none() | st.integers(0, len(sample)))
+
+
+@pytest.mark.parametrize("name", PARSERS)
+def test_only_our_error_comes_out(name):
+    parse, sample = PARSERS[name]
+    assert parse(sample)
+
+    @fuzz
+    @given(st.binary(max_size=64) | mutations(sample))
+    def run(data):
+        with contextlib.suppress(UnreadableError):
+            parse(data)
+
+    run()
+
+
+@pytest.mark.parametrize(
+    ("parse", "sample"), [(checkpoint.parse, CHECKPOINT), (bundle.parse, SPEC)], ids=["checkpoint", "spec"]
+)
+def test_any_value_in_any_place(parse, sample):
+    def places(value):
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            yield value, key
+            yield from places(value[key])
+
+    tree, refused = json.loads(sample), 0
+    for holder, key in list(places(tree)):
+        original = holder[key]
+        for holder[key] in (None, -1, 2**70, 1.5, "", "\u00b2", [], [None], {}, {"a": 1}, True):
+            try:
+                parse(json.dumps(tree))
+            except UnreadableError:
+                refused += 1
+        holder[key] = original
+    assert refused
+
+
+def test_a_copy_gives_back_its_origin_and_never_grows():
+    copy = program.recognise(9, program.COPY_NAME, 5, COPY)
+    assert (copy.origin, copy.born, copy.grants, copy.body) == (7, 2**40 + 2**31, GRANTS, ORIGINAL)
+    assert program.copy_of(copy, GRANTS) == COPY
+
+
+def test_an_endless_program_is_given_up():
+    with pytest.raises(UnreadableError, match="steps"):
+        run_program("", shapes.op(0x05, offset=-1))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" * 90_000,
+        "[" + "0," * 3_000_000 + "0]",
+        "[" + "[]," * 200_000 + "0]",
+        '{"Data":{"PodDeviceEntries":[' + "0," * 500_000 + "0]}}",
+    ],
+    ids=["deep", "many values", "many arrays", "many errors"],
+)
+def test_excess_is_refused_in_bounded_memory(text):
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnreadableError):
+            checkpoint.parse(text)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_regular_files_within_the_limit_are_read(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    with open(tmp_path / "huge", "w") as file:
+        file.truncate(1 << 34)
+    for path in (tmp_path, tmp_path / "fifo", tmp_path / "huge", "/dev/zero"):
+        with pytest.raises(UnreadableError):
+            read_text(str(path), checkpoint.LIMIT)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"Index": ["1"]}', '{"gpus": ["1"]}', '{"index": ["one"]}', '{"index": [1.5]}', "[]"]
+)
+def test_a_mistyped_isolation_list_does_not_pass_for_an_empty_one(text):
+    with pytest.raises(UnreadableError):
+        isolation.parse(text)

@@ -1,0 +1,104 @@
+"""What may be told to systemd. The rig checks the outcome on systemd 252; older ones are covered here."""
+
+import pytest
+
+from reconciler.cgroup import devicelist
+from reconciler.cgroup.goal import Goal
+from reconciler.devices import CHAR, Driver, Grant, Request, covered, grants_for, witnesses
+from reconciler.nvidia import nodes
+from reconciler.nvidia.inventory import Gpu, Inventory, Registration
+from reconciler.sources import bundle
+from reconciler.systemd.bus import Unit
+from reconciler.systemd.policy import ObstacleError, Policy
+from tests.workbench import files
+
+NAMES = {136: "pts", 195: "nvidia-frontend", 508: "nvidia-uvm"}
+INVENTORY = Inventory(
+    True, (Gpu("a", 0), Gpu("b", 1)), tuple(Registration(CHAR, *pair) for pair in NAMES.items())
+)
+NEEDED = tuple(INVENTORY.devices([INVENTORY.gpus[0].node, nodes.UVM]))
+HOST = {"/dev/null": Request(CHAR, 1, 3), **{device.path: device.request for device in NEEDED}}
+LISTED = (("/dev/null", "rwm"), ("char-pts", "rwm"))
+ALLOWED = "c 1:3 rwm\nc 136:* rwm\nc 195:0 rw\nc 508:0 rw\n"
+
+
+class Listed:
+    has_list = True
+
+    def __init__(self, text):
+        self.rules = devicelist.parse(text.encode())
+
+    def allows(self, request):
+        return covered(self.rules, request)
+
+    def witnesses(self):
+        return witnesses(self.rules)
+
+
+def policy(allow=LISTED, version=252, host=HOST, kind="strict"):
+    return Policy(Unit("a.scope", "/a.scope", kind, allow), version, INVENTORY, host.get)
+
+
+def addition(unit, allowed=ALLOWED, whole_major=False, **spec):
+    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=whole_major), INVENTORY.gpu_devices)
+    return dict(unit.addition(goal, bundle.parse(files.spec(**spec)), Listed(allowed)).entries)
+
+
+@pytest.mark.parametrize(
+    ("version", "whole_major", "entries"),
+    [
+        (252, False, ["/dev/char/195:0", "/dev/char/508:0"]),
+        (239, False, ["/dev/nvidia0", "/dev/nvidia-uvm"]),
+        (252, True, ["char-195", "char-508"]),
+        (239, True, ["char-nvidia-frontend", "char-nvidia-uvm"]),
+    ],
+)
+def test_entries_are_in_a_form_that_this_systemd_reads(version, whole_major, entries):
+    added = addition(policy(version=version), whole_major=whole_major)
+    assert added == dict.fromkeys(entries, "rwm")
+    assert policy(version=version).omits(NEEDED) == list(NEEDED)
+    assert policy((*LISTED, *added.items()), version).omits(NEEDED) == []
+
+
+def test_below_240_a_number_means_nothing_without_its_link():
+    assert policy((*LISTED, ("/dev/char/195:0", "rwm")), 239).omits(NEEDED) == list(NEEDED)
+
+
+def test_below_240_a_stale_node_is_never_named():
+    with pytest.raises(ObstacleError, match="needs a node on the host for `c 508:0"):
+        addition(policy(version=239, host=HOST | {"/dev/nvidia-uvm": Request(CHAR, 250, 0)}))
+
+
+def test_a_unit_without_a_filter_omits_nothing():
+    assert policy((), kind="auto").omits(NEEDED) == []
+    assert policy((), kind="closed").omits(NEEDED) == list(NEEDED)
+
+
+def test_what_the_runtime_left_out_of_the_unit_is_carried_along():
+    added = addition(
+        policy(), ALLOWED + "c 10:200 rwm\nc 10:229 r\n", devices={"/dev/fuse": "10:229"}, access="r"
+    )
+    assert (added["/dev/char/10:200"], added["/dev/char/10:229"]) == ("rwm", "r")
+
+
+@pytest.mark.parametrize(
+    ("allowed", "spec", "message"),
+    [
+        (ALLOWED + "c 10:229 rw\n", {}, "end a grant that is not ours: `c 10:229"),
+        (ALLOWED + "c 231:* r\n", {}, "end a grant that is not ours: `c 231:\\*"),
+        (ALLOWED + "c 195:1 rw\n", {"devices": {"/dev/nvidia1": "195:1"}}, "`c 195:1"),
+        ("a *:* rwm\n", {}, "end a grant"),
+        (ALLOWED.replace("c 1:3 rwm\n", ""), {}, "lift a denial of `c 1:3"),
+    ],
+)
+def test_nothing_is_told_that_would_change_another_verdict(allowed, spec, message):
+    with pytest.raises(ObstacleError, match=message):
+        addition(policy(), allowed, **spec)
+
+
+def test_only_our_stale_entries_are_withdrawn():
+    stale, ours = {Grant(Driver.UVM, 510, 0)}, ("/dev/char/510:0", "rwm")
+    change = policy((*LISTED, ours, ("/dev/char/510:1", "rwm"))).withdrawal(stale, None)
+    assert (change.reset, change.entries) == (True, (*LISTED, ("/dev/char/510:1", "rwm")))
+    assert policy().withdrawal(stale, None) is None
+    assert policy((ours,), kind="auto").withdrawal(stale, None) is None  # that would lift the filter

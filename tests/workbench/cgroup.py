@@ -1,0 +1,138 @@
+"""One real cgroup: its owner's writes, and the kernel's verdicts from inside it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from . import files, shapes, syscalls
+
+PROBER = Path(__file__).with_name("prober.py")
+BASE = shapes.allow("1:3", "1:5")
+NVIDIA = sorted({*files.with_companions(0, 1, 2, 3), "195:254"})
+
+
+class Cgroup:
+    def __init__(self, bench, name):
+        self.bench, self.name, self.id = bench, name, name
+        self.paths = {version: top / name.lstrip("/") for version, top in bench.tops.items()}
+        self.version = min(self.paths)
+        self.path = self.paths[self.version]
+        self.process = None
+        self._held = None
+        for path in self.paths.values():
+            path.mkdir(parents=True, exist_ok=True)
+
+    def child(self, name):
+        return self.bench.cgroup(f"{self.name}/{name}")
+
+    def start(self, mounts=(), program=sys.executable):
+        """`mounts` are (source, target) pairs."""
+        command = [program, "-IS", PROBER, self.bench.nodes, *self.paths.values(), "--"]
+        command += [part for pair in mounts for part in pair]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self.process.stdout.readline() == "ready\n"
+        (self.bench.proc / str(self.process.pid)).symlink_to(f"/proc/{self.process.pid}")
+        return self
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.communicate()
+            (self.bench.proc / str(self.process.pid)).unlink(missing_ok=True)
+            self.process = None
+
+    def remove(self):
+        self.stop()
+        self.detach()
+        for path in self.paths.values():
+            remove_tree(path)
+
+    def _ask(self, words):
+        for word in set(words) - self.bench.made - {"watch", "stop"}:
+            kind, major, minor, _ = word.split(":")
+            if not (node := self.bench.nodes / f"{kind}:{major}:{minor}").exists():
+                files.make_node(node, f"{major}:{minor}", kind)
+            self.bench.made.add(word)
+        print(*words, file=self.process.stdin, flush=True)
+        return self.process.stdout.readline().strip()
+
+    def verdicts(self, questions):
+        """For (kind, major, minor, access) tuples."""
+        answer = self._ask([":".join(map(str, question)) for question in questions])
+        return dict(zip(questions, (digit == "1" for digit in answer), strict=True))
+
+    def allowed(self, numbers=NVIDIA):
+        """Those of the "MAJOR:MINOR" that open for reading and writing."""
+        numbers = list(numbers)
+        return {
+            n for n, yes in zip(numbers, self._ask([f"c:{n}:rw" for n in numbers]), strict=True) if yes == "1"
+        }
+
+    @contextlib.contextmanager
+    def watching(self, numbers):
+        """Yields a dict that ends up with the number of rounds, and of opens that were allowed."""
+        assert self._ask(["watch", *(f"c:{number}:rw" for number in numbers)]) == "watching"
+        result = {}
+        yield result
+        result["rounds"], result["allowed"] = map(int, self._ask(["stop"]).split())
+
+    def write(self, name, rule):
+        (self.paths[1] / name).write_text(str(rule))
+
+    def attach(self, code, name="", flags=syscalls.MULTI):
+        """As a runtime does: it lets go of the program at once."""
+        program = syscalls.load(code, name)
+        try:
+            syscalls.attach(self.paths[2], program, flags)
+        finally:
+            os.close(program)
+
+    def programs(self):
+        return syscalls.attached(self.paths[2])
+
+    def filter(self):
+        """A snapshot that differs after any write."""
+        return [
+            self.programs() if v == 2 else (p / "devices.list").read_text() for v, p in self.paths.items()
+        ]
+
+    def wipe(self, rules=BASE, name="sd_devices", detach_first=False):
+        """Applies a policy as systemd does. Up to 249 its program is nameless, and is detached first."""
+        if 1 in self.paths:
+            self.write("devices.deny", "a")
+            for rule in rules:
+                self.write("devices.allow", rule)
+        if 2 in self.paths:
+            if detach_first:
+                self.detach()
+            program = syscalls.load(shapes.systemd(rules), name)
+            try:
+                syscalls.attach(self.paths[2], program)
+            except OSError:
+                os.close(program)
+                raise
+            self.detach()
+            self._held = program
+        return self
+
+    def detach(self):
+        if self._held is not None:
+            with contextlib.suppress(FileNotFoundError):
+                syscalls.detach(self.paths[2], self._held)
+            os.close(self._held)
+            self._held = None
+
+
+def remove_tree(top):
+    deadline = time.monotonic() + 10
+    while left := [path for path, _, _ in os.walk(top, topdown=False)]:
+        try:
+            for path in left:
+                os.rmdir(path)
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)

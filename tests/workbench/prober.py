@@ -1,0 +1,78 @@
+"""A container's process, which answers with the kernel's verdicts.
+
+    prober.py NODES CGROUP... [-- SOURCE TARGET ...]
+
+It bind-mounts each SOURCE on TARGET in a /dev of its own, as the hook does, and joins the cgroups.
+Each line of input is a list of KIND:MAJOR:MINOR:ACCESS, answered with a 0 or 1 for each. A line that
+starts with "watch" is asked over and over until the next line, and answered "ROUNDS ALLOWED".
+"""
+
+import ctypes
+import os
+import select
+import stat
+import sys
+
+CLONE_NEWNS, BIND, PRIVATE_TREE = 0x20000, 0x1000, 0x44000
+
+
+def mount_all(pairs):
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def mount(source, target, kind, flags):
+        if libc.mount(os.fsencode(source), os.fsencode(target), kind, flags, None):
+            raise OSError(ctypes.get_errno(), target)
+
+    if libc.unshare(CLONE_NEWNS):
+        raise OSError(ctypes.get_errno(), "unshare")
+    mount("none", "/", None, PRIVATE_TREE)
+    mount("tmpfs", "/dev", b"tmpfs", 0)
+    for source, target in zip(pairs[::2], pairs[1::2], strict=True):
+        if source == "forged":
+            source = "/dev/own" + target.removeprefix("/dev")
+            os.makedirs(os.path.dirname(source), exist_ok=True)
+            os.mknod(source, stat.S_IFCHR | 0o666, os.makedev(195, int(target[-1])))
+        os.makedirs(target if os.path.isdir(source) else os.path.dirname(target), exist_ok=True)
+        if not os.path.exists(target):
+            open(target, "w").close()
+        mount(source, target, None, BIND)
+
+
+def verdict(nodes, question):
+    kind, major, minor, access = question.split(":")
+    if access == "m":
+        path = f"{nodes}/made-{os.getpid()}"
+        try:
+            os.mknod(path, stat.S_IFCHR if kind == "c" else stat.S_IFBLK, os.makedev(int(major), int(minor)))
+        except PermissionError:
+            return False
+        os.unlink(path)
+        return True
+    path = f"{nodes}/{kind}:{major}:{minor}"
+    os.stat(path)  # a missing node must not pass for a denial
+    return os.access(path, os.R_OK * ("r" in access) | os.W_OK * ("w" in access))
+
+
+def main(nodes, *arguments):
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    if arguments[split + 1 :]:
+        mount_all(arguments[split + 1 :])
+    for cgroup in arguments[:split]:
+        with open(f"{cgroup}/cgroup.procs", "w") as procs:
+            procs.write("0")
+    print("ready", flush=True)
+    while words := sys.stdin.readline().split():
+        if words[0] != "watch":
+            print("".join(str(int(verdict(nodes, word))) for word in words), flush=True)
+            continue
+        print("watching", flush=True)
+        rounds = allowed = 0
+        while not select.select([sys.stdin], [], [], 0)[0]:
+            allowed += sum(verdict(nodes, word) for word in words[1:] * 10)
+            rounds += 10
+        sys.stdin.readline()
+        print(rounds, allowed, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
