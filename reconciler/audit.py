@@ -25,6 +25,7 @@ async def audit(engine: Engine, *, name_all: bool = False) -> None:
     host, registry = engine.host, engine.registry
     await host.refresh_driver()
     host.refresh_files()
+    engine.expect_all()
     for tracked in _progress(list(registry.scan()), "Reading containers"):
         engine.adopt(tracked)
 

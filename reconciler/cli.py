@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` and completion stay quick."""
 
+import io
+import json
 import os
 import signal
 import sys
@@ -103,7 +105,7 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> 
 
 def _show(report: "Report", output: str, layout: str) -> int:
     if output == "json":
-        click.echo(report.model_dump_json(indent=2, exclude=None if report.node else {"node"}))
+        click.echo(json.dumps(report.model_dump(exclude=None if report.node else {"node"}), indent=2))
     else:
         from reconciler.output import table
 
@@ -165,7 +167,7 @@ def once(config_path: str | None, dry_run: bool, output: str) -> int:
         raise
     if not text:
         return _show(result, output, "audit")
-    click.echo(text, nl=False)
+    click.echo(text.encode(), nl=False)
     return result.exit_status
 
 
@@ -252,6 +254,8 @@ def _fail(message: str, hint: str) -> NoReturn:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     try:
         sys.exit(cli.main(prog_name="reconciler", standalone_mode=False))
     except click.ClickException as error:

@@ -17,6 +17,7 @@ from reconciler.cgroup import bpf
 from reconciler.cgroup.filter import Actual, DeviceFilter
 from reconciler.cgroup.goal import Goal, Step
 from reconciler.config import Config
+from reconciler.devices import Driver
 from reconciler.errors import GoneError, UnreadableError, reason
 from reconciler.findings import Code, Finding
 from reconciler.host import Host
@@ -45,6 +46,7 @@ class Engine:
         self.host = Host(config)
         self.registry = Registry(self.host)
         self.on_goal: Callable[[Tracked], None] = lambda tracked: None
+        self._driver_load: object = None  # what NVML's answers depend on
 
     def adopt(self, tracked: Tracked) -> None:
         """Describes a container, if it has started."""
@@ -90,9 +92,12 @@ class Engine:
         ):
             self.on_goal(tracked)
 
-    def expect_all(self, *, driver_changed: bool = False) -> None:
+    def expect_all(self) -> None:
+        inventory = self.host.inventory
+        load = [gpu[:2] for gpu in inventory.gpus], inventory.majors.get(Driver.CAPS)
+        was_reloaded, self._driver_load = load != self._driver_load, load
         for tracked in self.registry:
-            if driver_changed:
+            if was_reloaded:
                 tracked.nvml = None
                 tracked.asked.discard("nvml")
             self.expect(tracked)
@@ -182,7 +187,7 @@ class Engine:
 
     def majors_moved(self) -> bool:
         if moved := self.host.refresh_majors():
-            self.expect_all(driver_changed=True)
+            self.expect_all()
         return moved
 
     def _learn(self, tracked: Tracked, device_filter: DeviceFilter, actual: Actual) -> bool:

@@ -45,7 +45,7 @@ class Code(Enum):
     STALE_CONTAINER_NODE = "warning", "Recreate the container, or make the node again inside it with mknod."
 
     # A container's filter
-    DRIFT = "warning", "Run `reconciler once`, or the daemon, without --dry-run."
+    DRIFT = "warning", "Run `reconciler once`. Then restart any process that fell back to the CPU."
     RESTART_APPLICATION = "info", "Restart any process that started during the outage, not the container."
     UNREADABLE_FILTER = "error", "Run `reconciler doctor`: hardened BPF and SELinux are the usual causes."
     PARENT_DENIES = "error", "Allow the device on that cgroup yourself. It is not the container's to change."

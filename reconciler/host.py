@@ -3,9 +3,12 @@
 import asyncio
 import logging
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from reconciler.cgroup import hierarchy
 from reconciler.config import Config
@@ -48,9 +51,7 @@ class Host:
         """Returns whether the inventory changed. The last good one outlives an unreadable one."""
         paths = self.config.paths
         if not self._reading or self._reading.done():
-            self._reading = asyncio.ensure_future(
-                asyncio.to_thread(procfs.read_inventory, paths.proc, self.inventory)
-            )
+            self._reading = _in_thread(partial(procfs.read_inventory, paths.proc, self.inventory))
         try:
             inventory = await asyncio.wait_for(asyncio.shield(self._reading), self.config.source_timeout)
         except (UnreadableError, TimeoutError) as error:
@@ -144,3 +145,18 @@ class Host:
 
     async def close(self) -> None:
         await self.docker.close()
+
+
+def _in_thread(read: Callable[[], Inventory]) -> asyncio.Future[Inventory]:
+    """Unlike an executor's thread, this one cannot keep the process from exiting while the driver hangs."""
+    future: Future[Inventory] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(read())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)

@@ -128,7 +128,7 @@ class Keeper:
         self._watch_files()
         driver_changed = await host.refresh_driver()
         if host.refresh_files() or driver_changed:
-            engine.expect_all(driver_changed=driver_changed)
+            engine.expect_all()
         self._scheduler.start_scan()
         found = [tracked async for tracked in _gently(engine.registry.scan())]
         # All are described before any is repaired, so that a shared cgroup is known as such.
@@ -234,9 +234,9 @@ class Keeper:
             is_down = bool(self.host.trouble.get("systemd"))
             if is_down:
                 await asyncio.sleep(RETRY)
+            was_asked = not is_down and await _wait(self._units_due, self.host.config.sweep_interval)
+            if not was_asked and "systemd" in self.host.trouble:
                 await self._preventer.check_bus()
-            else:
-                await _wait(self._units_due, None)
             # A container that has just started is protected at once.
             if not any(tracked.is_guarded and tracked.risk.at_risk is None for tracked in self._for_systemd):
                 await asyncio.sleep(UNIT_DELAY)

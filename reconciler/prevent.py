@@ -167,6 +167,8 @@ class Preventer:
     def _note(self, tracked: Tracked, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
         with self._engine.filter_of(tracked) as device_filter:
             device_filter.ledger.note("unit", add=add, drop=drop)
+            if self._host.hierarchies[0].version == 1:
+                device_filter.ledger.note("filter", add=add)  # systemd writes them there
 
     def _addition(self, tracked: Tracked, policy: Policy) -> Change | None:
         if not self._host.config.prevent or not tracked.container:

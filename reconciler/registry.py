@@ -20,6 +20,8 @@ from reconciler.tracked import Tracked
 
 # An empty configured cgroup is still being set up until it is this many seconds old.
 SETUP_TIME = 2.0
+# After this many seconds a container that has not started is left to the sweep.
+START_WAIT = 120.0
 
 
 class Registry:
@@ -45,6 +47,7 @@ class Registry:
     def scan(self) -> Iterator[Tracked]:
         """Walks the whole tree, a container at a time, so that the caller can give way to repairs."""
         seen = set()
+        self._describer.bundles.refresh()
         for hierarchy in self._host.hierarchies:
             for site in tree.walk(hierarchy, "/", self._host.config.cgroups, self.on_enter):
                 if site.cgroup not in seen:
@@ -123,14 +126,23 @@ class Registry:
             with closing(self._open(site)) as directory:
                 settled = time.monotonic() - tracked.found_at >= SETUP_TIME
                 tracked.description = self._describer.describe(site, directory, settled=settled)
-        except OSError as error:
-            problem = Code.UNDESCRIBED(f"cannot read its cgroup: {reason(error)}")
+        except GoneError:
+            raise
+        except Exception as error:  # whatever one container does to us, the others still need repairs
+            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(error)}")
             tracked.description = Description(
                 Container(site.key, site.cgroup, "unknown", site.key[:12]), problem=problem
             )
         if tracked.description and tracked.description.has_bundle:
             for outer in self._above(site.cgroup):
                 outer.tenants.add(site.cgroup)
+
+    def may_yet_start(self, tracked: Tracked) -> bool:
+        """Whether it is worth polling. A tenant can make any number of cgroups that never will."""
+        site = tracked.site
+        if time.monotonic() - tracked.found_at > START_WAIT:
+            return False
+        return not site.nested or bool(site.rule) or self._describer.bundles.has(site.id)
 
     def _open(self, site: Site) -> Directory:
         for hierarchy in self._host.hierarchies:
@@ -151,6 +163,5 @@ class Registry:
                 pids = [init.pid] if init else directory.pids()
             return process.cgroup_of(self._host.config.paths.proc, pids[0], hierarchy) if pids else None
 
-        return DeviceFilter(
-            self._host.hierarchies, site.cgroup, site.inode, tracked.description.subgroup, elsewhere
-        )
+        subgroup, devs = tracked.description.subgroup, self._host.config.paths.dev_directories
+        return DeviceFilter(self._host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs)

@@ -64,15 +64,18 @@ class DeviceFilter:
         inode: int,
         subgroup: str = "",
         elsewhere: Callable[[Hierarchy], str | None] = lambda _: None,
+        devs: Sequence[str] = (),
     ) -> None:
         """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
 
         `subgroup` names the child that the runtime runs the processes in, if there is one. In a hierarchy
         without the cgroup, `elsewhere` says where the processes are; that place is only ever read.
+        `devs` are the host's /dev directories.
         """
         self.own: list[tuple[Hierarchy, Directory]] = []
         self._directories: list[Directory] = []
         self._layers: list[Layer] = []
+        self._devs = devs
         try:
             for hierarchy in hierarchies:
                 if chain := self._open(hierarchy, cgroup, subgroup):
@@ -102,7 +105,7 @@ class DeviceFilter:
 
     def _add(self, hierarchy: Hierarchy, chain: list[Directory], *, own: bool) -> None:
         if hierarchy.version == 1:
-            self._layers.append(V1Layer(chain, self.ledger if own else None))
+            self._layers.append(V1Layer(chain, self.ledger if own else None, self._devs))
         else:
             self._layers.append(V2Layer(chain, own=own))
 

@@ -9,7 +9,7 @@ import select
 import signal
 import stat
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from reconciler.cgroup.directory import Directory
@@ -18,12 +18,23 @@ from reconciler.devices import CHAR, Request
 TIMEOUT = 2.0
 
 
-def denied(directory: Directory, requests: Sequence[Request]) -> frozenset[Request]:
-    """The requests that the cgroup refuses. Raises OSError when it cannot be asked."""
+def denied(
+    directory: Directory, requests: Sequence[Request], existing: Iterable[str] = ()
+) -> frozenset[Request]:
+    """The requests that the cgroup refuses. Raises OSError when it cannot be asked.
+
+    `existing` are nodes to use where we may not make our own.
+    """
     if not requests:
         return frozenset()
     with ExitStack() as stack:
-        nodes = _make_nodes(requests, stack)
+        try:
+            nodes = _make_nodes(requests, stack)
+        except OSError:
+            found = {os.stat(path).st_rdev: path for path in existing if os.path.exists(path)}
+            nodes = [found.get(os.makedev(request.major, request.minor), "") for request in requests]
+            if not all(nodes):
+                raise
         reader, writer = os.pipe()
         stack.callback(os.close, reader)
         try:

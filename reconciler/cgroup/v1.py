@@ -44,10 +44,11 @@ class DeviceList(NamedTuple):
 
 
 class V1Layer:
-    def __init__(self, chain: Sequence[Directory], ledger: Ledger | None) -> None:
+    def __init__(self, chain: Sequence[Directory], ledger: Ledger | None, devs: Sequence[str]) -> None:
         """`chain` runs from the container's top cgroup to its processes'. With no ledger it is not ours."""
         self.chain = chain
         self.ledger = ledger
+        self._devs = devs
         self._lists: list[int] = []
         self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
         self._follows: dict[str, bool] = {}
@@ -78,7 +79,8 @@ class V1Layer:
         requests = tuple(dict.fromkeys(device.request for device in goal.needed + goal.gpus))
         now = time.monotonic()
         if not self._probed or self._probed[1] != requests or now - self._probed[0] > PROBE_LIFE:
-            self._probed = (now, requests, probe.denied(self.chain[-1], requests))
+            paths = (dev + d.path.removeprefix("/dev") for dev in self._devs for d in goal.needed + goal.gpus)
+            self._probed = (now, requests, probe.denied(self.chain[-1], requests, paths))
         return self._probed[2]
 
     def _followers(self, leaf: DeviceList, needed: Sequence[Device]) -> list[DeviceList]:

@@ -43,7 +43,7 @@ class Journal:
         findings = [finding for finding in tracked.own_findings() if finding.code not in _SAID_ELSEWHERE]
         if outcome.tried and not status.missing:
             self._change(tracked, status, State.REPAIRED, outcome)
-        elif changed and tracked.is_reported:
+        elif changed and (tracked.entitlement.source or tracked.entitlement.doubt):
             self._change(tracked, status, state, outcome)
         for finding in findings:
             if finding.code not in self._codes.get(tracked, ()):

@@ -113,7 +113,7 @@ class Bundles:
         self._layouts = [*paths.bundles, *(glob.escape(paths.on_host("")) + layout for layout in _LAYOUTS)]
         self._places: list[tuple[str, str]] = []
 
-    def _refresh(self) -> bool:
+    def refresh(self) -> bool:
         halves = [layout.split("{id}", 1) for layout in self._layouts]
         places = [(place, tail) for head, tail in halves for place in sorted(glob.glob(head))]
         changed, self._places = places != self._places, places
@@ -126,12 +126,15 @@ class Bundles:
             if bundle := read(head + container_id + tail):
                 found = True
                 yield bundle
-        if not found and self._refresh():
+        if not found and self.refresh():
             yield from self.find(container_id)
+
+    def has(self, container_id: str) -> bool:
+        """In a place that existed at the last `refresh`."""
+        return any(os.path.isdir(head + container_id + tail) for head, tail in self._places)
 
     def listing(self) -> dict[str, str]:
         """The directory of every bundle, by id."""
-        self._refresh()
         found: dict[str, str] = {}
         for head, tail in self._places:
             try:
@@ -162,9 +165,11 @@ def parse(text: str) -> Spec:
         env=dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_VARIABLES)),
         hook=next((path for path in hooks if path.endswith(_HOOKS)), ""),
         nodes=tuple(
-            SpecNode(node.path, node.major, node.minor or 0)
+            SpecNode(node.path, node.major or 0, node.minor or 0)
             for node in config.linux.devices or ()
-            if node.type in ("c", "u") and node.major is not None
+            if node.type in ("c", "u")
+            and 0 < (node.major or 0) < 1 << 12
+            and 0 <= (node.minor or 0) < 1 << 20
         ),
         rules=tuple((rule.allow, _rule(rule)) for rule in rules),
         dev_mounts=_under_dev([mount.destination for mount in mounts]),

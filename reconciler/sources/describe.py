@@ -59,6 +59,8 @@ class Describer:
 
         `settled` says that a configured cgroup is old enough to be judged while it is empty.
         """
+        if site.nested and not site.rule and not self.bundles.has(site.id):
+            return None
         pids = directory.pids()
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
         configured = Container(site.key, site.cgroup, "config", site.cgroup)

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import tomllib
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -88,7 +89,16 @@ def parse_toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise UnreadableError("it is nested too deeply") from None
     except ValueError as error:
-        raise UnreadableError(str(error)) from None
+        raise UnreadableError(f"{error}{_lookalike(text, str(error))}") from None
+
+
+def _lookalike(text: str, message: str) -> str:
+    """Names a curly quote or a no-break space, which a pasted line shows no sign of."""
+    if match := re.search(r"line ([0-9]+), column ([0-9]+)\)$", message):
+        character = text.split("\n")[int(match[1]) - 1][int(match[2]) - 1 :][:1]
+        if not character.isascii():
+            return f": there is a {unicodedata.name(character, 'control character').lower()} there"
+    return ""
 
 
 class WatchedFile(Generic[T]):

@@ -114,11 +114,7 @@ class Policy:
     def withdrawal(self, stale: Set[Grant], addition: Change | None) -> Change | None:
         """The list without our entries for old majors. None when it has none."""
         numbers = {grant.rule for grant in stale}
-        kept = [
-            entry
-            for entry in self.unit.allow
-            if not (re.search(r"[/-][0-9:]+$", entry[0]) and numbers.intersection(self._meaning(entry)))
-        ]
+        kept = [entry for entry in self.unit.allow if numbers.isdisjoint(self._meaning(entry))]
         entries = (*kept, *(addition.entries if addition else ()))
         # With DevicePolicy=auto an empty list would switch the filter off.
         if len(kept) == len(self.unit.allow) or (not entries and self.unit.policy == "auto"):

@@ -18,7 +18,6 @@ from reconciler.watch.pacing import Backoff, NoiseBudget, WriterGate
 
 SLICE = 0.001  # routine work gives way to events this often
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
-START_WAIT = 120.0  # after that the sweep takes over
 SETTLE = 0.05
 
 
@@ -173,10 +172,10 @@ class Scheduler:
         if tracked not in engine.registry:
             return False
         now = time.monotonic()
-        if not tracked.description or tracked.description.problem:
-            age = now - tracked.found_at
-            if age < START_WAIT:
-                self._look_at(tracked, now + min(max(age / 4, START_POLL[0]), START_POLL[1]))
+        if (not tracked.description or tracked.description.problem) and engine.registry.may_yet_start(
+            tracked
+        ):
+            self._look_at(tracked, now + min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1]))
         if pace and pace.gate and (moment := pace.gate.opens_at(now)) > now:
             self._look_at(tracked, moment)
             return False

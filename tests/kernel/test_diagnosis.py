@@ -16,7 +16,7 @@ from tests.workbench.kernels import HIDDEN_PROGRAMS
 
 pytestmark = pytest.mark.kernel
 
-HOSTILE = 'a\n2026 info forged\x1b[31m[bold]x[/bold] "q"\\ \u202e{job="y"}'
+HOSTILE = 'a\n2026 info forged\x1b[31m[bold]x[/bold] "q"\\ \u202e{job="y"} caf\xe9'
 
 
 def on_a_terminal(bench, *arguments, **env):
@@ -85,6 +85,8 @@ def test_text_from_containers_stays_text(v2):
         for kind in ("table", "json", "prometheus", "npd")
     }
     outputs |= {"explain": v2.cli("explain", pod.id).stdout, "doctor": v2.cli("doctor").stdout}
+    outputs["ascii"] = v2.cli("once", "--dry-run", PYTHONIOENCODING="ascii").stdout
+    assert "caf\\xe9" in outputs["ascii"]
     daemon = v2.daemon()
     outputs |= {"metrics": daemon.get("/metrics"), "log": daemon.log}
 

@@ -89,6 +89,15 @@ def test_an_unreadable_driver_keeps_the_last_inventory(v2):
     daemon.wait_for('source_up{source="driver"}', 1)
 
 
+def test_a_driver_that_hangs_holds_up_no_command(v2):
+    v2.configure(source_timeout=0.2)
+    container = v2.gpu_container(0)
+    patch = "import time\nfrom reconciler.nvidia import procfs\n"
+    patch += "procfs.parse_information = lambda *_: time.sleep(9000)"
+    result = v2.cli("once", patch=patch)
+    assert (result.returncode, "give no answer" in result.stdout, container.allowed()) == (2, True, set())
+
+
 def test_inotify_overflow(bench):
     container = bench.gpu_container(0)
     daemon = bench.daemon()

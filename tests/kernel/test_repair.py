@@ -163,6 +163,14 @@ class TestV1:
         assert v1.once().state(container) == "failed"
         assert container.allowed() == {files.UVM, files.UVM_TOOLS}
 
+    def test_without_mknod_the_hosts_nodes_serve_the_probe(self, v1):
+        container = v1.gpu_container(0, wipe=False)
+        container.write("devices.deny", "c 195:0 rwm")
+        patch = "import os\ndef refuse(*_): raise PermissionError(1, 'no CAP_MKNOD')\nos.mknod = refuse"
+        assert v1.cli("once", "--dry-run", patch=patch).returncode == 1
+        (v1.dev / "nvidia0").unlink()
+        assert v1.cli("once", "--dry-run", patch=patch).returncode == 2
+
     def test_a_parents_passing_denial_is_noticed(self, v1):
         parent = v1.cgroup("/k8s.io")
         container = v1.gpu_container(0)

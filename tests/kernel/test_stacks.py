@@ -141,6 +141,16 @@ class TestNvml:
         wanted = {*with_companions(1), *self.CAPS[:2]}
         wait_until(lambda: pod.allowed([*NVIDIA, *self.CAPS, "511:1", "511:2"]) == wanted, "the repair")
 
+    def test_its_answer_outlives_it_and_an_unrelated_module(self, v2, nvml):
+        link = v2.root / "no-nvml.so"
+        link.symlink_to(nvml)
+        pod = v2.pod([self.MIG])
+        v2.daemon()
+        link.unlink()
+        files.load_driver(v2.proc, files.MAJORS | {"fuse": 300})
+        pod.wipe()
+        wait_until(lambda: pod.allowed() == with_companions(1), "the repair")
+
     def test_it_settles_indices_and_uuids_that_procfs_cannot(self, v2, nvml):
         v2.configure(paths={"nvml_library": nvml})
         files.load_driver(v2.proc, uuids=[*UUIDS[:2], "GPU-????????-????", UUIDS[3]])
