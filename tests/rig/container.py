@@ -1,10 +1,12 @@
 """A running container, as the kernel sees it."""
 
 import contextlib
+import select
 import subprocess
 from dataclasses import dataclass
 
 from .standins.driver import CONTROL, GPUS, MODESET, UVM, UVM_TOOLS
+from .waiting import PATIENCE
 
 NVIDIA_DEVICES = frozenset({CONTROL, MODESET, UVM, UVM_TOOLS, *(gpu.number for gpu in GPUS)})
 
@@ -55,6 +57,7 @@ class Prober:
     def _ask(self, verb, numbers=()):
         self._rig.make_probe_nodes(numbers)
         print(verb, *numbers, file=self._process.stdin, flush=True)
+        assert select.select([self._process.stdout], [], [], PATIENCE)[0], "the prober does not answer"
         answer = self._process.stdout.readline()
         assert answer, "the prober is gone, and probably its container"
         return answer.split()

@@ -27,10 +27,13 @@ def can_open(number):
 def watch(numbers, ends):
     print("watching", flush=True)
     rounds = allowed = 0
-    while not select.select(ends, [], [], 0)[0]:
+    while not (ready := select.select(ends, [], [], 0)[0]):
         for _ in range(20):
             allowed += sum(os.access(f"{NODES}/{number}", os.R_OK | os.W_OK) for number in numbers)
             rounds += 1
+    # Taken before the answer: read later, it could bring the next request into a buffer that select misses.
+    if sys.stdin in ready:
+        sys.stdin.readline()
     return rounds, allowed, rounds * len(numbers) - allowed
 
 
@@ -44,7 +47,7 @@ def main(cgroup, pid):
         allowed = [number for number in numbers if can_open(number)]
         if verb == "check":
             print(*allowed, flush=True)
-        elif verb == "watch":
+        else:
             print(*watch(numbers, ends), flush=True)
 
 

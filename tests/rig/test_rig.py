@@ -33,6 +33,11 @@ def test_the_prober_agrees_with_a_real_open(boot, version):
         rig.run("true")
     assert tally.allowed == tally.denied == tally.rounds > 0
 
+    for _ in range(200):
+        with container.watching([CONTROL]):
+            pass
+        assert container.allowed([CONTROL]) == {CONTROL}
+
 
 def test_the_hook_reads_the_variables(boot):
     rig = boot(product=False)
