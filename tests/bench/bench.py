@@ -146,19 +146,22 @@ class Bench:
         output = f"/profiles/{stem}-{number}.txt"
         return ["py-spy", "record", "--nonblocking", "--rate=500", "--format=raw", f"--output={output}"]
 
-    def metric(self, name, **labels):
+    def samples(self, name):
         families = text_string_to_metric_families(self.call("client.metric", f"gpu_cgroup_{name}"))
-        samples = (sample for family in families for sample in family.samples)
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name) if labels.items() <= sample.labels.items())
 
     def wait_for_healthy(self, count):
         """Until the daemon lists just that many containers, all with their devices."""
+        states = {}
 
-        def counts():
-            return {state: self.metric("containers", state=state) for state in ("ok", "repaired")}
+        def is_so():
+            states.update((sample.labels["state"], sample.value) for sample in self.samples("containers"))
+            return states["ok"] + states["repaired"] == sum(states.values()) == count
 
-        wait_until(lambda: self.metric("containers") == count, f"the daemon to list {count} containers")
-        wait_until(lambda: sum(counts().values()) == count, lambda: f"{count} healthy, not {counts()}")
+        wait_until(is_so, lambda: f"{count} healthy containers; the daemon has {states}")
 
     def wait_for_sources(self):
         for source in SOURCES:

@@ -2,7 +2,8 @@
 
 First the single median is taken as in the outage case, with one container on the node. Then the node is
 filled (see fleet.py) and each GPU container gets a prober. The probers share a CPU of their own, so they
-rest 1 ms between tries, which is the resolution. systemd and the daemon share one other CPU.
+rest 1 ms between tries and may wait their turn: the resolution is a few milliseconds, and shorter outages
+can go unseen. systemd and the daemon share one other CPU.
 
 systemd's last write is taken to be the start of the last outage. It may write to containers without a GPU
 after that, so this is the stricter reading. The target is held against the worst reload.
