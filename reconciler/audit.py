@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 
 from reconciler.engine import Engine
 from reconciler.output.journal import Journal
 from reconciler.prevent import Preventer
 from reconciler.tracked import Tracked
+from reconciler.watch.turns import Turns
 
 LONG_AUDIT = 200  # containers
 
@@ -38,13 +40,12 @@ async def audit(engine: Engine, *, name_all: bool = False) -> None:
 
     await ask_docker()
     await engine.ask_nvml()
-    journal = None if host.config.dry_run else Journal()
+    pending = []
     for tracked in _progress(list(registry), "Checking devices"):
-        outcome = engine.reconcile(tracked)
-        if outcome.unsettled:
-            outcome = engine.reconcile(tracked)
-        if journal and outcome.tried:
-            journal.record(tracked, outcome)
+        if engine.reconcile(tracked, write=False).has_work:
+            pending.append(tracked)
+    if not host.config.dry_run:
+        _repair(engine, pending)
 
     # Containers that showed up only by their excess access have no name yet.
     changed: list[Tracked] = []
@@ -55,5 +56,20 @@ async def audit(engine: Engine, *, name_all: bool = False) -> None:
         changed += await preventer.protect(registry)
     finally:
         preventer.systemd.close()
-    for tracked in list(changed):
-        engine.reconcile(tracked)
+    _repair(engine, list(changed))
+
+
+def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
+    if not containers:
+        return
+    journal = Journal()
+    with closing(Turns(engine.host.config.paths.cgroup)) as turns:
+        for tracked in containers:
+            for _ in range(2):
+                if engine.host.hierarchies[0].version == 1:
+                    turns.wait(tracked)
+                outcome = engine.reconcile(tracked)
+                if not outcome.unsettled:
+                    break
+            if outcome.tried:
+                journal.record(tracked, outcome)

@@ -136,7 +136,7 @@ class Config(_Table):
     prevent: Flag = True
     grant: Annotated[Literal["exact", "major"], Word] = "exact"
     listen: Annotated[str, Word] = "127.0.0.1:19195"
-    sweep_interval: Seconds = 30
+    sweep_interval: Seconds = 60
     exclude: Annotated[tuple[str, ...], Many] = ()
     repair_isolated: Flag = True
     source_timeout: Seconds = 5

@@ -35,9 +35,10 @@ ATTEMPTS = 4
 class Outcome(NamedTuple):
     lost: bool = False  # devices went missing since the last look
     tried: bool = False  # a repair was attempted
-    seconds: float = 0.0  # how long it took, read-back included
+    overtaken: bool = False  # or was undone before it could be read back
     unsettled: bool = False  # look again soon
-    overtaken: bool = False  # the repair was undone before it could be read back
+    has_work: bool = False  # there was something to repair or to tidy
+    seconds: float = 0.0  # how long it took, read-back included
 
 
 class Engine:
@@ -141,42 +142,21 @@ class Engine:
     def _reconcile(self, tracked: Tracked, device_filter: DeviceFilter, write: bool) -> Outcome:
         started = time.monotonic()
         before = device_filter.read(tracked.goal)
+        is_ok = tracked.status and tracked.status.state == State.OK
+        if is_ok and tracked.goal is tracked.met and before.fingerprint == tracked.fingerprint:
+            return Outcome()
         if self._learn(tracked, device_filter, before):
             before = device_filter.read(tracked.goal)
-        actual, failure = before, None
-        steps = before.plan()
+        after, failure, steps = before, None, before.plan()
         if steps and (tracked.tenants or tracked.site.cgroup.endswith(".slice")):
             failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
         elif steps and write:
             if not self._still_as_described(tracked):
                 return Outcome(unsettled=True)
-            for _ in range(ATTEMPTS):
-                failure, lost_race = _apply(steps)
-                actual = device_filter.read(tracked.goal)
-                if not lost_race or not (steps := actual.plan()):
-                    failure = None if lost_race else failure
-                    break
-
-        previous = tracked.status
-        was_missing = bool(previous and previous.missing)
-        lost = before.denials(tracked.goal.needed)
-        # The owner may have written again before our read-back. Only the same result twice is a failure.
-        is_repeat = was_missing and actual.fingerprint == tracked.fingerprint
-        overtaken = actual is not before and bool(lost) and not (failure or is_repeat) and bool(actual.plan())
-        tracked.status = drift.compare(
-            tracked.goal,
-            actual,
-            lost=[*lost, *(previous.restored if previous else ())],
-            tried=write and not overtaken,
-            failure=failure,
-        )
-        overtaken &= bool(tracked.status.missing)
-        tracked.risk_is_stale |= actual.fingerprint != tracked.fingerprint or actual is not before
-        tracked.fingerprint = actual.fingerprint
-        is_new = bool(lost) and not was_missing
-        tracked.losses += is_new and previous is not None and previous.state != State.UNKNOWN
-        tried = write and bool(lost) and not overtaken
-        return Outcome(is_new, tried, time.monotonic() - started, actual.unsettled or overtaken, overtaken)
+            after, failure = _write(device_filter, tracked.goal, steps)
+        outcome = _record(tracked, before, after, failure, write=write)
+        tracked.met = None if steps or outcome.unsettled else tracked.goal
+        return outcome._replace(seconds=time.monotonic() - started, has_work=bool(steps) or outcome.lost)
 
     def _still_as_described(self, tracked: Tracked) -> bool:
         """The last check before a write. If it fails, the container has been given a new goal."""
@@ -259,11 +239,39 @@ class Engine:
         await self.host.close()
 
 
-def _apply(steps: Iterable[Step]) -> tuple[Finding | None, bool]:
-    """The failure, if any, and whether it was only that the owner got there first."""
-    for step in steps:
+def _write(device_filter: DeviceFilter, goal: Goal, steps: list[Step]) -> tuple[Actual, Finding | None]:
+    """Carries out a plan, and returns the filter as read back."""
+    for _ in range(ATTEMPTS):
         try:
-            step.run()
+            for step in steps:
+                step.run()
         except OSError as error:
-            return Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}"), error.errno == errno.ENOENT
-    return None, False
+            failure = Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
+            actual = device_filter.read(goal)
+            # ENOENT says only that the owner got there first.
+            if error.errno != errno.ENOENT:
+                break
+            steps = actual.plan()
+        else:
+            return device_filter.read(goal), None
+    return actual, failure
+
+
+def _record(
+    tracked: Tracked, before: Actual, after: Actual, failure: Finding | None, *, write: bool
+) -> Outcome:
+    goal, previous = tracked.goal, tracked.status or Status()
+    lost = before.denials(goal.needed)
+    # The owner may have written again before our read-back. Only the same result twice is a failure.
+    is_repeat = previous.missing and after.fingerprint == tracked.fingerprint
+    is_open = after is not before and lost and not failure and not is_repeat
+    overtaken = bool(is_open and after.denials(goal.needed) and after.plan())
+    tried = write and not overtaken
+    tracked.status = drift.compare(
+        goal, after, lost=[*lost, *previous.restored], tried=tried, failure=failure
+    )
+    tracked.risk_is_stale |= after is not before or after.fingerprint != tracked.fingerprint
+    tracked.fingerprint = after.fingerprint
+    is_new = bool(lost) and not previous.missing
+    tracked.losses += is_new and previous.state != State.UNKNOWN
+    return Outcome(is_new, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken)

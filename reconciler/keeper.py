@@ -23,9 +23,9 @@ from reconciler.watch.scheduler import SLICE, Scheduler
 
 BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
-IDLE_EVERY = 4  # sweeps between looks at containers that have no GPU
-UNITS_EVERY = 10  # sweeps between looks at units whose filter has not changed
+THOROUGH = 5  # every so many sweeps also look at containers without GPUs, and at every unit
 RETRY = 2.0  # before a source that is down is asked again
+MAJORS_POLL = 5.0
 NVML_RETRY = (5.0, 600.0)
 UNIT_DELAY = 0.1  # lets a reload finish before we call systemd
 
@@ -78,6 +78,7 @@ class Keeper:
                     self._nvml,
                     self._units,
                     self._uevents,
+                    self._majors,
                 ):
                     tasks.create_task(job())
                 await asyncio.sleep(0)  # so that their imports are done before we call ourselves ready
@@ -136,11 +137,11 @@ class Keeper:
             if tracked in engine.registry and not tracked.description and not number:
                 engine.adopt(tracked)
         async for tracked in _gently(engine.registry):
-            if tracked.description and not (tracked.is_reported or tracked.filter) and number % IDLE_EVERY:
+            if tracked.description and not (tracked.is_reported or tracked.filter) and number % THOROUGH:
                 continue
             if tracked.status and tracked.status.restored and number:
                 tracked.status = replace(tracked.status, restored=())
-            tracked.risk_is_stale |= tracked.is_guarded and number % UNITS_EVERY == 0
+            tracked.risk_is_stale |= tracked.is_guarded and number % THOROUGH == 0
             engine.revisit(tracked)
             self._scheduler.look(tracked)
         self._scheduler.finish_scan()
@@ -244,18 +245,28 @@ class Keeper:
             await asyncio.sleep(UNIT_DELAY / 10)
 
     async def _uevents(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
         while True:
             try:
                 async for _ in uevents.driver_changes(lambda: self.host.note("uevents")):
-                    self.engine.majors_moved()
-                    self._sweep_due.set()
-                    loop.call_later(
-                        RETRY, self._sweep_due.set
-                    )  # older kernels announce a module before its init
+                    self._on_driver_change()
             except OSError as error:
                 self.host.note("uevents", reason(error))
             await asyncio.sleep(self.host.config.sweep_interval)
+
+    async def _majors(self) -> NoReturn:
+        """Uevents do not reach every network namespace, and an old major may soon be another driver's."""
+        while True:
+            known = self.host.inventory.registered
+            await asyncio.sleep(MAJORS_POLL)
+            self.engine.majors_moved()
+            if self.host.inventory.registered != known:
+                self._on_driver_change()
+
+    def _on_driver_change(self) -> None:
+        self.engine.majors_moved()
+        self._sweep_due.set()
+        # The GPUs appear in procfs only after the module has announced itself.
+        asyncio.get_running_loop().call_later(RETRY, self._sweep_due.set)
 
 
 async def _wait(event: asyncio.Event, seconds: float | None) -> bool:

@@ -39,12 +39,17 @@ class Tracked:
     filter: DeviceFilter | None = None
     status: Status | None = None
     fingerprint: Hashable = None
+    met: Goal | None = None  # the goal that left nothing to do for that fingerprint
     losses: int = 0  # seen while we were watching
     fighting: bool = False
     risk: Risk = field(default_factory=Risk)
     risk_is_stale: bool = True
     protected: tuple[Device, ...] = ()  # what its unit kept when last seen
     resets: int = 0
+
+    @property
+    def is_described(self) -> bool:
+        return self.description is not None and not self.description.problem
 
     @property
     def is_guarded(self) -> bool:

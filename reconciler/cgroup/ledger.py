@@ -11,6 +11,7 @@ import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from reconciler.cgroup.directory import Directory
 from reconciler.devices import DYNAMIC_DRIVERS, Driver, Grant
@@ -32,8 +33,9 @@ class Notes:
         fields = {"filter": sorted(self.filter), "unit": sorted(self.unit), "held": sorted(self.held)}
         return json.dumps({"v": VERSION, **fields}, separators=(",", ":")).encode()
 
-    @classmethod
-    def decode(cls, data: bytes) -> "Notes | None":
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def decode(data: bytes) -> "Notes | None":
         """None for a format that this release does not know."""
 
         def grants(rows: list[list[int]]) -> frozenset[Grant]:
@@ -42,7 +44,7 @@ class Notes:
         try:
             fields = json.loads(data)
             if fields["v"] == VERSION:
-                return cls(grants(fields["filter"]), grants(fields["unit"]), frozenset(fields["held"]))
+                return Notes(grants(fields["filter"]), grants(fields["unit"]), frozenset(fields["held"]))
         except (ValueError, TypeError, KeyError):
             pass
         return None
@@ -51,7 +53,7 @@ class Notes:
 class Ledger:
     def __init__(self, directory: Directory) -> None:
         self._path = f"/proc/self/fd/{directory.fd}"
-        self._notes = Notes()
+        self.last = Notes()
         self._unsaved = False
 
     def load(self) -> Notes:
@@ -61,8 +63,8 @@ class Ledger:
         except OSError:
             stored = None
         if stored and not self._unsaved:
-            self._notes = stored
-        return self._notes
+            self.last = stored
+        return self.last
 
     def note(self, field: str, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
         notes = self.load()
@@ -73,9 +75,9 @@ class Ledger:
         self._store(replace(self.load(), held=addresses))
 
     def _store(self, notes: Notes) -> None:
-        if notes == self._notes:
+        if notes == self.last:
             return
-        self._notes = notes
+        self.last = notes
         try:
             os.setxattr(self._path, ATTRIBUTE, notes.encode())
             self._unsaved = False

@@ -14,10 +14,22 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from reconciler.cgroup import devicelist, probe
+from reconciler.cgroup.devicelist import Rules
 from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.goal import Goal, Step
 from reconciler.cgroup.ledger import Ledger
-from reconciler.devices import EVERYTHING, RW, RWM, Device, Grant, Request, Rule, covered, witnesses
+from reconciler.devices import (
+    ANY,
+    DYNAMIC_DRIVERS,
+    EVERYTHING,
+    RW,
+    RWM,
+    Device,
+    Grant,
+    Request,
+    Rule,
+    witnesses,
+)
 from reconciler.errors import GoneError, UnreadableError, reason
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
@@ -29,7 +41,7 @@ _NESTED_CONTAINER = re.compile(r"[0-9a-f]{64}")
 class DeviceList(NamedTuple):
     directory: Directory
     child: str  # "." for the directory itself
-    rules: tuple[Rule, ...]
+    rules: Rules
     hidden: frozenset[Request] = frozenset()  # denials behind `a *:* rwm`
 
     @property
@@ -37,7 +49,7 @@ class DeviceList(NamedTuple):
         return os.path.normpath(f"{self.directory.cgroup}/{self.child}")
 
     def allows(self, request: Request) -> bool:
-        return request not in self.hidden and covered(self.rules, request)
+        return request not in self.hidden and self.rules.allows(request)
 
     def lacks(self, devices: Sequence[Device]) -> list[Device]:
         return [device for device in devices if not self.allows(device.request)]
@@ -63,7 +75,7 @@ class V1Layer:
                 DeviceList(directory, ".", devicelist.parse(read_whole(fd)))
                 for directory, fd in zip(self.chain, self._lists, strict=True)
             ]
-            if EVERYTHING in own[-1].rules and self.ledger:
+            if own[-1].rules.allows_by_default and self.ledger:
                 own[-1] = own[-1]._replace(hidden=self._probe(goal))
         except OSError as error:
             if error.errno in REMOVED or not self.chain[-1].exists():
@@ -89,7 +101,9 @@ class V1Layer:
         follows = {}
         wiped = bool(leaf.lacks(needed))
         # The hook grants `rw`, so `rwm` is the trace of a repair.
-        resumed = self._mid_repair and any(Rule(*d.request[:3], RWM) in leaf.rules for d in needed)
+        resumed = (
+            self._mid_repair and not wiped and any(Rule(*d.request[:3], RWM) in leaf.rules for d in needed)
+        )
         for path in leaf.directory.descendants():
             parent = os.path.dirname(path)
             if (parent and parent not in found) or _NESTED_CONTAINER.search(path):
@@ -113,7 +127,8 @@ class V1Layer:
 
     def allow(self, target: DeviceList, grant: Grant) -> None:
         assert self.ledger
-        self.ledger.note("filter", add=[grant])
+        if grant.driver in DYNAMIC_DRIVERS and grant not in self.ledger.last.filter:
+            self.ledger.note("filter", add=[grant])
         try:
             self._write(target, "devices.allow", grant.rule)
         except PermissionError:
@@ -179,14 +194,14 @@ class V1View:
     def beyond_reach(self, device: Device) -> bool:
         if self.allows(device.request):
             return False
-        return not self.layer.ledger or not covered(self._parent, device.request)
+        return not self.layer.ledger or not self._parent.allows(device.request)
 
     @cached_property
-    def _parent(self) -> tuple[Rule, ...]:
+    def _parent(self) -> Rules:
         try:
             return devicelist.parse(self.own[0].directory.read("../devices.list"))
         except OSError:
-            return (EVERYTHING,)  # the write will tell
+            return Rules([EVERYTHING])  # the write will tell
 
     def witnesses(self) -> set[Request]:
         return witnesses(self.own[-1].rules)
@@ -195,11 +210,10 @@ class V1View:
         if not self.layer.ledger:
             return []
         steps = []
-        wanted = {grant.rule for grant in self.goal.grants}
         for grant in self.layer.ledger.load().filter:
             if grant.is_stale(self.goal.majors):
                 listed = [e for e in self.own if any(rule[:3] == grant.rule[:3] for rule in e.rules)]
-                holders = [] if grant.rule in wanted else listed
+                holders = [] if any(wanted.rule == grant.rule for wanted in self.goal.grants) else listed
                 steps.append(Step(f"withdraw {grant.rule}", partial(self.layer.withdraw, holders, grant)))
         for entry in self.own + self.followers:
             lacking = [device for device in entry.lacks(self.goal.needed) if not self.beyond_reach(device)]
@@ -208,4 +222,4 @@ class V1View:
         return steps
 
     def _grant_for(self, device: Device) -> Grant:
-        return next(grant for grant in self.goal.grants if grant.rule.names(device.request))
+        return next(g for g in self.goal.grants if g.major == device.major and g.minor in (device.minor, ANY))

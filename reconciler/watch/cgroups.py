@@ -12,7 +12,6 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from enum import Enum, auto
 from typing import NamedTuple
 
 from inotify_simple import INotify, flags, parse_events
@@ -20,19 +19,12 @@ from inotify_simple import INotify, flags, parse_events
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.errors import reason
 from reconciler.tracked import Tracked
+from reconciler.watch.pacing import Sign
 
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
 _OVERFLOW = int(flags.Q_OVERFLOW)
 _FREEZER = Hierarchy(0, "")
-
-
-class Sign(Enum):
-    ATTACH = auto()  # perhaps
-    DENY = auto()
-    ALLOW = auto()
-    READ = auto()
-    FREEZE = auto()
 
 
 class Touched(NamedTuple):

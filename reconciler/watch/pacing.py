@@ -1,6 +1,17 @@
 """When a repair may run. Pure: the time is passed in."""
 
+from enum import Enum, auto
 from math import inf
+
+
+class Sign(Enum):
+    """What an event says that somebody did to a cgroup."""
+
+    ATTACH = auto()  # perhaps
+    DENY = auto()
+    ALLOW = auto()
+    READ = auto()
+    FREEZE = auto()
 
 
 class WriterGate:
@@ -12,7 +23,7 @@ class WriterGate:
     come after systemd's writes, and only the freeze before them announces it.
     """
 
-    QUIET = 0.001
+    QUIET = 0.0005
     BETWEEN_READS = 0.005
     PATIENCE = 0.25
     LONGEST = 0.5
@@ -20,7 +31,7 @@ class WriterGate:
     POLLING = 4  # reads with no write between, after which the reader is taken for a monitor
 
     def __init__(self) -> None:
-        self.last_write = -inf
+        self._last_write = -inf
         self._last_denial = -inf
         self._opening_read = -inf
         self._expecting = -inf  # since when a read is due
@@ -28,6 +39,14 @@ class WriterGate:
         self._reads = 0
         self._misses = 0
         self._held_since = inf
+
+    def see(self, sign: Sign, now: float) -> None:
+        if sign == Sign.READ:
+            self.read(now)
+        elif sign == Sign.FREEZE:
+            self.froze(now)
+        elif sign != Sign.ATTACH:
+            self.wrote(now, denial=sign == Sign.DENY)
 
     def read(self, now: float) -> None:
         self._reads += 1
@@ -38,7 +57,7 @@ class WriterGate:
         self._expecting = -inf
 
     def wrote(self, now: float, *, denial: bool) -> None:
-        self.last_write, self._reads = now, 0
+        self._last_write, self._reads = now, 0
         if denial:
             self._last_denial = now
             if now - self._opening_read < self.PATIENCE:
@@ -47,8 +66,13 @@ class WriterGate:
     def froze(self, now: float) -> None:
         self._opening_read, self._expecting, self._is_read_back = -inf, now, False
 
+    def is_idle(self, now: float) -> bool:
+        is_reading = self._reads < self.POLLING and now - self._opening_read < self.BETWEEN_READS
+        return now - max(self._last_write, self._expecting) > self.PATIENCE and not is_reading
+
     def opens_at(self, now: float) -> float:
-        moment = self.last_write + self.QUIET
+        """Ask again at that moment: the waiting is counted from the first time that it says to wait."""
+        moment = self._last_write + self.QUIET
         if self._misses < self.MISSES:
             moment = max(moment, self._expecting + self.PATIENCE)
             if self._reads < self.POLLING:

@@ -13,12 +13,13 @@ from reconciler.engine import Engine, Outcome
 from reconciler.errors import GoneError, reason
 from reconciler.model import State
 from reconciler.tracked import Tracked
-from reconciler.watch.cgroups import CgroupWatcher, Sign, Touched, TreeChanged
-from reconciler.watch.pacing import Backoff, NoiseBudget, WriterGate
+from reconciler.watch.cgroups import CgroupWatcher, Touched, TreeChanged
+from reconciler.watch.pacing import Backoff, NoiseBudget, Sign, WriterGate
 
 SLICE = 0.001  # routine work gives way to events this often
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
+NAPS = 4
 
 
 @dataclass(slots=True)
@@ -71,6 +72,9 @@ class Scheduler:
 
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
+        self._dequeue(tracked)
+
+    def _dequeue(self, tracked: Tracked) -> None:
         self._urgent.pop(tracked, None)
         self._routine.pop(tracked, None)
         if timer := self._timers.pop(tracked, None):
@@ -82,8 +86,7 @@ class Scheduler:
         if not pace or not pace.gate:
             return True
         self._drain()
-        now = time.monotonic()
-        return now - pace.gate.last_write > WriterGate.PATIENCE and pace.gate.opens_at(now) <= now
+        return pace.gate.is_idle(time.monotonic())
 
     def _listen(self) -> None:
         if self._watcher:
@@ -112,17 +115,13 @@ class Scheduler:
         pace = self._paces[tracked]
         if sign in (Sign.ATTACH, Sign.DENY) and pace.touched_at is None:
             pace.touched_at = now
-        if pace.gate and sign != Sign.ATTACH:
-            if sign == Sign.READ:
-                pace.gate.read(now)
-            elif sign == Sign.FREEZE:
-                pace.gate.froze(now)
-            else:
-                pace.gate.wrote(now, denial=sign == Sign.DENY)
-                pace.filter.was_written()
-                tracked.risk_is_stale = True
-            if sign in (Sign.READ, Sign.FREEZE) and tracked not in self._timers:
-                return
+        if pace.gate:
+            pace.gate.see(sign, now)
+        if sign in (Sign.DENY, Sign.ALLOW):
+            pace.filter.was_written()
+            tracked.risk_is_stale = True
+        elif sign != Sign.ATTACH and tracked not in self._timers:
+            return  # a read or a freeze matters only to a repair that is waiting
         self._urgent[tracked] = None
 
     def _work_soon(self) -> None:
@@ -160,31 +159,43 @@ class Scheduler:
     def look(self, tracked: Tracked) -> bool:
         """Adopts, checks and repairs now, or sets a timer. Returns whether it repaired."""
         engine = self._engine
-        if tracked in engine.registry and (not tracked.description or tracked.description.problem):
+        if tracked in engine.registry and not tracked.is_described:
             engine.adopt(tracked)
         pace = self._pace(tracked) if tracked in engine.registry else None
-        if pace and pace.gate:
-            self._drain()  # as late as possible, since runc may have just begun
-        self._urgent.pop(tracked, None)
-        self._routine.pop(tracked, None)
-        if timer := self._timers.pop(tracked, None):
-            timer.cancel()
+        held_until = self._sit_out_writer(pace) if pace else None
+        self._dequeue(tracked)
         if tracked not in engine.registry:
             return False
-        now = time.monotonic()
-        if (not tracked.description or tracked.description.problem) and engine.registry.may_yet_start(
-            tracked
-        ):
-            self._look_at(tracked, now + min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1]))
-        if pace and pace.gate and (moment := pace.gate.opens_at(now)) > now:
-            self._look_at(tracked, moment)
+        if held_until:
+            self._look_at(tracked, held_until)
             return False
+        now = time.monotonic()
+        if not tracked.is_described and engine.registry.may_yet_start(tracked):
+            self._look_at(tracked, now + min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1]))
         outcome = self._paced(tracked, pace, now) if pace else engine.reconcile(tracked)
         if tracked in engine.registry:
             if outcome.unsettled:
                 self._look_at(tracked, now + SETTLE)
             self._on_look(tracked, outcome)
         return outcome.tried
+
+    def _sit_out_writer(self, pace: _Pace) -> float | None:
+        """Returns when to try again, if a v1 writer is still at work.
+
+        Short waits block: the loop's timers count in milliseconds, and each wake-up slows the writer.
+        """
+        naps = 0 if pace.backoff.fighting else NAPS
+        while pace.gate:
+            self._drain()  # as late as possible, since runc may have just begun
+            now = time.monotonic()
+            moment = pace.gate.opens_at(now)
+            if moment <= now:
+                break
+            if not naps or moment - now > 2 * WriterGate.QUIET:
+                return moment
+            naps -= 1
+            time.sleep(moment - now)
+        return None
 
     def _paced(self, tracked: Tracked, pace: _Pace, now: float) -> Outcome:
         backoff, before = pace.backoff, tracked.status

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 import urllib.error
@@ -239,6 +240,17 @@ def test_a_fight_is_reported_and_backed_off(bench):
     repaired(container, 0)
     daemon.wait_for("containers_fighting", 0)
     assert daemon.metric("fights_total") >= 1
+
+
+def test_a_v1_writer_that_never_pauses_cannot_put_a_repair_off(v1):
+    container = v1.gpu_container(0)
+    v1.daemon()
+    loop = f"f = open('{container.path}/devices.deny', 'wb', 0)\nwhile True: f.write(b'c 7:7 rwm')"
+    with subprocess.Popen([sys.executable, "-c", loop]) as writer:
+        try:
+            wipe_and_see_repaired(container, 0)
+        finally:
+            writer.kill()
 
 
 def test_wipes_tens_of_milliseconds_apart_are_no_fight(bench):

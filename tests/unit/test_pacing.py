@@ -11,7 +11,7 @@ def test_systemd_needs_only_a_silence():
     gate = WriterGate()
     gate.wrote(10, denial=True)
     gate.wrote(10.5 * MS + 10, denial=False)
-    assert gate.opens_at(10.011) == pytest.approx(10.0115)
+    assert gate.opens_at(10.0106) == pytest.approx(10.011)
 
 
 def test_runc_is_awaited_until_it_has_read_back():
@@ -42,9 +42,9 @@ def test_a_writer_that_never_reads_back_is_soon_no_longer_awaited(announce):
         gate.wrote(now, denial=True)
         moment = gate.opens_at(now)
         assert gate.opens_at(moment) <= moment
-        waits.append(round(moment - now, 3))
+        waits.append(round(moment - now, 4))
         gate.repaired()
-    assert waits == [0.25, 0.25, MS, MS]
+    assert waits == [0.25, 0.25, MS / 2, MS / 2]
 
 
 @pytest.mark.parametrize("pester", [WriterGate.read, lambda gate, now: gate.wrote(now, denial=True)])
@@ -52,7 +52,7 @@ def test_nobody_holds_the_gate_for_ever(pester):
     gate, now = WriterGate(), 10.0
     gate.wrote(now, denial=True)
     while gate.opens_at(now) > now:
-        now += MS / 2
+        now += MS / 4
         pester(gate, now)
         assert now < 10.6
 

@@ -1,8 +1,7 @@
 """The daemon's CPU use with 250 containers and nothing to repair.
 
 The node is that of fleet.py, with every source up and the default sweep interval. The figure is the
-growth of the daemon's CPU clock over 120 s, which holds one whole cycle of four sweeps. Every tenth sweep
-also asks systemd about each unit; that one falls outside the window. Nothing scrapes meanwhile.
+growth of the daemon's CPU clock over 300 s, which holds one whole cycle of five sweeps. Nothing scrapes.
 
 Then, for 60 s, a monitor lists every cgroup and reads its statistics each 10 s.
 """
@@ -17,7 +16,7 @@ MONITOR_PERIOD = 10
 
 
 def run(options):
-    seconds, rounds = options.pick((120, 6), (30, 1))
+    seconds, rounds = options.pick((300, 6), (30, 1))
     with Bench(options) as bench:
         Fleet(bench)
         with bench.daemon() as daemon:
