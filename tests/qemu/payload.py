@@ -92,6 +92,11 @@ def add_rig(tree: Path, root: Path) -> None:
         install(path, tree / "opt/rig" / path.name)
     for unit in (GUEST / "units").iterdir():
         install(unit, tree / "etc/systemd/system" / unit.name, 0o644)
+    # The guest needs no generator, and each one slows every reload.
+    masks = tree / "etc/systemd/system-generators"
+    masks.mkdir()
+    for generator in (root / "lib/systemd/system-generators").iterdir():
+        (masks / generator.name).symlink_to("/dev/null")
     install(STANDINS / "hook.py", tree / "usr/bin/nvidia-container-runtime-hook")
     install(STANDINS / "runtime.py", tree / "usr/bin/nvidia-container-runtime")
 

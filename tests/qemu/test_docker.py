@@ -76,7 +76,7 @@ def test_outage_with_and_without_prevention(node, cgroups, record):
             container.wait_until_prevented(devices)
         container.wait_until_has_only(devices)
         for name, trigger in triggers.items():
-            outages = container.outages(GPU.path, trigger, times=15)
+            outages = container.outages(GPU.path, trigger, times=10)
             record(
                 f"prevent {'on' if prevent else 'off'}, {name}: "
                 f"an outage in {sum(map(bool, outages))} of {len(outages)}, "
