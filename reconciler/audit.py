@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+from reconciler import enquiries
 from reconciler.engine import Engine
 from reconciler.output.journal import Journal
 from reconciler.prevent import Preventer
@@ -25,21 +26,18 @@ def _progress(containers: Sequence[Tracked], description: str) -> Iterable[Track
 async def audit(engine: Engine, *, name_all: bool = False) -> None:
     """`name_all` asks Docker even about containers that have nothing to do with GPUs."""
     host, registry = engine.host, engine.registry
-    await host.refresh_driver()
-    host.refresh_files()
-    engine.expect_all()
+    await engine.refresh_sources()
     for tracked in _progress(list(registry.scan()), "Reading containers"):
         engine.adopt(tracked)
 
     async def ask_docker() -> None:
-        await engine.ask_docker(
-            tracked
-            for tracked in registry
-            if "docker" not in tracked.asked and engine.is_curious(tracked, regardless=name_all)
+        unasked = (tracked for tracked in registry if "docker" not in tracked.asked)
+        await enquiries.ask_docker(
+            engine, [t for t in unasked if enquiries.wants_docker(engine, t, regardless=name_all)]
         )
 
     await ask_docker()
-    await engine.ask_nvml()
+    await enquiries.ask_nvml(engine)
     pending = []
     for tracked in _progress(list(registry), "Checking devices"):
         if engine.reconcile(tracked, write=False).has_work:

@@ -20,7 +20,8 @@ def compare(
     """`lost` was missing before a repair. `tried` says that we were free to write."""
     missing = actual.denials(goal.needed)
     restored = tuple(device for device in goal.needed if device in lost and device not in missing)
-    excess = tuple(gpu for gpu in goal.gpus if gpu not in goal.needed and actual.allows(gpu.request))
+    others = goal.gpus if goal.reports_excess else ()
+    excess = tuple(gpu for gpu in others if gpu not in goal.needed and actual.allows(gpu.request))
 
     findings = []
     if unreachable := [device for device in missing if actual.beyond_reach(device)]:

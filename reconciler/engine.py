@@ -1,44 +1,29 @@
-"""Reconciles one container at a time: read, compare, plan, write, read back.
+"""Keeps each container's goal current, and reconciles one container at a time.
 
-`reconcile` uses only memory and the kernel. The slow sources are asked by the coroutines, which only
-change what a container is expected to have. A dry run takes the same path and skips the writes.
+`reconcile` uses only memory and the kernel. A dry run takes the same path and skips the writes.
 """
 
-import asyncio
-import errno
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
-from typing import NamedTuple
+from operator import attrgetter
 
-from reconciler import drift, expected
+from reconciler import expected, repair
 from reconciler.cgroup import bpf
 from reconciler.cgroup.filter import Actual, DeviceFilter
-from reconciler.cgroup.goal import Goal, Step
+from reconciler.cgroup.goal import Goal
 from reconciler.config import Config
 from reconciler.devices import Driver
 from reconciler.errors import GoneError, UnreadableError, reason
-from reconciler.findings import Code, Finding
+from reconciler.findings import Code
 from reconciler.host import Host
 from reconciler.model import Entitlement, State, Status
-from reconciler.nvidia import nvml
 from reconciler.registry import Registry
+from reconciler.repair import Outcome
 from reconciler.sources import process
-from reconciler.sources.docker import DockerFacts
 from reconciler.tracked import Tracked
 
-# How often a plan is made again when the owner changed the programs under it.
-ATTEMPTS = 4
-
-
-class Outcome(NamedTuple):
-    lost: bool = False  # devices went missing since the last look
-    tried: bool = False  # a repair was attempted
-    overtaken: bool = False  # or was undone before it could be read back
-    unsettled: bool = False  # look again soon
-    has_work: bool = False  # there was something to repair or to tidy
-    seconds: float = 0.0  # how long it took, read-back included
+_EXPECTATION = attrgetter("goal", "entitlement", "ignored", "awaits")
 
 
 class Engine:
@@ -63,8 +48,8 @@ class Engine:
             return
         # Events may lag, and a pod must not be judged by a checkpoint older than itself.
         spec = tracked.description.container.spec
-        if "pod" in tracked.site.cgroup and self.host.refresh_files():
-            self.expect_all()
+        if "pod" in tracked.site.cgroup:
+            self.refresh_files()
         if spec.hook or spec.nodes or tracked.site.rule:
             self.majors_moved()
         self.expect(tracked)
@@ -83,15 +68,22 @@ class Engine:
     def expect(self, tracked: Tracked) -> None:
         if not tracked.description:
             return
-        before = tracked.goal, tracked.entitlement, tracked.ignored, tracked.awaits
+        before = _EXPECTATION(tracked)
         expected.update(tracked, self.host)
-        if not tracked.status or before != (
-            tracked.goal,
-            tracked.entitlement,
-            tracked.ignored,
-            tracked.awaits,
-        ):
+        if not tracked.status or before != _EXPECTATION(tracked):
             self.on_goal(tracked)
+
+    def refresh_files(self, *, force: bool = False) -> None:
+        if self.host.refresh_files(force=force):
+            for tracked in self.registry:
+                if expected.files_matter(tracked, self.host):
+                    self.expect(tracked)
+
+    async def refresh_sources(self) -> None:
+        """The node-wide ones."""
+        if await self.host.refresh_driver():
+            self.expect_all()
+        self.refresh_files()
 
     def expect_all(self) -> None:
         inventory = self.host.inventory
@@ -132,9 +124,7 @@ class Engine:
         except (UnreadableError, OSError) as error:
             # A container that expects nothing can miss nothing.
             unreadable = Status(findings=(Code.UNREADABLE_FILTER(reason(error)),))
-            tracked.status = unreadable if tracked.is_guarded else Status(State.OK)
-            if tracked.site.rule and not tracked.entitlement.source:
-                tracked.entitlement = replace(tracked.entitlement, doubt=unreadable.findings[0])
+            tracked.status = unreadable if tracked.is_guarded or tracked.site.rule else Status(State.OK)
         if doubt and tracked.description:
             tracked.status = Status(findings=(doubt,))
         return outcome
@@ -153,8 +143,8 @@ class Engine:
         elif steps and write:
             if not self._still_as_described(tracked):
                 return Outcome(unsettled=True)
-            after, failure = _write(device_filter, tracked.goal, steps)
-        outcome = _record(tracked, before, after, failure, write=write)
+            after, failure = repair.carry_out(device_filter, tracked.goal, steps)
+        outcome = repair.record(tracked, before, after, failure, write=write)
         tracked.met = None if steps or outcome.unsettled else tracked.goal
         return outcome._replace(seconds=time.monotonic() - started, has_work=bool(steps) or outcome.lost)
 
@@ -172,12 +162,9 @@ class Engine:
 
     def _learn(self, tracked: Tracked, device_filter: DeviceFilter, actual: Actual) -> bool:
         """Follows the GPUs of a configured cgroup that lists none. Returns whether they changed."""
-        rule = tracked.site.rule
-        if not rule or rule.gpus is not None or tracked.entitlement.source not in ("", "config"):
+        rule, entitlement = tracked.site.rule, tracked.entitlement
+        if not rule or rule.gpus is not None or entitlement.doubt or entitlement.source not in ("", "config"):
             return False
-        if tracked.entitlement.doubt:
-            tracked.entitlement = replace(tracked.entitlement, doubt=None)
-            expected.update(tracked, self.host)
         known = tracked.held or device_filter.ledger.load().held
         held, lasting = expected.seen_to_hold(known, actual, self.host.inventory)
         if not self.host.inventory.gpus or held == tracked.held:
@@ -188,90 +175,7 @@ class Engine:
         expected.update(tracked, self.host)
         return True
 
-    def is_curious(self, tracked: Tracked, *, regardless: bool = False) -> bool:
-        """Docker is asked only about containers that may have to do with GPUs."""
-        container = tracked.container
-        if not container or container.runtime != "docker" or tracked.docker:
-            return False
-        return (
-            bool(regardless or tracked.awaits or tracked.is_reported or container.spec.env)
-            and self.host.has_docker
-        )
-
-    async def ask_docker(self, containers: Iterable[Tracked]) -> None:
-        async def ask(tracked: Tracked) -> UnreadableError | None:
-            try:
-                tracked.docker = await self.host.docker.inspect(tracked.site.id) or DockerFacts("", {}, ())
-            except UnreadableError as error:
-                self.host.note("docker", error)
-                return error
-            finally:
-                tracked.asked.add("docker")
-                if tracked in self.registry:
-                    self.expect(tracked)
-            return None
-
-        errors = await asyncio.gather(*map(ask, containers))
-        if errors and not any(errors):
-            self.host.note("docker")
-
-    async def ask_nvml(self) -> None:
-        """Each container keeps an answer given after it started, since MIG layouts change without notice."""
-        asking = [tracked for tracked in self.registry if tracked.entitlement.wants_nvml]
-        if not asking:
-            return
-        config, inventory = self.host.config, self.host.inventory
-        try:
-            facts = await nvml.query(nvml.library(config.paths), config.source_timeout)
-            self.host.note("nvml")
-        except UnreadableError as error:
-            facts = None
-            self.host.note("nvml", error)
-        for tracked in asking:
-            if tracked in self.registry and inventory == self.host.inventory:
-                tracked.nvml = facts
-                tracked.asked.add("nvml")
-                self.expect(tracked)
-
     async def close(self) -> None:
         for tracked in self.registry:
             self.registry.drop(tracked)
         await self.host.close()
-
-
-def _write(device_filter: DeviceFilter, goal: Goal, steps: list[Step]) -> tuple[Actual, Finding | None]:
-    """Carries out a plan, and returns the filter as read back."""
-    for _ in range(ATTEMPTS):
-        try:
-            for step in steps:
-                step.run()
-        except OSError as error:
-            failure = Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
-            actual = device_filter.read(goal)
-            # ENOENT says only that the owner got there first.
-            if error.errno != errno.ENOENT:
-                break
-            steps = actual.plan()
-        else:
-            return device_filter.read(goal), None
-    return actual, failure
-
-
-def _record(
-    tracked: Tracked, before: Actual, after: Actual, failure: Finding | None, *, write: bool
-) -> Outcome:
-    goal, previous = tracked.goal, tracked.status or Status()
-    lost = before.denials(goal.needed)
-    # The owner may have written again before our read-back. Only the same result twice is a failure.
-    is_repeat = previous.missing and after.fingerprint == tracked.fingerprint
-    is_open = after is not before and lost and not failure and not is_repeat
-    overtaken = bool(is_open and after.denials(goal.needed) and after.plan())
-    tried = write and not overtaken
-    tracked.status = drift.compare(
-        goal, after, lost=[*lost, *previous.restored], tried=tried, failure=failure
-    )
-    tracked.risk_is_stale |= after is not before or after.fingerprint != tracked.fingerprint
-    tracked.fingerprint = after.fingerprint
-    is_new = bool(lost) and not previous.missing
-    tracked.losses += is_new and previous.state != State.UNKNOWN
-    return Outcome(is_new, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken)

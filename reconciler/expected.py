@@ -34,17 +34,31 @@ def update(tracked: Tracked, host: Host) -> None:
 
     needed = () if tracked.ignored else tuple(entitlement.devices)
     gpus = inventory.gpu_devices
-    if not needed and not tracked.site.rule:
+    rule = tracked.site.rule
+    if not needed and not rule:
         gpus = tuple(gpu for gpu in gpus if not container.spec.allows(gpu.request))
     goal = Goal(
-        needed,
-        grants_for(needed, whole_major=host.config.grant == "major"),
-        () if container.sandbox or entitlement.doubt else gpus,
-        inventory.majors if inventory.registered else None,
-        tracked.goal.systemd_lifted,
+        needed=needed,
+        grants=grants_for(needed, whole_major=host.config.grant == "major"),
+        gpus=() if container.sandbox or entitlement.doubt else gpus,
+        # A job that holds every GPU looks like a cgroup that nobody has restricted.
+        reports_excess=bool(needed) or not rule or rule.gpus is not None,
+        majors=inventory.majors if inventory.registered else None,
+        systemd_lifted=tracked.goal.systemd_lifted,
     )
     tracked.risk_is_stale |= goal != tracked.goal
     tracked.goal = goal
+
+
+def files_matter(tracked: Tracked, host: Host) -> bool:
+    """Whether a new checkpoint or isolation list can change its goal. The kubelet writes for every pod."""
+    container = tracked.container
+    if tracked.entitlement.doubt or not host.config.repair_isolated:
+        return True
+    if not container or not container.pod:
+        return bool(container and container.runtime == "docker" and not tracked.docker)
+    listed = (host.checkpoint.value or {}).get((container.pod.uid, container.pod.container))
+    return listed not in (None, tracked.allocations)
 
 
 def _entitlement(tracked: Tracked, container: Container, host: Host) -> Entitlement:

@@ -26,12 +26,17 @@ log = logging.getLogger(__name__)
 
 
 class Preventer:
-    def __init__(self, engine: Engine, counts: Counter[str] | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        counts: Counter[str] | None = None,
+        is_quiet: Callable[[Tracked], bool] = lambda _: True,
+    ) -> None:
         self._engine = engine
         self._host = engine.host
         self.systemd = Systemd(self._host.config.paths.dbus_socket, self._host.config.source_timeout)
-        self.counts = Counter[str]() if counts is None else counts
-        self.is_quiet: Callable[[Tracked], bool] = lambda tracked: True
+        self._counts = Counter[str]() if counts is None else counts
+        self._is_quiet = is_quiet
 
     @property
     def has_systemd(self) -> bool:
@@ -78,7 +83,7 @@ class Preventer:
         policy = Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
         if policy.omits(device for device in tracked.protected if device in tracked.goal.needed):
             tracked.resets += 1
-            self.counts["resets"] += 1
+            self._counts["resets"] += 1
             log.warning("its unit's device list was reset", extra=logs.about(tracked))
         tracked.protected = ()
 
@@ -153,7 +158,7 @@ class Preventer:
         if self._host.config.dry_run or not (change or stale):
             return False, obstacle
         if change:
-            if not self.is_quiet(tracked) or self._engine.majors_moved():
+            if not self._is_quiet(tracked) or self._engine.majors_moved():
                 tracked.risk_is_stale = True
                 return False, obstacle
             self._note(tracked, add=change.added)
@@ -198,9 +203,9 @@ class Preventer:
         try:
             await self.systemd.allow(unit.name, change.entries, reset=change.reset)
         except UnreadableError:
-            self.counts["preventions failed"] += 1
+            self._counts["preventions failed"] += 1
             raise
-        self.counts["preventions"] += 1
+        self._counts["preventions"] += 1
         fields = {
             "devices": " ".join(path for path, _ in change.entries),
             "evidence": tracked.entitlement.evidence,

@@ -7,7 +7,7 @@ from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.goal import Goal
 from reconciler.devices import Device
 from reconciler.findings import Code, Finding
-from reconciler.model import Allocation, Container, Entitlement, Risk, Status
+from reconciler.model import Allocation, Container, Entitlement, Risk, State, Status
 from reconciler.nvidia.inventory import NvmlFacts
 from reconciler.sources.describe import Description
 from reconciler.sources.docker import DockerFacts
@@ -58,8 +58,16 @@ class Tracked:
 
     @property
     def is_reported(self) -> bool:
-        entitlement, status = self.entitlement, self.status
-        return bool(status and (entitlement.source or entitlement.doubt or status.excess))
+        status = self.status
+        return bool(
+            status
+            and (
+                self.entitlement.source
+                or status.excess
+                or status.state == State.UNKNOWN
+                or self.entitlement.doubt
+            )
+        )
 
     def own_findings(self) -> list[Finding]:
         found = [*self.entitlement.notes, *(self.status.findings if self.status else ())]

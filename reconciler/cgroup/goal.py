@@ -12,6 +12,7 @@ class Goal:
     needed: tuple[Device, ...] = ()
     grants: tuple[Grant, ...] = ()
     gpus: tuple[Device, ...] = ()  # all of the node's, to see excess
+    reports_excess: bool = True
     majors: Mapping[Driver, int] | None = None
     systemd_lifted: bool = False  # the container's unit no longer has a device policy
 

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Iterable
 
 from reconciler import drift
-from reconciler.engine import Outcome
 from reconciler.findings import Code, Finding
 from reconciler.model import State, Status
 from reconciler.output import logs
+from reconciler.repair import Outcome
 from reconciler.tracked import Tracked
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Journal:
         findings = [finding for finding in tracked.own_findings() if finding.code not in _SAID_ELSEWHERE]
         if outcome.tried and not status.missing:
             self._change(tracked, status, State.REPAIRED, outcome)
-        elif changed and (tracked.entitlement.source or tracked.entitlement.doubt):
+        elif changed and (tracked.entitlement.source or state == State.UNKNOWN):
             self._change(tracked, status, state, outcome)
         for finding in findings:
             if finding.code not in self._codes.get(tracked, ()):

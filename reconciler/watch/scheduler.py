@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.engine import Engine, Outcome
+from reconciler.engine import Engine
 from reconciler.errors import GoneError, reason
 from reconciler.model import State
+from reconciler.repair import Outcome
 from reconciler.tracked import Tracked
 from reconciler.watch.cgroups import CgroupWatcher, Touched, TreeChanged
 from reconciler.watch.pacing import Backoff, NoiseBudget, Sign, WriterGate

@@ -254,7 +254,7 @@ class TestConfiguredCgroups:
     def test_being_open_to_all_is_not_holding_all(self, bench):
         bench.configure(self.MESOS)
         task = bench.cgroup("/mesos/8d3c").start()
-        bench.once()
+        assert bench.once().of(task) is None
         task.wipe()
         bench.once()
         assert task.allowed() == set()

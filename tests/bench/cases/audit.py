@@ -5,7 +5,7 @@ The node is that of fleet.py, then grown tenfold, GPU containers included. At ea
     once      wall time of `reconciler once --dry-run`, from exec to exit, with warm caches. An untimed
               run first checks that it lists every GPU container as ok.
     start-up  the daemon's CPU time until /readyz answers.
-    sweep     the daemon's CPU time for a sweep: the mean of one cycle of four, at a 2 s interval.
+    sweep     the daemon's CPU time for a sweep: the mean of one cycle of five, at a 2 s interval.
 
 The first two include Python's start, which flatters the ratio. The sweep has no such fixed part.
 """
@@ -15,7 +15,7 @@ from ..figures import Figure, median
 from ..fleet import CONTAINERS, WITH_GPUS, Fleet
 
 SCALE, ALLOWED = 10, 12
-CYCLE = 4
+CYCLE = 5
 ONCE = ["reconciler", "once", "--dry-run"]
 
 
