@@ -65,7 +65,8 @@ def watch_over_triggers(rig, count, *, prevent):
     return container, tally
 
 
-def test_no_open_fails_over_many_triggers(rig):
+def test_no_open_fails_over_many_triggers(systemd_rig):
+    rig = systemd_rig
     count = 1000 if LONG else 30
     container, tally = watch_over_triggers(rig, count, prevent=True)
     assert tally.denied == 0
@@ -191,7 +192,8 @@ def test_at_risk_foretells_what_an_update_does(boot, runc, loses):
 
 
 @pytest.mark.parametrize("prevent", [False, True], ids=["repair", "prevent"])
-def test_the_owners_later_changes_hold(rig, prevent):
+def test_the_owners_later_changes_hold(systemd_rig, prevent):
+    rig = systemd_rig
     # runc's program allows the spares and its unit does not, so systemd alone decides on them.
     spares = [f"--device-cgroup-rule=c {number} rwm" for number in (SPARE, OTHER_SPARE)]
     container, twin = rig.docker.run(ONE_GPU, *spares), rig.docker.run(*spares)

@@ -137,7 +137,8 @@ def test_damage_from_before_the_start_is_repaired_by_the_first_pass(any_rig):
     assert container.allowed() == devices_of(GPU)
 
 
-def test_programs_do_not_pile_up_over_hundreds_of_reloads(rig):
+def test_programs_do_not_pile_up_over_hundreds_of_reloads(systemd_rig):
+    rig = systemd_rig
     container = rig.docker.run(ONE_GPU)
     daemon = start_daemon(rig)
     steps.see_daemon_repair(rig, daemon, container, devices_of(GPU))

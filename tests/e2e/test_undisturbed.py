@@ -32,6 +32,17 @@ def test_every_update_succeeds(rig_rc93):
     assert rig.reconciler.metric("repairs_total", result="failed") == 0
 
 
+def test_once_disturbs_no_update_either(rig_rc93):
+    rig = rig_rc93
+    container = rig.docker.run("--gpus=device=0")
+    audits = rig.spawn("sh", "-c", "while :; do reconciler once; done")
+    updates = 500 if LONG else 60
+    for number in range(updates):
+        rig.run("docker", "update", f"--cpu-shares={100 + number}", container.id)
+    wait_for_access(container, DEVICES)
+    print(f"{updates} updates, {audits.log.count('result=repaired')} repairs")
+
+
 def test_every_start_succeeds(any_rig):
     rig = any_rig
     rig.docker("version")

@@ -38,15 +38,26 @@ def root(extra_packages=()):
 
 
 def runc_rc93():
-    """A layer that replaces runc with Debian bullseye's 1.0.0-rc93."""
+    """A layer that replaces runc with 1.0.0-rc93."""
+    return _from_bullseye("runc", "usr/sbin", ["usr/sbin/runc"])
 
+
+def systemd_247():
+    """A layer that replaces PID 1 with one whose device programs have no name."""
+    return _from_bullseye(
+        "systemd", "usr/lib/systemd", ["lib/systemd/systemd", "lib/systemd/libsystemd-shared-247.so"]
+    )
+
+
+def _from_bullseye(package, folder, files):
     def build(target):
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            _bootstrap("bullseye", "extract", ["runc"], scratch)
-            (target / "usr/sbin").mkdir(parents=True)
-            shutil.copy(f"{scratch}/usr/sbin/runc", target / "usr/sbin/runc")
+            _bootstrap("bullseye", "extract", [package], scratch)
+            (target / folder).mkdir(parents=True)
+            for file in files:
+                shutil.copy(f"{scratch}/{file}", target / folder)
 
-    return _cached("runc", ["bullseye"], build)
+    return _cached(package, ["bullseye", *files], build)
 
 
 def dependencies():

@@ -27,18 +27,24 @@ class Rig(Sandbox):
 
     version   2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
     runc      "1.1.5" or "rc93".
+    systemd   252 or 247.
     product   False leaves the reconciler and its dependencies out.
     driver    False boots a node with no GPU driver.
     share     {host folder: folder in the rig}, mounted read-write.
     packages  More Debian packages. Each different list costs a root of its own.
     """
 
-    def __init__(self, version=2, *, runc="1.1.5", product=True, driver=True, share=None, packages=()):
+    def __init__(
+        self, version=2, *, runc="1.1.5", systemd=252, product=True, driver=True, share=None, packages=()
+    ):
         own_cgroups(version)  # Refuse before the slow part.
         layers = [image.dependencies()] if product else []
         if runc != "1.1.5":
             assert runc == "rc93", f"no runc {runc}"
             layers.append(image.runc_rc93())
+        if systemd != 252:
+            assert systemd == 247, f"no systemd {systemd}"
+            layers.append(image.systemd_247())
         super().__init__(version, [*layers, image.root(packages)], share or {})
         self.containers = []
         self.kubelet = Kubelet(self)
