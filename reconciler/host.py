@@ -61,9 +61,6 @@ class Host:
         changed = inventory != self.inventory
         if changed:
             self.inventory = inventory
-            uvm = next((entry.major for entry in inventory.registered if entry.name == "nvidia-uvm"), "none")
-            if inventory.loaded:
-                log.info("the driver has %d GPUs; uvm major %s", len(inventory.gpus), uvm)
         self._stale_nodes = list(hostnodes.stale(paths, self.inventory))
         return changed
 

@@ -129,7 +129,7 @@ class Keeper:
             engine.revisit(tracked)
             self._scheduler.look(tracked)
         self._scheduler.finish_scan()
-        self._journal.record_node(host.findings())
+        self._journal.record_node(host)
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 
     def _watch_files(self) -> None:

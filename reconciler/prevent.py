@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from reconciler import drift
 from reconciler.devices import BLOCK, CHAR, Grant, Request
 from reconciler.engine import Engine
 from reconciler.errors import GoneError, UnreadableError
@@ -18,9 +17,6 @@ from reconciler.sources import versions
 from reconciler.systemd.bus import RefusedError, Systemd, Unit
 from reconciler.systemd.policy import Change, ObstacleError, Policy
 from reconciler.tracked import Tracked
-
-# On v1 each call of ours passes through deny-all, so it is not repeated without end.
-MAX_V1_RESETS = 3
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +78,6 @@ class Preventer:
             return False
         policy = Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
         if policy.omits(device for device in tracked.protected if device in tracked.goal.needed):
-            tracked.resets += 1
             self._counts["resets"] += 1
             log.warning("its unit's device list was reset", extra=logs.about(tracked))
         tracked.protected = ()
@@ -133,9 +128,9 @@ class Preventer:
         return None
 
     def _risk(self, tracked: Tracked, policy: Policy, update_risk: Risk | None) -> Risk:
-        needed, name = tracked.goal.needed, policy.unit.name
+        needed, name = tracked.goal.needed, f"its systemd {policy.unit.name.rpartition('.')[2]}"
         if omitted := policy.omits(needed):
-            return Risk(True, f"{name} does not list {drift.names(omitted)}")
+            return Risk(True, f"{name} does not list {' '.join(device.number for device in omitted)}")
         spec = tracked.container and tracked.container.spec
         if policy.unit.has_pinned_program and not all(
             spec and spec.allows(device.request) for device in needed
@@ -191,10 +186,6 @@ class Preventer:
         try:
             with self._engine.filter_of(tracked) as device_filter:
                 actual = device_filter.read(tracked.goal)
-                if actual.has_list and tracked.resets >= MAX_V1_RESETS:
-                    raise ObstacleError(
-                        "its runtime keeps resetting the unit's list, and each call is a brief outage"
-                    )
                 return policy.addition(tracked.goal, tracked.container.spec, actual)
         except UnreadableError as error:
             raise ObstacleError(f"what the call would change is unknown: {error}") from error
@@ -210,8 +201,8 @@ class Preventer:
             "devices": " ".join(path for path, _ in change.entries),
             "evidence": tracked.entitlement.evidence,
         }
-        message = "withdrew stale devices from %s" if change.reset else "added its devices to %s"
-        log.info(message, unit.name, extra=logs.about(tracked) | fields | {"result": "prevented"})
+        message = "withdrew stale devices from its unit" if change.reset else "added its devices to its unit"
+        log.info(message, extra=logs.about(tracked) | fields | {"result": "prevented"})
 
     def _node_at(self, path: str) -> Request | None:
         if not path.startswith("/dev/"):

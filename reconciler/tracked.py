@@ -45,7 +45,6 @@ class Tracked:
     risk: Risk = field(default_factory=Risk)
     risk_is_stale: bool = True
     protected: tuple[Device, ...] = ()  # what its unit kept when last seen
-    resets: int = 0
 
     @property
     def is_described(self) -> bool:

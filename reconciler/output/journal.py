@@ -1,10 +1,11 @@
 """One log line for each change, and none for a look that found the same as the last."""
 
 import logging
-from collections.abc import Iterable
 
 from reconciler import drift
+from reconciler.devices import Driver
 from reconciler.findings import Code, Finding
+from reconciler.host import Host
 from reconciler.model import State, Status
 from reconciler.output import logs
 from reconciler.repair import Outcome
@@ -29,6 +30,7 @@ class Journal:
         self._states: dict[Tracked, object] = {}
         self._codes: dict[Tracked, set[str]] = {}
         self._node: set[Finding] = set()
+        self._driver: object = None
 
     def record(self, tracked: Tracked, outcome: Outcome) -> bool:
         """Returns whether the container's state changed."""
@@ -63,8 +65,12 @@ class Journal:
             fields["seconds"] = f"{outcome.seconds:.4f}"
         log.log(*_CHANGES[state], extra=logs.about(tracked) | fields)
 
-    def record_node(self, findings: Iterable[Finding]) -> None:
-        now = {finding for finding in findings if finding.code not in _SAID_ELSEWHERE}
+    def record_node(self, host: Host) -> None:
+        driver = len(host.inventory.gpus), host.inventory.majors.get(Driver.UVM, "none")
+        if host.inventory.loaded and driver != self._driver:
+            log.info("the driver has %d GPUs; uvm major %s", *driver)
+        self._driver = driver
+        now = {finding for finding in host.findings() if finding.code not in _SAID_ELSEWHERE}
         for finding in sorted(now - self._node):
             _say(finding, {})
         self._node = now
