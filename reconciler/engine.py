@@ -141,14 +141,14 @@ class Engine:
         if steps and (tracked.tenants or tracked.site.cgroup.endswith(".slice")):
             failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
         elif steps and write:
-            if not self._still_as_described(tracked):
+            if not self.is_current(tracked):
                 return Outcome(unsettled=True)
             after, failure = repair.carry_out(device_filter, tracked.goal, steps)
         outcome = repair.record(tracked, before, after, failure, write=write)
         tracked.met = None if steps or outcome.unsettled else tracked.goal
         return outcome._replace(seconds=time.monotonic() - started, has_work=bool(steps) or outcome.lost)
 
-    def _still_as_described(self, tracked: Tracked) -> bool:
+    def is_current(self, tracked: Tracked) -> bool:
         """The last check before a write. If it fails, the container has been given a new goal."""
         if self._has_ended(tracked):
             self.adopt(tracked)  # it may be starting again in the same cgroup

@@ -89,11 +89,9 @@ class Preventer:
         risk = self._risk(tracked, policy, update_risk)
         tracked.risk = risk._replace(obstacle=obstacle if risk.at_risk else "")
         tracked.protected = () if policy.omits(tracked.goal.needed) else tracked.goal.needed
-        lifted, tracked.goal = (
-            tracked.goal.systemd_lifted,
-            replace(tracked.goal, systemd_lifted=not unit.filters),
-        )
-        return changed or lifted != tracked.goal.systemd_lifted
+        if tracked.goal.systemd_lifted == unit.filters:
+            tracked.goal, changed = replace(tracked.goal, systemd_lifted=not unit.filters), True
+        return changed
 
     def _stale_entries(self, tracked: Tracked) -> set[Grant]:
         """What we added to its unit for a major that has moved since."""
@@ -153,7 +151,7 @@ class Preventer:
         if self._host.config.dry_run or not (change or stale):
             return False, obstacle
         if change:
-            if not self._is_quiet(tracked) or self._engine.majors_moved():
+            if not self._is_quiet(tracked) or not self._engine.is_current(tracked):
                 tracked.risk_is_stale = True
                 return False, obstacle
             self._note(tracked, add=change.added)

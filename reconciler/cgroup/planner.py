@@ -25,6 +25,7 @@ class Replace(NamedTuple):
     old: Program
     source: Program
     grants: tuple[Grant, ...]
+    is_presumed: bool = False  # only its shape says that it is systemd's
 
 
 class Drop(NamedTuple):
@@ -46,6 +47,7 @@ def plan(
     replacements: list[Replace] = []
     twins = []
     bodies = set()
+    has_lineage = any(p.is_copy and p.owner == Owner.NAMELESS_SYSTEMD for p in programs)
     for program in sorted(staying, key=_age, reverse=True):
         denies = not all(map(program.logic.allows, required))
         if not denies and not program.is_copy:
@@ -54,7 +56,8 @@ def plan(
             twins.append(program)
         elif denies or any(grant.is_stale(goal.majors) for grant in program.grants):
             kept = {grant for grant in program.grants if not grant.is_stale(goal.majors)}
-            replacements.append(Replace(program, program, tuple(sorted(kept | set(goal.grants)))))
+            grants = tuple(sorted(kept | set(goal.grants)))
+            replacements.append(Replace(program, program, grants, _is_fleeting(program) and not has_lineage))
         bodies.add((program.owner, program.body))
 
     if ended and not replacements and len(staying) == 1 and _is_fleeting(staying[0]):

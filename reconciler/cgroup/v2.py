@@ -1,8 +1,9 @@
 """cgroup v2: read the attached and inherited device programs, and carry out the planner's changes."""
 
 import errno
+import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from reconciler.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Devic
 from reconciler.errors import GoneError, UnreadableError, reason
 
 READ_ATTEMPTS = 20
+SETTLING_NS = 2 * 10**9  # after that the sweep notices a late close
 
 
 class Attachment(NamedTuple):
@@ -108,7 +110,9 @@ class V2View:
 
     @property
     def unsettled(self) -> bool:
-        return any(plan.unsettled for _, plan in self._plans)
+        if not any(plan.unsettled for _, plan in self._plans):
+            return False
+        return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - max(p.born for p in self._programs) < SETTLING_NS
 
     def allows(self, request: Request) -> bool:
         return all(program.logic.allows(request) for program in self._programs)
@@ -148,34 +152,41 @@ class V2View:
 
 
 def _replace(attachment: Attachment, change: planner.Replace) -> None:
+    with bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new:
+        with bpf.opened(change.old.id) as old:
+            _swap(attachment, old, new, change.old.id)
+        # systemd holds its program open. One that ended with our swap only had the shape, so it never expires.
+        if change.is_presumed and not _is_loaded(change.old.id):
+            with bpf.loaded(
+                copy_of(replace(change.source, owner=Owner.OTHER), change.grants), COPY_NAME
+            ) as lasting:
+                _swap(attachment, new, lasting, None)
+
+
+def _swap(attachment: Attachment, old: int, new: int, old_id: int | None) -> None:
     cgroup = attachment.directory.fd
-    with (
-        bpf.opened(change.old.id) as old,
-        bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new,
-    ):
-        if not attachment.flags & bpf.BPF_F_ALLOW_MULTI:
-            # In this mode an attach replaces whatever is there, so look as late as possible.
-            _require_attached(cgroup, change.old)
-            bpf.attach(cgroup, new, attachment.flags)
-            return
-        try:
-            bpf.attach(cgroup, new, bpf.BPF_F_ALLOW_MULTI | bpf.BPF_F_REPLACE, old)
-        except OSError as error:
-            if error.errno == errno.ENOENT:
-                _require_attached(cgroup, change.old)
-                raise OSError(errno.EBUSY, "it is attached through a link") from error
-            if error.errno == errno.E2BIG:
-                raise OSError(errno.E2BIG, "the cgroup is at the limit of 64 programs") from error
-            if error.errno != errno.EINVAL:
-                raise
-            # This kernel lacks BPF_F_REPLACE. Attaching first leaves no moment without a filter.
-            bpf.attach(cgroup, new)
-            bpf.detach(cgroup, old)
 
+    def is_attached() -> bool:
+        return old_id in bpf.query(cgroup)[0]
 
-def _require_attached(cgroup: int, program: Program) -> None:
-    if program.id not in bpf.query(cgroup)[0]:
-        raise OSError(errno.ENOENT, "it was detached meanwhile")
+    if not attachment.flags & bpf.BPF_F_ALLOW_MULTI:
+        # In this mode an attach replaces whatever is there, so look as late as possible.
+        if old_id and not is_attached():
+            raise OSError(errno.ENOENT, "it was detached meanwhile")
+        bpf.attach(cgroup, new, attachment.flags)
+        return
+    try:
+        bpf.attach(cgroup, new, bpf.BPF_F_ALLOW_MULTI | bpf.BPF_F_REPLACE, old)
+    except OSError as error:
+        if error.errno == errno.ENOENT and is_attached():
+            raise OSError(errno.EBUSY, "it is attached through a link") from error
+        if error.errno == errno.E2BIG:
+            raise OSError(errno.E2BIG, "the cgroup is at the limit of 64 programs") from error
+        if error.errno != errno.EINVAL:
+            raise
+        # This kernel lacks BPF_F_REPLACE. Attaching first leaves no moment without a filter.
+        bpf.attach(cgroup, new)
+        bpf.detach(cgroup, old)
 
 
 def _drop(attachment: Attachment, change: planner.Drop) -> None:

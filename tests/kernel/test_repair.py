@@ -214,6 +214,17 @@ class TestV2:
         assert container.allowed(["1:3", "1:5", "195:0"]) == {"1:3", "195:0"}
         assert len(container.programs()) == 2
 
+    @pytest.mark.parametrize("in_turn", [False, True])
+    def test_stacked_programs_in_systemds_shape_all_stay_in_force(self, v2, in_turn):
+        container = v2.gpu_container(0, wipe=False)
+        for numbers in (["1:3"], ["1:3", "1:5"]):
+            container.attach(shapes.systemd(shapes.allow(*numbers)))
+            if in_turn:
+                v2.once()
+        for _ in range(2):
+            v2.once()
+        assert container.allowed(["1:3", "1:5", "195:0"]) == {"1:3", "195:0"}
+
     def test_a_nameless_systemd_program_is_never_the_only_filter(self, v2):
         container = v2.gpu_container(0, wipe=False).wipe(name="")
         v2.once()
