@@ -119,7 +119,8 @@ class Preventer:
         runtime, version = description.container.runtime, None
         if description.has_bundle and runtime != "podman" and not description.subgroup:
             version = await self._host.runc_version(description.runtime_binary, docker=runtime == "docker")
-        if version and versions.runc_rewrites_on_update(version):
+        tracked.is_old_runc = versions.runc_rewrites_on_update(version) if version else None
+        if tracked.is_old_runc:
             return Risk(True, f"runc {version} rewrites the device rules on every update")
         if not version and not has_unit and tracked.losses:
             return Risk(True, "its cgroup's owner has taken the devices before")

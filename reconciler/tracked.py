@@ -41,6 +41,7 @@ class Tracked:
     fingerprint: Hashable = None
     met: Goal | None = None  # the goal that left nothing to do for that fingerprint
     losses: int = 0  # seen while we were watching
+    is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
     fighting: bool = False
     risk: Risk = field(default_factory=Risk)
     risk_is_stale: bool = True

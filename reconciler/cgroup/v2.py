@@ -155,7 +155,7 @@ def _replace(attachment: Attachment, change: planner.Replace) -> None:
     with bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new:
         with bpf.opened(change.old.id) as old:
             _swap(attachment, old, new, change.old.id)
-        # systemd holds its program open. One that ended with our swap only had the shape, so it never expires.
+        # systemd holds its program open. One that ended with our swap only had the shape, and stays.
         if change.is_presumed and not _is_loaded(change.old.id):
             with bpf.loaded(
                 copy_of(replace(change.source, owner=Owner.OTHER), change.grants), COPY_NAME

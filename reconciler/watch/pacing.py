@@ -19,26 +19,35 @@ class WriterGate:
 
     systemd, and runc up to rc10, write `a` and then each rule: a short silence is enough. runc from rc91
     reads the list, writes the difference, reads the list again, and fails unless it matches. So a denial
-    that follows another process's read is held until the next read. With the systemd driver runc's reads
-    come after systemd's writes, and only the freeze before them announces it.
+    that follows another process's read is held until the next read. With the systemd driver both of runc's
+    reads come after systemd's writes, and only the freeze before them announces them.
     """
 
     QUIET = 0.0005
     BETWEEN_READS = 0.005
-    PATIENCE = 0.25
-    LONGEST = 0.5
+    PATIENCE = 0.25  # for the writer's next step
+    PATIENCE_WITH_OLD_RUNC = 1.0
+    LONGEST = 4  # times the patience, in all
     MISSES = 2  # waits in vain, after which this container's writer is taken not to read back
     POLLING = 4  # reads with no write between, after which the reader is taken for a monitor
 
     def __init__(self) -> None:
+        self.is_old_runc: bool | None = None  # None while its version is unknown
         self._last_write = -inf
         self._last_denial = -inf
         self._opening_read = -inf
-        self._expecting = -inf  # since when a read is due
-        self._is_read_back = False
+        self._last_step = -inf  # of a writer whose reads are due
+        self._reads_due = 0
         self._reads = 0
         self._misses = 0
         self._held_since = inf
+
+    @property
+    def _patience(self) -> float:
+        return self.PATIENCE_WITH_OLD_RUNC if self.is_old_runc else self.PATIENCE
+
+    def _is_awaited(self, now: float) -> bool:
+        return self._reads_due > 0 and now - self._last_step < self._patience
 
     def see(self, sign: Sign, now: float) -> None:
         if sign == Sign.READ:
@@ -50,43 +59,48 @@ class WriterGate:
 
     def read(self, now: float) -> None:
         self._reads += 1
-        is_due = now - self._expecting < self.PATIENCE
-        if now - self._last_denial < self.BETWEEN_READS or (is_due and self._misses < self.MISSES):
+        is_awaited = self._is_awaited(now)
+        if is_awaited or now - self._last_denial < self.BETWEEN_READS:
             self._misses = 0
-        self._opening_read = -inf if is_due and self._is_read_back else now
-        self._expecting = -inf
+        self._reads_due = self._reads_due - 1 if is_awaited else 0
+        self._opening_read = -inf if is_awaited else now
+        self._last_step = now
 
     def wrote(self, now: float, *, denial: bool) -> None:
         self._last_write, self._reads = now, 0
         if denial:
             self._last_denial = now
-            if now - self._opening_read < self.PATIENCE:
-                self._expecting, self._is_read_back = now, True
+        if self._is_awaited(now):
+            self._last_step = now
+        elif denial and now - self._opening_read < self.PATIENCE:
+            self._last_step, self._reads_due = now, 1
 
     def froze(self, now: float) -> None:
-        self._opening_read, self._expecting, self._is_read_back = -inf, now, False
+        if self.is_old_runc is not False:  # later ones freeze too, but never read
+            self._opening_read, self._last_step, self._reads_due = -inf, now, 2
 
     def is_idle(self, now: float) -> bool:
         is_reading = self._reads < self.POLLING and now - self._opening_read < self.BETWEEN_READS
-        return now - max(self._last_write, self._expecting) > self.PATIENCE and not is_reading
+        return now - self._last_write > self.PATIENCE and not is_reading and not self._is_awaited(now)
 
     def opens_at(self, now: float) -> float:
         """Ask again at that moment: the waiting is counted from the first time that it says to wait."""
         moment = self._last_write + self.QUIET
         if self._misses < self.MISSES:
-            moment = max(moment, self._expecting + self.PATIENCE)
+            if self._reads_due:
+                moment = max(moment, self._last_step + self._patience)
             if self._reads < self.POLLING:
                 moment = max(moment, self._opening_read + self.BETWEEN_READS)
         self._held_since = min(self._held_since, now)
-        moment = min(moment, self._held_since + self.LONGEST)
+        moment = min(moment, self._held_since + self.LONGEST * self._patience)
         if moment <= now:
             self._held_since = inf
         return moment
 
     def repaired(self) -> None:
-        if self._expecting > -inf:
-            self._misses += 1
-        self._opening_read = self._expecting = self._last_denial = -inf
+        self._misses += self._reads_due > 0
+        self._reads_due = 0
+        self._opening_read = self._last_denial = -inf
 
 
 class Backoff:

@@ -117,6 +117,7 @@ class Scheduler:
         if sign in (Sign.ATTACH, Sign.DENY) and pace.touched_at is None:
             pace.touched_at = now
         if pace.gate:
+            pace.gate.is_old_runc = tracked.is_old_runc
             pace.gate.see(sign, now)
         if sign in (Sign.DENY, Sign.ALLOW):
             pace.filter.was_written()

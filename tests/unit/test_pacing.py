@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.watch.pacing import Backoff, NoiseBudget, WriterGate
+from reconciler.watch.pacing import Backoff, NoiseBudget, Sign, WriterGate
 
 MS = 0.001
 
@@ -29,9 +29,29 @@ def test_a_freeze_announces_both_of_runcs_reads():
     gate.wrote(10.002, denial=True)
     assert gate.opens_at(10.01) > 10.01
     gate.read(10.02)
-    assert gate.opens_at(10.021) > 10.021
-    gate.read(10.022)
-    assert gate.opens_at(10.03) <= 10.03
+    assert gate.opens_at(10.1) > 10.1
+    gate.read(10.11)
+    assert gate.opens_at(10.11) <= 10.11
+
+
+def test_a_slow_update_by_an_old_runc_is_sat_out():
+    gate = WriterGate()
+    gate.is_old_runc = True
+    steps = (Sign.FREEZE, Sign.DENY, Sign.ALLOW, Sign.FREEZE, Sign.READ, Sign.DENY)
+    for number, sign in enumerate(steps):
+        now = 10 + 0.6 * number
+        gate.see(sign, now)
+        assert gate.opens_at(now + 0.59) > now + 0.59
+    gate.see(Sign.READ, 13.6)
+    assert gate.opens_at(13.6) <= 13.6
+
+
+def test_a_later_runcs_freeze_holds_nothing():
+    gate = WriterGate()
+    gate.is_old_runc = False
+    gate.froze(10)
+    gate.wrote(10, denial=True)
+    assert gate.opens_at(10.001) <= 10.001
 
 
 @pytest.mark.parametrize("announce", [WriterGate.read, WriterGate.froze])
@@ -54,7 +74,7 @@ def test_nobody_holds_the_gate_for_ever(pester):
     while gate.opens_at(now) > now:
         now += MS / 4
         pester(gate, now)
-        assert now < 10.6
+        assert now < 11.1
 
 
 def fight(period, seconds=20):
