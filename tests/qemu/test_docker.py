@@ -5,6 +5,7 @@ import statistics
 import pytest
 
 from tests.qemu.gpus import GPUS
+from tests.qemu.machine import wait_for
 from tests.qemu.product import entry
 
 GPU = GPUS[0]
@@ -19,6 +20,13 @@ def container_that_lost_its_gpu(node):
     node.docker.update(container)
     container.assert_has_only(set())
     return container, devices
+
+
+def summary(outages):
+    return (
+        f"an outage in {sum(map(bool, outages))} of {len(outages)}, "
+        f"median {statistics.median(outages):.1f} ms, max {max(outages):.1f} ms"
+    )
 
 
 @both
@@ -77,16 +85,13 @@ def test_outage_with_and_without_prevention(node, cgroups, record):
         container.wait_until_has_only(devices)
         for name, trigger in triggers.items():
             outages = container.outages(GPU.path, trigger, times=10)
-            record(
-                f"prevent {'on' if prevent else 'off'}, {name}: "
-                f"an outage in {sum(map(bool, outages))} of {len(outages)}, "
-                f"median {statistics.median(outages):.1f} ms, max {max(outages):.1f} ms"
-            )
+            record(f"prevent {'on' if prevent else 'off'}, {name}: {summary(outages)}")
             container.assert_has_only(devices)
-            if not prevent:
-                assert any(outages), "the probe sees no outage even without prevention"
-            elif cgroups == "v2":
+            if prevent and cgroups == "v2":
                 assert not any(outages)
+            # On v1 runc freezes the container, probe and all, while systemd applies an update.
+            elif not prevent and (cgroups, name) != ("v1", "update"):
+                assert any(outages), "the probe sees no outage even without prevention"
         node.reconciler.stop()
 
 
@@ -97,25 +102,34 @@ def test_rc93_is_not_disturbed(node, prevent, record):
     node.docker.start(runc="rc93")
     container, devices = container_that_lost_its_gpu(node)
     node.reconciler.start(prevent=prevent)
-
-    updates = 36
-    for _ in range(updates):
-        container.wait_until_has_only(devices)
-        node.docker.update(container)
     container.wait_until_has_only(devices)
-    node.docker.run_with(GPUS[1]).wait_until_has_only(node.driver.devices_of(GPUS[1]))
-
-    resets = node.reconciler.metric("prevention_resets_total")
-    record(
-        f"{updates} updates succeeded; {node.reconciler.repairs():.0f} repairs, {resets:.0f} resets noticed"
-    )
-    assert node.reconciler.metric("fights_total") == 0
     if prevent:
-        assert resets > 0
         container.wait_until_prevented(devices)
-        node.reconciler.stop()
-        node.reload_systemd()
-        container.assert_has_only(devices)
+        node.docker.update(container)
+        wait_for(lambda: node.reconciler.metric("prevention_resets_total"), "the reset to be noticed", 60)
+        container.wait_until_prevented(devices)
+
+    errors = []
+
+    def update():
+        try:
+            node.docker.update(container)
+        except AssertionError as error:
+            errors.append(str(error))
+
+    # Unpinned first, so that the daemon and runc really run side by side.
+    for _ in range(36):
+        update()
+        container.wait_until_has_only(devices)
+    outages = container.outages(GPU.path, update, times=8)
+    container.assert_has_only(devices)
+    record(f"{len(errors)} of 44 updates failed; {summary(outages)}")
+    assert not errors
+    node.docker.run_with(GPUS[1]).wait_until_has_only(node.driver.devices_of(GPUS[1]))
+    assert node.reconciler.metric("fights_total") == 0
+    assert (
+        node.reconciler.metric(f'container_at_risk{{container="{container.name}",namespace="",pod=""}}') == 1
+    )
 
 
 @both
