@@ -20,7 +20,8 @@ class WriterGate:
     systemd, and runc up to rc10, write `a` and then each rule: a short silence is enough. runc from rc91
     reads the list, writes the difference, reads the list again, and fails unless it matches. So a denial
     that follows another process's read is held until the next read. With the systemd driver both of runc's
-    reads come after systemd's writes, and only the freeze before them announces them.
+    reads come after systemd's writes, and only the freeze before them announces them. inotify may merge
+    the two into one event, but runc then writes freezer.state once more, which ends the update.
     """
 
     QUIET = 0.0005
@@ -38,6 +39,7 @@ class WriterGate:
         self._opening_read = -inf
         self._last_step = -inf  # of a writer whose reads are due
         self._reads_due = 0
+        self._awaited_read = -inf  # the latest, unless the writer has moved on
         self._reads = 0
         self._misses = 0
         self._held_since = inf
@@ -63,20 +65,22 @@ class WriterGate:
         if is_awaited or now - self._last_denial < self.BETWEEN_READS:
             self._misses = 0
         self._reads_due = self._reads_due - 1 if is_awaited else 0
-        self._opening_read = -inf if is_awaited else now
+        self._opening_read, self._awaited_read = (-inf, now) if is_awaited else (now, -inf)
         self._last_step = now
 
     def wrote(self, now: float, *, denial: bool) -> None:
         self._last_write, self._reads = now, 0
         if denial:
-            self._last_denial = now
+            self._last_denial, self._awaited_read = now, -inf
         if self._is_awaited(now):
             self._last_step = now
         elif denial and now - self._opening_read < self.PATIENCE:
             self._last_step, self._reads_due = now, 1
 
     def froze(self, now: float) -> None:
-        if self.is_old_runc is not False:  # later ones freeze too, but never read
+        if now - self._awaited_read < self.PATIENCE:
+            self._awaited_read, self._reads_due = -inf, 0
+        elif self.is_old_runc is not False:  # later ones freeze too, but never read
             self._opening_read, self._last_step, self._reads_due = -inf, now, 2
 
     def is_idle(self, now: float) -> bool:

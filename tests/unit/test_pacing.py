@@ -46,6 +46,20 @@ def test_a_slow_update_by_an_old_runc_is_sat_out():
     assert gate.opens_at(13.6) <= 13.6
 
 
+@pytest.mark.parametrize("reads", [1, 2], ids=["merged reads", "both reads"])
+def test_rc93s_last_freezer_write_ends_its_update(reads):
+    gate = WriterGate()
+    gate.is_old_runc = True
+    for now in (10, 10.1):
+        for sign in (Sign.FREEZE, Sign.DENY, Sign.ALLOW, Sign.FREEZE):
+            gate.see(sign, now)
+            assert gate.opens_at(now + MS) > now + MS
+        for sign in (*[Sign.READ] * reads, Sign.FREEZE):
+            gate.see(sign, now + 2 * MS)
+        assert gate.opens_at(now + 2 * MS) <= now + 2 * MS
+        gate.repaired()
+
+
 def test_a_later_runcs_freeze_holds_nothing():
     gate = WriterGate()
     gate.is_old_runc = False
