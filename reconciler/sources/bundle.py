@@ -13,7 +13,7 @@ from reconciler.errors import UnreadableError, reason
 from reconciler.model import OPT_OUT, Spec, SpecNode
 from reconciler.sources import pods
 from reconciler.sources.checkpoint import listed_by_mount
-from reconciler.sources.files import MIB, Items, parse_json, read_text
+from reconciler.sources.files import MIB, Document, Items, parse_json, read_text
 
 LIMIT = 16 * MIB
 
@@ -79,7 +79,7 @@ class _Linux(_Resources):
     resources: _Resources | None = None
 
 
-class _Config(BaseModel):
+class _Config(Document):
     process: _Process | None = None
     mounts: Items[_Mount] | None = None
     hooks: dict[str, Items[_Hook] | None] | None = None

@@ -9,7 +9,7 @@ from reconciler.errors import UnreadableError, reason
 from reconciler.model import Allocation
 from reconciler.nvidia import ids, nodes
 from reconciler.sources import protobuf
-from reconciler.sources.files import MIB, Items, parse_json
+from reconciler.sources.files import MIB, Document, Items, parse_json
 from reconciler.sources.pods import normal_uid
 
 LIMIT = 64 * MIB
@@ -42,7 +42,7 @@ class _Data(BaseModel):
     PodDeviceEntries: Items[_Entry] | None
 
 
-class _Checkpoint(BaseModel):
+class _Checkpoint(Document):
     Data: _Data
 
 

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from reconciler.errors import UnreadableError, reason
 
@@ -25,6 +25,12 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 _DEEP_KEY = re.compile(rf"^[^#=\n.]*(?:\.[^#=\n.]*){{{MAX_TOML_KEY_PARTS}}}", re.MULTILINE)
+
+
+class Document(BaseModel):
+    """The top of a JSON file. pydantic's string cache would fill with the ids of containers long gone."""
+
+    model_config = ConfigDict(cache_strings=False)
 
 
 def read_bytes(path: str, limit: int) -> bytes:

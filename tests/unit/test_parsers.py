@@ -2,8 +2,10 @@
 
 import base64
 import contextlib
+import gc
 import json
 import os
+import sys
 import tracemalloc
 
 import pytest
@@ -153,3 +155,16 @@ def test_only_regular_files_within_the_limit_are_read(tmp_path):
 def test_a_mistyped_isolation_list_does_not_pass_for_an_empty_one(text):
     with pytest.raises(UnreadableError):
         isolation.parse(text)
+
+
+def test_parsing_keeps_nothing_of_containers_that_are_gone():
+    def churn(numbers):
+        for number in numbers:
+            uid = f"{number:032x}"
+            bundle.parse(files.spec(f"/{uid}", annotations=files.cri_annotations(uid)))
+            checkpoint.parse(files.checkpoint(files.entry(f"{uid}0", ["GPU-a"])))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = churn(range(100))
+    assert churn(range(100, 2100)) - before < 200
