@@ -31,15 +31,14 @@ def carry_out(device_filter: DeviceFilter, goal: Goal, steps: list[Step]) -> tup
             for step in steps:
                 step.run()
         except OSError as error:
-            failure = Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
             actual = device_filter.read(goal)
             # ENOENT says only that the owner got there first.
             if error.errno != errno.ENOENT:
-                break
+                return actual, Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
             steps = actual.plan()
         else:
             return device_filter.read(goal), None
-    return actual, failure
+    return actual, None
 
 
 def record(
