@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rig import GPUS, devices_of, paused
+from tests.rig import GPUS, Container, devices_of, paused
 from tests.rig.engines import RUNTIME
 
 from . import steps
@@ -77,3 +77,22 @@ def test_a_paused_container_is_repaired_for_when_it_resumes(rig_v1):
     assert repair_once(rig_v1).of(container)["state"] == "repaired"
     rig_v1.docker("unpause", container.id)
     assert container.allowed() == DEVICES
+
+
+def test_a_configured_service_is_repaired_but_its_unit_is_left(rig):
+    rig.run("systemd-run", "--unit=inference", "--property=DevicePolicy=closed", "sleep", "infinity")
+    pid = rig.systemctl("show", "inference", "--property=MainPID", "--value")
+    service = Container(rig, "inference", "inference", pid, ("systemctl", "stop", "inference"))
+    rig.containers.append(service)
+    assert service.allowed() == set()
+
+    rig.reconciler.configure(f'[[cgroups]]\nmatch = "{service.cgroup}"\ngpus = ["{GPUS[1].uuid}"]')
+    rig.reconciler.start()
+    for _ in range(2):
+        wait_for_access(service, devices_of(GPUS[1]))
+        steps.reload(rig)
+    wait_for_access(service, devices_of(GPUS[1]))
+    report = rig.reconciler.audit()
+    assert [entry["at_risk"] for entry in report.containers] == [True]
+    assert "not-prevented" in report.codes()
+    assert "195:" not in rig.systemctl("show", "inference", "--property=DeviceAllow")
