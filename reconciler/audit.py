@@ -61,11 +61,10 @@ def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
     if not containers:
         return
     journal = Journal()
-    with closing(Turns(engine.host.config.paths.cgroup)) as turns:
+    with closing(Turns(engine.host)) as turns:
         for tracked in containers:
             for _ in range(2):
-                if engine.host.hierarchies[0].version == 1:
-                    turns.wait(tracked)
+                turns.wait(tracked)
                 outcome = engine.reconcile(tracked)
                 if not outcome.unsettled:
                     break

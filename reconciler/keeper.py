@@ -116,10 +116,11 @@ class Keeper:
         await engine.refresh_sources()
         self._scheduler.start_scan()
         found = [tracked async for tracked in _gently(engine.registry.scan())]
-        # All are described before any is repaired, so that a shared cgroup is known as such.
-        async for tracked in _gently(found):
-            if tracked in engine.registry and not tracked.description and not number:
-                engine.adopt(tracked)
+        if not number:
+            # All are described before any is repaired, so that a shared cgroup is known as such.
+            async for tracked in _gently(found):
+                if tracked in engine.registry and not tracked.description:
+                    engine.adopt(tracked)
         async for tracked in _gently(engine.registry):
             if tracked.description and not (tracked.is_reported or tracked.filter) and number % THOROUGH:
                 continue

@@ -4,16 +4,18 @@ import select
 import time
 from contextlib import suppress
 
+from reconciler.host import Host
 from reconciler.tracked import Tracked
 from reconciler.watch.cgroups import CgroupWatcher, Touched
 from reconciler.watch.pacing import WriterGate
 
 
 class Turns:
-    def __init__(self, mount: str) -> None:
+    def __init__(self, host: Host) -> None:
         self._watcher: CgroupWatcher | None = None
-        with suppress(OSError):  # without inotify the repair matters more
-            self._watcher = CgroupWatcher(mount)
+        if host.hierarchies[0].version == 1:
+            with suppress(OSError):  # without inotify the repair matters more
+                self._watcher = CgroupWatcher(host.config.paths.cgroup)
 
     def wait(self, tracked: Tracked) -> None:
         if not self._watcher or not tracked.filter:
