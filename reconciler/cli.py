@@ -138,19 +138,39 @@ def run(config_path: str | None, dry_run: bool) -> int:
         "reconciler once --dry-run",
         "reconciler once --dry-run --output json | jq '.containers[].state'",
         "reconciler once",
+        "reconciler once trainer --trust-mounts",
     )
 )
+@click.argument("names", nargs=-1, metavar="[NAME]...")
 @config_option
 @dry_run_option
+@click.option("--no-dry-run", is_flag=True, help="Repair even if the config sets dry_run.")
+@click.option(
+    "--trust-mounts",
+    is_flag=True,
+    help="Vouch that the named containers had the devices that are reported as unproven.",
+)
 @output_option("prometheus", "npd")
-def once(config_path: str | None, dry_run: bool, output: str) -> int:
-    """Check every container once, and repair it."""
-    from reconciler.audit import audit
-    from reconciler.output import npd, report
+def once(
+    config_path: str | None,
+    dry_run: bool,
+    output: str,
+    names: tuple[str, ...] = (),
+    no_dry_run: bool = False,
+    trust_mounts: bool = False,
+) -> int:
+    """Check and repair every container, or those named."""
+    if trust_mounts and not names:
+        raise click.UsageError("--trust-mounts needs the NAME of each container that you vouch for.")
+    if dry_run and no_dry_run:
+        raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
+    if names and output == "prometheus":
+        raise click.UsageError("--output prometheus describes the whole node. Leave out the names.")
+    from reconciler.commands.once import once
+    from reconciler.output import npd
 
     async def work(engine: "Engine") -> tuple["Report", str]:
-        await audit(engine)
-        result = report.build(engine)
+        result = await once(engine, names, trust_mounts=trust_mounts)
         if output == "prometheus":
             from reconciler.output import metrics
 
@@ -158,8 +178,9 @@ def once(config_path: str | None, dry_run: bool, output: str) -> int:
         return result, npd.line(result) + "\n" if output == "npd" else ""
 
     try:
+        config = _start(config_path, dry_run=dry_run, quiet=dry_run or output == "npd")
         result, text = _with_engine(
-            _start(config_path, dry_run=dry_run, quiet=dry_run or output == "npd"), work
+            config.model_copy(update={"dry_run": False}) if no_dry_run else config, work
         )
     except ReconcilerError as error:
         if output == "npd":

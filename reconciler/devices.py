@@ -39,6 +39,7 @@ class Driver(IntEnum):
     GDRDRV = 8
     DRM = 9
     TEGRA = 10
+    INFINIBAND = 11
 
 
 FIXED_MAJORS = {Driver.GPU: 195, Driver.DRM: 226}
@@ -53,6 +54,10 @@ DYNAMIC_DRIVERS = {
     Driver.FS: "nvidia-fs",
     Driver.GDRDRV: "gdrdrv",
 }
+
+
+# Where the kernel picks dynamic majors from.
+DYNAMIC_MAJORS = frozenset((*range(234, 255), *range(384, 512)))
 
 
 class Request(NamedTuple):
@@ -133,6 +138,10 @@ class Grant(NamedTuple):
     driver: Driver
     major: int
     minor: int
+
+    @property
+    def number(self) -> tuple[int, int]:
+        return self.major, self.minor
 
     @property
     def rule(self) -> Rule:

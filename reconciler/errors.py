@@ -1,5 +1,7 @@
 """The few errors that cross module boundaries."""
 
+import errno
+
 
 class ReconcilerError(Exception):
     """Something an operator can fix. The hint says how."""
@@ -15,6 +17,11 @@ class UnreadableError(ReconcilerError):
 
 class GoneError(Exception):
     """The cgroup was removed while we worked on it, which is no fault."""
+
+
+def is_exhaustion(error: OSError) -> bool:
+    """We ran out of descriptors or memory, which says nothing about what we tried to read."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 def reason(error: BaseException) -> str:

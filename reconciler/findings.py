@@ -42,6 +42,26 @@ class Code(Enum):
     POD_MISMATCH = "warning", "Its labels are not believed. Find out who started it with another pod's UID."
     NO_CGROUPS = "warning", "Set no-cgroups = false in the toolkit's config, then recreate the container."
     HOOK_NEVER_RAN = "warning", "Start it with --gpus, the nvidia runtime or runtime class, or CDI."
+    TOOLKIT_REFUSED = (
+        "warning",
+        "If it should have a GPU, recreate it and ask through CDI or a volume mount, not the variable.",
+    )
+    ALLOCATION_NOT_GIVEN = (
+        "warning",
+        "Remove NVIDIA_VISIBLE_DEVICES from the pod's own variables, then recreate the pod.",
+    )
+    UNPROVEN_DEVICES = (
+        "error",
+        "If it had them, run `reconciler once NAME --trust-mounts`. If not, recreate the container.",
+    )
+    GPU_MISSING = (
+        "error",
+        "Check `nvidia-smi -L` and `dmesg` on the host. If the GPU is gone, recreate the container.",
+    )
+    RECORD_NOT_KEPT = (
+        "warning",
+        "Repairs go on, but a restarted daemon may know less. Check that it has CAP_SYS_ADMIN.",
+    )
     STALE_CONTAINER_NODE = "warning", "Recreate the container, or make the node again inside it with mknod."
 
     # A container's filter
@@ -56,6 +76,8 @@ class Code(Enum):
         "warning",
         "Nothing is revoked. Check how it got access, and recreate it if it should not have.",
     )
+    STALE_GRANT = "warning", "Run `reconciler once`. If the grant stays, recreate the container."
+    TOO_MANY_CGROUPS = "error", "Have the container remove the cgroups that it does not use."
     NOT_PREVENTED = "info", "Repair still covers it. CDI is the lasting cure: see `reconciler doctor`."
 
     # Look-alike faults that only `doctor` searches for

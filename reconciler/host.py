@@ -57,7 +57,7 @@ class Host:
         except (UnreadableError, TimeoutError) as error:
             self.note("driver", str(error) or "the driver's procfs files give no answer")
             return self.refresh_majors()
-        self.note("driver")
+        self.note("driver", "; ".join(map(str, inventory.unreadable)))
         changed = inventory != self.inventory
         if changed:
             self.inventory = inventory

@@ -28,7 +28,7 @@ THOROUGH = 5  # every so many sweeps also look at containers without GPUs, and a
 
 class Keeper:
     def __init__(self, config: Config, counts: Counter[str], on_repair: Callable[[float], None]) -> None:
-        self.engine = Engine(config)
+        self.engine = Engine(config, records_dry_runs=True)
         self.host = self.engine.host
         self.swept_at = 0.0  # Unix time
         self.alive_at = time.monotonic()
@@ -116,13 +116,12 @@ class Keeper:
         await engine.refresh_sources()
         self._scheduler.start_scan()
         found = [tracked async for tracked in _gently(engine.registry.scan())]
-        if not number:
-            # All are described before any is repaired, so that a shared cgroup is known as such.
-            async for tracked in _gently(found):
-                if tracked in engine.registry and not tracked.description:
-                    engine.adopt(tracked)
+        # Children are described before their parents, so that a shared cgroup is known as such.
+        async for tracked in _gently(reversed(found)):
+            if tracked in engine.registry and not tracked.description and (tracked.site.nested or not number):
+                engine.adopt(tracked)
         async for tracked in _gently(engine.registry):
-            if tracked.description and not (tracked.is_reported or tracked.filter) and number % THOROUGH:
+            if tracked.description and not (tracked.is_reported or tracked.places) and number % THOROUGH:
                 continue
             if tracked.status and tracked.status.restored and number:
                 tracked.status = replace(tracked.status, restored=())

@@ -33,6 +33,11 @@ class SpecNode(NamedTuple):
     minor: int
 
 
+class SpecMount(NamedTuple):
+    source: str
+    destination: str
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     """The parts of an OCI spec that bear on GPUs. A tenant chooses `env` and `listed_by_mount`."""
@@ -46,6 +51,13 @@ class Spec:
     dev_mounts: tuple[str, ...] = ()
     listed_by_mount: tuple[str, ...] = ()
     sys_admin: bool = False
+    other_hook: bool = False  # it has a hook that is not NVIDIA's
+    hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
+    node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
+
+    @property
+    def has_hook(self) -> bool:
+        return bool(self.hook) or self.other_hook
 
     def allows(self, request: Request, *, by_number: bool = False) -> bool:
         """The last rule to speak decides. `by_number` leaves out rules that allow every major."""
@@ -60,21 +72,29 @@ class Spec:
 
 
 class Toolkit(NamedTuple):
-    """The settings that decide what NVIDIA's hook did."""
+    """Today's settings of NVIDIA's hook. They say what it did only if they are older than the container."""
 
     no_cgroups: bool = False
     accepts_unprivileged_env: bool = True
     accepts_mounts: bool = False
+    changed: bool = False  # since the container started
+    error: str = ""  # why they could not be read
 
 
 class Injection(NamedTuple):
-    """What the hook left in a container's mount table."""
+    """The device nodes in a container's mount table that its spec does not explain."""
 
     toolkit: Toolkit = Toolkit()
-    nodes: frozenset[Node] = frozenset()  # mounted from the host, and not by the spec
+    nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
     strangers: frozenset[Node] = frozenset()  # in the right place, but from another file system
     all_caps: bool = False  # the whole of /dev/nvidia-caps
     majors: tuple[tuple[Node, int], ...] = ()  # the major that each mounted node carries
+    other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
+    forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
+
+    @property
+    def has_mounts(self) -> bool:
+        return bool(self.nodes or self.strangers or self.all_caps or self.other_nodes)
 
 
 class DeviceRequest(NamedTuple):
@@ -124,7 +144,7 @@ class Allocation(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Entitlement:
-    """The devices that a container was given, each with its evidence."""
+    """The devices that a container is expected to have, each with its evidence."""
 
     source: str = ""
     detail: str = ""
@@ -133,6 +153,11 @@ class Entitlement:
     withheld: bool = False  # it asked, but was never given access
     notes: tuple[Finding, ...] = ()
     wants_nvml: bool = False
+    # Doubts about some of its devices, which leave the others to be repaired.
+    partial_doubts: tuple[Finding, ...] = ()
+    absent: tuple[Device, ...] = ()  # GPUs that it was given, and that the driver does not confirm now
+    unproven: tuple[Device, ...] = ()  # devices that it may have been given
+    is_complete: bool = False  # no device beyond these can be its own
 
     @property
     def evidence(self) -> str:
@@ -148,6 +173,11 @@ class Status:
     restored: tuple[Device, ...] = ()
     excess: tuple[Device, ...] = ()
     findings: tuple[Finding, ...] = ()
+    is_partial: bool = False  # the filter was read, but only some of the devices could be judged
+
+    @property
+    def was_read(self) -> bool:
+        return self.is_partial or self.state not in (State.UNKNOWN, State.IGNORED)
 
 
 class Risk(NamedTuple):

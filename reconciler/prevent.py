@@ -5,13 +5,16 @@ import logging
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import replace
 
+from reconciler.cgroup.filter import Actual
 from reconciler.devices import BLOCK, CHAR, Grant, Request
+from reconciler.drift import MOST_NAMED
 from reconciler.engine import Engine
 from reconciler.errors import GoneError, UnreadableError
-from reconciler.model import Risk
+from reconciler.model import Risk, Spec
 from reconciler.output import logs
 from reconciler.sources import versions
 from reconciler.systemd.bus import RefusedError, Systemd, Unit
@@ -47,7 +50,7 @@ class Preventer:
         async def attend(tracked: Tracked) -> bool:
             tracked.risk_is_stale = False
             try:
-                return bool(tracked.status) and not tracked.ignored and await self._attend(tracked)
+                return bool(tracked.status) and await self._attend(tracked)
             except UnreadableError as error:
                 errors.append(error)
                 tracked.risk, tracked.risk_is_stale = Risk(None, str(error)), True
@@ -68,8 +71,8 @@ class Preventer:
             self._host.note("systemd", error)
 
     async def _attend(self, tracked: Tracked) -> bool:
-        stale = self._stale_entries(tracked)
-        if not tracked.is_guarded and not stale:
+        tracked.stale_entries = ""
+        if not (tracked.is_guarded or tracked.has_copies or tracked.memory.record.unit):
             return False
         unit = await self._own_unit(tracked)
         update_risk = await self._update_risk(tracked, has_unit=bool(unit))
@@ -77,7 +80,7 @@ class Preventer:
             tracked.risk = update_risk or Risk(False, "no systemd unit owns its cgroup")
             return False
         policy = Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
-        if policy.omits(device for device in tracked.protected if device in tracked.goal.needed):
+        if policy.omits(set(tracked.protected).intersection(tracked.goal.needed)):
             self._counts["resets"] += 1
             log.warning("its unit's device list was reset", extra=logs.about(tracked))
         tracked.protected = ()
@@ -92,15 +95,6 @@ class Preventer:
         if tracked.goal.systemd_lifted == unit.filters:
             tracked.goal, changed = replace(tracked.goal, systemd_lifted=not unit.filters), True
         return changed
-
-    def _stale_entries(self, tracked: Tracked) -> set[Grant]:
-        """What we added to its unit for a major that has moved since."""
-        if not _unit_name(tracked.site.cgroup):
-            return set()
-        with self._engine.filter_of(tracked) as device_filter:
-            return {
-                grant for grant in device_filter.ledger.load().unit if grant.is_stale(tracked.goal.majors)
-            }
 
     async def _own_unit(self, tracked: Tracked) -> Unit | None:
         name = _unit_name(tracked.site.cgroup)
@@ -129,7 +123,9 @@ class Preventer:
     def _risk(self, tracked: Tracked, policy: Policy, update_risk: Risk | None) -> Risk:
         needed, name = tracked.goal.needed, f"its systemd {policy.unit.name.rpartition('.')[2]}"
         if omitted := policy.omits(needed):
-            return Risk(True, f"{name} does not list {' '.join(device.number for device in omitted)}")
+            return Risk(
+                True, f"{name} does not list {' '.join(device.number for device in omitted[:MOST_NAMED])}"
+            )
         spec = tracked.container and tracked.container.spec
         if policy.unit.has_pinned_program and not all(
             spec and spec.allows(device.request) for device in needed
@@ -139,38 +135,51 @@ class Preventer:
         return update_risk or Risk(False, safe)
 
     async def _tell(self, tracked: Tracked, policy: Policy) -> tuple[bool, str]:
-        """Whether the unit was changed, and what stood in the way."""
+        """Whether the unit was changed, and what stood in the way of an addition."""
+        with self._engine.filter_of(tracked) as device_filter:
+            recorded = device_filter.ledger.read().unit
+        ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
+        ended = tracked.goal.ended(ours)
         try:
-            addition, obstacle = self._addition(tracked, policy), ""
+            change, obstacle = self._addition(tracked, policy), ""
         except ObstacleError as error:
-            addition, obstacle = None, str(error)
-        stale = self._stale_entries(tracked)
-        wanted = {grant.rule for grant in tracked.goal.grants}
-        change = (
-            policy.withdrawal({grant for grant in stale if grant.rule not in wanted}, addition) or addition
-        )
-        if self._host.config.dry_run or not (change or stale):
+            change, obstacle = None, str(error)
+        if ended:
+            rules = ", ".join(f"`{grant.rule}`" for grant in sorted(ended)[:MOST_NAMED])
+            stale = f"its unit still has {rules} from us, for which the reason has ended"
+            try:
+                change = self._revision(tracked, policy, ours)
+                tracked.stale_entries = stale if self._host.config.dry_run else ""
+            except ObstacleError as error:
+                tracked.stale_entries = f"{stale}, but {error}"
+        if self._host.config.dry_run:
             return False, obstacle
+        # An entry that comes back after ours was removed is somebody else's.
+        gone = recorded.keys() - ours.keys() - set(tracked.goal.grants)
         if change:
             if not self._is_quiet(tracked) or not self._engine.is_current(tracked):
                 tracked.risk_is_stale = True
                 return False, obstacle
-            self._note(tracked, add=change.added)
+            self._record(tracked, added=dict(zip(change.added, change.prior, strict=True)))
             try:
                 await self._send(tracked, policy.unit, change)
             except RefusedError as error:
+                tracked.stale_entries = f"{stale}, but {error}" if ended else ""
                 return False, str(error)
-        self._note(tracked, drop=stale)
+            gone = (gone | set(ended if change.reset else ())) - set(change.added)
+        if gone:
+            self._record(tracked, gone=gone)
         return bool(change), obstacle
 
-    def _note(self, tracked: Tracked, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
+    def _record(
+        self, tracked: Tracked, *, added: Mapping[Grant, int] | None = None, gone: Set[Grant] = frozenset()
+    ) -> None:
         with self._engine.filter_of(tracked) as device_filter:
-            device_filter.ledger.note("unit", add=add, drop=drop)
-            if self._host.hierarchies[0].version == 1:
-                device_filter.ledger.note("filter", add=add)  # systemd writes them there
+            entries = {**device_filter.ledger.read().unit, **(added or {})}
+            device_filter.ledger.update(unit={g: prior for g, prior in entries.items() if g not in gone})
 
     def _addition(self, tracked: Tracked, policy: Policy) -> Change | None:
-        if not self._host.config.prevent or not tracked.container:
+        if not self._host.config.prevent or not tracked.is_guarded:
             return None
         if policy.unit.has_pinned_program:
             raise ObstacleError("its filter is a pinned program, which DeviceAllow= does not reach")
@@ -180,12 +189,23 @@ class Preventer:
             raise ObstacleError(
                 f"{policy.unit.name} outlives its processes; give it DeviceAllow= lines yourself"
             )
+        return policy.addition(tracked.goal, *self._in_force(tracked))
+
+    def _revision(self, tracked: Tracked, policy: Policy, ours: Mapping[Grant, int]) -> Change:
+        spec, actual = self._in_force(tracked)
+        if self._host.config.prevent:
+            with suppress(ObstacleError):  # a device that cannot be added must not keep the others there
+                return policy.revision(tracked.goal, spec, actual, ours, adding=True)
+        return policy.revision(tracked.goal, spec, actual, ours, adding=False)
+
+    def _in_force(self, tracked: Tracked) -> tuple[Spec, Actual]:
+        """What a call to systemd has to preserve. Raises ObstacleError."""
         if tracked.tenants:
             raise ObstacleError("its unit is shared with other containers")
         try:
             with self._engine.filter_of(tracked) as device_filter:
-                actual = device_filter.read(tracked.goal)
-                return policy.addition(tracked.goal, tracked.container.spec, actual)
+                assert tracked.container
+                return tracked.container.spec, device_filter.read(tracked.goal)
         except UnreadableError as error:
             raise ObstacleError(f"what the call would change is unknown: {error}") from error
 
@@ -197,7 +217,7 @@ class Preventer:
             raise
         self._counts["preventions"] += 1
         fields = {
-            "devices": " ".join(path for path, _ in change.entries),
+            "devices": " ".join(path for path, _ in change.entries[:MOST_NAMED]),
             "evidence": tracked.entitlement.evidence,
         }
         message = "withdrew stale devices from its unit" if change.reset else "added its devices to its unit"

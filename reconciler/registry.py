@@ -4,17 +4,20 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 
 from reconciler.cgroup import hierarchy as hierarchies
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.core.record import Run
 from reconciler.errors import GoneError, UnreadableError, reason
 from reconciler.findings import Code
 from reconciler.host import Host
 from reconciler.model import Container
 from reconciler.sources import bundle, process, tree
 from reconciler.sources.describe import Describer, Description
+from reconciler.sources.process import Process
 from reconciler.sources.tree import Site
 from reconciler.tracked import Tracked
 
@@ -86,6 +89,12 @@ class Registry:
         if not tracked:
             found_at = time.monotonic() - (0 if self._has_scanned else SETUP_TIME)
             tracked = self._by_cgroup[site.cgroup] = Tracked(site, found_at)
+            if site.rule and self._has_scanned:
+                # A new or edited entry in the config can match a cgroup that already holds containers.
+                below = (t for cgroup, t in self._by_cgroup.items() if cgroup.startswith(f"{site.cgroup}/"))
+                tracked.tenants |= {
+                    t.site.cgroup for t in below if t.description and t.description.has_bundle
+                }
         return tracked
 
     def _above(self, cgroup: str) -> Iterator[Tracked]:
@@ -164,4 +173,18 @@ class Registry:
             return process.cgroup_of(self._host.config.paths.proc, pids[0], hierarchy) if pids else None
 
         subgroup, devs = tracked.description.subgroup, self._host.config.paths.dev_directories
-        return DeviceFilter(self._host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs)
+        tracked.memory.current_run = partial(self._current_run, site, init)
+        return DeviceFilter(
+            self._host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs, tracked.memory
+        )
+
+    def _current_run(self, site: Site, init: Process | None, stored: Run | None) -> Run | None:
+        """A run lasts as long as the process that names it, even if we would now pick another."""
+        if not init or stored == (init.pid, init.started):
+            return stored
+        first = process.read(self._host.config.paths.proc, stored.pid) if stored else None
+        if stored and first and first.started == stored.started:
+            with closing(self._open(site)) as directory:
+                if stored.pid in directory.pids():
+                    return stored
+        return Run(init.pid, init.started)

@@ -8,7 +8,7 @@ from reconciler.cgroup.filter import Actual, DeviceFilter
 from reconciler.cgroup.goal import Goal, Step
 from reconciler.errors import reason
 from reconciler.findings import Code, Finding
-from reconciler.model import State, Status
+from reconciler.model import Status
 from reconciler.tracked import Tracked
 
 # How often a plan is made again when the owner changed the programs under it.
@@ -57,5 +57,5 @@ def record(
     tracked.risk_is_stale |= after is not before or after.fingerprint != tracked.fingerprint
     tracked.fingerprint = after.fingerprint
     is_new = bool(lost) and not previous.missing
-    tracked.losses += is_new and previous.state != State.UNKNOWN
+    tracked.losses += is_new and previous.was_read
     return Outcome(is_new, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken)

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.goal import Goal
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.ledger import Memory
+from reconciler.core.evidence import RuleSet
+from reconciler.core.record import Observation
 from reconciler.devices import Device
 from reconciler.findings import Code, Finding
 from reconciler.model import Allocation, Container, Entitlement, Risk, State, Status
@@ -28,7 +32,13 @@ class Tracked:
     asked: set[str] = field(default_factory=set)  # the slow sources that have had their turn
     tenants: set[str] = field(default_factory=set)  # other containers in or below its cgroup
 
+    rules: tuple[RuleSet, ...] | None = None  # what others had allowed; None until its filter was read
+    memory: Memory = field(default_factory=Memory)  # of the record on its cgroup
+    stored: Observation | None = None  # the record's, when we last read or wrote it
+    trust_mounts: bool = False
+
     # What follows from that.
+    observation: Observation | None = None
     container: Container | None = None
     entitlement: Entitlement = field(default_factory=Entitlement)
     awaits: str = ""  # a slow source that has not had its turn
@@ -37,6 +47,9 @@ class Tracked:
 
     # What the kernel and systemd said.
     filter: DeviceFilter | None = None
+    places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, once they are worth watching
+    has_copies: bool = False
+    seen_excess: frozenset[Device] = frozenset()
     status: Status | None = None
     fingerprint: Hashable = None
     met: Goal | None = None  # the goal that left nothing to do for that fingerprint
@@ -46,6 +59,7 @@ class Tracked:
     risk: Risk = field(default_factory=Risk)
     risk_is_stale: bool = True
     protected: tuple[Device, ...] = ()  # what its unit kept when last seen
+    stale_entries: str = ""  # why entries of ours stay in its unit although their reason has ended
 
     @property
     def is_described(self) -> bool:
@@ -55,6 +69,14 @@ class Tracked:
     def is_guarded(self) -> bool:
         """It has devices to keep."""
         return bool(self.goal.needed)
+
+    @property
+    def is_watched(self) -> bool:
+        """A change to its filter may call for a write: to repair it, or to clear away what we left there."""
+        record = self.memory.record
+        has_grants = bool(self.has_copies or record.filter or record.unit)
+        may_need = self.is_guarded or bool(self.site.rule or self.entitlement.partial_doubts)
+        return has_grants or (may_need and not self.ignored)
 
     @property
     def is_reported(self) -> bool:
@@ -77,6 +99,10 @@ class Tracked:
             )
         if self.is_guarded and self.risk.obstacle:
             found.append(Code.NOT_PREVENTED(self.risk.obstacle))
+        if self.stale_entries:
+            found.append(Code.STALE_GRANT(self.stale_entries))
+        if self.memory.error:
+            found.append(Code.RECORD_NOT_KEPT(self.memory.error))
         return found
 
     def findings(self) -> Iterator[Finding]:
@@ -86,7 +112,13 @@ class Tracked:
                 message = f"{self.container.label}: {finding.message}"
                 yield finding._replace(message=message, container=self.container.id)
 
+    def end_run(self) -> None:
+        """The container may start again in the same cgroup, with other devices."""
+        self.observation = self.stored = self.allocations = None
+        self.memory, self.seen_excess = Memory(), frozenset()
+
     def close(self) -> None:
+        self.places = ()
         if self.filter:
             self.filter.close()
             self.filter = None

@@ -17,12 +17,23 @@ class Rules(tuple[Rule, ...]):
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._verdicts: dict[Request, bool] = {}
         self.allows_by_default = EVERYTHING in self
+        # A container that manages MIG has hundreds of rules, so those for one device are looked up.
+        self._wide = [rule for rule in self if ANY in (rule.kind, rule.major, rule.minor)]
+        self._by_number: dict[tuple[int, int, int], list[Rule]] = {}
+        for rule in self:
+            self._by_number.setdefault((rule.kind, rule.major, rule.minor), []).append(rule)
 
     def allows(self, request: Request) -> bool:
         verdict = self._verdicts.get(request)
         if verdict is None:
-            verdict = self._verdicts[request] = covered(self, request)
+            exact = self._by_number.get((request.kind, request.major, request.minor), [])
+            verdict = self._verdicts[request] = covered(exact + self._wide, request)
         return verdict
+
+    def access_of(self, rule: Rule) -> int:
+        """The access in the entry with exactly that rule's numbers. The kernel keeps one at most."""
+        listed = self._by_number.get((rule.kind, rule.major, rule.minor))
+        return listed[0].access if listed else 0
 
 
 @lru_cache(maxsize=256)

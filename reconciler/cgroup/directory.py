@@ -5,13 +5,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reconciler.errors import GoneError
+from reconciler.errors import GoneError, is_exhaustion
 
 # What the kernel answers for a cgroup that has been removed.
 REMOVED = (errno.ENOENT, errno.ENODEV)
 
 # A tenant can make cgroups without end.
-MAX_CHILDREN = 256
+MAX_CHILDREN = 2048
 
 
 class Directory(NamedTuple):
@@ -51,7 +51,7 @@ class Directory(NamedTuple):
         return True
 
     def descendants(self) -> Iterator[str]:
-        """Relative paths, parents first."""
+        """Relative paths, parents first, and MAX_CHILDREN of them at most."""
         queue = ["."]
         for path in queue:
             try:
@@ -59,7 +59,9 @@ class Directory(NamedTuple):
                     continue
                 with os.scandir(f"/proc/self/fd/{self.fd}/{path}") as entries:
                     names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
-            except OSError:
+            except OSError as error:
+                if is_exhaustion(error):
+                    raise
                 continue
             for name in names[: MAX_CHILDREN + 1 - len(queue)]:
                 queue.append(os.path.normpath(f"{path}/{name}"))
@@ -72,8 +74,14 @@ class Directory(NamedTuple):
     def pids_in(self, path: str) -> list[int]:
         try:
             return [int(pid) for pid in self.read(f"{path}/cgroup.procs").split()]
-        except OSError:
+        except OSError as error:
+            if is_exhaustion(error):
+                raise
             return []
+
+    def is_crowded(self) -> bool:
+        """Whether it may have descendants that we do not look at."""
+        return sum(1 for _ in self.descendants()) >= MAX_CHILDREN
 
     def close(self) -> None:
         os.close(self.fd)

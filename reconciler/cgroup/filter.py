@@ -1,16 +1,17 @@
 """A container's whole device filter. On a hybrid host both hierarchies must allow."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
 
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.goal import Goal, Layer, Step, View
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.ledger import Ledger, Memory
 from reconciler.cgroup.v1 import V1Layer, V1View
-from reconciler.cgroup.v2 import V2Layer
-from reconciler.devices import Device, Request
+from reconciler.cgroup.v2 import V2Layer, V2View
+from reconciler.core.evidence import RuleSet
+from reconciler.devices import Device, Grant, Request
 from reconciler.errors import GoneError
 
 
@@ -32,6 +33,16 @@ class Actual:
     def has_list(self) -> bool:
         return any(isinstance(view, V1View) and view.layer.ledger for view in self.views)
 
+    @property
+    def has_copies(self) -> bool:
+        """A program of ours is attached, which its owner cannot detach."""
+        return any(isinstance(view, V2View) and view.has_copies for view in self.views)
+
+    @property
+    def is_crowded(self) -> bool:
+        """It has more v1 child cgroups than we look at."""
+        return any(isinstance(view, V1View) and view.is_crowded for view in self.views)
+
     def allows(self, request: Request) -> bool:
         return all(view.allows(request) for view in self.views)
 
@@ -52,6 +63,14 @@ class Actual:
     def witnesses(self) -> set[Request]:
         return {request for view in self.views for request in view.witnesses()}
 
+    def rule_sets(self, majors: Set[int], started: int) -> tuple[RuleSet, ...]:
+        found = [rules for view in self.views for rules in view.rule_sets(majors, started)]
+        # On a hybrid host the hook writes to the v1 list, so a program's silence proves nothing.
+        return tuple(rules._replace(is_first=False) for rules in found) if self.has_list else tuple(found)
+
+    def outlived(self) -> set[Grant]:
+        return {grant for view in self.views for grant in view.outlived()}
+
     def plan(self) -> list[Step]:
         return [step for view in self.views for step in view.plan()]
 
@@ -65,6 +84,7 @@ class DeviceFilter:
         subgroup: str = "",
         elsewhere: Callable[[Hierarchy], str | None] = lambda _: None,
         devs: Sequence[str] = (),
+        memory: Memory | None = None,
     ) -> None:
         """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
 
@@ -82,7 +102,7 @@ class DeviceFilter:
                     if not self.own:
                         if os.fstat(chain[0].fd).st_ino != inode:
                             raise GoneError
-                        self.ledger = Ledger(chain[0])
+                        self.ledger = Ledger(chain[0], memory)
                     self.own += [(hierarchy, directory) for directory in chain]
                     self._add(hierarchy, chain, own=True)
                 elif (place := elsewhere(hierarchy)) is not None and (chain := self._open(hierarchy, place)):
@@ -111,6 +131,10 @@ class DeviceFilter:
 
     def read(self, goal: Goal) -> Actual:
         return Actual([layer.read(goal) for layer in self._layers])
+
+    @property
+    def highest_descriptor(self) -> int:
+        return max(directory.fd for directory in self._directories)
 
     def was_written(self) -> None:
         for layer in self._layers:

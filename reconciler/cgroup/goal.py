@@ -1,10 +1,11 @@
 """What a filter should allow, and what both cgroup versions offer towards that."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from reconciler.devices import Device, Driver, Grant, Request
+from reconciler.core.evidence import RuleSet
+from reconciler.devices import ANY, Device, Driver, Grant, Request, grants_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,37 @@ class Goal:
     reports_excess: bool = True
     majors: Mapping[Driver, int] | None = None
     systemd_lifted: bool = False  # the container's unit no longer has a device policy
+    # Every device for which a grant of ours may stay, whether or not we would add one. None while in doubt.
+    justified: tuple[Device, ...] | None = None
+    whole_major: bool = False
+
+    def ended(self, ours: Iterable[Grant]) -> dict[Grant, tuple[Grant, ...]]:
+        """Those of our grants whose reason has ended, each with the narrower ones that take its place."""
+        unwanted = set(ours).difference(self.grants)
+        if not unwanted:
+            return {}
+        wanted = {grant.number for grant in self.grants}
+        justified = {(device.major, device.minor) for device in self.justified or ()}
+        ended: dict[Grant, tuple[Grant, ...]] = {}
+        for grant in unwanted:
+            if grant.number in wanted:
+                continue
+            if grant.is_stale(self.majors):
+                ended[grant] = ()
+            elif self.justified is None or grant.number in justified:
+                continue
+            elif grant.minor != ANY:
+                ended[grant] = ()
+            else:
+                covered = [device for device in self.justified if device.major == grant.major]
+                if not (covered and self.whole_major):
+                    ended[grant] = grants_for(covered, whole_major=False)
+        return ended
+
+    def grants_of(self, devices: Iterable[Device]) -> dict[Grant, Device]:
+        """The grants that open these needed devices, each with one of them."""
+        by_number = {grant.number: grant for grant in self.grants}
+        return {by_number.get((d.major, d.minor)) or by_number[d.major, ANY]: d for d in devices}
 
 
 class Step(NamedTuple):
@@ -48,6 +80,12 @@ class View(Protocol):
 
     def witnesses(self) -> set[Request]:
         """One request for each group of devices that the filter tells apart."""
+
+    def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
+        """What others have allowed on these majors. `started` is in nanoseconds since boot."""
+
+    def outlived(self) -> set[Grant]:
+        """Our grants that are still in force although their reason has ended."""
 
     def plan(self) -> list[Step]: ...
 

@@ -9,10 +9,12 @@ neither judge nor copy.
 
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
-from reconciler.devices import BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_MINOR, READ, WRITE, Request
+from reconciler.devices import ANY, BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_MINOR, READ, WRITE, Request
 from reconciler.errors import UnreadableError
 
 INSN = struct.Struct("<BBhi")  # opcode, src << 4 | dst, offset, immediate
@@ -24,8 +26,10 @@ NEG, MOV, ARSH = 0x80, 0xB0, 0xC0
 LD_IMM64, JA, EXIT = 0x18, 0x05, 0x95
 
 MAX_STEPS = 100_000
+LONG_PROGRAM = 512 * INSN.size
 
 _CONTEXT, _FRAME, _STACK_SIZE = 0x7A5 << 48, 0x7B5 << 48, 512
+_MINOR_OFFSET = 8
 _U64, _U32 = (1 << 64) - 1, (1 << 32) - 1
 _SIZES = {0x00: 4, 0x08: 2, 0x10: 1, 0x18: 8}
 
@@ -63,22 +67,78 @@ _EQUALITIES = (0x10, 0x50)
 _SIGNED = (0x60, 0x70, 0xC0, 0xD0)
 
 
+class _Minor(int):
+    """A register that holds the request's minor, unchanged."""
+
+
+class _State(NamedTuple):
+    pc: int
+    registers: list[int]
+    stack: bytes
+
+
+@dataclass(slots=True)
+class _Forks:
+    """Where a run with a minor that no rule names would have gone another way with each other minor.
+
+    A program that only tests the minor for equality treats all minors alike up to such a test. So a
+    verdict can resume from there, and hundreds of them cost little more than one.
+    """
+
+    states: dict[int, _State] = field(default_factory=dict)
+    is_exact: bool = True  # the program did nothing else with the minor
+
+
 class Logic:
     """A checked program, with the verdicts asked of it so far."""
 
-    __slots__ = ("_verdicts", "_witnesses", "code")
+    __slots__ = ("_tables", "_verdicts", "_witnesses", "code")
 
     def __init__(self, code: bytes) -> None:
         _check(code)
         self.code = code
         self._verdicts: dict[Request, bool] = {}
+        self._tables: dict[Request, dict[int, bool] | None] = {}
         self._witnesses: frozenset[Request] | None = None
 
     def allows(self, request: Request) -> bool:
         verdict = self._verdicts.get(request)
         if verdict is None:
-            verdict = self._verdicts[request] = _run(self.code, request, None)
+            table = self.by_minor(request) if len(self.code) > LONG_PROGRAM else None
+            verdict = (
+                table.get(request.minor, table[OTHER_MINOR]) if table else _run(self.code, request, None)
+            )
+            self._verdicts[request] = verdict
         return verdict
+
+    def by_minor(self, request: Request) -> dict[int, bool] | None:
+        """The verdict on that request with each minor that the program names, and with OTHER_MINOR.
+
+        None for a program that computes with the minor, or compares it with a range.
+        """
+        request = request._replace(minor=OTHER_MINOR)
+        if request not in self._tables:
+            forks = _Forks()
+            table = {OTHER_MINOR: _run(self.code, request, None, forks=forks)}
+            for minor, state in forks.states.items() if forks.is_exact else ():
+                table[minor] = _run(self.code, request._replace(minor=minor), None, resume=state)
+            self._tables[request] = table if forks.is_exact else None
+        return self._tables[request]
+
+    def allowed_numbers(self, majors: Iterable[int]) -> frozenset[tuple[int, int]]:
+        """The character devices on these majors that it opens for rw by name. ANY is a whole major."""
+        numbers = set()
+        for major in majors:
+            request = Request(CHAR, major, OTHER_MINOR)
+            table = self.by_minor(request) or {
+                minor: self.allows(request._replace(minor=minor))
+                for minor in self._compared(CHAR, major, OTHER_MINOR)
+            }
+            if table[OTHER_MINOR]:
+                numbers.add((major, ANY))
+            else:
+                numbers |= {(major, minor) for minor, is_allowed in table.items() if is_allowed}
+        return frozenset(numbers)
 
     def witnesses(self) -> frozenset[Request]:
         """One request for each group of devices, from the constants that it compares numbers with."""
@@ -129,17 +189,28 @@ def _signed(value: int, mask: int) -> int:
     return value - mask - 1 if value > mask >> 1 else value
 
 
-def _run(code: bytes, request: Request, compared: set[tuple[int, int]] | None) -> bool:
+def _run(
+    code: bytes,
+    request: Request,
+    compared: set[tuple[int, int]] | None,
+    *,
+    forks: _Forks | None = None,
+    resume: _State | None = None,
+) -> bool:
     context = struct.pack("<III", request.access << 16 | request.kind, request.major, request.minor)
-    stack = bytearray(_STACK_SIZE)
-    r = [0, _CONTEXT, 0, 0, 0, 0, 0, 0, 0, 0, _FRAME]
-    pc, count = 0, len(code) // INSN.size
+    pc, r, stack = 0, [0, _CONTEXT, 0, 0, 0, 0, 0, 0, 0, 0, _FRAME], bytearray(_STACK_SIZE)
+    if resume:
+        pc, stack = resume.pc, bytearray(resume.stack)
+        r = [request.minor if type(value) is _Minor else value for value in resume.registers]
+    count = len(code) // INSN.size
     for _ in range(MAX_STEPS):
         if not 0 <= pc < count:
             raise UnreadableError("it runs off its own end")
         opcode, registers, offset, immediate = INSN.unpack_from(code, pc * INSN.size)
         pc += 1
         group, operation, dst, src = opcode & 7, opcode & 0xF0, registers & 15, registers >> 4
+        if forks and (type(r[dst]) is _Minor or type(r[src]) is _Minor or type(r[0]) is _Minor):
+            _note_use(forks, opcode, dst, src, immediate, _State(pc - 1, r, bytes(stack)))
         if opcode == EXIT:
             return bool(r[0] & 1)
         if opcode == JA:
@@ -170,6 +241,9 @@ def _run(code: bytes, request: Request, compared: set[tuple[int, int]] | None) -
             in_context, in_stack = address - _CONTEXT, address - _FRAME + _STACK_SIZE
             if group == LDX and 0 <= in_context <= len(context) - size:
                 r[dst] = int.from_bytes(context[in_context : in_context + size], "little")
+                if forks and in_context + size > _MINOR_OFFSET:
+                    forks.is_exact &= (in_context, size) == (_MINOR_OFFSET, 4)
+                    r[dst] = _Minor(r[dst])
             elif not 0 <= in_stack <= _STACK_SIZE - size:
                 raise UnreadableError(f"instruction {pc - 1} reaches outside the context and the stack")
             elif group == LDX:
@@ -178,3 +252,22 @@ def _run(code: bytes, request: Request, compared: set[tuple[int, int]] | None) -
                 value = (immediate if group == ST else r[src]) & _U64
                 stack[in_stack : in_stack + size] = value.to_bytes(8, "little")[:size]
     raise UnreadableError(f"it runs for more than {MAX_STEPS} steps")
+
+
+def _note_use(forks: _Forks, opcode: int, dst: int, src: int, immediate: int, state: _State) -> None:
+    """Notes what an instruction is about to do with the minor, if it reads it at all."""
+    group, operation = opcode & 7, opcode & 0xF0
+    if opcode in (EXIT, JA):
+        reads = [0] if opcode == EXIT else []
+    elif group >= ALU:
+        is_move = group in (ALU, ALU64) and operation == MOV
+        reads = ([] if is_move else [dst]) + ([src] if opcode & FROM_REGISTER else [])
+    else:
+        reads = {LD: [], LDX: [src], ST: [dst], STX: [dst, src]}[group]
+    if not any(type(state.registers[register]) is _Minor for register in reads):
+        return
+    is_test = group in (JMP, JMP32) and operation in _EQUALITIES and not opcode & FROM_REGISTER
+    if not is_test or immediate == OTHER_MINOR:
+        forks.is_exact = False
+    elif immediate >= 0 and immediate not in forks.states:
+        forks.states[immediate] = state._replace(registers=list(state.registers))

@@ -1,30 +1,34 @@
-"""Notes that must outlive the daemon, kept in an extended attribute of the container's cgroup.
+"""Keeps a container's record in an extended attribute of its cgroup.
 
-They go away with the cgroup, and only CAP_SYS_ADMIN can read or write them. Format 1 is a JSON object:
-`v`; `filter` and `unit`, the grants on dynamic majors that we put in the v1 list and in the systemd
-unit, each as [driver, major, minor]; and `held`, the PCI addresses of the GPUs that a configured
-cgroup has been seen to hold.
+The attribute goes away with the cgroup, and only CAP_SYS_ADMIN in the host's user namespace can read or
+write it. The first release kept `Notes` under another name. They are merged in and never written, so
+that going back to that release finds them as it left them, and cannot overwrite the record.
 """
 
+import errno
 import json
-import logging
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
-from reconciler.cgroup.directory import Directory
-from reconciler.devices import DYNAMIC_DRIVERS, Driver, Grant
-from reconciler.errors import reason
+from reconciler.cgroup.directory import REMOVED, Directory
+from reconciler.core import record as records
+from reconciler.core.record import OtherVersionError, Record, Run
+from reconciler.devices import Driver, Grant
+from reconciler.errors import UnreadableError, reason
 
+RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
 ATTRIBUTE = "trusted.gpu-cgroup-reconciler"
 VERSION = 1
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Notes:
+    """The first release's: its grants on dynamic majors, and the GPUs of a configured cgroup."""
+
     filter: frozenset[Grant] = frozenset()
     unit: frozenset[Grant] = frozenset()
     held: frozenset[str] = frozenset()
@@ -50,38 +54,101 @@ class Notes:
         return None
 
 
-class Ledger:
-    def __init__(self, directory: Directory) -> None:
-        self._path = f"/proc/self/fd/{directory.fd}"
-        self.last = Notes()
-        self._unsaved = False
+@dataclass(slots=True)
+class Memory:
+    """What outlasts a Ledger, which lasts only while the cgroup is held open."""
 
-    def load(self) -> Notes:
+    may_write: bool = True
+    # Given the run that the attribute names, the run that is under way.
+    current_run: Callable[[Run | None], Run | None] = lambda stored: stored
+    record: Record = field(default_factory=Record)
+    data: bytes | None = None  # the attribute as last read or written; None before the first read
+    is_unsaved: bool = False
+    is_foreign: bool = False  # the attribute is a later release's
+    error: str = ""
+
+
+class Ledger:
+    def __init__(self, directory: Directory, memory: Memory | None = None) -> None:
+        self._path = f"/proc/self/fd/{directory.fd}"
+        self._memory = memory or Memory()
+
+    def read(self) -> Record:
         """Read each time, since `once` may have written beside the daemon."""
+        memory = self._memory
+        if not memory.is_unsaved and (data := self._get(RECORD_ATTRIBUTE)) != memory.data:
+            memory.record, memory.data = self._with_notes(self._of_this_run(self._decode(data))), data
+        return memory.record
+
+    def _get(self, name: str) -> bytes:
         try:
-            stored = Notes.decode(os.getxattr(self._path, ATTRIBUTE))
-        except OSError:
-            stored = None
-        if stored and not self._unsaved:
-            self.last = stored
-        return self.last
+            return os.getxattr(self._path, name)
+        except OSError as error:
+            if error.errno in (errno.ENODATA, errno.ENOTSUP, errno.EPERM, errno.EACCES, *REMOVED):
+                return b""
+            raise
+
+    def _decode(self, data: bytes) -> Record:
+        memory = self._memory
+        memory.is_foreign, memory.error = False, ""
+        try:
+            return records.decode(data) if data else memory.record
+        except UnreadableError as error:
+            memory.is_foreign = isinstance(error, OtherVersionError)
+            memory.error = f"the record on its cgroup is not used, because {error}"
+            return Record()
+
+    def _of_this_run(self, record: Record) -> Record:
+        """A container can start again in the same cgroup. Only our grants carry over, to be taken back."""
+        run = self._memory.current_run(record.run)
+        if run == record.run:
+            return record
+        return Record(run, filter=record.filter, unit=record.unit, imported=record.imported)
+
+    def _with_notes(self, record: Record) -> Record:
+        data = self._get(ATTRIBUTE)
+        notes = Notes.decode(data) if data and zlib.crc32(data) != record.imported else None
+        if not notes:
+            return record
+        return replace(
+            record,
+            filter={**dict.fromkeys(notes.filter, 0), **record.filter},
+            unit={**dict.fromkeys(notes.unit, 0), **record.unit},
+            held=notes.held or record.held,
+            imported=zlib.crc32(data),
+        )
+
+    def update(self, **changes: Any) -> None:
+        """Changes fields of the record. If the kernel refuses, memory serves: the repair matters more."""
+        memory, record = self._memory, self.read()
+        memory.record = replace(record, **changes)
+        if memory.record == record and not memory.is_unsaved:
+            return
+        memory.is_unsaved = True
+        if not memory.may_write or memory.is_foreign:
+            return
+        data = records.encode(memory.record)
+        try:
+            os.setxattr(self._path, RECORD_ATTRIBUTE, data)
+        except OSError as error:
+            if error.errno not in REMOVED:
+                memory.error = f"the kernel refuses to keep our record on its cgroup: {reason(error)}"
+        else:
+            memory.data, memory.is_unsaved, memory.error = data, False, ""
 
     def note(self, field: str, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
-        notes = self.load()
-        dynamic = {grant for grant in add if grant.driver in DYNAMIC_DRIVERS}
-        self._store(replace(notes, **{field: (getattr(notes, field) | dynamic) - set(drop)}))
+        """`field` is "filter" or "unit"."""
+        grants, dropped = {**dict.fromkeys(add, 0), **getattr(self.read(), field)}, set(drop)
+        self.update(**{field: {grant: prior for grant, prior in grants.items() if grant not in dropped}})
 
     def note_held(self, addresses: frozenset[str]) -> None:
-        self._store(replace(self.load(), held=addresses))
+        self.update(held=addresses)
 
-    def _store(self, notes: Notes) -> None:
-        if notes == self.last:
-            return
-        self.last = notes
-        try:
-            os.setxattr(self._path, ATTRIBUTE, notes.encode())
-            self._unsaved = False
-        except OSError as error:
-            # Memory serves until the next restart, and the repair matters more.
-            self._unsaved = True
-            log.debug("cannot store notes on a cgroup: %s", reason(error))
+    def load(self) -> Notes:
+        self.read()
+        return self.last
+
+    @property
+    def last(self) -> Notes:
+        record = self._memory.record
+        return Notes(frozenset(record.filter), frozenset(record.unit), record.held)

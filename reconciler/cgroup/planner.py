@@ -54,9 +54,9 @@ def plan(
             continue
         if (program.owner, program.body) in bodies:
             twins.append(program)
-        elif denies or any(grant.is_stale(goal.majors) for grant in program.grants):
-            kept = {grant for grant in program.grants if not grant.is_stale(goal.majors)}
-            grants = tuple(sorted(kept | set(goal.grants)))
+        elif (outlived := goal.ended(program.grants)) or denies:
+            kept = [each for grant in program.grants for each in outlived.get(grant, (grant,))]
+            grants = tuple(sorted({grant.number: grant for grant in (*kept, *goal.grants)}.values()))
             replacements.append(Replace(program, program, grants, _is_fleeting(program) and not has_lineage))
         bodies.add((program.owner, program.body))
 

@@ -73,20 +73,23 @@ class Program:
 def recognise(program_id: int, name: str, load_time: int, code: bytes) -> Program:
     if name == COPY_NAME:
         return _read_copy(program_id, code)
-    if name == "sd_devices":
-        owner = Owner.SYSTEMD
-    elif not name and code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1:
-        # Runtimes and the hook exit from each rule; only systemd's rules share one exit.
-        owner = Owner.NAMELESS_SYSTEMD
-    else:
-        owner = Owner.OTHER
+    owner = Owner.NAMELESS_SYSTEMD if not name and has_systemds_shape(code) else Owner.OTHER
+    owner = Owner.SYSTEMD if name == "sd_devices" else owner
     return Program(program_id, name, logic_of(code), code, owner, program_id, load_time)
+
+
+def has_systemds_shape(code: bytes) -> bool:
+    """Runtimes and the hook exit from each rule; only systemd's rules share one exit."""
+    return code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1
 
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
     """The instructions of `source` behind allow rules. A copy of a copy does not grow."""
     words = [MAGIC, FORMAT, source.owner, source.origin, source.born, source.born >> 32, len(grants)]
-    parts = [_word(word) for word in words + [number for grant in grants for number in grant]]
+    # The first release cannot read a mark with a driver that it does not know. Like InfiniBand's numbers,
+    # Tegra's come from the spec and never go stale, so its number serves for both.
+    marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
+    parts = [_word(word) for word in words + [number for grant in marked for number in grant]]
     for grant in grants:
         fields = [(4, grant.major)] if grant.minor == ANY else [(4, grant.major), (8, grant.minor)]
         block = _ACCEPT

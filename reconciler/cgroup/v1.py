@@ -8,29 +8,21 @@ writes from the top down, to the container's own cgroups and to the children tha
 import os
 import re
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from reconciler.cgroup import devicelist, probe
 from reconciler.cgroup.devicelist import Rules
-from reconciler.cgroup.directory import REMOVED, Directory, read_whole
+from reconciler.cgroup.directory import MAX_CHILDREN, REMOVED, Directory, read_whole
 from reconciler.cgroup.goal import Goal, Step
 from reconciler.cgroup.ledger import Ledger
-from reconciler.devices import (
-    ANY,
-    DYNAMIC_DRIVERS,
-    EVERYTHING,
-    RW,
-    RWM,
-    Device,
-    Grant,
-    Request,
-    Rule,
-    witnesses,
-)
-from reconciler.errors import GoneError, UnreadableError, reason
+from reconciler.core.evidence import RuleSet
+from reconciler.core.record import Record
+from reconciler.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
+from reconciler.errors import GoneError, UnreadableError, is_exhaustion, reason
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
@@ -63,8 +55,6 @@ class V1Layer:
         self._devs = devs
         self._lists: list[int] = []
         self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
-        self._follows: dict[str, bool] = {}
-        self._mid_repair = True  # an earlier daemon may have died between a parent and its children
 
     def read(self, goal: Goal) -> "V1View":
         try:
@@ -81,8 +71,9 @@ class V1Layer:
             if error.errno in REMOVED or not self.chain[-1].exists():
                 raise GoneError from error
             raise UnreadableError(f"cannot read the device list: {reason(error)}") from error
-        followers = self._followers(own[-1], goal.needed) if self.ledger and goal.needed else []
-        return V1View(self, goal, own, followers)
+        paths = list(self.chain[-1].descendants()) if self.ledger and goal.needed else []
+        followers = self._followers(own[-1], paths, goal.needed) if paths else []
+        return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
 
     def forget_probe(self) -> None:
         self._probed = None
@@ -95,51 +86,46 @@ class V1Layer:
             self._probed = (now, requests, probe.denied(self.chain[-1], requests, paths))
         return self._probed[2]
 
-    def _followers(self, leaf: DeviceList, needed: Sequence[Device]) -> list[DeviceList]:
+    def _followers(
+        self, leaf: DeviceList, paths: Sequence[str], needed: Sequence[Device]
+    ) -> list[DeviceList]:
         """The children that lack a device only because their parent lost it, and those that lack none."""
+        assert self.ledger
+        record = self.ledger.read()
+        lost = set(leaf.lacks(needed))
         found: dict[str, DeviceList] = {}
         follows = {}
-        wiped = bool(leaf.lacks(needed))
-        # The hook grants `rw`, so `rwm` is the trace of a repair.
-        resumed = (
-            self._mid_repair and not wiped and any(Rule(*d.request[:3], RWM) in leaf.rules for d in needed)
-        )
-        for path in leaf.directory.descendants():
-            parent = os.path.dirname(path)
-            if (parent and parent not in found) or _NESTED_CONTAINER.search(path):
+        for inode, child in _children(leaf, [path for path in paths if not _NESTED_CONTAINER.search(path)]):
+            parent = os.path.dirname(child.child)
+            if parent and parent not in found:
                 continue
-            try:
-                rules = devicelist.parse(leaf.directory.read(f"{path}/devices.list"))
-            except OSError:
-                continue
-            child = DeviceList(leaf.directory, path, rules)
-            if not child.lacks(needed):
-                follows[path] = True
-            elif wiped or resumed:
-                follows[path] = self._follows.get(path, _apart(rules, needed) == _apart(leaf.rules, needed))
+            lacking = child.lacks(needed)
+            if not lacking:
+                follows[inode] = True
+            elif lost or record.repairing:
+                is_alike = lost.issuperset(lacking) and _apart(child.rules, needed) == _apart(
+                    leaf.rules, needed
+                )
+                follows[inode] = record.children.get(inode, is_alike)
             else:
-                follows[path] = False  # the container took the device from this child on purpose
-            if follows[path]:
-                found[path] = child
-        self._follows = follows
-        self._mid_repair = wiped or any(child.lacks(needed) for child in found.values())
+                follows[inode] = False  # the container took the device from this child on purpose
+            if follows[inode]:
+                found[child.child] = child
+        # Written before the repair, so that whoever finishes it knows which children it was for.
+        self.ledger.update(children=follows, repairing=any(child.lacks(needed) for child in found.values()))
         return list(found.values())
 
     def allow(self, target: DeviceList, grant: Grant) -> None:
-        assert self.ledger
-        if grant.driver in DYNAMIC_DRIVERS and grant not in self.ledger.last.filter:
-            self.ledger.note("filter", add=[grant])
         try:
             self._write(target, "devices.allow", grant.rule)
         except PermissionError:
             # The parent may have only the hook's `rw` to give.
             self._write(target, "devices.allow", grant.rule._replace(access=RW))
 
-    def withdraw(self, targets: Sequence[DeviceList], grant: Grant) -> None:
-        assert self.ledger
+    def withdraw(self, targets: Sequence[DeviceList], grant: Grant, prior: int = 0) -> None:
+        """Leaves the access that the rule had before we added to it."""
         for target in targets:
-            self._write(target, "devices.deny", grant.rule)
-        self.ledger.note("filter", drop=[grant])
+            self._write(target, "devices.deny", grant.rule._replace(access=RWM & ~prior))
 
     def _write(self, target: DeviceList, name: str, rule: Rule) -> None:
         self.forget_probe()
@@ -154,6 +140,20 @@ class V1Layer:
             os.close(fd)
 
 
+def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, DeviceList]]:
+    """The lists of those that still exist, each with its cgroup's inode."""
+    directory = leaf.directory
+    for path in paths:
+        try:
+            inode = os.stat(path, dir_fd=directory.fd).st_ino
+            rules = devicelist.parse(directory.read(f"{path}/devices.list"))
+        except OSError as error:
+            if is_exhaustion(error):
+                raise
+        else:
+            yield inode, DeviceList(directory, path, rules)
+
+
 def _apart(rules: Sequence[Rule], needed: Sequence[Device]) -> set[Rule]:
     """The rules that are about other drivers."""
     majors = {device.major for device in needed}
@@ -166,6 +166,7 @@ class V1View:
     goal: Goal
     own: list[DeviceList]
     followers: list[DeviceList]
+    is_crowded: bool = False
     unsettled = False
 
     @property
@@ -206,20 +207,78 @@ class V1View:
     def witnesses(self) -> set[Request]:
         return witnesses(self.own[-1].rules)
 
-    def plan(self) -> list[Step]:
+    @cached_property
+    def _record(self) -> Record:
+        return self.layer.ledger.read() if self.layer.ledger else Record()
+
+    def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
+        """The hook grants `rw`. A rule with `rwm` may be the first release's, which kept no record of it."""
         if not self.layer.ledger:
             return []
+        rules = (rule for entry in self.own for rule in entry.rules if (rule.kind, rule.access) == (CHAR, RW))
+        numbers = {(rule.major, rule.minor) for rule in rules if rule.major in majors}
+        return [RuleSet(frozenset(numbers - {grant.number for grant in self._ours}))]
+
+    @cached_property
+    def _ours(self) -> Mapping[Grant, int]:
+        """systemd copies the unit's entries into the list, so those are ours here too."""
+        return {**self._record.unit, **self._record.filter}
+
+    def _holders(self, grant: Grant) -> list[DeviceList]:
+        """The container's own lists in which a grant of ours is in force."""
+        return [entry for entry in self.own if entry.rules.access_of(grant.rule) & ~self._ours[grant]]
+
+    @cached_property
+    def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
+        return {grant: rest for grant, rest in self.goal.ended(self._ours).items() if self._holders(grant)}
+
+    def outlived(self) -> set[Grant]:
+        return set(self._ended)
+
+    def plan(self) -> list[Step]:
+        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
+        ledger = self.layer.ledger
+        if not ledger:
+            return []
+        additions = [
+            (entry, grant)
+            for entry in self.own + self.followers
+            for grant in self.goal.grants_of(
+                d for d in entry.lacks(self.goal.needed) if not self.beyond_reach(d)
+            )
+        ]
+        additions += self._narrowings()
+        recorded = self._record.filter
+        added = {grant: self._prior(grant) for entry, grant in additions if entry.child == "."}
         steps = []
-        for grant in self.layer.ledger.load().filter:
-            if grant.is_stale(self.goal.majors):
-                listed = [e for e in self.own if any(rule[:3] == grant.rule[:3] for rule in e.rules)]
-                holders = [] if any(wanted.rule == grant.rule for wanted in self.goal.grants) else listed
-                steps.append(Step(f"withdraw {grant.rule}", partial(self.layer.withdraw, holders, grant)))
-        for entry in self.own + self.followers:
-            lacking = [device for device in entry.lacks(self.goal.needed) if not self.beyond_reach(device)]
-            for grant in dict.fromkeys(self._grant_for(device) for device in lacking):
-                steps.append(Step(f"allow {grant.rule}", partial(self.layer.allow, entry, grant)))
+        if not added.items() <= recorded.items():
+            steps.append(Step("record our grants", partial(ledger.update, filter={**recorded, **added})))
+        steps += [Step(f"allow {g.rule}", partial(self.layer.allow, entry, g)) for entry, g in additions]
+        for grant in self._ended:
+            withdraw = partial(self.layer.withdraw, self._holders(grant), grant, self._ours[grant])
+            steps.append(Step(f"withdraw {grant.rule}", withdraw))
+        # A rule that comes back under the numbers of one that we no longer keep up is somebody else's.
+        unwanted = recorded.keys() - added.keys() - set(self.goal.grants)
+        if gone := [grant for grant in unwanted if grant in self._ended or not self._holders(grant)]:
+            steps.append(Step("record the end of our grants", partial(ledger.note, "filter", drop=gone)))
         return steps
 
-    def _grant_for(self, device: Device) -> Grant:
-        return next(g for g in self.goal.grants if g.major == device.major and g.minor in (device.minor, ANY))
+    def _prior(self, grant: Grant) -> int:
+        """The access that others have given under the grant's numbers, which a withdrawal must leave."""
+        access = reduce(or_, (entry.rules.access_of(grant.rule) for entry in self.own))
+        return self._ours.get(grant, access) if access & RW == RW else access
+
+    def _narrowings(self) -> list[tuple[DeviceList, Grant]]:
+        """The exact grants that each list needs before a grant of a whole major is taken from it."""
+        wide = {grant: exact for grant, exact in self._ended.items() if exact}
+        if not wide:
+            return []
+        leaf = self.own[-1]
+        lists = self.own + [child for _, child in _children(leaf, list(leaf.directory.descendants()))]
+        return [
+            (entry, grant)
+            for entry in lists
+            for whole, exact in wide.items()
+            for grant in exact
+            if entry.rules.access_of(whole.rule) & RW == RW and entry.rules.access_of(grant.rule) & RW != RW
+        ]

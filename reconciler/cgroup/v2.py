@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.goal import Goal, Step
 from reconciler.cgroup.interpreter import logic_of
-from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, recognise
-from reconciler.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Request
+from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
+from reconciler.core.evidence import RuleSet
+from reconciler.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.errors import GoneError, UnreadableError, reason
 
 READ_ATTEMPTS = 20
@@ -90,7 +91,15 @@ class V2View:
 
     @cached_property
     def _programs(self) -> list[Program]:
-        return self.inherited + [program for each in self.attachments for program in each.programs]
+        return self.inherited + self._own
+
+    @property
+    def _own(self) -> list[Program]:
+        return [program for each in self.attachments for program in each.programs]
+
+    @property
+    def has_copies(self) -> bool:
+        return any(program.is_copy for program in self._own)
 
     @cached_property
     def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
@@ -140,6 +149,17 @@ class V2View:
     def witnesses(self) -> set[Request]:
         others = {Request(kind, OTHER_MAJOR, OTHER_MINOR) for kind in (BLOCK, CHAR)}
         return others.union(*(program.logic.witnesses() for program in self._programs))
+
+    def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
+        # systemd's program says what the unit lists, and that may have come from us.
+        return [
+            RuleSet(logic_of(program.body).allowed_numbers(majors), True, program.born <= started)
+            for program in self._own
+            if program.owner == Owner.OTHER and not has_systemds_shape(program.body)
+        ]
+
+    def outlived(self) -> set[Grant]:
+        return set(self.goal.ended(grant for program in self._own for grant in program.grants))
 
     def plan(self) -> list[Step]:
         return [

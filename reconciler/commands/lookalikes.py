@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from reconciler.config import Paths
+from reconciler.core.requests import asked_of_hook
 from reconciler.devices import Driver
-from reconciler.entitlement import asked_of_hook
 from reconciler.errors import UnreadableError, reason
 from reconciler.findings import Code, Finding
 from reconciler.host import Host
@@ -38,8 +38,7 @@ def unhooked(tracked: Tracked) -> Iterator[Finding]:
     container = tracked.container
     if not container or container.sandbox or container.spec.hook or tracked.entitlement.doubt:
         return
-    given = container.spec.nodes and tracked.entitlement.source
-    if not given and set(asked_of_hook(container)) - {ids.NONE}:
+    if not tracked.entitlement.source and set(asked_of_hook(container)) - {ids.NONE}:
         message = (
             f"{container.label}: it asks for GPUs, but its OCI spec has neither NVIDIA's hook nor their nodes"
         )

@@ -13,12 +13,15 @@ from reconciler.nvidia.inventory import Inventory
 _SAMPLES = (*nodes.NAMED.values(), nodes.MIG_CONFIG, nodes.MIG_MONITOR)
 
 
-def number_at(path: str) -> tuple[int, int] | None:
+def number_at(path: str, *, filesystem: int | None = None) -> tuple[int, int] | None:
+    """None unless there is a character device there, and on that file system if one is given."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return (os.major(status.st_rdev), os.minor(status.st_rdev)) if stat.S_ISCHR(status.st_mode) else None
+    if not stat.S_ISCHR(status.st_mode) or filesystem not in (None, status.st_dev):
+        return None
+    return os.major(status.st_rdev), os.minor(status.st_rdev)
 
 
 def place(dev: str, node: Node) -> str:

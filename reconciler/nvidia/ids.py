@@ -9,7 +9,7 @@ from reconciler.model import Node
 from reconciler.nvidia.inventory import Gpu, Inventory
 
 _REPLICA = re.compile(r"(::[0-9]+|/vgpu[0-9]+)$")
-_SHARE = re.compile(r"(gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-(?:_-)?[0-9]+")
+_SHARE = re.compile(r"(gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-(?:_-|memory-|core-)?[0-9]+")
 _INDEX = re.compile(r"([0-9]{1,4})(?::([0-9]{1,2}))?")
 _MINOR = re.compile(r"nvidia([0-9]{1,3})(?:/gi([0-9]{1,2}))?")
 _OLD_MIG = re.compile(r"mig-(gpu-[0-9a-f-]+)/([0-9]{1,2})/([0-9]{1,2})")
@@ -45,6 +45,15 @@ def is_number(device_id: str) -> bool:
     return bool(_INDEX.fullmatch(device_id))
 
 
+def is_bare_number(device_id: str) -> bool:
+    """An index or a minor, with no MIG instance after it."""
+    return is_number(device_id) and ":" not in device_id
+
+
+def is_mig(device_id: str) -> bool:
+    return device_id.startswith("mig-") or "/gi" in device_id or (is_number(device_id) and ":" in device_id)
+
+
 def is_nvidia(device_id: str) -> bool:
     """Forms that no other vendor's plugin uses."""
     return device_id == TEGRA or device_id.startswith(("gpu-", "mig-")) or bool(_MINOR.fullmatch(device_id))
@@ -70,8 +79,8 @@ def resolve(
         if device_id == ALL:
             present = {gpu.node for gpu in inventory.gpus if not gpu.excluded}
             nodes |= present & given or present
-        elif (match := _INDEX.fullmatch(device_id)) and match[2] is None:
-            bare.append(int(match[1]))
+        elif is_bare_number(device_id):
+            bare.append(int(device_id))
         elif device_id not in (NONE, VOID, TEGRA):
             nodes |= _resolve_one(device_id, inventory)
     return nodes | _resolve_numbers(bare, inventory, given, numbers) if bare else nodes

@@ -22,6 +22,16 @@ class Gpu(NamedTuple):
         return Node(Driver.GPU, self.minor)
 
 
+class UnreadableGpu(NamedTuple):
+    """A GPU that the driver lists but does not describe, so that its minor is unknown."""
+
+    address: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"the GPU at {self.address} cannot be read: {self.cause}"
+
+
 class MigDevice(NamedTuple):
     uuid: str
     gpu_minor: int
@@ -52,6 +62,7 @@ class Inventory:
     registered: tuple[Registration, ...] = ()
     mig_minors: Mapping[str, int] = field(default_factory=dict, repr=False)
     nvml: NvmlFacts | None = None
+    unreadable: tuple[UnreadableGpu, ...] = ()
 
     @cached_property
     def majors(self) -> dict[Driver, int]:
@@ -77,8 +88,10 @@ class Inventory:
         """NVML's index. Without NVML it is the place in PCI order, which NVML normally follows."""
         if self.nvml:
             return next((self.by_minor(minor) for i, minor, _ in self.nvml.indices if i == index), None)
-        usable = [gpu for gpu in self.gpus if not gpu.excluded]
-        return usable[index] if index < len(usable) else None
+        # A GPU that cannot be read keeps its place, so that the others keep theirs.
+        usable = {gpu.address: gpu for gpu in self.gpus if not gpu.excluded}
+        order = sorted([*usable, *(gpu.address for gpu in self.unreadable)])
+        return usable.get(order[index]) if index < len(order) else None
 
     def uuid_of(self, gpu: Gpu) -> str:
         known = self.nvml.indices if self.nvml else ()

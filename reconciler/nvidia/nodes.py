@@ -1,8 +1,9 @@
 """The names of NVIDIA's device nodes."""
 
 import re
+from collections.abc import Iterable
 
-from reconciler.devices import Driver
+from reconciler.devices import ANY, Driver
 from reconciler.model import Node
 
 CONTROL = Node(Driver.GPU, 255)
@@ -11,6 +12,9 @@ UVM = Node(Driver.UVM, 0)
 UVM_TOOLS = Node(Driver.UVM, 1)
 MIG_CONFIG = Node(Driver.CAPS, 1)
 MIG_MONITOR = Node(Driver.CAPS, 2)
+ALL_CAPS = Node(Driver.CAPS, ANY)  # the directory /dev/nvidia-caps
+
+COMPANIONS = (CONTROL, MODESET, UVM, UVM_TOOLS)
 
 NAMED = {
     "nvidiactl": CONTROL,
@@ -21,7 +25,7 @@ NAMED = {
     "nvidia-nvlink": Node(Driver.NVLINK, 0),
     "gdrdrv": Node(Driver.GDRDRV, 0),
 }
-_NAMES = {node: name for name, node in NAMED.items()}
+_NAMES = {node: name for name, node in NAMED.items()} | {ALL_CAPS: "nvidia-caps"}
 
 _NUMBERED = {
     Driver.GPU: "nvidia",
@@ -55,8 +59,27 @@ def path_of(node: Node) -> str:
     return f"/dev/{stem}{node.minor}"
 
 
+def exists(node: Node) -> bool:
+    """Whether its driver has a node with that minor."""
+    return node.minor != ANY and (node in _NAMES or node.driver in _NUMBERED)
+
+
 def is_gpu(node: Node) -> bool:
     return node.driver == Driver.GPU and node.minor < MODESET.minor
+
+
+def is_instance(node: Node) -> bool:
+    """A capability of a MIG GPU instance or compute instance."""
+    return node.driver == Driver.CAPS and node.minor > MIG_MONITOR.minor
+
+
+def is_exclusive(node: Node) -> bool:
+    """A GPU or a MIG instance: what one tenant has and another must not."""
+    return is_gpu(node) or is_instance(node)
+
+
+def gpus_among(found: Iterable[Node]) -> set[Node]:
+    return set(filter(is_gpu, found))
 
 
 def is_tegra(path: str) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from reconciler.devices import BLOCK, CHAR
 from reconciler.errors import UnreadableError, reason
-from reconciler.nvidia.inventory import Gpu, Inventory, Registration
+from reconciler.nvidia.inventory import Gpu, Inventory, Registration, UnreadableGpu
 from reconciler.sources.files import MIB, read_text
 
 _UUID = re.compile(r"gpu-[0-9a-f-]+")
@@ -26,24 +26,29 @@ def read_registered(proc: str) -> tuple[Registration, ...]:
 def read_inventory(proc: str, previous: Inventory) -> Inventory:
     """May block for as long as the driver holds its lock."""
     registered = read_registered(proc)
+    folder = f"{proc}/driver/nvidia/gpus"
     try:
-        try:
-            addresses = sorted(os.listdir(f"{proc}/driver/nvidia/gpus"))
-        except FileNotFoundError:
-            addresses = []
-        gpus = [
-            parse_information(address, read_text(f"{proc}/driver/nvidia/gpus/{address}/information", MIB))
-            for address in addresses
-        ]
+        addresses = sorted(os.listdir(folder))
+    except FileNotFoundError:
+        addresses = []
     except OSError as error:
-        raise UnreadableError(f"cannot read {error.filename}: {reason(error)}") from error
+        raise UnreadableError(f"cannot read {folder}: {reason(error)}") from error
+    gpus, unreadable = [], []
+    for address in addresses:
+        try:
+            gpus.append(parse_information(address, read_text(f"{folder}/{address}/information", MIB)))
+        except (OSError, UnreadableError) as error:
+            unreadable.append(UnreadableGpu(address.lower(), reason(error)))
+    is_same_load = previous.registered == registered
     # The driver forgets a UUID when a GPU is idle or in trouble.
-    known = {gpu[:2]: gpu.uuid for gpu in previous.gpus} if previous.registered == registered else {}
+    known = {(gpu.address, gpu.minor): gpu.uuid for gpu in previous.gpus} if is_same_load else {}
+    mig_minors = previous.mig_minors if is_same_load else None
     return Inventory(
-        loaded=bool(gpus) or any(r.kind == CHAR and r.name in _DRIVER_NAMES for r in registered),
-        gpus=tuple(gpu._replace(uuid=gpu.uuid or known.get(gpu[:2], "")) for gpu in gpus),
+        loaded=bool(addresses) or any(r.kind == CHAR and r.name in _DRIVER_NAMES for r in registered),
+        gpus=tuple(gpu._replace(uuid=gpu.uuid or known.get((gpu.address, gpu.minor), "")) for gpu in gpus),
         registered=registered,
-        mig_minors=MigMinors(f"{proc}/driver/nvidia-caps/mig-minors"),
+        mig_minors=mig_minors or MigMinors(f"{proc}/driver/nvidia-caps/mig-minors"),
+        unreadable=tuple(unreadable),
     )
 
 
@@ -80,20 +85,23 @@ def parse_mig_minors(text: str) -> dict[str, int]:
 
 
 class MigMinors(Mapping[str, int]):
-    """The static table of capability minors. It has thousands of lines, so it is read on first use."""
+    """The static table of capability minors, as it was when this was made. Empty if it is unreadable.
+
+    It has thousands of lines and most nodes never need it, so it is parsed on first use.
+    """
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        try:
+            self._text = read_text(path, MIB)
+        except (OSError, UnreadableError):
+            self._text = ""
 
     @cached_property
     def _table(self) -> dict[str, int]:
-        return parse_mig_minors(read_text(self._path, MIB))
+        return parse_mig_minors(self._text)
 
     def __getitem__(self, key: str) -> int:
-        try:
-            return self._table[key]
-        except (OSError, UnreadableError) as error:
-            raise KeyError(key) from error
+        return self._table[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._table)
@@ -101,8 +109,11 @@ class MigMinors(Mapping[str, int]):
     def __len__(self) -> int:
         return len(self._table)
 
+    def __bool__(self) -> bool:
+        return bool(self._text)
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, MigMinors) and other._path == self._path
+        return isinstance(other, MigMinors) and other._text == self._text
 
     def __hash__(self) -> int:
-        return hash(self._path)
+        return hash(self._text)

@@ -69,7 +69,7 @@ def gauges(engine: Engine, swept_at: float) -> Iterator[Metric]:
     states = Counter(tracked.status.state for tracked in reported if tracked.status)
     codes = Counter(finding.code for finding in host.findings())
     codes.update(finding.code for tracked in engine.registry for finding in tracked.own_findings())
-    judged = [t for t in reported if t.status and t.status.state not in (State.UNKNOWN, State.IGNORED)]
+    judged = [t for t in reported if t.status and t.status.was_read]
     assessed = [tracked for tracked in judged if tracked.is_guarded and tracked.risk.at_risk is not None]
 
     yield _labelled("build_info", "The version, as a label.", ["version"], {(__version__,): 1})

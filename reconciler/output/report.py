@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel
 
-from reconciler.devices import Device
+from reconciler.devices import ANY, Device
 from reconciler.engine import Engine
 from reconciler.findings import Finding, Severity
 from reconciler.model import State
@@ -38,6 +38,7 @@ class ContainerReport(BaseModel):
     missing: list[str]
     excess: list[str]
     restored: list[str]
+    in_doubt: list[str] = []
     evidence: Text
     at_risk: bool | None
     risk: Text
@@ -99,23 +100,28 @@ def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
     assert container
     assert status
     pod = container.pod
-    was_read = status.state not in (State.UNKNOWN, State.IGNORED)
+    was_read = status.was_read
+    expected = {**entitlement.devices, **dict.fromkeys(entitlement.absent, "not confirmed by the driver")}
+    in_doubt = [device for device in (*entitlement.absent, *entitlement.unproven) if device.minor != ANY]
     at_risk, risk = tracked.risk[:2]
     if not tracked.is_guarded:
-        at_risk, risk = (False, "it has no GPU to lose") if was_read else (None, "not assessed")
+        at_risk, risk = (
+            (False, "it has no GPU to lose") if status.state == State.OK else (None, "not assessed")
+        )
     return ContainerReport(
         id=container.id,
         name=container.name,
         cgroup=container.cgroup,
         state=status.state,
-        expected=_numbers(entitlement.devices),
+        expected=_numbers(sorted(expected)),
         missing=_numbers(status.missing),
         excess=_numbers(status.excess),
         restored=_numbers(status.restored),
+        in_doubt=_numbers(in_doubt),
         evidence=entitlement.evidence,
         at_risk=at_risk,
         risk=risk,
-        ignored_because=tracked.ignored or None,
+        ignored_because=tracked.ignored if status.state == State.IGNORED else None,
         runtime=container.runtime,
         namespace=pod.namespace if pod else None,
         pod=pod.name if pod else None,
@@ -124,12 +130,12 @@ def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
             DeviceReport(
                 path=device.path,
                 number=device.number,
-                allowed=device not in status.missing if was_read else None,
+                allowed=device not in status.missing if was_read and device in entitlement.devices else None,
                 denied_by=status.missing.get(device),
                 evidence=why,
                 isolated=device in isolated,
             )
-            for device, why in entitlement.devices.items()
+            for device, why in sorted(expected.items())
         ],
     )
 

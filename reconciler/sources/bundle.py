@@ -2,7 +2,9 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from pydantic import BaseModel
@@ -10,7 +12,7 @@ from pydantic import BaseModel
 from reconciler.config import Paths
 from reconciler.devices import ANY, BLOCK, CHAR, Rule, access_bits
 from reconciler.errors import UnreadableError, reason
-from reconciler.model import OPT_OUT, Spec, SpecNode
+from reconciler.model import OPT_OUT, Spec, SpecMount, SpecNode
 from reconciler.sources import pods
 from reconciler.sources.checkpoint import listed_by_mount
 from reconciler.sources.files import MIB, Document, Items, parse_json, read_text
@@ -32,8 +34,12 @@ _LAYOUTS = (
 )
 
 _HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
+CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, with no hook of NVIDIA's between
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
+_PID_FILES = ("init.pid", "pidfile")
+# It leaves out the driver's libraries and programs, of which CDI mounts dozens.
+_NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
 SUBGROUP = "run.oci.systemd.subgroup"
 NERDCTL_NAME = "nerdctl/name"
 _ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME}
@@ -57,6 +63,19 @@ class _Mount(BaseModel):
 
 class _Hook(BaseModel):
     path: str
+    args: _Strings = None
+
+    @property
+    def is_nvidias(self) -> bool:
+        return self.path.endswith((*_HOOKS, CLI)) or any(word.endswith(CLI) for word in self.args or ())
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """The words that say which settings it ran with."""
+        words = " ".join((self.path, *(self.args or ()))).replace("-config ", "-config=").split()
+        words = [CLI if word.endswith(CLI) else word for word in words]
+        kept = (CLI, "--no-cgroups", "-config=", "--config=")
+        return tuple(dict.fromkeys(word for word in words if word.startswith(kept)))
 
 
 class _Device(BaseModel):
@@ -92,8 +111,15 @@ class Bundle(NamedTuple):
     spec: Spec
 
     def init_pid(self) -> int | None:
-        pid = self._note("init.pid") or self._note("pidfile")
+        pid = next(filter(None, map(self._note, _PID_FILES)), "")
         return int(pid) if pid.isdecimal() and len(pid) < 10 else None
+
+    def created_at(self) -> float | None:
+        """The Unix time at which the runtime had run its hooks, which is when it writes the pid file."""
+        for name in _PID_FILES:
+            with suppress(OSError):
+                return os.stat(f"{self.directory}/{name}").st_mtime
+        return None
 
     def runtime_binary(self) -> str:
         """What containerd was told to run, if not its default."""
@@ -157,13 +183,21 @@ def parse(text: str) -> Spec:
     config = parse_json(_Config, text)
     process = config.process or _Process()
     mounts = config.mounts or ()
-    hooks = [hook.path for stage in _HOOK_STAGES for hook in (config.hooks or {}).get(stage) or ()]
+    stages = config.hooks or {}
+    hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)
     rules = (config.linux.resources and config.linux.resources.devices) or ()
+    node_mounts = _node_mounts(mounts)
     return Spec(
         cgroups_path=config.linux.cgroupsPath,
         annotations={key: value for key, value in (config.annotations or {}).items() if key in _ANNOTATIONS},
         env=dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_VARIABLES)),
-        hook=next((path for path in hooks if path.endswith(_HOOKS)), ""),
+        hook=hook.path if hook else "",
+        hook_options=hook.options if hook else (),
+        other_hook=any(
+            each is not hook
+            for stage in (*_HOOK_STAGES, "createContainer")
+            for each in stages.get(stage) or ()
+        ),
         nodes=tuple(
             SpecNode(node.path, node.major or 0, node.minor or 0)
             for node in config.linux.devices or ()
@@ -172,7 +206,8 @@ def parse(text: str) -> Spec:
             and 0 <= (node.minor or 0) < 1 << 20
         ),
         rules=tuple((rule.allow, _rule(rule)) for rule in rules),
-        dev_mounts=_under_dev([mount.destination for mount in mounts]),
+        dev_mounts=tuple(m.destination for m in node_mounts if m.destination.startswith("/dev/nvidia")),
+        node_mounts=node_mounts,
         listed_by_mount=tuple(
             device_id
             for mount in mounts
@@ -189,9 +224,18 @@ def _rule(rule: _Device) -> Rule:
     return Rule(kind, major, minor, access_bits(rule.access or ("" if rule.allow else "rwm")))
 
 
-def _under_dev(destinations: Sequence[str]) -> tuple[str, ...]:
-    paths = (os.path.normpath("/" + destination.lstrip("/")) for destination in destinations)
-    return tuple(path for path in paths if path.startswith("/dev/nvidia"))
+def _node_mounts(mounts: Sequence[_Mount]) -> tuple[SpecMount, ...]:
+    return tuple(
+        SpecMount(_absolute(mount.source), _absolute(mount.destination))
+        for mount in mounts
+        if _NODE_PATH.search(mount.destination)
+        or _NODE_PATH.search(mount.source)
+        or mount.source.startswith("/dev")
+    )
+
+
+def _absolute(path: str) -> str:
+    return os.path.normpath("/" + path.lstrip("/"))
 
 
 def places(cgroups_path: str, cgroup: str, *, exactly: bool) -> bool:

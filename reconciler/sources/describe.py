@@ -1,18 +1,21 @@
 """Turns a cgroup into a Container: waits until it runs, finds its bundle, and checks who it claims to be."""
 
+import errno
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 from pydantic import BaseModel, RootModel
 
-from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.directory import MAX_CHILDREN, Directory
 from reconciler.config import Paths
 from reconciler.errors import UnreadableError, reason
 from reconciler.findings import Code, Finding
-from reconciler.model import OPT_OUT, Container
-from reconciler.nvidia.toolkit import read_toolkit
+from reconciler.model import OPT_OUT, Container, Injection, Spec, Toolkit
+from reconciler.nvidia.toolkit import toolkit_of
 from reconciler.sources import bundle, pods, process
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
@@ -22,6 +25,8 @@ from reconciler.sources.process import Process
 from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
+_EXITING = (errno.EINVAL, errno.ESRCH)  # every thread has let go of its mounts
+_FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
 _BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman"}
 
 
@@ -31,6 +36,7 @@ class Description(NamedTuple):
     subgroup: str = ""  # crun runs the processes in a child cgroup
     runtime_binary: str = ""
     problem: Finding | None = None
+    created: int = 0  # when the runtime had set its filter up, in nanoseconds since boot
 
     @property
     def has_bundle(self) -> bool:
@@ -62,6 +68,11 @@ class Describer:
         if site.nested and not site.rule and not self.bundles.has(site.id):
             return None
         pids = directory.pids()
+        if not pids and not site.nested and directory.is_crowded():
+            crowded = Code.TOO_MANY_CGROUPS(f"none of its first {MAX_CHILDREN} cgroups holds a process")
+            return Description(
+                Container(site.key, site.cgroup, "unknown", site.id[:12] or site.key), problem=crowded
+            )
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
         configured = Container(site.key, site.cgroup, "config", site.cgroup)
         if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
@@ -102,22 +113,31 @@ class Describer:
             else spec.annotations.get(bundle.NERDCTL_NAME)
         )
         container = Container(site.id, site.cgroup, runtime, name or site.id[:12], spec)
-        if spec.hook:
-            toolkit = read_toolkit(self._paths, spec.hook)
-            try:
-                container = replace(container, injection=read_injection(self._paths, init.pid, spec, toolkit))
-            except OSError as error:
-                if init.pid in directory.pids():
-                    raise UnreadableError(
-                        f"cannot read the mounts of process {init.pid}: {reason(error)}"
-                    ) from error
+        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        created_at = found.created_at()
+        try:
+            # The pid file's time still holds if the clock has been set forward since.
+            injection = self._injection(spec, init, min(boot + init.started_by, created_at or inf))
+        except OSError as error:
+            if error.errno in _EXITING or init.pid not in directory.pids():
+                return None
+            raise UnreadableError(f"cannot read the mounts of process {init.pid}: {reason(error)}") from error
+        container = replace(container, injection=injection)
         # The pid may have passed to another process while we read.
         if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
             return None
         subgroup = spec.annotations.get(bundle.SUBGROUP, "container")
         if init.pid in directory.pids_in(".") or "/" in subgroup or subgroup.startswith("."):
             subgroup = ""
-        return Description(_identified(container, spec.annotations), init, subgroup, found.runtime_binary())
+        created = max(init.started_by, created_at - boot + _FILE_CLOCK_LAG if created_at else 0)
+        container = _identified(container, spec.annotations)
+        return Description(container, init, subgroup, found.runtime_binary(), created=int(created * 1e9))
+
+    def _injection(self, spec: Spec, init: Process, started_at: float) -> Injection:
+        injection = read_injection(self._paths, init.pid, spec, Toolkit())
+        if not injection.has_mounts and not (spec.hook and (spec.env or spec.listed_by_mount)):
+            return injection
+        return injection._replace(toolkit=toolkit_of(self._paths, spec, started_at))
 
     def _podman_name(self, found: Bundle, container_id: str) -> str | None:
         path = os.path.normpath(f"{found.directory}/../../containers.json")

@@ -1,24 +1,28 @@
-"""/proc/PID/mountinfo, and the traces that NVIDIA's hook leaves in it."""
+"""/proc/PID/mountinfo, and the traces that a hook leaves in it."""
 
+import errno
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from reconciler.config import Paths
-from reconciler.devices import DYNAMIC_DRIVERS
+from reconciler.devices import DYNAMIC_DRIVERS, FIXED_MAJORS, Driver
 from reconciler.errors import UnreadableError
-from reconciler.model import Injection, Node, Spec, Toolkit
+from reconciler.model import Injection, Node, Spec, SpecMount, Toolkit
 from reconciler.nvidia import hostnodes, nodes
+from reconciler.sources import process
 from reconciler.sources.files import MIB, read_bytes
 
 LIMIT = 16 * MIB
 
-_LINE = re.compile(rb"[0-9]+ [0-9]+ ([0-9]{1,4}):([0-9]{1,7}) (\S+) (\S+) .* - .*")
+_LINE = re.compile(rb"[0-9]+ [0-9]+ ([0-9]{1,4}):([0-9]{1,7}) (\S+) (\S+) (\S+)(?: .*)? - .*")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
+_WORDS = re.compile(rb"/(nvidia|dri/|gdrdrv)")
 _DELETED = "//deleted"
-_CAPS = "/dev/nvidia-caps"
+_HOOK_FLAGS = {b"ro", b"nosuid", b"noexec"}
+_THREADS_TRIED = 8
 
 
 class Mount(NamedTuple):
@@ -27,48 +31,138 @@ class Mount(NamedTuple):
     point: str
 
 
+class _NodeMount(NamedTuple):
+    mount: Mount
+    has_hook_flags: bool
+
+
 def parse(data: bytes) -> Iterator[Mount]:
     """The mounts at or below /dev/nvidia*."""
-    for line in data.split(b"\n"):
-        if b" /dev/nvidia" not in line:
-            continue
+    return (mount for mount, _ in _node_mounts(data) if mount.point.startswith("/dev/nvidia"))
+
+
+def _node_mounts(data: bytes) -> Iterator[_NodeMount]:
+    """The mounts that may be of a node in our scope, oldest first."""
+    if not _WORDS.search(data):
+        return
+    for line in filter(_WORDS.search, data.split(b"\n")):
         match = _LINE.fullmatch(line)
         if not match:
             raise UnreadableError(f"mountinfo has a line that is not a mount: {line[:60]!r}")
         source, point = (os.fsdecode(_ESCAPE.sub(lambda m: bytes([int(m[1], 8)]), match[i])) for i in (3, 4))
-        if point.startswith("/dev/nvidia"):
-            yield Mount(os.makedev(int(match[1]), int(match[2])), source, point)
+        mount = Mount(os.makedev(int(match[1]), int(match[2])), source, point)
+        yield _NodeMount(mount, _HOOK_FLAGS.issubset(match[5].split(b",")))
 
 
 def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Injection:
     """Raises OSError once the process is gone."""
-    hosts = {os.stat(dev).st_dev: dev for dev in paths.dev_directories if os.path.isdir(dev)}
-    by_spec = Counter(spec.dev_mounts)
-    mounted, strangers, majors = set(), set(), dict[Node, int]()
-    all_caps = False
-    for mount in parse(read_bytes(f"{paths.proc}/{pid}/mountinfo", LIMIT)):
-        if by_spec[mount.point]:
-            by_spec[mount.point] -= 1  # a user's bind mount, which the hook may have mounted over
-            continue
-        # A tenant with a user namespace can mount anything of its own here, but nothing of the host's.
-        source = mount.source.removesuffix(_DELETED)
-        genuine = mount.filesystem in hosts and source.endswith(mount.point.removeprefix("/dev"))
-        if mount.point == _CAPS:
-            all_caps = genuine
-        elif not (node := nodes.node_at(mount.point)) or nodes.path_of(node) != mount.point:
-            continue
-        elif not genuine:
-            strangers.add(node)
-        else:
-            mounted.add(node)
-            if node.driver in DYNAMIC_DRIVERS:
-                dev = hosts[mount.filesystem] if source == mount.source else f"{paths.proc}/{pid}/root/dev"
-                majors |= _major(dev, node)
+    task, table = _read_table(paths.proc, pid)
+    mounts = list(_node_mounts(table))
+    if not mounts:
+        return Injection(toolkit)
+    hosts = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
+    by_hook, others, strangers, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
+    for mount, has_hook_flags in _unexplained(mounts, spec, paths):
+        # A tenant with a user namespace can mount anything of its own, but that is another file system.
+        if mount.filesystem not in hosts:
+            if (node := nodes.node_at(mount.point)) and nodes.path_of(node) == mount.point:
+                strangers.add(node)
+        elif named := _named(mount):
+            node, major = _by_number(named, mount, hosts[mount.filesystem], task)
+            if not node:
+                continue
+            # The hook mounts the directory read-write.
+            is_hooks = spec.has_hook and (has_hook_flags or node == nodes.ALL_CAPS)
+            (by_hook if is_hooks and mount.point == nodes.path_of(node) else others).add(node)
+            majors |= {} if major is None else {node: major}
+    if not (by_hook or others or strangers):
+        return Injection(toolkit)
     return Injection(
-        toolkit, frozenset(mounted), frozenset(strangers - mounted), all_caps, tuple(majors.items())
+        toolkit,
+        nodes=frozenset(by_hook - {nodes.ALL_CAPS}),
+        strangers=frozenset(strangers - by_hook - others),
+        all_caps=nodes.ALL_CAPS in by_hook,
+        majors=tuple(majors.items()),
+        other_nodes=frozenset(others - by_hook - {nodes.ALL_CAPS}),
+        # Asked after the mounts were read, because a process can enter a user namespace but never leave it.
+        forgeable=process.has_user_namespace(paths.proc, pid),
     )
 
 
-def _major(dev: str, node: Node) -> dict[Node, int]:
-    number = hostnodes.number_at(hostnodes.place(dev, node))
-    return {node: number[0]} if number else {}
+def _read_table(proc: str, pid: int) -> tuple[str, bytes]:
+    """The directory in /proc of a thread that still runs, and its mounts. The main thread may have exited."""
+    try:
+        return f"{proc}/{pid}", read_bytes(f"{proc}/{pid}/mountinfo", LIMIT)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        for thread in os.listdir(f"{proc}/{pid}/task")[:_THREADS_TRIED]:
+            with suppress(OSError):
+                return f"{proc}/{pid}/task/{thread}", read_bytes(
+                    f"{proc}/{pid}/task/{thread}/mountinfo", LIMIT
+                )
+        raise
+
+
+def _named(mount: Mount) -> Node | None:
+    """The node that a mount's source is, by its name in the host's /dev."""
+    *_, folder, name = ("", "", *mount.source.removesuffix(_DELETED).split("/"))
+    if name == "nvidia-caps":
+        return nodes.ALL_CAPS
+    return nodes.node_at(f"/dev/{folder}/{name}") or nodes.node_at(f"/dev/{name}")
+
+
+def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | None, int | None]:
+    """The node that its numbers make it, and its major if that is dynamic and known."""
+    is_deleted = mount.source.endswith(_DELETED)
+    if is_deleted:
+        number = hostnodes.number_at(f"{task}/root{mount.point}", filesystem=mount.filesystem)
+    else:
+        number = hostnodes.number_at(hostnodes.place(dev, named))
+    if not number:
+        # It may be from an earlier load of its module, and only uvm may then stand for today's.
+        is_lost = is_deleted and named.driver in DYNAMIC_DRIVERS and named.driver != Driver.UVM
+        return named, 0 if is_lost else None
+    major, minor = number
+    node = Node(named.driver, minor)
+    if named.driver in DYNAMIC_DRIVERS:
+        return (node if nodes.exists(node) else None), major
+    return (node if major == FIXED_MAJORS[named.driver] else None), None
+
+
+def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_NodeMount]:
+    """Without the mounts that the runtime made. Each entry of the spec explains one, and they come first."""
+    left = list(mounts)
+
+    def take(*candidates: _NodeMount) -> bool:
+        if candidates:
+            left.remove(candidates[0])
+        return bool(candidates)
+
+    listed = spec.node_mounts or [SpecMount("", destination) for destination in spec.dev_mounts]
+    listed = [*listed, *(inner for mount in listed for inner in _brought_along(mount, paths))]
+    displaced = [each for each in listed if not take(*(m for m in left if m.mount.point == each.destination))]
+    # A link in the image, or a directory renamed later, puts a user's mount elsewhere than the spec says.
+    for each in displaced:
+        names = {os.path.basename(path) for path in (each.destination, _resolved(each.source, paths))}
+        take(*(m for m in left if os.path.basename(m.mount.source.removesuffix(_DELETED)) in names))
+    # In a user namespace the runtime cannot make nodes, so it mounts the host's.
+    for node in spec.nodes:
+        take(*(m for m in left if m.mount.point == node.path and not m.has_hook_flags))
+    return left
+
+
+def _resolved(source: str, paths: Paths) -> str:
+    """Links such as /dev/char/195:0 are followed. Outside /dev, a network file system could hang us."""
+    is_in_dev = source.startswith("/dev/") and "\0" not in source
+    return os.path.realpath(paths.dev + source.removeprefix("/dev")) if is_in_dev else source
+
+
+def _brought_along(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:
+    """A mount of the host's /dev brings the host's mounts there, which may look like a hook's."""
+    if mount.source != "/dev":
+        return
+    for inner, _ in _node_mounts(read_bytes("/proc/self/mountinfo", LIMIT)):
+        if inner.point.startswith(f"{paths.dev}/"):
+            below = inner.point.removeprefix(paths.dev)
+            yield SpecMount(f"/dev{below}", mount.destination + below)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.errors import is_exhaustion
 
 _PF_FORKNOEXEC = 0x40
 _TICKS = os.sysconf("SC_CLK_TCK")
@@ -21,6 +22,11 @@ class Process(NamedTuple):
     has_executed: bool
 
     @property
+    def started_by(self) -> float:
+        """The latest moment at which it can have started, in seconds since boot."""
+        return (self.started + 1) / _TICKS
+
+    @property
     def is_runtime(self) -> bool:
         """Still the runtime's own init, which has not yet become the workload."""
         if self.name.startswith("runc:["):
@@ -32,6 +38,7 @@ class Process(NamedTuple):
 
 
 def read(proc: str, pid: int) -> Process | None:
+    """None when it is gone. Raises OSError only when we are out of descriptors or memory."""
     try:
         fd = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
         try:
@@ -41,7 +48,11 @@ def read(proc: str, pid: int) -> Process | None:
         fields = tail.split(maxsplit=20)
         name = head.partition(b"(")[2].decode(errors="replace")
         return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC)
-    except (OSError, ValueError, IndexError):
+    except OSError as error:
+        if is_exhaustion(error):
+            raise
+        return None
+    except (ValueError, IndexError):
         return None
 
 
@@ -55,12 +66,24 @@ def oldest(proc: str, pids: Iterable[int]) -> Process | None:
     return min(processes, key=lambda process: (process.started, process.pid), default=None)
 
 
+def has_user_namespace(proc: str, pid: int) -> bool:
+    """Whether it is in another than ours. Its uid_map would not do: a tenant can write the host's there."""
+    try:
+        return os.readlink(f"{proc}/{pid}/ns/user") != os.readlink("/proc/self/ns/user")
+    except FileNotFoundError:
+        return False  # the process is gone, or the kernel has no user namespaces
+    except OSError:
+        return True
+
+
 def cgroup_of(proc: str, pid: int, hierarchy: Hierarchy) -> str | None:
     """None when the process is gone, or lies outside our cgroup namespace."""
     try:
         with open(f"{proc}/{pid}/cgroup", errors="surrogateescape") as file:
             lines = file.read().split("\n")
-    except OSError:
+    except OSError as error:
+        if is_exhaustion(error):
+            raise
         return None
     for line in filter(None, lines):
         controllers, _, path = line.partition(":")[2].partition(":")

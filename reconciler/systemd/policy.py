@@ -1,18 +1,19 @@
-"""What a unit's DeviceAllow= means, and what can safely be added to it. Pure.
+"""What a unit's DeviceAllow= means, and what can safely be added to it or taken from it. Pure.
 
 Any change makes systemd apply the unit's whole list again, which ends every grant made behind its back.
-So before adding ours, we compare that list with what the kernel allows now. A device that only the
+So before any change, we compare that list with what the kernel allows now. A device that only the
 runtime's own record explains is carried along, because runc leaves such devices out of the unit when
 /dev/char lacks their link. Any other difference is somebody else's doing, and we keep our hands off.
 """
 
 import re
-from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
+from reconciler.cgroup.devicelist import Rules
 from reconciler.cgroup.filter import Actual
 from reconciler.cgroup.goal import Goal
 from reconciler.devices import (
@@ -67,6 +68,7 @@ class Change(NamedTuple):
     entries: tuple[Entry, ...]
     reset: bool  # the entries are the whole list
     added: tuple[Grant, ...] = ()
+    prior: tuple[int, ...] = ()  # for each of those, the access that its entry already had
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,9 @@ class Policy:
     node_at: Callable[[str], Request | None]  # the device at a path on the host
 
     @cached_property
-    def rules(self) -> list[Rule]:
+    def rules(self) -> Rules:
         listed = [rule for entry in self.unit.allow for rule in self._meaning(entry)]
-        return listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY
+        return Rules(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY)
 
     def _meaning(self, entry: Entry) -> list[Rule]:
         path, access = entry[0], access_bits(entry[1] or "rwm")
@@ -96,34 +98,84 @@ class Policy:
 
     def omits(self, devices: Iterable[Device]) -> list[Device]:
         """The devices that systemd's next rewrite takes away."""
-        return [device for device in devices if self.unit.filters and not covered(self.rules, device.request)]
+        return [device for device in devices if self.unit.filters and not self.rules.allows(device.request)]
 
     def addition(self, goal: Goal, spec: Spec, actual: Actual) -> Change:
         """Raises ObstacleError."""
-        omitted = self.omits(goal.needed)
-        paths = {
-            grant: device.path
-            for device in omitted
-            for grant in goal.grants
-            if grant.rule.names(device.request)
-        }
+        paths = {grant: device.path for grant, device in goal.grants_of(self.omits(goal.needed)).items()}
+        return self._adding(paths, self._carried(goal, spec, actual))
+
+    def _adding(self, paths: Mapping[Grant, str], carried: Iterable[Rule]) -> Change:
         entries = [self._entry(grant.rule, path) for grant, path in paths.items()]
-        entries += [self._entry(rule, "") for rule in self._carried(goal, spec, actual)]
-        return Change(tuple(entries), reset=False, added=tuple(paths))
+        prior = tuple(self._listed_access(path) for path, _ in entries)
+        entries += [self._entry(rule, "") for rule in carried]
+        return Change(tuple(entries), reset=False, added=tuple(paths), prior=prior)
+
+    @cached_property
+    def _whole_entries(self) -> dict[Rule, str]:
+        """The entries that we could have written, by the rule that each stands for."""
+        found = {}
+        for entry in self.unit.allow:
+            is_numeric = _BY_NUMBER.fullmatch(entry[0]) or entry[0].removeprefix("char-").isdecimal()
+            if len(meaning := set(self._meaning(entry))) == 1 and (
+                is_numeric or self.version < NUMERIC_ENTRIES
+            ):
+                found[meaning.pop()] = entry[0]
+        return found
+
+    def lists(self, grant: Grant) -> bool:
+        """Whether the entry that we wrote for a grant is still there, as we wrote it."""
+        return grant.rule in self._whole_entries
+
+    def _without(self, ended: Mapping[Grant, int]) -> tuple[Entry, ...]:
+        """The list with each of those entries removed, or back at the access that it had before."""
+        prior = {self._whole_entries[g.rule]: access for g, access in ended.items() if self.lists(g)}
+        return tuple(
+            (path, access_letters(prior[path]) if path in prior else access)
+            for path, access in self.unit.allow
+            if prior.get(path, RWM)
+        )
 
     def withdrawal(self, stale: Set[Grant], addition: Change | None) -> Change | None:
-        """The list without our entries for old majors. None when it has none."""
-        numbers = {grant.rule for grant in stale}
-        kept = [entry for entry in self.unit.allow if numbers.isdisjoint(self._meaning(entry))]
-        entries = (*kept, *(addition.entries if addition else ()))
-        # With DevicePolicy=auto an empty list would switch the filter off.
-        if len(kept) == len(self.unit.allow) or (not entries and self.unit.policy == "auto"):
-            return None
-        return Change(entries, reset=True, added=addition.added if addition else ())
+        """The list without our entries for those grants. None when it has none. It checks nothing else."""
+        kept = self._without(dict.fromkeys(stale, 0))
+        whole = self._whole_list(kept, addition or Change((), reset=False))
+        return whole if kept != self.unit.allow else None
 
-    def _carried(self, goal: Goal, spec: Spec, actual: Actual) -> list[Rule]:
+    def _whole_list(self, kept: tuple[Entry, ...], addition: Change) -> Change | None:
+        entries = (*kept, *addition.entries)
+        # With DevicePolicy=auto an empty list would switch the filter off.
+        return (
+            addition._replace(entries=entries, reset=True) if entries or self.unit.policy != "auto" else None
+        )
+
+    def revision(
+        self, goal: Goal, spec: Spec, actual: Actual, ours: Mapping[Grant, int], *, adding: bool
+    ) -> Change:
+        """The list without those of our entries whose reason has ended. Raises ObstacleError.
+
+        A narrowed grant leaves exact entries in its place. With `adding`, so does every needed device.
+        """
+        ended = goal.ended(ours)
+        kept = self._without({grant: ours[grant] for grant in ended})
+        policy = "closed" if self.unit.policy == "auto" else self.unit.policy  # the same, once it has entries
+        rest = replace(self, unit=self.unit._replace(allow=kept, policy=policy))
+        narrower = {grant for grants in ended.values() for grant in grants}
+        paths = {
+            grant: device.path
+            for device in rest.omits(goal.justified or ())
+            if (grant := Grant(device.driver, device.major, device.minor)) in narrower
+        }
+        if adding:
+            paths |= {grant: device.path for grant, device in goal.grants_of(rest.omits(goal.needed)).items()}
+        carried = rest._carried(goal, spec, actual, [*ended, *narrower])
+        if not (change := self._whole_list(kept, rest._adding(paths, carried))):
+            raise ObstacleError("without them the list would be empty, which switches the filter off")
+        return change
+
+    def _carried(self, goal: Goal, spec: Spec, actual: Actual, changing: Iterable[Grant] = ()) -> list[Rule]:
         points = sorted(actual.witnesses() | witnesses(self.rules) | {gpu.request for gpu in goal.gpus})
-        ours = [grant.rule for grant in goal.grants]
+        ours = Rules(grant.rule for grant in (*goal.grants, *changing))
         exclusive = {self.inventory.majors.get(driver) for driver in (Driver.GPU, Driver.CAPS)}
         carried: dict[Rule, int] = {}
         for point in points:
@@ -131,9 +183,9 @@ class Policy:
             group = Rule(point.kind, major, minor, RWM)
             for bit in (READ, WRITE, MKNOD):
                 request = point._replace(access=bit)
-                now, then = actual.allows(request), covered(self.rules, request)
+                now, then = actual.allows(request), self.rules.allows(request)
                 described = group._replace(access=bit)
-                if now == then or covered(ours, request) or not point.major:
+                if now == then or ours.allows(request) or not point.major:
                     continue
                 if then:
                     # On v2 systemd's program is only one of those that must allow.
@@ -161,8 +213,10 @@ class Policy:
         for choice in filter(None, choices):
             if set(self._meaning((choice, "rwm"))) == {rule._replace(access=RWM)}:
                 # An entry for a listed path overwrites its permissions.
-                listed = "".join(access or "rwm" for name, access in self.unit.allow if name == choice)
-                return choice, access_letters(rule.access | access_bits(listed))
+                return choice, access_letters(rule.access | self._listed_access(choice))
         raise ObstacleError(
             f"systemd {self.version} needs a node on the host for `{rule}`, and there is none"
         )
+
+    def _listed_access(self, path: str) -> int:
+        return access_bits("".join(access or "rwm" for name, access in self.unit.allow if name == path))

@@ -79,12 +79,10 @@ class CgroupWatcher:
 
     def watch(self, tracked: Tracked) -> bool:
         """Returns whether every watch is in place."""
-        assert tracked.filter
         self.unwatch(tracked)
         owned = self._owned[tracked] = []
         done = True
-        for hierarchy, directory in tracked.filter.own:
-            cgroup = directory.cgroup
+        for hierarchy, cgroup in tracked.places:
             self._owners[hierarchy, cgroup] = tracked
             owned.append((hierarchy, cgroup))
             if hierarchy.version == 2:

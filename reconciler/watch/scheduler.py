@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.engine import Engine
 from reconciler.errors import GoneError, reason
@@ -25,7 +24,7 @@ NAPS = 4
 
 @dataclass(slots=True)
 class _Pace:
-    filter: DeviceFilter
+    places: object  # the container's, which are replaced when its cgroups are opened anew
     gate: WriterGate | None
     watched: bool = False
     backoff: Backoff = field(default_factory=Backoff)
@@ -120,7 +119,8 @@ class Scheduler:
             pace.gate.is_old_runc = tracked.is_old_runc
             pace.gate.see(sign, now)
         if sign in (Sign.DENY, Sign.ALLOW):
-            pace.filter.was_written()
+            if tracked.filter:
+                tracked.filter.was_written()
             tracked.risk_is_stale = True
         elif sign != Sign.ATTACH and tracked not in self._timers:
             return  # a read or a freeze matters only to a repair that is waiting
@@ -153,7 +153,7 @@ class Scheduler:
     def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
         del self._tree_changes[hierarchy, cgroup]
         for tracked in self._engine.registry.rescan(hierarchy, cgroup):
-            if tracked.filter and all(own != hierarchy for own, _ in tracked.filter.own):
+            if tracked.places and all(own != hierarchy for own, _ in tracked.places):
                 tracked.close()  # on a hybrid host its other half came late
             self._routine[tracked] = None
         self._check_watches()
@@ -247,17 +247,17 @@ class Scheduler:
     def _pace(self, tracked: Tracked) -> _Pace | None:
         """Watches the container before its filter is read, so that no change falls between."""
         pace = self._paces.get(tracked)
-        if pace and pace.watched and pace.filter is tracked.filter:
+        if pace and pace.watched and pace.places is tracked.places:
             return pace
         if tracked.description:
             with suppress(GoneError, OSError):  # the look that follows reports these
                 self._engine.hold_filter(tracked)
-        if not tracked.filter:
+        if not tracked.places:
             self._unwatch(tracked)
             return None
-        if not pace or pace.filter is not tracked.filter:
-            has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.filter.own)
-            pace = self._paces[tracked] = _Pace(tracked.filter, WriterGate() if has_list else None)
+        if not pace or pace.places is not tracked.places:
+            has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
+            pace = self._paces[tracked] = _Pace(tracked.places, WriterGate() if has_list else None)
         pace.watched = bool(self._watcher and self._watcher.watch(tracked))
         self._check_watches()
         return pace

@@ -18,7 +18,7 @@ class Turns:
                 self._watcher = CgroupWatcher(host.config.paths.cgroup)
 
     def wait(self, tracked: Tracked) -> None:
-        if not self._watcher or not tracked.filter:
+        if not self._watcher or not tracked.places:
             return
         self._watcher.watch(tracked)
         poller = select.poll()

@@ -101,7 +101,7 @@ def test_text_from_containers_stays_text(v2):
             sample for family in text_string_to_metric_families(outputs[kind]) for sample in family.samples
         ]
         assert not any("job" in sample.labels for sample in samples)
-        assert sum(sample.name == "gpu_cgroup_container_missing_devices" for sample in samples) == 2
+        assert sum(sample.name == "gpu_cgroup_container_missing_devices" for sample in samples) == 3
 
 
 def test_json_logs_are_one_object_a_line(v2):
@@ -149,8 +149,9 @@ def test_npd_gives_one_line_and_its_exit_status(v2):
     assert npd("--dry-run") == (1, "1 container(s) lost GPU access: ml/trainer/main\n")
     assert npd() == (0, "GPU access is intact in 1 container(s)\n")
     assert pod.allowed() == with_companions(0)
+    v2.pod([UUIDS[1]], pod_name="new")
     files.write(v2.checkpoint, "")
-    assert npd() == (2, "1 container(s) in an unknown state: ml/trainer/main\n")
+    assert npd() == (2, "1 container(s) in an unknown state: ml/new/main\n")
 
 
 def cdi(bench, text):

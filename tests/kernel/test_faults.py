@@ -78,14 +78,14 @@ def test_an_unreadable_source_makes_only_its_dependants_unknown(bench):
     assert (report.status, pod.allowed(), broken.allowed()) == (2, set(), set())
 
 
-def test_an_unreadable_driver_keeps_the_last_inventory(v2):
+def test_an_unreadable_gpu_shows_as_a_source_that_is_down(v2):
     v2.configure(sweep_interval=0.2)
     container = v2.gpu_container(0)
     daemon = v2.daemon()
     files.write(v2.proc / f"driver/nvidia/gpus/{files.BUSES[1]}/information", "")
     daemon.wait_for('source_up{source="driver"}', 0)
     wipe_and_see_repaired(container, 0)
-    assert v2.once().state(container) == "unknown"
+    assert v2.once().status == 2
     files.load_driver(v2.proc)
     daemon.wait_for('source_up{source="driver"}', 1)
 

@@ -52,7 +52,7 @@ LAYOUTS = {
 def test_a_pod_is_repaired_in_each_layout(bench, layout):
     name, cgroup, bundle, annotations = LAYOUTS[layout]
     bench.allocate(files.entry(UID, [UUIDS[3]]))
-    pod = bench.container(name, bundle, cgroup=cgroup, annotations=annotations)
+    pod = bench.container(name, bundle, cgroup=cgroup, annotations=annotations, **bench.by_hook(3))
     marks = {key: "sandbox" for key in annotations if key.lower().endswith("type")}
     sandbox = bench.container(name, bundle, cgroup=cgroup, annotations=annotations | marks)
     conmon = bench.cgroup(f"{pod.name.rpartition('/')[0]}/crio-conmon-{pod.id}.scope").wipe().start()
@@ -80,7 +80,8 @@ def test_init_containers_restarts_and_static_pods(bench):
     bench.daemon()
     for name in ("init", "main", "main"):
         annotations = files.cri_annotations(uid, container=name)
-        container = bench.container(f"/kubepods/pod{uid}/{{id}}", annotations=annotations)
+        given = bench.by_hook(0, 1, variable="all")  # so that only its allocation gives the right answer
+        container = bench.container(f"/kubepods/pod{uid}/{{id}}", annotations=annotations, **given)
         wait_until(lambda c=container: c.allowed() == with_companions(1), "the repair")
         container.remove()
 
@@ -113,38 +114,50 @@ def test_the_operators_own_pods_and_driver_root(bench):
     dev.parent.mkdir(parents=True)
     bench.dev.rename(dev)
     bench.allocate()
-    exporter = bench.pod(
-        env=["NVIDIA_VISIBLE_DEVICES=all"],
-        hook="/usr/local/nvidia/toolkit/nvidia-container-runtime-hook",
-        mounted=bench.hook_mounts(0, 1, 2, 3, dev=dev),
-    )
-    paths = [f"/run/nvidia/driver/dev/{name}" for name in ("nvidia1", "nvidiactl")]
-    workload = bench.pod([UUIDS[1]], files.response(UUIDS[1], devices=paths))
+    hook = "/usr/local/nvidia/toolkit/nvidia-container-runtime-hook"
     toolkit = bench.root / "usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml"
+    exporter = {
+        "env": ["NVIDIA_VISIBLE_DEVICES=all"],
+        "hook": hook,
+        "mounted": bench.hook_mounts(0, 1, 2, 3, dev=dev),
+    }
     files.write(toolkit, "[nvidia-container-cli]\nno-cgroups = true\n")
-    assert "no-cgroups" in bench.once().codes
-    assert exporter.allowed() == set()
-    toolkit.unlink()
+    closed = bench.pod(**exporter)
+    assert "no-cgroups" in bench.once().messages(closed)
+
+    files.write(toolkit, "")
+    opened = bench.pod(**exporter)
+    paths = [f"/run/nvidia/driver/dev/{name}" for name in ("nvidia1", "nvidiactl")]
+    devices = {"/dev/nvidia1": "195:1", "/dev/nvidiactl": files.CONTROL}
+    workload = bench.pod([UUIDS[1]], files.response(UUIDS[1], devices=paths), devices=devices)
     bench.once()
-    assert (exporter.allowed(), workload.allowed()) == (with_companions(0, 1, 2, 3), {"195:1", files.CONTROL})
+    assert (closed.allowed(), opened.allowed()) == (set(), with_companions(0, 1, 2, 3))
+    assert workload.allowed() == {"195:1", files.CONTROL}
 
 
 class TestNvml:
+    """These pods ask for every GPU and instance, so only NVML can say which of them is their own."""
+
     MIG = "MIG-22222222-aaaa-5000-8000-000000000002"
     CAPS = tuple(f"511:{cap_minor(1, *place)}" for place in ((7,), (7, 1), (7, 0), (2,), (2, 0)))
+
+    @staticmethod
+    def greedy(bench, device_id):
+        caps = [f"nvidia-caps/nvidia-cap{minor}" for minor in files.INSTANCES]
+        return bench.pod([device_id], **bench.by_hook(0, 1, 2, 3, variable="all", nodes=caps))
 
     @pytest.mark.parametrize("device_id", [MIG, "0:1"])
     def test_a_mig_device_gets_exactly_its_two_capabilities(self, bench, nvml, device_id):
         bench.configure(paths={"nvml_library": nvml})
         bench.daemon()
-        pod = bench.pod([device_id])
+        pod = self.greedy(bench, device_id)
         wanted = {*with_companions(1), *self.CAPS[:2]}
         wait_until(lambda: pod.allowed([*NVIDIA, *self.CAPS, "511:1", "511:2"]) == wanted, "the repair")
 
     def test_its_answer_outlives_it_and_an_unrelated_module(self, v2, nvml):
         link = v2.root / "no-nvml.so"
         link.symlink_to(nvml)
-        pod = v2.pod([self.MIG])
+        pod = self.greedy(v2, self.MIG)
         v2.daemon()
         link.unlink()
         files.load_driver(v2.proc, files.MAJORS | {"fuse": 300})
@@ -154,7 +167,7 @@ class TestNvml:
     def test_it_settles_indices_and_uuids_that_procfs_cannot(self, v2, nvml):
         v2.configure(paths={"nvml_library": nvml})
         files.load_driver(v2.proc, uuids=[*UUIDS[:2], "GPU-????????-????", UUIDS[3]])
-        by_index, by_uuid = v2.pod(["1"]), v2.pod([UUIDS[2]])
+        by_index, by_uuid = self.greedy(v2, "1"), self.greedy(v2, UUIDS[2])
         v2.once()
         assert (by_index.allowed(), by_uuid.allowed()) == (with_companions(3), with_companions(2))
 
@@ -162,7 +175,7 @@ class TestNvml:
     def test_a_fault_costs_only_what_needs_it(self, v2, nvml, fault, monkeypatch):
         monkeypatch.setenv("STANDIN_NVML", fault)
         v2.configure(source_timeout=2, paths={} if fault == "missing" else {"nvml_library": nvml})
-        mig, whole = v2.pod([self.MIG]), v2.pod([UUIDS[0]])
+        mig, whole = self.greedy(v2, self.MIG), v2.pod([UUIDS[0]])
         report = v2.once()
         assert (report.status, report.state(mig), report["sources"]["nvml"]) == (2, "unknown", False)
         assert (mig.allowed(), whole.allowed()) == (set(), with_companions(0))

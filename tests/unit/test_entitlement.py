@@ -1,4 +1,4 @@
-"""The entitlement table, and each way of cheating it."""
+"""Each way of getting a GPU and of cheating, as judged on v1 at a first sight after a loss."""
 
 import pytest
 
@@ -14,9 +14,12 @@ from tests.workbench.files import BUSES, CONTROL, UUIDS, UVM, cap_minor, respons
 MIG = "MIG-22222222-aaaa-5000-8000-000000000002"
 MIG_CAPS = {f"511:{cap_minor(1, 7)}", f"511:{cap_minor(1, 7, 0)}"}
 CAP_NAMES = [f"nvidia-caps/nvidia-cap{cap_minor(1, *place)}" for place in ((7,), (7, 0))]
+OTHER_CAPS = [f"nvidia-caps/nvidia-cap{cap_minor(1, *place)}" for place in ((2,), (2, 0))]
+GPU_NAMES = [f"nvidia{minor}" for minor in range(4)]
 LIST = "/var/run/nvidia-container-devices"
 PLUGIN = "k8s.device-plugin.nvidia.com/gpu"
 COMPANIONS = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+INFINIBAND = {"/dev/infiniband/uverbs0": "231:192", "/dev/infiniband/rdma_cm": "10:58"}
 UNKNOWN = "unknown"
 NVML = NvmlFacts(
     tuple((i, m, UUIDS[m].lower()) for i, m in enumerate((2, 0, 3, 1))), (MigDevice(MIG.lower(), 1, 0, 7, 0),)
@@ -38,6 +41,11 @@ def hook(visible, *names, **more):
     return {"hook": True, "mounted": (*COMPANIONS, *names)} | more | {"env": env + more.get("env", [])}
 
 
+def greedy(**more):
+    """A pod that got every GPU and instance, so that its allocation alone picks the expected ones."""
+    return hook("all", *GPU_NAMES, *CAP_NAMES, *OTHER_CAPS, **more)
+
+
 def pod(ids, answer=None, resource="nvidia.com/gpu", **more):
     return {"entries": [files.entry("u", ids, answer, resource=resource)]} | more
 
@@ -57,17 +65,21 @@ def rule(allow, major, minor=None, access="rwm"):
 
 GIVEN = {
     # The checkpoint
-    "variable": (pod([UUIDS[1]]), with_companions(1)),
-    "other letter case": (pod([UUIDS[1].upper()]), with_companions(1)),
-    "volume mounts": (pod(["x"], response(LIST, mounts=[f"{LIST}/{UUIDS[2]}"])), with_companions(2)),
+    "variable": (pod([UUIDS[1]], **greedy()), with_companions(1)),
+    "other letter case": (pod([UUIDS[1].upper()], **greedy()), with_companions(1)),
+    "volume mounts": (
+        pod(["x"], response(LIST, mounts=[f"{LIST}/{UUIDS[2]}"]), **greedy()),
+        with_companions(2),
+    ),
     "CDI by mount": (
-        pod(["x"], response(LIST, mounts=[f"{LIST}/cdi/{PLUGIN}/{UUIDS[2]}"])),
+        pod(["x"], response(LIST, mounts=[f"{LIST}/cdi/{PLUGIN}/{UUIDS[2]}"]), **greedy()),
         with_companions(2),
     ),
     "CDI annotation": (
         pod(
             ["x"],
             response("void", annotations={"cdi.k8s.io/nvidia_1": f"{PLUGIN}={UUIDS[3]},nvidia.com/gds=all"}),
+            **greedy(),
         ),
         with_companions(3),
     ),
@@ -75,16 +87,26 @@ GIVEN = {
         pod(
             ["0"],
             response("void", cdi=[f"{PLUGIN}=0"]),
-            devices={"/dev/nvidia2": "195:2", "/dev/nvidia-uvm": UVM},
+            devices={"/dev/nvidia2": "195:2", "/dev/nvidiactl": CONTROL, "/dev/nvidia-uvm": UVM},
         ),
         {"195:2", CONTROL, UVM},
     ),
     "device specs": (
-        pod(["0"], response("0", devices=["/dev/nvidia2", "/dev/nvidia-modeset", "/dev/nvidia-uvm"])),
-        {"195:2", "195:254", CONTROL, UVM},
+        pod(
+            ["0"],
+            response("0", devices=["/dev/nvidia2", "/dev/nvidia-modeset"]),
+            **greedy(devices={"/dev/nvidia2": "195:2", "/dev/nvidia-modeset": "195:254"}),
+        ),
+        with_companions(2) | {"195:254"},
     ),
-    "replicas": (pod([f"{UUIDS[0]}::3", f"{UUIDS[0]}::4"], "", "nvidia.com/gpu.shared"), with_companions(0)),
-    "AllocResp outranks DeviceIDs": (pod([f"{UUIDS[0]}-2"], response(UUIDS[3])), with_companions(3)),
+    "replicas": (
+        pod([f"{UUIDS[0]}::3", f"{UUIDS[0]}::4"], "", "nvidia.com/gpu.shared", **greedy()),
+        with_companions(0),
+    ),
+    "AllocResp outranks DeviceIDs": (
+        pod([f"{UUIDS[0]}-2"], response(UUIDS[3]), **greedy()),
+        with_companions(3),
+    ),
     "gpushare": (
         pod([f"{UUIDS[0]}-_-9"], response("1"), "aliyun.com/gpu-mem", **hook("1", "nvidia0")),
         with_companions(0),
@@ -93,47 +115,77 @@ GIVEN = {
         pod([f"{UUIDS[0]}-2"], "", **hook(UUIDS[0], "nvidia0")),
         with_companions(0),
     ),
-    "Volcano's second resource": (
-        {
-            "entries": [
-                files.entry("u", [f"{UUIDS[0]}-1"], "", resource="volcano.sh/vgpu-memory"),
+    "Volcano's other resources": (
+        greedy(
+            entries=[
+                files.entry("u", [f"{UUIDS[0]}-memory-17"], "", resource="volcano.sh/vgpu-memory"),
+                files.entry("u", [f"{UUIDS[3]}-core-4"], "", resource="volcano.sh/vgpu-cores"),
                 files.entry("u", [f"{UUIDS[1]}-1"], response(UUIDS[2]), resource="volcano.sh/vgpu-number"),
             ]
-        },
+        ),
         with_companions(2),
     ),
     "an index that the hook confirms": (pod(["0"], **hook("0", "nvidia2")), with_companions(2)),
-    "an index that NVML confirms": (pod(["0"], nvml=NVML), with_companions(2)),
+    "an index that NVML confirms": (pod(["0"], **greedy(nvml=NVML)), with_companions(2)),
     "ACK, where the number was a minor": (pod(["0"], "", **hook("0", "nvidia0")), with_companions(0)),
     "ACK, where it was an index": (pod(["0"], "", **hook("0", "nvidia2")), with_companions(2)),
-    "numbers that mean the same either way": (pod(["0", "1", "2", "3"]), with_companions(0, 1, 2, 3)),
-    "GKE": (pod(["nvidia3/vgpu1"], ""), with_companions(3)),
-    "GKE MIG": (pod(["nvidia1/gi7"], ""), with_companions(1) | MIG_CAPS),
-    "MIG mixed": (pod([MIG], resource="nvidia.com/mig-1g.5gb", nvml=NVML), with_companions(1) | MIG_CAPS),
-    "MIG, old form": (pod([f"MIG-{UUIDS[1]}/7/0"]), with_companions(1) | MIG_CAPS),
-    "MIG device specs need no NVML": (
-        pod([MIG], response(MIG, devices=[f"/dev/{name}" for name in ("nvidia1", *CAP_NAMES)])),
+    "numbers that mean the same either way": (
+        pod(["0", "1", "2", "3"], **greedy()),
+        with_companions(0, 1, 2, 3),
+    ),
+    "GKE": (pod(["nvidia3/vgpu1"], "", **greedy()), with_companions(3)),
+    "GKE MIG": (pod(["nvidia1/gi7"], "", **greedy()), with_companions(1) | MIG_CAPS),
+    "MIG mixed": (
+        pod([MIG], resource="nvidia.com/mig-1g.5gb", **greedy(nvml=NVML)),
         with_companions(1) | MIG_CAPS,
+    ),
+    "MIG, old form": (pod([f"MIG-{UUIDS[1]}/7/0"], **greedy()), with_companions(1) | MIG_CAPS),
+    "MIG device specs need no NVML": (
+        pod([MIG], response(MIG, devices=[f"/dev/{name}" for name in ("nvidia1", *CAP_NAMES)]), **greedy()),
+        with_companions(1) | MIG_CAPS,
+    ),
+    "MIG without NVML, and one instance given": (
+        pod([MIG], **hook(MIG, "nvidia1", *CAP_NAMES)),
+        with_companions(1) | MIG_CAPS,
+    ),
+    "MIG under CDI, without NVML": (
+        pod(
+            [MIG],
+            response("void", cdi=[f"{PLUGIN}={MIG}"]),
+            devices={"/dev/nvidia1": "195:1"}
+            | {f"/dev/{n}": f"511:{n.rpartition('cap')[2]}" for n in CAP_NAMES},
+        ),
+        {"195:1"} | MIG_CAPS,
+    ),
+    "an index that has shifted": (pod(["0"], **hook("0", "nvidia3")), with_companions(3)),
+    "an unknown UUID, and one GPU given": (
+        pod(["GPU-ffff"], **hook("GPU-ffff", "nvidia3")),
+        with_companions(3),
     ),
     "Tegra": (
         pod(["tegra"], devices={"/dev/nvmap": "10:55", "/dev/nvhost-gpu": "506:0"}),
         {"10:55", "506:0"},
     ),
     # The runtime's record
-    "--device": ({"devices": {"/dev/nvidia1": "195:1"}}, {"195:1", CONTROL}),
-    "--device under another name": ({"devices": {"/dev/nvidia0": "195:3"}}, {"195:3", CONTROL}),
-    "--device-cgroup-rule": ({"rules": [rule(True, 195, 2)]}, {"195:2", CONTROL}),
+    "--device": ({"devices": {"/dev/nvidia1": "195:1"}}, {"195:1"}),
+    "--device under another name": ({"devices": {"/dev/nvidia0": "195:3"}}, {"195:3"}),
+    "--device-cgroup-rule": ({"rules": [rule(True, 195, 2)]}, {"195:2"}),
+    "a rule for a whole major": (
+        {"rules": [rule(True, 195)]},
+        {*with_companions(0, 1, 2, 3), "195:254"} - {UVM, "508:1"},
+    ),
     "--gpus 2": (hook("0,1", "nvidia2", "nvidia0", requests=(DeviceRequest((), 2),)), with_companions(0, 2)),
-    "--gpus all": ({"requests": (DeviceRequest((), -1),)}, with_companions(0, 1, 2, 3)),
+    "--gpus all": (hook("all", *GPU_NAMES, requests=(DeviceRequest((), -1),)), with_companions(0, 1, 2, 3)),
     "a uvm major that has moved": (
         {"devices": {"/dev/nvidia1": "195:1", "/dev/nvidia-uvm": "236:0"}},
-        {"195:1", CONTROL, UVM},
+        {"195:1", UVM},
     ),
     "DRA, with everything": (
         {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],
             "devices": {
                 "/dev/nvidia0": "195:0",
+                "/dev/nvidiactl": CONTROL,
                 "/dev/nvidia-modeset": "195:254",
                 "/dev/dri/card1": "226:1",
                 "/dev/dri/renderD128": "226:128",
@@ -150,9 +202,19 @@ GIVEN = {
     "all": (hook("all", "nvidia0", "nvidia1"), with_companions(0, 1)),
     "a PCI address": (hook("00000000:B2:00.0", "nvidia1"), with_companions(1)),
     "the start of a UUID": (hook(UUIDS[3][:9], "nvidia3"), with_companions(3)),
-    "the last variable wins": (
-        hook("all", "nvidia0", "nvidia1", env=[f"NVIDIA_VISIBLE_DEVICES={UUIDS[1]}"]),
+    "a variable that we do not read": (
+        hook(None, "nvidia1", env=["DOCKER_RESOURCE_GPU=3"]),
         with_companions(1),
+    ),
+    "a hook by another name": (hook(None, "nvidia1", hook="/opt/site/gpu-hook"), with_companions(1)),
+    "the hook and --device": (
+        hook(UUIDS[1], "nvidia1", devices={"/dev/nvidia0": "195:0"}),
+        with_companions(0, 1),
+    ),
+    "all, on a MIG node": (hook("all", "nvidia1", *CAP_NAMES), with_companions(1) | MIG_CAPS),
+    "InfiniBand beside the hook": (
+        hook("void", mounted=(), devices=INFINIBAND),
+        {"231:192", "10:58"},
     ),
     "an old CUDA image": (hook(None, "nvidia0", env=["CUDA_VERSION=8.0"]), with_companions(0)),
     "none": (hook("none"), with_companions()),
@@ -182,23 +244,20 @@ GIVEN = {
 CHEATS = {
     "a variable alone": ({"env": ["NVIDIA_VISIBLE_DEVICES=all"]}, set()),
     "mounts with no hook in the spec": (hook("all", "nvidia0", hook=False), set()),
-    "another program as the hook": (hook("all", "nvidia0", hook="/bin/true"), set()),
     "a hook that mounted nothing": (hook("all", mounted=()), set()),
-    "a mount that was not asked for": (hook(UUIDS[0], "nvidia0", "nvidia1"), with_companions(0)),
     "a wish that was not mounted": (hook(f"{UUIDS[0]},{UUIDS[1]}", "nvidia0"), with_companions(0)),
-    "void": (hook("void", "nvidia0"), set()),
-    "empty": (hook("", "nvidia0"), set()),
-    "unset in a new image": (hook(None, "nvidia0", env=["CUDA_VERSION=12", "NVIDIA_REQUIRE_CUDA=12"]), set()),
-    "a variable that the toolkit ignores": (
-        hook("all", "nvidia0", toolkit={"accepts_unprivileged_env": False}),
+    "a variable that the toolkit refused": (
+        hook("all", mounted=(), toolkit={"accepts_unprivileged_env": False}),
         set(),
     ),
-    "an emptyDir as a list mount": (
+    "--gpus that the toolkit refused": (
         hook(
-            None, "nvidia2", mounts=[("/var/lib/kubelet/x", f"{LIST}/all")], toolkit={"accepts_mounts": True}
+            "all", mounted=(), toolkit={"accepts_unprivileged_env": False}, requests=(DeviceRequest((), -1),)
         ),
         set(),
     ),
+    "an allocation that never arrived": (pod([UUIDS[1]]), set()),
+    "device specs that never arrived": (pod(["0"], response("0", devices=["/dev/nvidia2"])), set()),
     "no-cgroups": (hook("all", "nvidia0", toolkit={"no_cgroups": True}), set()),
     "no-cgroups with --gpus": (
         hook("all", "nvidia0", toolkit={"no_cgroups": True}, requests=(DeviceRequest((), -1),)),
@@ -210,17 +269,25 @@ CHEATS = {
     ),
     "a pod that swings an index to a minor": (pod(["0"], **hook(UUIDS[0], "nvidia0")), UNKNOWN),
     "a pod that mounts another MIG instance": (
-        pod([UUIDS[0]], **hook(MIG, "nvidia1", *CAP_NAMES)),
-        with_companions(0),
-    ),
-    "a pod with a GPU in its spec too": (
-        pod([UUIDS[1]], devices={"/dev/nvidia0": "195:0"}),
-        {"195:1", CONTROL},
-    ),
-    "a variable beside --gpus": (
-        hook("all", "nvidia0", "nvidia1", requests=(DeviceRequest((UUIDS[1].lower(),)),)),
+        pod([MIG], **hook("1:1", "nvidia1", *OTHER_CAPS, nvml=NVML)),
         with_companions(1),
     ),
+    "a pod that mounts another GPU": (pod([UUIDS[0]], **hook(MIG, "nvidia1", *CAP_NAMES)), with_companions()),
+    "a pod with a GPU in its spec too": (
+        pod([UUIDS[1]], **hook(UUIDS[1], "nvidia1", devices={"/dev/nvidia0": "195:0"})),
+        with_companions(1),
+    ),
+    "uvm under a capability's name": ({"devices": {"/dev/nvidia-caps/nvidia-cap1": "508:1"}}, {"508:1"}),
+    "another of NVIDIA's under IMEX's name": (
+        {"devices": {"/dev/nvidia-caps-imex-channels/channel0": "241:0"}},
+        {"241:0"},
+    ),
+    "InfiniBand without a GPU": ({"devices": INFINIBAND}, set()),
+    "fuse under InfiniBand's name": (
+        hook("none", devices={"/dev/infiniband/rdma_cm": "10:229"}),
+        with_companions(),
+    ),
+    "a rule for every major": ({"rules": [rule(True, None)]}, set()),
     "another device under a GPU's name": ({"devices": {"/dev/nvidia0": "1:3"}}, set()),
     "another driver under a capability's name": (
         {"devices": {"/dev/nvidia-caps/nvidia-cap1": "236:1"}},
@@ -234,15 +301,11 @@ CHEATS = {
     "the right to mknod": ({"rules": [rule(True, 195, access="m")]}, set()),
     "an old uvm major that is now the capabilities'": (
         {"devices": {"/dev/nvidia0": "195:0", "/dev/nvidia-uvm-tools": "511:1"}},
-        {"195:0", CONTROL, "508:1"},
+        {"195:0", "508:1"},
     ),
     "MIG config without privilege": (
         hook("all", "nvidia1", env=["NVIDIA_MIG_CONFIG_DEVICES=all"], all_caps=True),
         with_companions(1),
-    ),
-    "an IMEX channel not asked for": (
-        hook(UUIDS[0], "nvidia0", "nvidia-caps-imex-channels/channel3"),
-        with_companions(0),
     ),
     "another vendor's DRI node": ({"devices": {"/dev/dri/card0": "226:0"}}, set()),
     "another plugin's numbers": (pod(["0"], "", "devices.kubevirt.io/kvm"), set()),
@@ -253,7 +316,12 @@ CHEATS = {
     "two GPUs with one UUID": (pod([UUIDS[0]], uuids=[UUIDS[0]] * 4), UNKNOWN),
     "an index that nothing confirms": (pod(["0"]), UNKNOWN),
     "an ACK number, even with NVML": (pod(["0"], "", nvml=NVML), UNKNOWN),
-    "an index that the mounts contradict": (pod(["0"], **hook("0", "nvidia3")), UNKNOWN),
+    "more GPUs than unknown ids": (pod(["GPU-ffff"], **hook("all", "nvidia0", "nvidia1")), UNKNOWN),
+    "more instances than unknown ids": (
+        pod([MIG], **hook("all", "nvidia1", *CAP_NAMES, *OTHER_CAPS)),
+        UNKNOWN,
+    ),
+    "an instance for a whole GPU's id": (pod(["GPU-ffff"], **hook(MIG, "nvidia1", *CAP_NAMES)), UNKNOWN),
     "an index past the end": (pod(["9"], nvml=NVML), UNKNOWN),
     "a shared id alone": (pod([f"{UUIDS[0]}-2"], ""), UNKNOWN),
     "MIG without NVML": (pod([MIG]), UNKNOWN),
@@ -271,14 +339,18 @@ def test_expected_devices(case):
     assert bool(found.doubt) == (expected == UNKNOWN)
 
 
-def test_the_first_source_that_speaks_decides():
-    arguments = hook(UUIDS[2], "nvidia2") | pod([UUIDS[0]])
+def test_the_evidence_names_who_says_which_gpus_it_has():
+    arguments = hook(UUIDS[2], "nvidia2") | pod([UUIDS[2]])
     arguments |= {
-        "requests": (DeviceRequest((UUIDS[1].lower(),)),),
-        "configured": Configured("/c", ("nvidia3",)),
+        "requests": (DeviceRequest((UUIDS[2].lower(),)),),
+        "configured": Configured("/c", ("nvidia2",)),
     }
-    sources = {"entries": "checkpoint", "requests": "runtime", "hook": "hook", "configured": "config"}
-    for minor, (key, source) in enumerate(sources.items()):
+    for key, source in {
+        "entries": "checkpoint",
+        "requests": "runtime",
+        "mounted": "hook",
+        "hook": "config",
+    }.items():
         found = judge(**arguments)
-        assert (found.source, {device.number for device in found.devices}) == (source, with_companions(minor))
+        assert (found.source, {device.number for device in found.devices}) == (source, with_companions(2))
         del arguments[key]

@@ -14,9 +14,12 @@ from hypothesis import strategies as st
 
 from reconciler.cgroup import devicelist, program
 from reconciler.cgroup.ledger import Notes
-from reconciler.devices import CHAR, Driver, Grant, Request
+from reconciler.core import record
+from reconciler.devices import CHAR, Device, Driver, Grant, Request
 from reconciler.errors import UnreadableError
+from reconciler.model import Allocation, Node
 from reconciler.nvidia import isolation, procfs
+from reconciler.nvidia.inventory import Gpu
 from reconciler.sources import bundle, checkpoint, mountinfo, protobuf
 from reconciler.sources.files import decode, read_text
 from tests.workbench import files, shapes, size
@@ -27,8 +30,25 @@ ORIGINAL = shapes.runc(shapes.allow("1:3", "136:*", access="rw"))
 GRANTS = (Grant(Driver.GPU, 195, 0), Grant(Driver.UVM, 508, -1))
 COPY = program.copy_of(program.recognise(7, "", 2**40 + 2**31, ORIGINAL), GRANTS)
 CHECKPOINT = files.checkpoint(files.entry("u", ["GPU-a"], files.response("GPU-a", ["/m"], ["/dev/nvidia0"])))
-SPEC = files.spec("/c", ["CUDA_VERSION=1"], True, {"/dev/nvidia0": "195:0"}, mounts=[("/a", "/dev/nvidia1")])
+SPEC = files.spec(
+    "/c", ["CUDA_VERSION=1"], True, devices={"/dev/nvidia0": "195:0"}, mounts=[("/a", "/dev/nvidia1")]
+)
 MOUNT = rb"41 30 0:5 /nvidia0//deleted /dev/nvidia\0400 ro,nosuid master:2 - devtmpfs udev rw"
+CAPS = frozenset(Device(Driver.CAPS, 511, n, f"/dev/nvidia-caps/nvidia-cap{n}") for n in range(3, 1083))
+RECORD = record.Record(
+    record.Run(7, 9),
+    record.Observation(
+        given=CAPS,
+        unproven=frozenset({Device(Driver.CAPS, 511, -1, "/dev/nvidia-caps")}),
+        gpus=frozenset({Gpu("0000:1a:00.0", 2, "gpu-a")}),
+        allocations=(Allocation("nvidia.com/gpu", ("gpu-a",), ("0",), ("/dev/nvidia2",)),),
+        allotted=frozenset({Node(Driver.GPU, 2)}),
+        pinned=frozenset({("all", "0000:1a:00.0")}),
+    ),
+    filter=dict.fromkeys(GRANTS, 2),
+    unit={Grant(*device[:3]): 0 for device in CAPS},
+    children={4: True, 5: False},
+)
 
 
 def run_program(name, code):
@@ -52,6 +72,7 @@ PARSERS = {
     "program": (lambda data: run_program("", data), ORIGINAL),
     "our copy": (lambda data: run_program(program.COPY_NAME, data), COPY),
     "notes": (Notes.decode, Notes(frozenset(GRANTS), held=frozenset("a")).encode()),
+    "record": (record.decode, record.encode(RECORD)),
     "checkpoint": (lambda data: checkpoint.parse(decode(data)), CHECKPOINT.encode()),
     "spec": (lambda data: bundle.parse(decode(data)), SPEC.encode()),
     "isolation": (lambda data: isolation.parse(decode(data)), b'{"index": ["1", 2], "uuid": ["GPU-a"]}'),
@@ -168,3 +189,9 @@ def test_parsing_keeps_nothing_of_containers_that_are_gone():
 
     before = churn(range(100))
     assert churn(range(100, 2100)) - before < 200
+
+
+def test_a_record_with_a_thousand_capabilities_is_small_and_reads_back():
+    data = record.encode(RECORD)
+    assert record.decode(data) == RECORD
+    assert len(data) < 1000

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from reconciler.cgroup import program
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.devices import BLOCK, CHAR, MKNOD, Driver, Grant, Request
 from reconciler.entitlement import entitle
-from reconciler.model import Container
+from reconciler.model import Container, Injection
 from reconciler.nvidia import nodes, procfs
 from reconciler.nvidia.inventory import Gpu, Inventory
 from reconciler.sources import bundle, checkpoint, mountinfo, pods, process, tree
@@ -122,5 +123,8 @@ def test_whole_nodes(name, minor, tmp_path):
 
     allocations = checkpoint.parse(read(f"nodes/{name}/kubelet_internal_checkpoint"))[pod.uid, pod.container]
     gpus = tuple(Gpu(str(n), n, f"gpu-00000000-1111-2222-3333-44444444444{n}") for n in (0, 1))
-    found = entitle(Container(site.id, cgroup, "containerd", "", spec), Inventory(True, gpus), allocations)
+    # The samples have no hook and no mounts. With every GPU mounted, the allocation alone decides.
+    mounted = Injection(nodes=frozenset({nodes.CONTROL, *(gpu.node for gpu in gpus)}))
+    container = Container(site.id, cgroup, "containerd", "", replace(spec, hook="/hook"), mounted)
+    found = entitle(container, Inventory(True, gpus), allocations)
     assert [device.number for device in found.devices] == [f"195:{minor}", "195:255"]

@@ -5,9 +5,11 @@ import json
 import os
 import re
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.request
 import uuid
 from pathlib import Path
@@ -15,16 +17,16 @@ from pathlib import Path
 import pytest
 
 from reconciler import config
-from reconciler.audit import audit
+from reconciler.commands.once import once
 from reconciler.engine import Engine
-from reconciler.output import report
 from tests.rig.waiting import wait_until
 
-from . import files
-from .cgroup import Cgroup, remove_tree
+from . import files, shapes
+from .cgroup import BASE, Cgroup, remove_tree
 
 CONTAINERD = "run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}"
 CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+TOOLKIT = "etc/nvidia-container-runtime/config.toml"
 
 
 def _mount_point(version):
@@ -52,7 +54,10 @@ class Bench:
             (self.root / "sys/fs/cgroup" / ("devices" if version == 1 else "unified")).symlink_to(top)
         files.load_driver(self.proc)
         names = {"nvidiactl": files.CONTROL, "nvidia-uvm": files.UVM, "nvidia-uvm-tools": files.UVM_TOOLS}
-        for name, number in (names | {f"nvidia{minor}": f"195:{minor}" for minor in range(4)}).items():
+        names |= {f"nvidia{minor}": f"195:{minor}" for minor in range(4)} | {"nvidia-modeset": "195:254"}
+        names |= {f"nvidia-caps/nvidia-cap{minor}": f"511:{minor}" for minor in (1, 2, *files.INSTANCES)}
+        names |= {"nvidia-caps-imex-channels/channel3": "234:3"}
+        for name, number in names.items():
             files.make_node(self.dev / name, number)
         self.configure()
 
@@ -92,24 +97,59 @@ class Bench:
         names = [*more, *(f"nvidia{minor}" for minor in minors)]
         return [((dev or self.dev) / name, f"/dev/{name}") for name in names]
 
-    def container(self, name="/k8s.io/{id}", bundle=CONTAINERD, mounted=(), id=None, wipe=True, **spec):
-        """A running container that has just lost its GPUs."""
+    def container(
+        self, name="/k8s.io/{id}", bundle=CONTAINERD, mounted=(), id=None, wipe=True, granted=None, **spec
+    ):
+        """A running container. Unless told otherwise, a loss has left nothing of its first filter.
+
+        With `granted` it is healthy instead: it has the spec's devices, and these from the hook.
+        """
         id = id or secrets.token_hex(32)
         cgroup = self.cgroup(name.format(id=id))
         cgroup.id, cgroup.bundle = id, self.root / bundle.format(id=id)
         spec["cgroup"] = spec.get("cgroup", name).format(id=id)
         files.write(cgroup.bundle / "config.json", files.spec(**spec))
-        if wipe:
+        if granted is not None:
+            in_spec = shapes.allow(*spec.get("devices", {}).values(), access=spec.get("access", "rwm"))
+            cgroup.create([*BASE, *in_spec], granted)
+        elif wipe:
             cgroup.wipe()
         return cgroup.start(mounted)
 
+    def sleeper(self, **spec):
+        """A wiped container whose process only sleeps, for when there must be very many."""
+        id = secrets.token_hex(32)
+        cgroup = self.cgroup(f"/k8s.io/{id}").wipe()
+        files.write(self.root / CONTAINERD.format(id=id) / "config.json", files.spec(cgroup.name, **spec))
+        return cgroup.start_sleeping()
+
+    def by_hook(self, *minors, variable=None, nodes=()):
+        """The options for a container into which the hook put these GPUs, and these other nodes."""
+        variable = ",".join(files.UUIDS[minor] for minor in minors) if variable is None else variable
+        mounted = self.hook_mounts(*minors) + self.hook_mounts(more=nodes)
+        return {"env": [f"NVIDIA_VISIBLE_DEVICES={variable}"], "hook": True, "mounted": mounted}
+
+    def healthy(self, *minors, variable=None, make=None, **options):
+        """A container, or what `make` makes, as it is just after the hook gave it these GPUs."""
+        given = self.by_hook(*minors, variable=variable) | {"granted": files.with_companions(*minors)}
+        return (make or self.container)(**given | options)
+
+    def set_toolkit(self, *, hardened=False, no_cgroups=False):
+        text = f"accept-nvidia-visible-devices-envvar-when-unprivileged = {json.dumps(not hardened)}\n"
+        text += f"[nvidia-container-cli]\nno-cgroups = {json.dumps(no_cgroups)}\n"
+        # Start times are counted in hundredths of a second.
+        time.sleep(0.02)
+        files.write(self.root / TOOLKIT, text)
+
     def gpu_container(self, minor=0, **options):
         """Given its GPU by the hook."""
-        env = [f"NVIDIA_VISIBLE_DEVICES={files.UUIDS[minor]}"]
-        return self.container(env=env, hook=True, mounted=self.hook_mounts(minor), **options)
+        return self.container(**self.by_hook(minor), **options)
 
     def pod(self, ids=None, answer=None, pod_name="trainer", **options):
-        """With `ids`, the kubelet allocates them first."""
+        """With `ids`, the kubelet allocates them first, and the hook mounts those that are UUIDs."""
+        minors = [files.UUIDS.index(each) for each in ids or () if each in files.UUIDS]
+        if minors and not options.keys() & {"mounted", "devices"}:
+            options = self.by_hook(*minors) | options
         uid = str(uuid.uuid4())
         if ids:
             self.allocate(files.entry(uid, ids, answer))
@@ -122,14 +162,13 @@ class Bench:
         self.entries += entries
         files.write(self.checkpoint, files.checkpoint(*self.entries))
 
-    def once(self, dry_run=False):
+    def once(self, *names, dry_run=False, trust_mounts=False):
         """The JSON of `once`, with its exit status, from this process: it saves the start-up."""
 
         async def run():
             engine = Engine(config.load(str(self.config)).model_copy(update={"dry_run": dry_run}))
             try:
-                await audit(engine)
-                return report.build(engine)
+                return await once(engine, names, trust_mounts=trust_mounts)
             finally:
                 await engine.close()
 
@@ -163,6 +202,10 @@ class Report(dict):
     def of(self, cgroup):
         """Its entry, or None when it is not listed."""
         return next((entry for entry in self["containers"] if entry["cgroup"] == cgroup.name), None)
+
+    def messages(self, cgroup):
+        """Its findings' messages, by code."""
+        return {f["code"]: f["message"] for f in self["findings"] if f["container"] == cgroup.id}
 
     def state(self, cgroup):
         return (self.of(cgroup) or {}).get("state")
@@ -203,6 +246,12 @@ class Daemon:
         """For a name with its labels, as in `source_up{source="docker"}`. None when it is absent."""
         match = re.search(rf"^gpu_cgroup_{re.escape(name)} (\S+)$", self.get("/metrics"), re.M)
         return match and float(match[1])
+
+    def reload(self):
+        """Returns once the config is applied."""
+        before = self.log.count("the config is reloaded")
+        self.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: self.log.count("the config is reloaded") > before, "the reload")
 
     def wait_for(self, name, value):
         wait_until(lambda: self.metric(name) == value, lambda: f"{name} = {value}, not {self.metric(name)}")

@@ -7,11 +7,15 @@ import sys
 import time
 from pathlib import Path
 
+from tests.rig.waiting import wait_until
+
 from . import files, shapes, syscalls
 
 PROBER = Path(__file__).with_name("prober.py")
 BASE = shapes.allow("1:3", "1:5")
 NVIDIA = sorted({*files.with_companions(0, 1, 2, 3), "195:254"})
+CAPS = [f"511:{minor}" for minor in (1, 2, *files.INSTANCES)]
+EVERY = [*NVIDIA, *CAPS, "234:3"]
 
 
 class Cgroup:
@@ -29,11 +33,18 @@ class Cgroup:
         return self.bench.cgroup(f"{self.name}/{name}")
 
     def start(self, mounts=(), program=sys.executable):
-        """`mounts` are (source, target) pairs."""
+        """`mounts` are (source, target) pairs made as the hook does, or (source, target, "plain")."""
         command = [program, "-IS", PROBER, self.bench.nodes, *self.paths.values(), "--"]
-        command += [part for pair in mounts for part in pair]
+        command += [part for source, target, *how in mounts for part in (*(how or ["hook"]), source, target)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert self.process.stdout.readline() == "ready\n"
+        (self.bench.proc / str(self.process.pid)).symlink_to(f"/proc/{self.process.pid}")
+        return self
+
+    def start_sleeping(self):
+        self.process = subprocess.Popen(["sleep", "3600"])
+        for path in self.paths.values():
+            (path / "cgroup.procs").write_text(str(self.process.pid))
         (self.bench.proc / str(self.process.pid)).symlink_to(f"/proc/{self.process.pid}")
         return self
 
@@ -49,6 +60,12 @@ class Cgroup:
         self.detach()
         for path in self.paths.values():
             remove_tree(path)
+
+    def tell(self, action):
+        """Has its process do one of the things that prober.py lists."""
+        print(action, file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline() == "done\n"
+        return self
 
     def _ask(self, words):
         for word in set(words) - self.bench.made - {"watch", "stop"}:
@@ -71,6 +88,12 @@ class Cgroup:
             n for n, yes in zip(numbers, self._ask([f"c:{n}:rw" for n in numbers]), strict=True) if yes == "1"
         }
 
+    def wait_for(self, wanted, numbers=NVIDIA):
+        wait_until(
+            lambda: self.allowed(numbers) == wanted,
+            lambda: f"{sorted(wanted)}, not {sorted(self.allowed(numbers))}",
+        )
+
     @contextlib.contextmanager
     def watching(self, numbers):
         """Yields a dict that ends up with the number of rounds, and of opens that were allowed."""
@@ -89,6 +112,30 @@ class Cgroup:
             syscalls.attach(self.paths[2], program, flags)
         finally:
             os.close(program)
+
+    def create(self, rules=BASE, granted=()):
+        """Sets the first filter up as runc does, and then adds the "MAJOR:MINOR" as the hook does."""
+        by_hook = shapes.allow(*sorted(granted), access="rw")
+        if 1 in self.paths:
+            self.write("devices.deny", "a")
+            for rule in (*rules, *by_hook):
+                self.write("devices.allow", rule)
+        else:
+            self.attach(shapes.hooked(by_hook, shapes.runc(rules)) if by_hook else shapes.runc(rules))
+        return self
+
+    def erase(self):
+        """A loss that leaves no trace of the hook's rules."""
+        self.wipe() if self.version == 1 else self.replace_programs()
+        return self
+
+    def replace_programs(self, rules=BASE):
+        """As runc rc94 and rc95 do on an update: one new program, and none of the others."""
+        earlier = self.programs()
+        self.attach(shapes.runc(rules))
+        self.detach()
+        for number in set(earlier) & set(self.programs()):
+            syscalls.detach_by_id(self.paths[2], number)
 
     def programs(self):
         return syscalls.attached(self.paths[2])

@@ -24,6 +24,10 @@ def cap_minor(gpu, instance, compute=None):
     return 3 + 135 * gpu + 9 * instance + (0 if compute is None else compute + 1)
 
 
+# The capabilities of two MIG instances on the GPU with minor 1.
+INSTANCES = [cap_minor(1, *place) for place in ((7,), (7, 1), (2,), (2, 0))]
+
+
 def write(path, content):
     """By rename, as the kubelet does."""
     path = Path(path)
@@ -52,6 +56,10 @@ def load_driver(proc, majors=MAJORS, uuids=UUIDS):
             table += [f"gpu{gpu}/gi{instance}/ci{c}/access {cap_minor(gpu, instance, c)}" for c in range(8)]
     write(proc / "driver/nvidia-caps/mig-minors", "\n".join(table) + "\n")
     register(proc, {"nvidia": 195, **majors})
+
+
+def remove_gpu(proc, minor):
+    shutil.rmtree(proc / f"driver/nvidia/gpus/{BUSES[minor]}")
 
 
 def unload_driver(proc):
@@ -101,7 +109,16 @@ def checkpoint(*entries):
 
 
 def spec(
-    cgroup="", env=(), hook=False, devices=None, rules=(), mounts=(), annotations=None, caps=(), access="rwm"
+    cgroup="",
+    env=(),
+    hook=False,
+    hook_args=(),
+    devices=None,
+    rules=(),
+    mounts=(),
+    annotations=None,
+    caps=(),
+    access="rwm",
 ):
     """A config.json. `devices` maps a path in the container to "MAJOR:MINOR"."""
     numbers = {path: [*map(int, number.split(":"))] for path, number in (devices or {}).items()}
@@ -115,7 +132,9 @@ def spec(
             "mounts": [
                 {"destination": target, "source": source, "type": "bind"} for source, target in mounts
             ],
-            "hooks": {"prestart": [{"path": HOOK if hook is True else hook}]} if hook else None,
+            "hooks": {"prestart": [{"path": HOOK if hook is True else hook, "args": hook_args}]}
+            if hook
+            else None,
             "annotations": annotations or {},
             "linux": {
                 "cgroupsPath": cgroup,

@@ -62,3 +62,29 @@ def add_watch(self, path, mask):
     return real_add(self, path, mask)
 inotify_simple.INotify.add_watch = add_watch
 """
+
+
+# As under a security module that forbids it.
+REFUSED_ATTRIBUTES = """
+import os
+def refuse(*arguments):
+    raise PermissionError(13, "Permission denied")
+os.setxattr = refuse
+"""
+
+
+def information_fails(address):
+    """One GPU's file gives EIO."""
+    return f"""
+from reconciler.nvidia import procfs
+real_read = procfs.read_text
+def read_text(path, limit):
+    if {address!r} in path:
+        raise OSError(5, "Input/output error")
+    return real_read(path, limit)
+procfs.read_text = read_text
+"""
+
+
+def descriptors_limited(limit):
+    return f"import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))"

@@ -1,8 +1,10 @@
 """A container's process, which answers with the kernel's verdicts.
 
-    prober.py NODES CGROUP... [-- SOURCE TARGET ...]
+    prober.py NODES CGROUP... [-- HOW SOURCE TARGET ...]
 
-It bind-mounts each SOURCE on TARGET in a /dev of its own, as the hook does, and joins the cgroups.
+It bind-mounts each SOURCE on TARGET in a /dev of its own, and joins the cgroups. HOW is "hook" for the
+flags that NVIDIA's hook uses, or "plain" for a runtime's. As a line of input, "userns" moves it to a user
+namespace of its own, "thread" ends its main thread, and "unmount" takes its /dev away.
 Each line of input is a list of KIND:MAJOR:MINOR:ACCESS, answered with a 0 or 1 for each. A line that
 starts with "watch" is asked over and over until the next line, and answered "ROUNDS ALLOWED".
 """
@@ -12,22 +14,29 @@ import os
 import select
 import stat
 import sys
+import threading
 
-CLONE_NEWNS, BIND, PRIVATE_TREE = 0x20000, 0x1000, 0x44000
+CLONE_NEWNS, CLONE_NEWUSER, BIND, PRIVATE_TREE, DETACH = 0x20000, 0x10000000, 0x1000, 0x44000, 2
+AS_THE_HOOK = BIND | 0x20 | 0x1 | 0x2 | 0x8  # remounted ro,nosuid,noexec
+SYS_EXIT = {"x86_64": 60, "aarch64": 93}[os.uname().machine]
+
+libc = ctypes.CDLL(None, use_errno=True)
 
 
-def mount_all(pairs):
-    libc = ctypes.CDLL(None, use_errno=True)
+def check(result, what):
+    if result:
+        raise OSError(ctypes.get_errno(), what)
 
-    def mount(source, target, kind, flags):
-        if libc.mount(os.fsencode(source), os.fsencode(target), kind, flags, None):
-            raise OSError(ctypes.get_errno(), target)
 
-    if libc.unshare(CLONE_NEWNS):
-        raise OSError(ctypes.get_errno(), "unshare")
+def mount(source, target, kind, flags):
+    check(libc.mount(os.fsencode(source), os.fsencode(target), kind, flags, None), target)
+
+
+def mount_all(words):
+    check(libc.unshare(CLONE_NEWNS), "unshare")
     mount("none", "/", None, PRIVATE_TREE)
     mount("tmpfs", "/dev", b"tmpfs", 0)
-    for source, target in zip(pairs[::2], pairs[1::2], strict=True):
+    for how, source, target in zip(words[::3], words[1::3], words[2::3], strict=True):
         if source == "forged":
             source = "/dev/own" + target.removeprefix("/dev")
             os.makedirs(os.path.dirname(source), exist_ok=True)
@@ -36,6 +45,18 @@ def mount_all(pairs):
         if not os.path.exists(target):
             open(target, "w").close()
         mount(source, target, None, BIND)
+        if how == "hook" and not os.path.isdir(source):
+            mount("none", target, None, AS_THE_HOOK)
+
+
+def enter_user_namespace():
+    check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "unshare")
+
+
+def end_main_thread(nodes):
+    threading.Thread(target=serve, args=(nodes,)).start()
+    print("done", flush=True)
+    libc.syscall(SYS_EXIT, 0)
 
 
 def verdict(nodes, question):
@@ -61,7 +82,17 @@ def main(nodes, *arguments):
         with open(f"{cgroup}/cgroup.procs", "w") as procs:
             procs.write("0")
     print("ready", flush=True)
+    serve(nodes)
+
+
+def serve(nodes):
     while words := sys.stdin.readline().split():
+        if words == ["thread"]:
+            end_main_thread(nodes)
+        if words in (["userns"], ["unmount"]):
+            enter_user_namespace() if words == ["userns"] else check(libc.umount2(b"/dev", DETACH), "umount")
+            print("done", flush=True)
+            continue
         if words[0] != "watch":
             print("".join(str(int(verdict(nodes, word))) for word in words), flush=True)
             continue

@@ -45,6 +45,15 @@ def detach(path, program):
         _bpf(9, struct.pack("=III", cgroup, program, DEVICE))
 
 
+def detach_by_id(path, number):
+    with contextlib.suppress(FileNotFoundError):  # the reconciler has just replaced it
+        program = _bpf(13, struct.pack("=I", number))[0]
+        try:
+            detach(path, program)
+        finally:
+            os.close(program)
+
+
 def link(path, program):
     with _directory(path) as cgroup:
         return _bpf(28, struct.pack("=III", program, cgroup, DEVICE))[0]

@@ -1,0 +1,71 @@
+"""The GPUs of a cgroup that a [[cgroups]] entry names, on the operator's authority."""
+
+from typing import NamedTuple
+
+from reconciler.core import allotment
+from reconciler.core.evidence import Configured, Evidence
+from reconciler.findings import Code
+from reconciler.model import Entitlement, Node
+from reconciler.nvidia import ids, nodes
+from reconciler.nvidia.inventory import Inventory
+
+
+class Resolved(NamedTuple):
+    entitlement: Entitlement | None  # None when it has no GPU
+    pinned: frozenset[tuple[str, str]]
+
+
+def resolve(configured: Configured, evidence: Evidence) -> Resolved:
+    inventory = evidence.inventory
+    pinned, wants_nvml = frozenset[tuple[str, str]](), False
+    if configured.listed is None:
+        gpus, why = set(configured.held), "seen in the cgroup"
+        doubts = [
+            Code.GPU_MISSING(f"its GPU at {address} is not listed by the driver")
+            for address in configured.absent
+        ]
+    else:
+        pinned = _pin(configured.listed, evidence)
+        replaced = {device_id for device_id, _ in pinned}
+        listed = [i for i in configured.listed if i not in replaced] + sorted(
+            address for _, address in pinned
+        )
+        found = allotment.resolve(listed, inventory, set())
+        gpus, why, wants_nvml = set(found.nodes), "listed in the config", found.wants_nvml
+        doubts = [Code.UNRESOLVED_ID(found.problem)] if found.unresolved else []
+    if not gpus and not doubts:
+        return Resolved(None, pinned)
+    companions = (nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS) if gpus else ()
+    devices = dict.fromkeys(inventory.devices(companions), "goes with any GPU")
+    entitlement = Entitlement(
+        "config",
+        f"{configured.match}, GPUs {why}",
+        devices | dict.fromkeys(inventory.devices(gpus), why),
+        doubt=None if gpus else doubts[0],
+        partial_doubts=tuple(doubts) if gpus else (),
+        wants_nvml=wants_nvml,
+        is_complete=not doubts,
+    )
+    return Resolved(entitlement, pinned)
+
+
+def _pin(listed: tuple[str, ...], evidence: Evidence) -> frozenset[tuple[str, str]]:
+    """Indices shift when a GPU leaves, and "all" shrinks, so each is tied to the GPUs that it first meant."""
+    recorded = evidence.recorded.pinned if evidence.recorded else ()
+    pinned = {(device_id, address) for device_id, address in recorded if device_id in listed}
+    known = {device_id for device_id, _ in pinned}
+    inventory = evidence.inventory
+    if ids.ALL in listed:
+        addresses = [gpu.address for gpu in inventory.gpus if not gpu.excluded]
+        pinned |= {
+            (ids.ALL, address) for address in addresses + [gpu.address for gpu in inventory.unreadable]
+        }
+    for device_id in listed:
+        if ids.is_bare_number(device_id) and device_id not in known:
+            found = allotment.resolve([device_id], inventory, set())
+            pinned |= {(device_id, _address(node, inventory)) for node in found.nodes}
+    return frozenset(pinned)
+
+
+def _address(node: Node, inventory: Inventory) -> str:
+    return next(gpu.address for gpu in inventory.gpus if gpu.minor == node.minor)

@@ -1,0 +1,181 @@
+"""Decides which devices a container is expected to have.
+
+It was given what its OCI spec allows, what our record holds, and what a hook left its traces for. It is
+expected to have those, with its GPUs and MIG instances limited to the kubelet's allocation. Asking for a
+device grants nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from reconciler.core import allotment, configured, diagnosis, identity
+from reconciler.core import spec as specs
+from reconciler.core.allotment import Allotment
+from reconciler.core.evidence import Evidence
+from reconciler.core.record import Observation
+from reconciler.core.traces import Given, Traces
+from reconciler.devices import Device, Driver
+from reconciler.findings import Code, Finding
+from reconciler.model import Allocation, Entitlement, Node
+from reconciler.nvidia import ids, nodes
+
+
+class Decision(NamedTuple):
+    entitlement: Entitlement
+    observation: Observation | None  # what to record; None for a container that has nothing to do with GPUs
+
+
+def decide(evidence: Evidence) -> Decision:
+    """The same evidence gives the same decision, and so does adding the observation that it returns."""
+    container, inventory, recorded = evidence.container, evidence.inventory, evidence.recorded
+    allocations = _allocations(evidence)
+    in_spec = specs.nodes_in(evidence)
+    traces = Traces(evidence, in_spec)
+    allotted = _allotted(evidence, allocations or (), traces)
+    requested = allotment.requested(container, inventory, traces.candidates)
+    given = _in_scope(evidence, traces.weigh(allotted.nodes | requested.nodes))
+    observation = Observation(
+        given=_as_devices(given.nodes),
+        unproven=_as_devices(given.unproven),
+        gpus=identity.identities(evidence, given.nodes),
+        allocations=allocations,
+        allotted=allotted.nodes if allotted and not (allotted.unresolved or allotted.wants_nvml) else None,
+        vouched=evidence.trust_mounts or bool(recorded and recorded.vouched),
+    )
+    found = _entitlement(evidence, given, allotted, observation, in_spec)
+    if evidence.configured and not (allotted or nodes.gpus_among(given.nodes) or found.partial_doubts):
+        by_config, pinned = configured.resolve(evidence.configured, evidence)
+        found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found
+        observation = replace(observation, pinned=pinned)
+
+    # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
+    is_observed = evidence.rules is not None and bool(inventory.registered)
+    found = replace(
+        found,
+        devices=dict(sorted(found.devices.items())),
+        notes=(*container.notes, *(diagnosis.notes(evidence, given, allotted) if inventory.loaded else ())),
+        wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and bool(given.unproven)),
+        is_complete=found.is_complete and is_observed and inventory.loaded,
+    )
+    is_worth_recording = recorded or any(given) or allocations or observation.pinned
+    return Decision(found, observation if is_observed and is_worth_recording else recorded)
+
+
+def _allocations(evidence: Evidence) -> tuple[Allocation, ...] | None:
+    """A vanished entry revokes nothing: the kubelet rewrites a lost file without the running pods."""
+    listed = evidence.allocations
+    recorded = evidence.recorded.allocations if evidence.recorded else None
+    if recorded and (not listed or any(allocation.broken for allocation in listed)):
+        return recorded
+    return recorded if listed is None else listed
+
+
+def _allotted(evidence: Evidence, allocations: tuple[Allocation, ...], traces: Traces) -> Allotment:
+    """An id keeps the meaning that it first had, since indices shift when a GPU leaves the node."""
+    recorded = evidence.recorded
+    if recorded and recorded.allotted is not None and recorded.allocations == allocations:
+        return Allotment(recorded.allotted)
+    return allotment.allocated(allocations, evidence.container, evidence.inventory, traces.candidates)
+
+
+def _in_scope(evidence: Evidence, given: Given) -> Given:
+    """Another vendor's DRM nodes are not ours to keep."""
+    spec = evidence.container.spec
+    has_nvidia = any(node.driver != Driver.DRM for node in (*given.nodes, *given.unproven, *given.withheld))
+    return given if has_nvidia or spec.hook or specs.tegra(spec, evidence.inventory) else Given({}, {}, set())
+
+
+def _as_devices(majors: Mapping[Node, int]) -> frozenset[Device]:
+    return frozenset(Device(n.driver, major, n.minor, nodes.path_of(n)) for n, major in majors.items())
+
+
+def _entitlement(
+    evidence: Evidence, given: Given, allotted: Allotment, seen: Observation, in_spec: Mapping[Node, int]
+) -> Entitlement:
+    container, inventory = evidence.container, evidence.inventory
+    tegra = specs.tegra(container.spec, inventory)
+    others = (
+        tegra + specs.infiniband(container.spec, inventory)
+        if given.nodes or tegra or container.spec.hook
+        else []
+    )
+    source, detail = _source(evidence, given, allotted, seen, in_spec, has_others=bool(others))
+    if doubt := _doubt(evidence, given, allotted, seen, has_tegra=bool(tegra)):
+        return Entitlement(source or "checkpoint", doubt.message, doubt=doubt)
+
+    expected, unproven = dict(given.nodes), set(given.unproven)
+    if allotted and not allotted.unresolved:
+        expected = {
+            n: major for n, major in expected.items() if n in allotted.nodes or not nodes.is_exclusive(n)
+        }
+        unproven = {n for n in unproven if n in allotted.nodes or not nodes.is_exclusive(n)}
+        if all(node in expected for node in allotted.nodes):
+            unproven.discard(nodes.ALL_CAPS)
+    present = identity.present(expected, seen.gpus, inventory, vouched=seen.vouched)
+
+    def why(node: Node) -> str:
+        if allotted and nodes.is_exclusive(node):
+            return "allocated by the kubelet"
+        return "in the OCI spec" if node in in_spec else "given by a hook"
+
+    devices = {device: why(node) for node, device in present.devices.items()}
+    devices |= dict.fromkeys(others, "in the OCI spec")
+    doubts = [*present.doubts, *([diagnosis.unproven(container, unproven)] if unproven else ())]
+    return Entitlement(
+        source,
+        detail,
+        devices,
+        withheld=bool(source) and not devices and not doubts,
+        partial_doubts=tuple(doubts),
+        absent=tuple(present.absent),
+        unproven=tuple(sorted(inventory.devices(unproven))),
+        is_complete=True,
+    )
+
+
+def _doubt(
+    evidence: Evidence, given: Given, allotted: Allotment, seen: Observation, *, has_tegra: bool
+) -> Finding | None:
+    """What keeps us from judging any of its devices."""
+    inventory = evidence.inventory
+    if not inventory.loaded and not has_tegra and (given.nodes or given.unproven):
+        return Code.GPU_MISSING("it has NVIDIA's device nodes, but no NVIDIA driver is loaded")
+    for allocation in seen.allocations or ():
+        if allocation.broken:
+            return Code.UNRESOLVED_ID(
+                f"the AllocResp of {allocation.resource} is unreadable: {allocation.broken}"
+            )
+        if ids.TEGRA in allocation.device_ids and not has_tegra:
+            return Code.UNRESOLVED_ID("it has the Tegra GPU, but its OCI spec lists no Tegra node")
+    if allotted.unresolved and not (any(given) and allotted.has_room_for(given.nodes.keys())):
+        return Code.UNRESOLVED_ID(allotted.problem)
+    gone = [node for node in nodes.gpus_among(allotted.nodes) if not inventory.by_minor(node.minor)]
+    if gone and not any(given):
+        return Code.UNRESOLVED_ID(f"{nodes.path_of(min(gone))} is no GPU of this node")
+    return None
+
+
+def _source(
+    evidence: Evidence,
+    given: Given,
+    allotted: Allotment,
+    seen: Observation,
+    in_spec: Mapping[Node, int],
+    *,
+    has_others: bool,
+) -> tuple[str, str]:
+    """The report's `evidence`: who says which GPUs it has. It is empty if nobody does."""
+    allocations = seen.allocations or ()
+    if allotted or any(ids.TEGRA in each.device_ids for each in allocations):
+        return "checkpoint", f"allocation of {', '.join(sorted({each.resource for each in allocations}))}"
+    by_hook = {*given.nodes, *given.unproven} - in_spec.keys()
+    details = ["devices in the OCI spec"] if given.nodes.keys() & in_spec.keys() or has_others else []
+    if evidence.container.requests:
+        details.append("Docker's device request")
+    elif by_hook:
+        details.append("devices that a hook gave it")
+    elif given.withheld and not details:
+        return "hook", "it mounted the nodes, but granted nothing"
+    is_recorded = evidence.container.requests or nodes.gpus_among(in_spec) or not by_hook
+    return ("runtime" if is_recorded else "hook", " and ".join(details)) if details else ("", "")

@@ -1,0 +1,37 @@
+"""Everything that the decision about one container may depend on."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reconciler.core.record import Observation
+from reconciler.model import Allocation, Container, Node
+from reconciler.nvidia.inventory import Inventory
+
+
+class RuleSet(NamedTuple):
+    """The character devices that one v1 list or one v2 program allows by number, without our grants."""
+
+    numbers: frozenset[tuple[int, int]]  # major and minor; a minor of ANY is the whole major
+    is_program: bool = False  # a program never changes, whereas a list loses rules
+    is_first: bool = False  # the program is as old as the container
+
+
+@dataclass(frozen=True, slots=True)
+class Configured:
+    """A [[cgroups]] entry that matches."""
+
+    match: str
+    listed: tuple[str, ...] | None
+    held: frozenset[Node] = frozenset()
+    absent: tuple[str, ...] = ()  # the PCI addresses of GPUs that it held, and that the driver now lacks
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    container: Container
+    inventory: Inventory
+    allocations: tuple[Allocation, ...] | None = ()  # None while the checkpoint cannot be read
+    configured: Configured | None = None
+    rules: tuple[RuleSet, ...] | None = ()  # None until the filter has been read
+    recorded: Observation | None = None
+    trust_mounts: bool = False  # the operator vouches for what is unproven

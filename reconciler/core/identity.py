@@ -1,0 +1,81 @@
+"""Whether the devices that a container was given are still the ones behind their numbers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from reconciler.core.evidence import Evidence
+from reconciler.devices import Device, Driver
+from reconciler.findings import Code, Finding
+from reconciler.model import Node
+from reconciler.nvidia import nodes
+from reconciler.nvidia.inventory import Gpu, Inventory
+
+
+class Present(NamedTuple):
+    devices: dict[Node, Device]  # under today's majors
+    absent: list[Device]
+    doubts: list[Finding]
+
+
+def identities(evidence: Evidence, given: Mapping[Node, int]) -> frozenset[Gpu]:
+    """Which GPU each given minor was at our first sight of it, or when the operator last vouched."""
+    recorded = {gpu.minor: gpu for gpu in evidence.recorded.gpus} if evidence.recorded else {}
+    for node in nodes.gpus_among(given):
+        then, now = recorded.get(node.minor), evidence.inventory.by_minor(node.minor)
+        if now and (not then or _is_same(then, now) or evidence.trust_mounts):
+            uuid = now.uuid or (then.uuid if then and _is_same(then, now) else "")
+            recorded[node.minor] = Gpu(now.address, now.minor, uuid)
+    return frozenset(recorded.values())
+
+
+def _is_same(then: Gpu, now: Gpu) -> bool:
+    return then.uuid == now.uuid if then.uuid and now.uuid else then.address == now.address
+
+
+def present(
+    expected: Mapping[Node, int], gpus: frozenset[Gpu], inventory: Inventory, *, vouched: bool
+) -> Present:
+    found = Present({}, [], [])
+    recorded = {gpu.minor: gpu for gpu in gpus}
+    moved = []
+    for node, major in sorted(expected.items()):
+        device = inventory.device(node)
+        # A module reload ends MIG instances and IMEX domains, so only uvm means the same under a new major.
+        if not device or (device.major != major and node.driver != Driver.UVM):
+            moved += [node] if nodes.is_instance(node) else []
+        elif not nodes.is_gpu(node):
+            found.devices[node] = device
+        else:
+            _check_gpu(device, recorded.get(node.minor), inventory, found, vouched=vouched)
+    if moved:
+        found.doubts.append(
+            Code.GPU_MISSING(
+                f"its MIG instance {nodes.path_of(moved[0])} is from an earlier load of the driver"
+            )
+        )
+    return found
+
+
+def _check_gpu(
+    device: Device, then: Gpu | None, inventory: Inventory, found: Present, *, vouched: bool
+) -> None:
+    now = inventory.by_minor(device.minor)
+    unreadable = [gpu for gpu in inventory.unreadable if not then or gpu.address == then.address]
+    if (then and _is_same(then, now)) if now else (unreadable and vouched):
+        found.devices[Node(device.driver, device.minor)] = device
+        return
+    name = f"its GPU {device.path}" + (f" ({_label(then)})" if then else "")
+    if now:
+        problem = f"{name} has given way to another with the same minor ({_label(now)})"
+    elif unreadable:
+        problem = f"{name} is in doubt, because {'; '.join(map(str, unreadable))}"
+    else:
+        problem = f"{name} is not listed by the driver"
+    found.doubts.append(Code.GPU_MISSING(problem))
+    # Doubt ends no grant of ours, but a minor that has passed to a GPU in another slot is no doubt.
+    if not (now and then and now.address != then.address):
+        found.absent.append(device)
+
+
+def _label(gpu: Gpu) -> str:
+    return f"GPU{gpu.uuid.removeprefix('gpu')} at {gpu.address}" if gpu.uuid else f"at {gpu.address}"

@@ -1,0 +1,93 @@
+"""The devices that an OCI spec allows, told by their numbers."""
+
+from collections.abc import Iterator
+
+from reconciler.core.evidence import Evidence
+from reconciler.devices import ANY, CHAR, DYNAMIC_MAJORS, Device, Driver, Request
+from reconciler.model import Node, Spec, SpecNode
+from reconciler.nvidia import nodes
+from reconciler.nvidia.inventory import Inventory
+
+_INFINIBAND_MAJOR, _MISC_MAJOR = 231, 10
+_FIXED_MISC_MINORS = range(128, 256)  # such as fuse and kvm; rdma_cm's minor is dynamic
+
+
+def nodes_in(evidence: Evidence) -> dict[Node, int]:
+    """The nodes that the spec opens for rw, each with the major that the spec gives it."""
+    spec, inventory = evidence.container.spec, evidence.inventory
+    # After a module reload, a number in the spec may be another driver's than it was.
+    recorded = {(d.major, d.minor): d.driver for d in evidence.recorded.given} if evidence.recorded else {}
+    found = {}
+    for listed in _listed(spec, inventory):
+        node = _identify(listed, inventory)
+        if node and recorded.get((listed.major, listed.minor), node.driver) == node.driver:
+            found[node] = listed.major
+    return found
+
+
+def _listed(spec: Spec, inventory: Inventory) -> Iterator[SpecNode]:
+    """Its nodes, and then the devices that only a rule names."""
+    for listed in spec.nodes:
+        request = Request(CHAR, listed.major, listed.minor)
+        # A privileged container gets every node of the host, even one that no GPU is behind.
+        if spec.allows(request, by_number=_is_absent_gpu(listed, inventory)):
+            yield listed
+    numbers = {(rule.major, rule.minor) for allow, rule in spec.rules if allow and rule.major != ANY}
+    if any(minor == ANY for _, minor in numbers):
+        known = (*inventory.gpu_devices, *inventory.devices(nodes.COMPANIONS))
+        numbers |= {(device.major, device.minor) for device in known}
+    for major, minor in sorted(numbers - {(listed.major, listed.minor) for listed in spec.nodes}):
+        unlisted = SpecNode("", major, minor)
+        is_device = minor != ANY and not _is_absent_gpu(unlisted, inventory)
+        if is_device and spec.allows(Request(CHAR, major, minor), by_number=True):
+            yield unlisted
+
+
+def _is_absent_gpu(listed: SpecNode, inventory: Inventory) -> bool:
+    """While a GPU cannot be read, any minor may be its own."""
+    is_gpu = listed.major == inventory.majors[Driver.GPU] and nodes.is_gpu(Node(Driver.GPU, listed.minor))
+    return is_gpu and inventory.loaded and not inventory.unreadable and not inventory.by_minor(listed.minor)
+
+
+def _identify(listed: SpecNode, inventory: Inventory) -> Node | None:
+    """The user picks the path, so it counts in one case only: a uvm node with a major that has moved."""
+    named = nodes.node_at(listed.path)
+    if named and named == Node(Driver.UVM, listed.minor) and listed.major in DYNAMIC_MAJORS:
+        return named
+    driver = next((driver for driver, major in inventory.majors.items() if major == listed.major), None)
+    node = Node(driver, listed.minor) if driver else None
+    return node if node and nodes.exists(node) else None
+
+
+def stale_nodes(spec: Spec, inventory: Inventory) -> dict[Node, int]:
+    """The nodes whose name is one driver's and whose major is no NVIDIA driver's. For the diagnosis only."""
+    return {
+        node: listed.major
+        for listed in spec.nodes
+        if listed.major in DYNAMIC_MAJORS and listed.major not in inventory.majors.values()
+        if (node := nodes.node_at(listed.path)) and node.minor == listed.minor
+    }
+
+
+def tegra(spec: Spec, inventory: Inventory) -> list[Device]:
+    """Tegra's drivers have no numbers of their own, so the path says which these are."""
+    return [
+        Device(Driver.TEGRA, listed.major, listed.minor, listed.path)
+        for listed in spec.nodes
+        if nodes.is_tegra(listed.path) and listed.major not in inventory.majors.values()
+        if spec.allows(Request(CHAR, listed.major, listed.minor))
+    ]
+
+
+def infiniband(spec: Spec, inventory: Inventory) -> list[Device]:
+    majors = {r.major for r in inventory.registered if r.kind == CHAR and r.name.startswith("infiniband")}
+
+    def counts(listed: SpecNode) -> bool:
+        if listed.major == _MISC_MAJOR:
+            return listed.path == "/dev/infiniband/rdma_cm" and listed.minor not in _FIXED_MISC_MINORS
+        return listed.major == _INFINIBAND_MAJOR or listed.major in majors
+
+    return [
+        Device(Driver.INFINIBAND, major, minor, path or f"/dev/char/{major}:{minor}")
+        for path, major, minor in filter(counts, _listed(spec, inventory))
+    ]

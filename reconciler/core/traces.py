@@ -1,0 +1,136 @@
+"""What a container was given, from the traces that the giving left.
+
+A hook leaves two: it mounts a node from the host's /dev, and adds a rule for its number to the filter.
+Both together are proof. docs/security.md says what stands in for one that was gone at our first sight.
+"""
+
+from collections.abc import Mapping, Set
+from typing import NamedTuple
+
+from reconciler.core.evidence import Evidence
+from reconciler.devices import ANY, CHAR, Driver, Request
+from reconciler.model import Node
+from reconciler.nvidia import nodes
+
+_MIG_ROLES = {"NVIDIA_MIG_CONFIG_DEVICES": nodes.MIG_CONFIG, "NVIDIA_MIG_MONITOR_DEVICES": nodes.MIG_MONITOR}
+
+
+class Given(NamedTuple):
+    """The mappings hold the major that each node had when it was given."""
+
+    nodes: Mapping[Node, int]
+    unproven: Mapping[Node, int]
+    withheld: Set[Node]  # a hook mounted them, but never allowed them
+
+
+class Traces:
+    def __init__(self, evidence: Evidence, in_spec: Mapping[Node, int]) -> None:
+        self._evidence = evidence
+        self._spec = spec = evidence.container.spec
+        self._injection = injection = evidence.container.injection
+        self._carried = dict(injection.majors)
+        self._numbers = {number for rules in evidence.rules or () for number in rules.numbers}
+
+        recorded = evidence.recorded.given if evidence.recorded else ()
+        self._known = {**in_spec, **{Node(device.driver, device.minor): device.major for device in recorded}}
+        self._by_hook = set(injection.nodes) if spec.has_hook else set()
+        if injection.all_caps and spec.has_hook and spec.sys_admin:
+            self._by_hook |= {node for variable, node in _MIG_ROLES.items() if spec.env.get(variable)}
+        self.mounted = self._by_hook | injection.other_nodes
+        self._ruled = self._ruled_nodes()
+
+    def _major(self, node: Node) -> int:
+        """The major in the container's node. 0 is no driver's."""
+        return self._carried.get(node, self._evidence.inventory.majors.get(node.driver, 0))
+
+    def _spec_allows(self, node: Node) -> bool:
+        return self._spec.allows(Request(CHAR, self._major(node), node.minor))
+
+    def _ruled_nodes(self) -> set[Node]:
+        """The nodes for which the filter has a rule that the spec does not explain."""
+        drivers = {major: driver for driver, major in self._evidence.inventory.majors.items()}
+        found = {Node(drivers[major], minor) for major, minor in self._numbers if major in drivers}
+        found = {node for node in found if nodes.exists(node)} | self.mounted
+        return {n for n in found if (self._major(n), n.minor) in self._numbers and not self._spec_allows(n)}
+
+    @property
+    def candidates(self) -> set[Node]:
+        """The GPUs and MIG instances that it may have been given. They settle what a bare number means."""
+        found = {*self._known, *self.mounted}
+        if not nodes.gpus_among(found):
+            found |= self._ruled
+        return set(filter(nodes.is_exclusive, found))
+
+    def weigh(self, named: Set[Node]) -> Given:
+        """`named` holds the GPUs and MIG instances that its allocation or a Docker device request names."""
+        given = {node: self._major(node) for node in self._proven(named)} | self._known
+        unproven = {}
+        for node, major in self._undecided().items():
+            if node in given or self._is_refuted(node) or (node == nodes.ALL_CAPS and self._has_caps(given)):
+                continue
+            if self._evidence.trust_mounts:
+                given |= dict.fromkeys(self._vouched_for(node), major)
+            elif self._mount_suffices(node, named):
+                given[node] = major
+            else:
+                unproven[node] = major
+        return Given(given, unproven, self._by_hook - given.keys() - unproven.keys())
+
+    def _proven(self, named: Set[Node]) -> set[Node]:
+        proven = {node for node in self.mounted if node in self._ruled or self._spec_allows(node)}
+        if self._injection.all_caps:
+            proven |= {node for node in self._ruled if node.driver == Driver.CAPS}
+        # Where the mount is gone, a rule counts if somebody who is not the tenant has named its GPU.
+        proven |= self._ruled & named
+        if nodes.gpus_among(self._ruled & named) - self.mounted:
+            proven |= self._ruled.intersection(nodes.COMPANIONS)
+        return proven
+
+    def _has_caps(self, given: Mapping[Node, int]) -> bool:
+        """Whether we know which capabilities came with the whole of /dev/nvidia-caps."""
+        return self._spec_allows(nodes.ALL_CAPS) or any(
+            node.driver == Driver.CAPS for node in self._ruled & given.keys()
+        )
+
+    def _undecided(self) -> dict[Node, int]:
+        """The nodes of which one trace may do. What a first sight has settled stays settled."""
+        if recorded := self._evidence.recorded:
+            return {Node(device.driver, device.minor): device.major for device in recorded.unproven}
+        found = set(self.mounted)
+        if self._injection.all_caps and found & set(_MIG_ROLES.values()):
+            found.add(nodes.ALL_CAPS)
+        if self._spec.hook and not self.mounted:
+            # NVIDIA's hook always gives nvidiactl, so its rule shows that the hook's mounts are gone.
+            found |= self._injection.strangers | (self._ruled if nodes.CONTROL in self._ruled else set())
+        return {node: self._major(node) for node in found}
+
+    def _is_refuted(self, node: Node) -> bool:
+        """Whether we can tell that the filter never allowed it."""
+        if node in self._ruled:
+            return False
+        toolkit = self._injection.toolkit
+        if toolkit.no_cgroups and not toolkit.changed:
+            return True
+        # The program that the hook patched, or would have, is still there.
+        by_hook = {(self._major(each), each.minor) for each in self._ruled & self.mounted}
+        return any(
+            rules.is_program and (rules.is_first or rules.numbers & by_hook)
+            for rules in self._evidence.rules or ()
+            if (self._major(node), ANY) not in rules.numbers
+        )
+
+    def _mount_suffices(self, node: Node, named: Set[Node]) -> bool:
+        if node not in self._by_hook or self._injection.forgeable:
+            return False
+        toolkit = self._injection.toolkit
+        if not toolkit.changed:
+            return not toolkit.error
+        return node in named if nodes.is_exclusive(node) else bool(nodes.gpus_among(named & self._by_hook))
+
+    def _vouched_for(self, node: Node) -> set[Node]:
+        """With the whole of /dev/nvidia-caps, the hook allows every capability of each GPU that it gives."""
+        if node != nodes.ALL_CAPS:
+            return {node}
+        prefixes = tuple(f"gpu{gpu.minor}/" for gpu in nodes.gpus_among(self.mounted))
+        table = self._evidence.inventory.mig_minors
+        return {Node(Driver.CAPS, minor) for name, minor in table.items() if name.startswith(prefixes)}

@@ -1,0 +1,195 @@
+"""Random lives of one container, judged by what the kernel let it open just after it started.
+
+HISTORY=N replays the history with that seed.
+"""
+
+import os
+import random
+from collections import Counter
+
+import pytest
+
+from reconciler.watch.pacing import Backoff
+from tests.rig.waiting import wait_until
+from tests.workbench import files, shapes, size
+from tests.workbench.bench import Bench
+from tests.workbench.cgroup import BASE, EVERY
+from tests.workbench.files import INSTANCES, UUIDS, with_companions
+from tests.workbench.threaded import ThreadedDaemon
+
+pytestmark = pytest.mark.kernel
+
+GPUS = {f"195:{minor}" for minor in range(4)}
+INSTANCE_CAPS = {f"511:{minor}" for minor in INSTANCES}
+WAYS = ("variable", "all", "mig", "monitor", "swarm", "device", "both", "cdi", "plain runc", "user namespace")
+TOOLKITS = ({}, {}, {}, {"hardened": True}, {"no_cgroups": True})
+STEPS = ("wipe", "wipe", "erase", "toolkit", "checkpoint", "exclude", "start", "observe", "stop", "once")
+
+
+class History:
+    def __init__(self, bench, draw):
+        self.bench, self.draw = bench, draw
+        self.daemon, self.settings, self.story = None, {}, []
+        self.toolkit, self.toolkit_changed = draw.choice(TOOLKITS), False
+        self.listed = None  # the GPUs in the checkpoint now
+        self.allotted = None  # those that were there when the reconciler last had a look
+        self.ever_listed = set()
+        self.is_broken = self.is_lost = self.is_recorded = False
+        self.is_all_ours = False  # the last loss took even the devices of the spec
+
+    def begin(self):
+        """Does what the runtime and the toolkit would, and asks the kernel what came of it."""
+        bench, draw = self.bench, self.draw
+        way, is_pod = draw.choice(WAYS), draw.random() < 0.6
+        minors = (
+            list(range(4)) if way in ("all", "mig", "monitor") else draw.sample(range(4), draw.randint(1, 2))
+        )
+        nodes = {"mig": [f"nvidia-caps/nvidia-cap{minor}" for minor in INSTANCES], "monitor": ["nvidia-caps"]}
+        options = bench.by_hook(
+            *minors, variable="all" if len(minors) == 4 else None, nodes=nodes.get(way, ())
+        )
+        self.mounted = with_companions(*minors) | (INSTANCE_CAPS if way in nodes else set())
+        if way == "monitor":
+            options |= {"env": [*options["env"], "NVIDIA_MIG_MONITOR_DEVICES=all"], "caps": ["CAP_SYS_ADMIN"]}
+            self.mounted.add("511:2")
+        elif way == "swarm":
+            options["env"] = [f"DOCKER_RESOURCE_GPU={UUIDS[minors[0]]}"]
+        in_spec = {"device": minors, "cdi": minors, "both": [draw.randrange(4)]}.get(way, ())
+        options["devices"] = {f"/dev/nvidia{minor}": f"195:{minor}" for minor in in_spec}
+        if way == "cdi":
+            options["devices"] |= {"/dev/nvidiactl": files.CONTROL, "/dev/nvidia-uvm": files.UVM}
+        has_hook = way not in ("device", "cdi", "plain runc")
+        if not has_hook or (self.toolkit.get("hardened") and way not in ("monitor", "swarm")):
+            options, self.mounted = options | {"hook": has_hook, "mounted": ()}, set()
+        options["granted"] = () if self.toolkit.get("no_cgroups") else self.mounted
+
+        bench.set_toolkit(**self.toolkit)
+        bench.allocate()
+        self.container = (bench.pod if is_pod else bench.container)(**options)
+        if way == "user namespace":
+            self.container.tell("userns")
+        self.runtimes_rules = [*BASE, *shapes.allow(*options["devices"].values())]
+        self.had = self.container.allowed(EVERY)
+        self.story.append(f"{way} {minors}, pod={is_pod}, {self.toolkit}: had {sorted(self.had)}")
+        if is_pod and draw.random() < 0.7:
+            self.allocate(minors if draw.random() < 0.5 else minors[:1])
+        self.is_pod = is_pod
+
+    def allocate(self, minors):
+        self.story.append(f"allocate {minors}")
+        self.bench.entries.clear()
+        self.bench.allocate(*[files.entry(self.container.uid, [UUIDS[m] for m in minors])] if minors else [])
+        self.listed, self.is_broken = {f"195:{minor}" for minor in minors} or None, False
+        self.ever_listed |= self.listed or set()
+
+    def take(self, step):
+        bench, draw, container = self.bench, self.draw, self.container
+        self.story.append(step)
+        if step in ("wipe", "erase"):
+            self.is_lost, self.is_all_ours = True, step == "wipe"
+            if step == "wipe":
+                container.wipe()
+            else:
+                (container.wipe if container.version == 1 else container.replace_programs)(
+                    self.runtimes_rules
+                )
+        elif step == "toolkit":
+            bench.set_toolkit(**draw.choice(TOOLKITS))
+            self.toolkit_changed = True
+        elif step == "checkpoint" and self.is_pod:
+            if draw.random() < 0.2:
+                files.write(bench.checkpoint, "{")
+                self.listed, self.is_broken = None, True
+            else:
+                self.allocate(draw.sample(range(4), draw.randint(0, 2)))
+        elif step == "exclude":
+            self.configure(exclude=[] if self.settings.get("exclude") else [container.id])
+            if self.daemon:
+                self.daemon.reload()
+        elif step in ("start", "observe", "stop"):
+            self.stop()
+            self.configure(dry_run=step == "observe")
+            self.daemon = None if step == "stop" else ThreadedDaemon(bench)
+        elif step == "once" and not self.settings.get("dry_run"):
+            report = bench.once()
+            self.was_seen()
+            assert not (problem := self.problem(report)), problem
+
+    def configure(self, **settings):
+        self.settings |= settings
+        self.bench.configure(**self.settings)
+
+    def stop(self):
+        if self.daemon:
+            self.daemon.stop()
+            self.daemon = None
+
+    def was_seen(self):
+        self.allotted = self.listed or self.allotted
+        self.is_recorded |= not self.is_lost and not self.is_broken
+
+    def check(self):
+        self.check_nothing_new()
+        if self.daemon:
+            self.was_seen()
+            wait_until(lambda: not self.daemons_problem(), self.daemons_problem)
+        self.check_nothing_new()
+
+    def check_nothing_new(self):
+        # The one exception: a GPU that was allotted and mounted while no-cgroups kept it closed.
+        allotted = self.ever_listed & self.mounted if self.toolkit_changed else set()
+        excepted = allotted | (self.mounted - GPUS - INSTANCE_CAPS) if allotted else set()
+        assert self.container.allowed(EVERY) <= self.had | excepted
+
+    def daemons_problem(self):
+        report = self.daemon.report()
+        views = [each.of(self.container) or {} for each in (report, self.bench.once(dry_run=True))]
+        daemons, onces = (
+            (view.get("expected", []), view.get("in_doubt", []), view.get("missing", [])) for view in views
+        )
+        if daemons != onces:
+            return f"the daemon and once to agree: {daemons}, {onces}"
+        return self.problem(report)
+
+    def problem(self, report):
+        container = self.container
+        wanted = self.had if self.allotted is None else self.had - (GPUS - self.allotted) - INSTANCE_CAPS
+        state, allowed = report.state(container), container.allowed(EVERY)
+        lacking = wanted - allowed
+        may_withdraw = self.is_all_ours and self.allotted and not self.settings.get("dry_run")
+        if may_withdraw and (beyond := allowed & (GPUS | INSTANCE_CAPS) - self.allotted):
+            return f"our grants of {sorted(beyond)} to be withdrawn"
+        if self.settings.get("exclude"):
+            return "" if state == "ignored" or not lacking else f"it to be ignored, not {state}"
+        if lacking and not (report.status and state in ("unknown", "drifted") and report.messages(container)):
+            return f"{sorted(lacking)} to be repaired or reported; it is {state}"
+        if lacking and self.is_recorded and not self.settings.get("dry_run"):
+            return f"{sorted(lacking)} to be repaired, since it was seen healthy"
+        return ""
+
+
+@pytest.mark.parametrize("version", [1, 2], ids=["v1", "v2"])
+def test_nothing_opens_that_was_closed_and_no_loss_goes_unreported(version, monkeypatch):
+    # These wipes come as soon as the last is repaired, which would otherwise count as a fight.
+    monkeypatch.setattr(Backoff, "SHORT_LIFE", -1e9)
+    replayed = os.environ.get("HISTORY")
+    endings = Counter()
+    for seed in [int(replayed)] if replayed else range(version, 2 * size(30, 1000) + 1, 2):
+        draw = random.Random(seed)
+        with Bench(version) as bench:
+            history = History(bench, draw)
+            try:
+                history.begin()
+                for step in (*draw.choices(STEPS, k=draw.randint(3, 12)), "wipe", "start"):
+                    history.take(step)
+                    history.check()
+                endings[history.daemon.report().state(history.container)] += 1
+            except BaseException:
+                print(f"HISTORY={seed}", *history.story, sep="\n  ")
+                raise
+            finally:
+                history.stop()
+    print(f"\n{endings.total()} histories ended as {dict(endings)}")
+    assert replayed or endings["repaired"] + endings["ok"] > endings.total() / 3, (
+        "too few repairs to prove much"
+    )

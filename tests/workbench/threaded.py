@@ -1,0 +1,53 @@
+"""The daemon's keeper in a thread of the test's own process, which starts in a hundredth of the time."""
+
+import asyncio
+import json
+import threading
+from collections import Counter
+
+from reconciler import config
+from reconciler.keeper import Keeper
+from reconciler.output import report
+
+from .bench import Report
+
+
+class ThreadedDaemon:
+    def __init__(self, bench):
+        self._path = str(bench.config)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+        self._call(self._start())
+
+    def _call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
+
+    async def _start(self):
+        self._keeper = Keeper(config.load(self._path), Counter(), lambda seconds: None)
+        self._task = asyncio.create_task(self._keeper.run())
+        await self._keeper.ready.wait()
+
+    def reload(self):
+        async def reload():
+            self._keeper.reconfigure(config.load(self._path))
+
+        self._call(reload())
+
+    def report(self):
+        async def build():
+            assert not self._task.done(), self._task.exception()
+            return report.build(self._keeper.engine)
+
+        result = self._call(build())
+        return Report(json.loads(result.model_dump_json()), result.exit_status)
+
+    def stop(self):
+        async def stop():
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+        self._call(stop())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
