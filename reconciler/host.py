@@ -53,7 +53,9 @@ class Host:
         if not self._reading or self._reading.done():
             self._reading = _in_thread(partial(procfs.read_inventory, paths.proc, self.inventory))
         try:
-            inventory = await asyncio.wait_for(asyncio.shield(self._reading), self.config.source_timeout)
+            # On Python 3.11 `wait_for` swallows a cancellation that comes with the result.
+            async with asyncio.timeout(self.config.source_timeout):
+                inventory = await asyncio.shield(self._reading)
         except (UnreadableError, TimeoutError) as error:
             self.note("driver", str(error) or "the driver's procfs files give no answer")
             return self.refresh_majors()

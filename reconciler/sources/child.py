@@ -16,7 +16,8 @@ async def output(command: Sequence[str], seconds: float, env: Mapping[str, str] 
     except OSError as error:
         raise UnreadableError(f"cannot start {command[0]}: {reason(error)}") from error
     try:
-        stdout, _ = await asyncio.wait_for(child.communicate(), seconds)
+        async with asyncio.timeout(seconds):
+            stdout, _ = await child.communicate()
     except TimeoutError as error:
         raise UnreadableError(f"no answer in {seconds:g} s") from error
     finally:
@@ -24,7 +25,8 @@ async def output(command: Sequence[str], seconds: float, env: Mapping[str, str] 
             # A child stuck in a driver cannot be killed, so the wait is short.
             with suppress(ProcessLookupError, TimeoutError):
                 child.kill()
-                await asyncio.wait_for(child.wait(), 1)
+                async with asyncio.timeout(1):
+                    await child.wait()
     if child.returncode:
         raise UnreadableError(f"it ended with status {child.returncode}")
     return stdout
