@@ -186,9 +186,9 @@ class Engine:
             expected.update(tracked, self.host)
             before = device_filter.read(tracked.goal)
         tracked.has_copies = before.has_copies
-        if tracked.is_watched and not was_watched:
-            write = False
+        if write and tracked.is_watched and not was_watched:
             self.on_goal(tracked)
+            return Outcome(unsettled=True)
 
         after, failure, steps = before, None, before.plan()
         if steps and (tracked.tenants or tracked.site.cgroup.endswith(".slice")):

@@ -46,7 +46,6 @@ def held(tracked: Tracked, device_filter: DeviceFilter, actual: Actual, inventor
     if not rule or rule.gpus is not None or tracked.ignored or not is_by_config or not inventory.gpus:
         return False
     now, is_lasting = expected.seen_to_hold(tracked.held, actual, inventory, tracked.memory.record)
-    if is_lasting or tracked.memory.record.held:
-        device_filter.ledger.note_held(now if is_lasting else frozenset())
+    device_filter.ledger.note_held(now if is_lasting else now & tracked.memory.record.held)
     is_changed, tracked.held = now != tracked.held, now
     return is_changed

@@ -35,10 +35,13 @@ def decide(evidence: Evidence) -> Decision:
     allotted = _allotted(evidence, allocations or (), traces)
     requested = allotment.requested(container, inventory, traces.candidates)
     given = _in_scope(evidence, traces.weigh(allotted.nodes | requested.nodes))
+    # Privileged agents that never use a GPU are not to become unknown when one leaves.
+    incidental = specs.by_privilege(container.spec, in_spec) - traces.mounted
+    lasting = {node: major for node, major in given.nodes.items() if node not in incidental}
     observation = Observation(
-        given=_as_devices(given.nodes),
+        given=_as_devices(lasting),
         unproven=_as_devices(given.unproven),
-        gpus=identity.identities(evidence, given.nodes),
+        gpus=identity.identities(evidence, lasting),
         allocations=allocations,
         allotted=allotted.nodes if allotted and not (allotted.unresolved or allotted.wants_nvml) else None,
         vouched=evidence.trust_mounts or bool(recorded and recorded.vouched),

@@ -61,7 +61,8 @@ def _check_gpu(
 ) -> None:
     now = inventory.by_minor(device.minor)
     unreadable = [gpu for gpu in inventory.unreadable if not then or gpu.address == then.address]
-    if (then and _is_same(then, now)) if now else (unreadable and vouched):
+    is_confirmed = (not then or _is_same(then, now)) if now else bool(unreadable and vouched)
+    if is_confirmed:
         found.devices[Node(device.driver, device.minor)] = device
         return
     name = f"its GPU {device.path}" + (f" ({_label(then)})" if then else "")

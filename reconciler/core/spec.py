@@ -1,6 +1,6 @@
 """The devices that an OCI spec allows, told by their numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from reconciler.core.evidence import Evidence
 from reconciler.devices import ANY, CHAR, DYNAMIC_MAJORS, Device, Driver, Request
@@ -25,28 +25,35 @@ def nodes_in(evidence: Evidence) -> dict[Node, int]:
     return found
 
 
+def by_privilege(spec: Spec, in_spec: Mapping[Node, int]) -> set[Node]:
+    """The nodes that it has only because a privileged container gets all of the host's."""
+    return {
+        n for n, major in in_spec.items() if not spec.allows(Request(CHAR, major, n.minor), by_number=True)
+    }
+
+
 def _listed(spec: Spec, inventory: Inventory) -> Iterator[SpecNode]:
     """Its nodes, and then the devices that only a rule names."""
     for listed in spec.nodes:
-        request = Request(CHAR, listed.major, listed.minor)
-        # A privileged container gets every node of the host, even one that no GPU is behind.
-        if spec.allows(request, by_number=_is_absent_gpu(listed, inventory)):
+        # A privileged container gets even the nodes that no driver or GPU is behind.
+        is_dead = not inventory.loaded or _is_absent_gpu(listed, inventory)
+        if spec.allows(Request(CHAR, listed.major, listed.minor), by_number=is_dead):
             yield listed
     numbers = {(rule.major, rule.minor) for allow, rule in spec.rules if allow and rule.major != ANY}
-    if any(minor == ANY for _, minor in numbers):
+    if any(minor == ANY for _, minor in numbers) and inventory.loaded:
         known = (*inventory.gpu_devices, *inventory.devices(nodes.COMPANIONS))
         numbers |= {(device.major, device.minor) for device in known}
     for major, minor in sorted(numbers - {(listed.major, listed.minor) for listed in spec.nodes}):
         unlisted = SpecNode("", major, minor)
-        is_device = minor != ANY and not _is_absent_gpu(unlisted, inventory)
-        if is_device and spec.allows(Request(CHAR, major, minor), by_number=True):
+        # A rule may be for a GPU that this node never had, but an unreadable GPU may have any minor.
+        is_dead = _is_absent_gpu(unlisted, inventory) and not inventory.unreadable
+        if minor != ANY and not is_dead and spec.allows(Request(CHAR, major, minor), by_number=True):
             yield unlisted
 
 
 def _is_absent_gpu(listed: SpecNode, inventory: Inventory) -> bool:
-    """While a GPU cannot be read, any minor may be its own."""
     is_gpu = listed.major == inventory.majors[Driver.GPU] and nodes.is_gpu(Node(Driver.GPU, listed.minor))
-    return is_gpu and inventory.loaded and not inventory.unreadable and not inventory.by_minor(listed.minor)
+    return is_gpu and not inventory.by_minor(listed.minor)
 
 
 def _identify(listed: SpecNode, inventory: Inventory) -> Node | None:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from reconciler.cgroup import hierarchy, probe
+from reconciler.cgroup import hierarchy, interpreter, probe
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.goal import Goal
 from reconciler.devices import BLOCK, CHAR, Device, Driver, Request, access_bits, grants_for
@@ -143,7 +143,15 @@ def test_v1_rule_sequences(v1):
     tally.check()
 
 
-def test_v2_programs_in_every_shape_nested_and_stacked(v2):
+@pytest.fixture(params=["as-short", "as-long"])
+def either_way(request, monkeypatch):
+    """A long program is run once for all minors, which these short ones must also bear."""
+    interpreter.logic_of.cache_clear()
+    if request.param == "as-long":
+        monkeypatch.setattr(interpreter, "LONG_PROGRAM", 0)
+
+
+def test_v2_programs_in_every_shape_nested_and_stacked(v2, either_way):
     tally = Tally()
     flags = st.sampled_from(
         (syscalls.MULTI, syscalls.MULTI, syscalls.MULTI, syscalls.OVERRIDE, syscalls.EXCLUSIVE)
@@ -196,7 +204,7 @@ def instructions(draw):
     return first + op(0xA7, 0, value=1) * skip
 
 
-def test_v2_arithmetic_that_no_owner_uses_yet(v2):
+def test_v2_arithmetic_that_no_owner_uses_yet(v2, either_way):
     tally = Tally()
     start = op(0xB7) + op(0x61, 2, 1) + op(0x71, 3, 1, 2) + op(0x61, 4, 1, 4) + op(0x61, 5, 1, 8)
 

@@ -47,6 +47,19 @@ def test_a_gpu_that_leaves_is_named_and_the_others_are_repaired(bench, recorded)
     assert (bench.once().status, both.allowed()) == (0, with_companions(0, FIRST))
 
 
+def test_a_privileged_agent_is_not_in_doubt_when_a_gpu_or_the_driver_leaves(bench):
+    nodes = [{"path": f"/dev/nvidia{m}", "type": "c", "major": 195, "minor": m} for m in (0, FIRST, 7)]
+    agent = bench.container(wipe=False)
+    spec = json.loads(files.spec(agent.name, rules=[{"allow": True, "access": "rwm"}]))
+    spec["linux"]["devices"] = nodes
+    files.write(agent.bundle / "config.json", json.dumps(spec))
+    assert bench.once().of(agent)["expected"] == ["195:0", f"195:{FIRST}"]
+    files.remove_gpu(bench.proc, FIRST)
+    assert bench.once().state(agent) == "ok"
+    files.unload_driver(bench.proc)
+    assert bench.once().status == 0
+
+
 def test_an_index_keeps_its_gpu_when_another_leaves(bench, nvml):
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["1"]', paths={"nvml_library": nvml})
     job = bench.cgroup("/job").wipe().start()

@@ -102,3 +102,15 @@ def test_only_our_stale_entries_are_withdrawn():
     assert (change.reset, change.entries) == (True, (*LISTED, ("/dev/char/510:1", "rwm")))
     assert policy().withdrawal(stale, None) is None
     assert policy((ours,), kind="auto").withdrawal(stale, None) is None  # that would lift the filter
+
+
+def test_a_withdrawal_is_refused_where_the_call_would_lift_anothers_denial():
+    ours = {Grant(Driver.UVM, 510, 0): 0}
+    unit = policy((*LISTED, ("/dev/char/195:0", "rwm"), ("/dev/char/510:0", "rwm")))
+    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
+    spec = bundle.parse(files.spec())
+    change = unit.revision(goal, spec, Listed(ALLOWED), ours, adding=True)
+    assert dict(change.entries) == dict(LISTED) | {"/dev/char/195:0": "rwm", "/dev/char/508:0": "rwm"}
+    for adding in (True, False):
+        with pytest.raises(ObstacleError, match="lift a denial of `c 1:3"):
+            unit.revision(goal, spec, Listed(ALLOWED.replace("c 1:3 rwm\n", "")), ours, adding=adding)

@@ -1,0 +1,103 @@
+"""From the first release to this one on a live node, and back. Both run as they are."""
+
+import json
+import os
+
+import pytest
+
+from tests import released
+from tests.rig.waiting import wait_until
+from tests.workbench import files, shapes
+from tests.workbench.cgroup import BASE, NVIDIA
+from tests.workbench.files import UUIDS, with_companions
+
+pytestmark = pytest.mark.kernel
+
+NOTES, RECORD = "trusted.gpu-cgroup-reconciler", "trusted.gpu-cgroup-reconciler.record"
+ALL = (0, 1, 2, 3)
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """A patch that makes a command run the first release."""
+    folder = tmp_path_factory.mktemp("released")
+    released.unpack(folder)
+    check = f"assert '{folder}' in reconciler.__file__"
+    return f"import sys\nsys.path.insert(0, '{folder}')\nimport reconciler\n{check}"
+
+
+def test_an_upgrade_has_no_outage_and_leaves_no_program_behind(bench, old):
+    container = bench.healthy(0)
+    witness = bench.cgroup(container.name).start()
+    first = bench.daemon(patch=old)
+    container.wipe().wait_for(with_companions(0))
+    before = container.filter()
+    with witness.watching(sorted(with_companions(0))) as seen:
+        first.kill()
+        second = bench.daemon()
+        assert second.metric('containers{state="ok"}') == 1
+    assert (seen["allowed"], container.filter()) == (4 * seen["rounds"], before)
+
+    container.wipe([*BASE, *shapes.allow("1:9")]).wait_for(with_companions(0))
+    if container.version == 2:
+        wait_until(lambda: len(container.programs()) == 2, "the hook's program and one copy")
+        assert before[0][1] not in container.programs()
+
+
+def test_its_notes_are_read_once_and_left_as_they_were(v1, old):
+    v1.configure('[[cgroups]]\nmatch = "/job"')
+    container, job = v1.healthy(0).wipe(), v1.cgroup("/job").wipe(shapes.allow("195:2")).start()
+    v1.cli("once", patch=old)
+    notes = os.getxattr(container.path, NOTES)
+    job.wipe()
+    files.load_driver(v1.proc, files.MAJORS | {"nvidia-uvm": 507, "other": 508})
+    v1.once()
+    numbers = [*NVIDIA, "507:0", "507:1"]
+    assert container.allowed(numbers) == with_companions(0, uvm=507)
+    assert job.allowed(numbers) == with_companions(2, uvm=507)
+
+    container.write("devices.allow", "c 508:0 rwm")  # the other driver's now
+    v1.once()
+    assert (container.allowed(["508:0"]), os.getxattr(container.path, NOTES)) == ({"508:0"}, notes)
+
+
+def test_what_it_granted_wrongly_is_no_evidence(bench, old):
+    bench.set_toolkit(no_cgroups=True)
+    closed = bench.healthy(*ALL, variable="all", granted=())
+    unserved = bench.pod([UUIDS[1]], mounted=(), granted=())
+    bench.set_toolkit()
+    bench.cli("once", patch=old)
+    assert (closed.allowed(), unserved.allowed()) == (with_companions(*ALL), with_companions(1))
+
+    report = bench.once()
+    assert report.of(closed)["expected"] == report.of(unserved)["expected"] == []
+    if closed.version == 1:
+        # Nothing says that these rules are ours.
+        assert (len(report.of(closed)["excess"]), report.of(unserved)["excess"]) == (4, ["195:1"])
+        assert (report.state(closed), "195:1" in unserved.allowed()) == ("unknown", True)
+        closed.wipe(), unserved.wipe()
+        bench.once()
+    assert closed.allowed() == unserved.allowed() == set()
+
+
+def test_after_going_back_containers_are_still_repaired(bench, old):
+    infiniband = {"/dev/infiniband/uverbs0": "231:192"}
+    plain, networked = bench.healthy(0), bench.healthy(1, devices=infiniband)
+    pod = bench.healthy(*ALL, variable="all", make=bench.pod, ids=[UUIDS[2]])
+    containers = {0: plain, 1: networked, 2: pod}
+    for patch in ("", old, "", old):
+        for container in containers.values():
+            container.wipe()
+        report = json.loads(bench.cli("once", "--output", "json", patch=patch).stdout)
+        assert [entry["state"] for entry in report["containers"]] == ["repaired"] * 3
+        for minor, container in containers.items():
+            assert container.allowed() == with_companions(minor)
+            assert container.version == 1 or len(container.programs()) == 2
+        assert patch or networked.allowed(["231:192"])
+
+    # The record has outlived it.
+    bench.entries.clear()
+    bench.allocate()
+    pod.wipe()
+    bench.once()
+    assert (pod.allowed(), RECORD in os.listxattr(pod.path)) == (with_companions(2), True)

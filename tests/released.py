@@ -1,0 +1,19 @@
+"""The first release's code, for the tests of upgrading and going back."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+COMMIT = "7699800"
+
+
+def unpack(folder):
+    """Puts its `reconciler` package in the folder."""
+    checkout = Path(__file__).parent.parent
+    git = ["git", "-c", f"safe.directory={checkout}", "-C", checkout]
+    archive = subprocess.run([*git, "archive", COMMIT, "reconciler"], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks commit {COMMIT}")
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
