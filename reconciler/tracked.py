@@ -1,7 +1,7 @@
 """Everything that we hold about one cgroup while it exists. All of it can be rebuilt after a restart."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.goal import Goal
@@ -32,13 +32,7 @@ class Tracked:
     asked: set[str] = field(default_factory=set)  # the slow sources that have had their turn
     tenants: set[str] = field(default_factory=set)  # other containers in or below its cgroup
 
-    rules: tuple[RuleSet, ...] | None = None  # what others had allowed; None until its filter was read
-    memory: Memory = field(default_factory=Memory)  # of the record on its cgroup
-    stored: Observation | None = None  # the record's, when we last read or wrote it
-    trust_mounts: bool = False
-
     # What follows from that.
-    observation: Observation | None = None
     container: Container | None = None
     entitlement: Entitlement = field(default_factory=Entitlement)
     awaits: str = ""  # a slow source that has not had its turn
@@ -47,9 +41,6 @@ class Tracked:
 
     # What the kernel and systemd said.
     filter: DeviceFilter | None = None
-    places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, once they are worth watching
-    has_copies: bool = False
-    seen_excess: frozenset[Device] = frozenset()
     status: Status | None = None
     fingerprint: Hashable = None
     met: Goal | None = None  # the goal that left nothing to do for that fingerprint
@@ -59,7 +50,18 @@ class Tracked:
     risk: Risk = field(default_factory=Risk)
     risk_is_stale: bool = True
     protected: tuple[Device, ...] = ()  # what its unit kept when last seen
+    _: KW_ONLY
+    places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, once they are worth watching
+    has_copies: bool = False
+    seen_excess: frozenset[Device] = frozenset()
     stale_entries: str = ""  # why entries of ours stay in its unit although their reason has ended
+
+    # What it was given, and the record of that on its cgroup.
+    rules: tuple[RuleSet, ...] | None = None  # what others had allowed; None until its filter was read
+    trust_mounts: bool = False
+    observation: Observation | None = None
+    stored: Observation | None = None  # the record's, when we last read or wrote it
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def is_described(self) -> bool:
