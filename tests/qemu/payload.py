@@ -97,6 +97,8 @@ def add_rig(tree: Path, root: Path) -> None:
     masks.mkdir()
     for generator in (root / "lib/systemd/system-generators").iterdir():
         (masks / generator.name).symlink_to("/dev/null")
+    for module in STANDINS.glob("*.py"):
+        install(module, tree / "opt/rig/standins" / module.name, 0o644)
     install(STANDINS / "hook.py", tree / "usr/bin/nvidia-container-runtime-hook")
     install(STANDINS / "runtime.py", tree / "usr/bin/nvidia-container-runtime")
 

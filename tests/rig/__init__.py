@@ -1,7 +1,8 @@
 """A real node without a GPU: systemd, Docker, containerd, Podman and runc, in throwaway namespaces.
 
-Only NVIDIA's driver, hook and runtime are stand-ins. It needs root and mmdebstrap. The first use builds
-a Debian root in /var/cache/gpu-cgroup-reconciler-tests; delete that folder to start afresh.
+Only NVIDIA's driver and toolkit are stand-ins, and Rig(toolkit="1.20") runs an installed copy of the real
+toolkit. It needs root and mmdebstrap. The first use builds a Debian root in
+/var/cache/gpu-cgroup-reconciler-tests; delete that folder to start afresh.
 
     from tests.rig import GPUS, Rig, devices_of, wait_until
 
@@ -18,8 +19,8 @@ a Debian root in /var/cache/gpu-cgroup-reconciler-tests; delete that folder to s
         print(daemon.log, rig.reconciler.metric("repairs_total", result="repaired"))
 
 Anything else goes through rig.run(), rig.sh(), rig.spawn(), rig.write() and rig.read(). rig.kubelet lays
-out pods, and rig.containerd and rig.podman run containers too. fixtures.py has the pytest fixtures;
-mark the tests that use them `kernel`.
+out pods, rig.containerd and rig.podman run containers too, and rig.toolkit.configure() sets the toolkit's
+config. fixtures.py has the pytest fixtures; mark the tests that use them `kernel`.
 """
 
 from .container import NVIDIA_DEVICES, Container, devices_of
@@ -27,12 +28,13 @@ from .kubelet import Pod
 from .node import Rig
 from .product import paused
 from .sandbox import Unsupported
-from .standins.driver import CONTROL, GPUS, MODESET, UVM, UVM_TOOLS
+from .standins.driver import CONTROL, GPUS, INSTANCES, MODESET, UVM, UVM_TOOLS
 from .waiting import wait_until
 
 __all__ = [
     "CONTROL",
     "GPUS",
+    "INSTANCES",
     "MODESET",
     "NVIDIA_DEVICES",
     "UVM",

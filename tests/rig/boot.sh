@@ -39,6 +39,8 @@ mount -t sysfs -o ro sysfs sys
 mkdir -p run/rig/driver
 grep -v nvidia proc/devices >run/rig/devices
 mount --bind run/rig/devices proc/devices
+cat proc/misc >run/rig/misc
+mount --bind run/rig/misc proc/misc
 mount --bind run/rig/driver proc/driver
 
 if [ -n "$hierarchies" ]; then

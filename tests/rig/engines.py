@@ -11,6 +11,7 @@ HOOK = "/usr/bin/nvidia-container-runtime-hook"
 RUNTIME = "/usr/bin/nvidia-container-runtime"
 IMAGE = "busybox"
 ROOTFS = "/var/lib/rig/busybox"
+MAPPED_ROOT = 100000
 SLEEP = ("/bin/sleep", "86400")
 
 
@@ -117,9 +118,14 @@ class Podman:
         """The output of the `podman` command."""
         return self._rig.run("podman", *arguments, **options).stdout.strip()
 
-    def run(self, *options, name=None):
-        name = name or unique_name()
+    def run(self, *options, name=None, user_namespace=False):
+        name, rootfs = name or unique_name(), ROOTFS
         options = ("--detach", "--network=host", f"--name={name}", *self.LIMITS, *options)
-        self("run", *options, "--rootfs", ROOTFS, *SLEEP)
+        if user_namespace:
+            rootfs = f"{ROOTFS}-{name}"
+            self._rig.allow_user_namespaces()
+            self._rig.sh(f"cp -a {ROOTFS} {rootfs}; chown -hR {MAPPED_ROOT}:{MAPPED_ROOT} {rootfs}")
+            options += (f"--uidmap=0:{MAPPED_ROOT}:65536", f"--gidmap=0:{MAPPED_ROOT}:65536")
+        self("run", *options, "--rootfs", rootfs, *SLEEP)
         id, pid = self("inspect", "--format={{.Id}} {{.State.Pid}}", name).split()
         return Container(self._rig, id, name, pid, ("podman", "rm", "--force", "--time=0", id))

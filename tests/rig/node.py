@@ -5,17 +5,16 @@ import shutil
 import stat
 from functools import cached_property
 
-from . import image
-from .engines import HOOK, ROOTFS, RUNTIME, Containerd, Docker, Podman
+from . import image, installed, libraries
+from .engines import ROOTFS, Containerd, Docker, Podman
 from .kubelet import Kubelet
 from .product import Reconciler
 from .sandbox import HERE, Sandbox, own_cgroups
 from .standins.driver import UVM_MAJOR
+from .toolkit import Toolkit
 from .waiting import wait_until
 
 SCRIPTS = {
-    "standins/hook.py": HOOK,
-    "standins/runtime.py": RUNTIME,
     "standins/driver.py": "/opt/rig/driver.py",
     "probe.py": "/opt/rig/probe.py",
     "programs.py": "/opt/rig/programs.py",
@@ -32,12 +31,30 @@ class Rig(Sandbox):
     driver    False boots a node with no GPU driver.
     share     {host folder: folder in the rig}, mounted read-write.
     packages  More Debian packages. Each different list costs a root of its own.
+    toolkit   A version of NVIDIA's real toolkit, such as "1.17", in place of the stand-ins. See installed.py.
+    mig       True splits the last GPU into INSTANCES.
+    peripherals  True adds IMEX channels, DRM nodes and an InfiniBand adapter.
+
+    A rig has the mock NVML and libcuda only if it has `toolkit` or `mig`.
     """
 
     def __init__(
-        self, version=2, *, runc="1.1.5", systemd=252, product=True, driver=True, share=None, packages=()
+        self,
+        version=2,
+        *,
+        runc="1.1.5",
+        systemd=252,
+        product=True,
+        driver=True,
+        share=None,
+        packages=(),
+        toolkit=None,
+        mig=False,
+        peripherals=False,
     ):
         own_cgroups(version)  # Refuse before the slow part.
+        self.toolkit = Toolkit(self, toolkit and installed.toolkit(toolkit))
+        self._features = [name for name, on in {"mig": mig, "peripherals": peripherals}.items() if on]
         layers = [image.dependencies()] if product else []
         if runc != "1.1.5":
             assert runc == "rc93", f"no runc {runc}"
@@ -51,6 +68,9 @@ class Rig(Sandbox):
         self.reconciler = Reconciler(self)
         try:
             self._furnish()
+            self.toolkit.install()
+            if toolkit or mig:
+                libraries.install(self)
             if driver:
                 self.load_driver()
             if product:
@@ -62,6 +82,8 @@ class Rig(Sandbox):
     def _furnish(self):
         for folder in ("/opt/rig", "/run/rig/nodes"):
             self.path(folder).mkdir(parents=True)
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(HERE / "standins", self.path("/opt/rig/standins"), ignore=ignore)
         for source, target in SCRIPTS.items():
             shutil.copyfile(HERE / source, self.path(target))
             self.path(target).chmod(0o755)
@@ -88,10 +110,17 @@ class Rig(Sandbox):
 
     def load_driver(self, uvm_major=UVM_MAJOR):
         """Also moves the major of a loaded driver. No uevent is sent."""
-        self.run("/opt/rig/driver.py", "load", uvm_major)
+        self.run("/opt/rig/driver.py", "load", uvm_major, *self._features)
 
     def unload_driver(self):
         self.run("/opt/rig/driver.py", "unload")
+
+    def allow_user_namespaces(self):
+        """The kernel lets one mount procfs and sysfs only if a copy with nothing mounted on it exists."""
+        self.sh(
+            "[ ! -e /run/rig/plain ] || exit 0; mkdir -m 700 /run/rig/plain; cd /run/rig/plain\n"
+            "mkdir proc sys; mount -t proc proc proc; mount -t sysfs -o ro sysfs sys"
+        )
 
     def make_probe_nodes(self, numbers):
         for number in numbers:

@@ -7,11 +7,11 @@ the exec. A GPU container gets the hook's mounts in a namespace of its own, and 
 import ctypes
 import json
 import os
-import runpy
 import secrets
 import shutil
 import signal
 import socket
+import sys
 import time
 import traceback
 from typing import NamedTuple
@@ -19,6 +19,11 @@ from typing import NamedTuple
 from dbus_fast import Variant
 
 from . import systemd
+
+sys.path.insert(0, "/opt/rig")
+
+from standins.grants import grant
+from standins.system import checked, number_of
 
 HOOK = "/usr/bin/nvidia-container-runtime-hook"
 BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
@@ -30,7 +35,6 @@ PR_SET_NAME, CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 15, 0x20000, 1 << 12, 1 
 # Many more would fill the socket, upon which dbus-fast drops the connection.
 BATCH = 50
 
-_hook = runpy.run_path(HOOK)
 _libc = ctypes.CDLL(None, use_errno=True)
 _running = {}  # by the cgroup's directory
 
@@ -105,12 +109,11 @@ def _init(parent, nodes):
     parent.send(b".")
     parent.recv(1)
     if nodes:
-        checked = _hook["checked"]
         checked(_libc.unshare(CLONE_NEWNS), "unshare")
         checked(_libc.mount(None, b"/", None, MS_REC | MS_PRIVATE, None), "mount")
         for node in map(os.fsencode, nodes):
             checked(_libc.mount(node, node, None, MS_BIND, None), "mount")
-        _hook["grant"](os.getpid(), nodes)
+        grant(os.getpid(), [number_of(node) for node in nodes])
     os.execv("/bin/busybox", ["sleep", "86400"])
 
 
