@@ -7,40 +7,35 @@ import uuid
 from dataclasses import dataclass, field
 
 from .engines import RUNTIME
+from .plugin import Answer
 
 CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
 
 @dataclass(frozen=True)
 class Pod:
+    """`gpus` may hold MIG instances. `answer` is a real device plugin's, and works only with run_cri."""
+
     name: str
     gpus: tuple = ()
     namespace: str = "default"
     container: str = "main"
     uid: str = field(default_factory=lambda: str(uuid.uuid4()))
+    answer: Answer | None = None
 
     @property
     def variable(self):
         return ",".join(gpu.uuid for gpu in self.gpus)
 
 
-def _field(number, payload):
-    """A length-delimited protobuf field."""
-    length, varint = len(payload), b""
-    while length > 127:
-        length, varint = length >> 7, varint + bytes([length & 127 | 128])
-    return bytes([number << 3 | 2]) + varint + bytes([length]) + payload
-
-
 def _entry(pod, form):
-    ids = [gpu.uuid for gpu in pod.gpus]
-    response = _field(1, _field(1, b"NVIDIA_VISIBLE_DEVICES") + _field(2, pod.variable.encode()))
+    answer = pod.answer or Answer.by_variable([gpu.uuid for gpu in pod.gpus])
     return {
         "PodUID": pod.uid,
         "ContainerName": pod.container,
-        "ResourceName": "nvidia.com/gpu",
-        "DeviceIDs": {"list": ids, "map": {"0": ids}}[form],
-        "AllocResp": base64.b64encode(response).decode(),
+        "ResourceName": answer.resource,
+        "DeviceIDs": {"list": answer.ids, "map": {"0": answer.ids}}[form],
+        "AllocResp": base64.b64encode(answer.message).decode(),
     }
 
 
@@ -104,4 +99,6 @@ class Kubelet:
 
     @staticmethod
     def _environment(pod):
+        if pod.answer:
+            return list(pod.answer.ctr_options())
         return [f"--env=NVIDIA_VISIBLE_DEVICES={pod.variable}"] if pod.gpus else []
