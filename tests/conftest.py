@@ -17,7 +17,9 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if IN_CI and report.skipped and item.get_closest_marker("kernel"):
+    # CI has no copy of NVIDIA's software.
+    required = item.get_closest_marker("kernel") and not item.get_closest_marker("toolkit")
+    if IN_CI and report.skipped and required:
         report.outcome = "failed"
         report.longrepr = f"a kernel test may not be skipped in CI: {report.longrepr}"
     return report
