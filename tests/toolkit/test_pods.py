@@ -12,8 +12,8 @@ pytestmark = [pytest.mark.kernel, pytest.mark.parametrize("observer", ["daemon",
 
 GREEDY = "--env=NVIDIA_VISIBLE_DEVICES=all"
 ONE, TWO, INSTANCE = devices_of(GPUS[0]), devices_of(*GPUS[1:3]), devices_of_instance(INSTANCES[1])
-# By default the plugin's CDI spec calls a hook that toolkit 1.17 does not have.
-FOR_1_17 = "--cdi-disable-hooks=disable-device-node-modification"
+# By default the plugin's CDI spec calls two hooks that toolkit 1.17 does not have.
+FOR_1_17 = "--cdi-disable-hooks=disable-device-node-modification,update-application-profile"
 MIG = {"resource": "nvidia.com/mig-1g.5gb"}
 SHARED = {"config": {"sharing": {"timeSlicing": {"resources": [{"name": plugin.GPU, "replicas": 2}]}}}}
 
