@@ -24,15 +24,15 @@ SCRIPTS = {
 class Rig(Sandbox):
     """Boots at once. Use it as a context manager, or call close().
 
-    version   2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
-    runc      "1.1.5" or "rc93".
-    systemd   252 or 247.
-    product   False leaves the reconciler and its dependencies out.
-    driver    False boots a node with no GPU driver.
-    share     {host folder: folder in the rig}, mounted read-write.
-    packages  More Debian packages. Each different list costs a root of its own.
-    toolkit   A version of NVIDIA's real toolkit, such as "1.17", in place of the stand-ins. See installed.py.
-    mig       True splits the last GPU into INSTANCES.
+    version      2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
+    runc         "1.1.5" or "rc93".
+    systemd      252 or 247.
+    product      False leaves the reconciler and its dependencies out.
+    driver       False boots a node with no GPU driver.
+    share        {host folder: folder in the rig}, mounted read-write.
+    packages     More Debian packages. Each different list costs a root of its own.
+    toolkit      A version of NVIDIA's real toolkit, such as "1.17". See installed.py. None: the stand-ins.
+    mig          True splits the last GPU into INSTANCES.
     peripherals  True adds IMEX channels, DRM nodes and an InfiniBand adapter.
 
     A rig has the mock NVML and libcuda only if it has `toolkit` or `mig`.

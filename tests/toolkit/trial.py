@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from tests.e2e.steps import repair_once, replay_systemd, start_daemon
+from tests.e2e.steps import repair_once, replay_systemd, start_daemon, wait_for_metric
 from tests.rig import Container, paused, wait_until
 
 from .cases import Case
@@ -112,9 +112,10 @@ class Trial:
     def vouch_for(self, name):
         return self.rig.reconciler.once(self.subjects[name].container.name, "--trust-mounts")
 
-    def seen_healthy(self, then=lambda: None):
+    def seen_healthy(self, then=lambda: None, daemon=None):
         """The daemon sees them, `then` runs, and the daemon has a loss to repair. `once` has the next."""
-        daemon = start_daemon(self.rig)
+        daemon = daemon or start_daemon(self.rig)
+        wait_for_metric(self.rig, "containers", sum(bool(s.due) for s in self.subjects.values()), state="ok")
         changed = [name for name, subject in self.subjects.items() if subject.allowed() != subject.had]
         assert not changed, "the daemon changed containers that had lost nothing"
         then()
