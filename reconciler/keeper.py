@@ -25,6 +25,8 @@ BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
 THOROUGH = 5  # every so many sweeps also look at containers without GPUs, and at every unit
 
+_ABOUT_THE_DRIVER = (Code.UNRESOLVED_ID.code, Code.GPU_MISSING.code)
+
 
 class Keeper:
     def __init__(self, config: Config, counts: Counter[str], on_repair: Callable[[float], None]) -> None:
@@ -87,8 +89,8 @@ class Keeper:
         if outcome.tried and tracked.status:
             self._counts["repairs failed" if tracked.status.missing else "repairs"] += 1
             self._on_repair(outcome.seconds)
-        doubt = tracked.entitlement.doubt
-        if self._journal.record(tracked, outcome) and doubt and doubt.code == Code.UNRESOLVED_ID.code:
+        doubts = (tracked.entitlement.doubt, *tracked.entitlement.partial_doubts)
+        if self._journal.record(tracked, outcome) and any(d and d.code in _ABOUT_THE_DRIVER for d in doubts):
             self._sweep_due.set()  # the driver may have changed unannounced
         for follower in (self._docker, self._driver, self._units):
             follower.consider(tracked)

@@ -91,6 +91,7 @@ class Injection(NamedTuple):
     majors: tuple[tuple[Node, int], ...] = ()  # the major that each mounted node carries
     other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
+    has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
 
     @property
     def has_mounts(self) -> bool:

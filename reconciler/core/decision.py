@@ -54,11 +54,13 @@ def decide(evidence: Evidence) -> Decision:
 
     # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
     is_observed = evidence.rules is not None and bool(inventory.registered)
+    # A device request matters only where it has to stand in for a trace.
+    needs_request = bool(given.unproven) or (container.injection.has_new_root and not given.nodes)
     found = replace(
         found,
         devices=dict(sorted(found.devices.items())),
         notes=(*container.notes, *(diagnosis.notes(evidence, given, allotted) if inventory.loaded else ())),
-        wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and bool(given.unproven)),
+        wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and needs_request),
         is_complete=found.is_complete and is_observed and inventory.loaded,
     )
     is_worth_recording = recorded or any(given) or allocations or observation.pinned

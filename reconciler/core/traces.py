@@ -8,6 +8,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from reconciler.core.evidence import Evidence
+from reconciler.core.requests import asked_of_hook
 from reconciler.devices import ANY, CHAR, Driver, Request
 from reconciler.model import Node
 from reconciler.nvidia import nodes
@@ -65,7 +66,7 @@ class Traces:
         """`named` holds the GPUs and MIG instances that its allocation or a Docker device request names."""
         given = {node: self._major(node) for node in self._proven(named)} | self._known
         unproven = {}
-        for node, major in self._undecided().items():
+        for node, major in self._undecided(named).items():
             if node in given or self._is_refuted(node) or (node == nodes.ALL_CAPS and self._has_caps(given)):
                 continue
             if self._evidence.trust_mounts:
@@ -92,7 +93,7 @@ class Traces:
             node.driver == Driver.CAPS for node in self._ruled & given.keys()
         )
 
-    def _undecided(self) -> dict[Node, int]:
+    def _undecided(self, named: Set[Node]) -> dict[Node, int]:
         """The nodes of which one trace may do. What a first sight has settled stays settled."""
         if recorded := self._evidence.recorded:
             return {Node(device.driver, device.minor): device.major for device in recorded.unproven}
@@ -102,6 +103,10 @@ class Traces:
         if self._spec.hook and not self.mounted:
             # NVIDIA's hook always gives nvidiactl, so its rule shows that the hook's mounts are gone.
             found |= self._injection.strangers | (self._ruled if nodes.CONTROL in self._ruled else set())
+            # Both traces are gone, yet the hook would have served it. Only the operator can tell.
+            is_hidden = self._injection.has_new_root and asked_of_hook(self._evidence.container)
+            if is_hidden and named and not found:
+                found = {*named, nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS}
         return {node: self._major(node) for node in found}
 
     def _is_refuted(self, node: Node) -> bool:

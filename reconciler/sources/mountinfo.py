@@ -58,8 +58,9 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
     """Raises OSError once the process is gone."""
     task, table = _read_table(paths.proc, pid)
     mounts = list(_node_mounts(table))
+    nothing = Injection(toolkit, has_new_root=b" /dev " not in table)
     if not mounts:
-        return Injection(toolkit)
+        return nothing
     hosts = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
     by_hook, others, strangers, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
     for mount, has_hook_flags in _unexplained(mounts, spec, paths):
@@ -76,7 +77,7 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
             (by_hook if is_hooks and mount.point == nodes.path_of(node) else others).add(node)
             majors |= {} if major is None else {node: major}
     if not (by_hook or others or strangers):
-        return Injection(toolkit)
+        return nothing
     return Injection(
         toolkit,
         nodes=frozenset(by_hook - {nodes.ALL_CAPS}),

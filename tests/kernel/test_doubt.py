@@ -60,6 +60,13 @@ def test_a_privileged_agent_is_not_in_doubt_when_a_gpu_or_the_driver_leaves(benc
     assert bench.once().status == 0
 
 
+def test_a_gpu_that_is_new_to_the_daemon_is_looked_for_at_once(bench):
+    files.remove_gpu(bench.proc, 0)
+    bench.daemon()
+    files.load_driver(bench.proc)
+    bench.healthy(0).wipe().wait_for(with_companions(0))
+
+
 def test_an_index_keeps_its_gpu_when_another_leaves(bench, nvml):
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["1"]', paths={"nvml_library": nvml})
     job = bench.cgroup("/job").wipe().start()

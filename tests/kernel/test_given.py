@@ -274,6 +274,12 @@ class TestNothingLess:
         assert pod.allowed() == with_companions(1)
         assert (report.state(unnamed), unnamed.allowed()) == ("unknown", set())
 
+    def test_a_new_root_and_a_loss_before_our_first_sight(self, bench):
+        pod = bench.healthy(1, make=bench.pod, ids=[UUIDS[1]]).tell("chroot").erase()
+        assert (bench.once().state(pod), bench.cgroup(pod.name).start().allowed()) == ("unknown", set())
+        bench.once(pod.id, trust_mounts=True)
+        assert bench.cgroup(pod.name).start().allowed() == with_companions(1)
+
     def test_a_driver_root_that_was_mounted_again(self, bench):
         forged = [("forged", "/dev/nvidia1")]
         pod = bench.healthy(1, make=bench.pod, ids=[UUIDS[1]], mounted=forged)

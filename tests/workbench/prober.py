@@ -4,7 +4,8 @@
 
 It bind-mounts each SOURCE on TARGET in a /dev of its own, and joins the cgroups. HOW is "hook" for the
 flags that NVIDIA's hook uses, or "plain" for a runtime's. As a line of input, "userns" moves it to a user
-namespace of its own, "thread" ends its main thread, and "unmount" takes its /dev away.
+namespace of its own, "thread" ends its main thread, "unmount" takes its /dev away, and "chroot" gives it
+a root with no mounts, after which it cannot probe.
 Each line of input is a list of KIND:MAJOR:MINOR:ACCESS, answered with a 0 or 1 for each. A line that
 starts with "watch" is asked over and over until the next line, and answered "ROUNDS ALLOWED".
 """
@@ -49,14 +50,18 @@ def mount_all(words):
             mount("none", target, None, AS_THE_HOOK)
 
 
-def enter_user_namespace():
-    check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "unshare")
-
-
 def end_main_thread(nodes):
     threading.Thread(target=serve, args=(nodes,)).start()
     print("done", flush=True)
     libc.syscall(SYS_EXIT, 0)
+
+
+ACTIONS = {
+    "userns": lambda _: check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "unshare"),
+    "thread": end_main_thread,
+    "unmount": lambda _: check(libc.umount2(b"/dev", DETACH), "umount"),
+    "chroot": os.chroot,
+}
 
 
 def verdict(nodes, question):
@@ -87,10 +92,8 @@ def main(nodes, *arguments):
 
 def serve(nodes):
     while words := sys.stdin.readline().split():
-        if words == ["thread"]:
-            end_main_thread(nodes)
-        if words in (["userns"], ["unmount"]):
-            enter_user_namespace() if words == ["userns"] else check(libc.umount2(b"/dev", DETACH), "umount")
+        if words[0] in ACTIONS:
+            ACTIONS[words[0]](nodes)
             print("done", flush=True)
             continue
         if words[0] != "watch":
