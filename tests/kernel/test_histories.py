@@ -180,7 +180,9 @@ def test_nothing_opens_that_was_closed_and_no_loss_goes_unreported(version, monk
             history = History(bench, draw)
             try:
                 history.begin()
-                for step in (*draw.choices(STEPS, k=draw.randint(3, 12)), "wipe", "start"):
+                steps = draw.choices(STEPS, k=draw.randint(3, 12))
+                # Each ends with a loss that the daemon is free to repair.
+                for step in (*steps, *["exclude"] * (steps.count("exclude") % 2), "wipe", "start"):
                     history.take(step)
                     history.check()
                 endings[history.daemon.report().state(history.container)] += 1
