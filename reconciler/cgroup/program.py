@@ -91,9 +91,10 @@ def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
     marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
     parts = [_word(word) for word in words + [number for grant in marked for number in grant]]
     for grant in grants:
-        fields = [(4, grant.major)] if grant.minor == ANY else [(4, grant.major), (8, grant.minor)]
+        # The minor is tested last. With hundreds of grants, any other order is slow to interpret.
+        tests = [(4, grant.major), (0, CHAR), *([] if grant.minor == ANY else [(8, grant.minor)])]
         block = _ACCEPT
-        for offset, value in [(0, CHAR), *fields]:
+        for offset, value in reversed(tests):
             # Loading afresh tells the verifier nothing, so it prunes no block as dead code.
             load = _insn(_LDXW, 2, 1, offset) + (b"" if offset else _insn(_AND32, 2, immediate=0xFFFF))
             block = load + _insn(_JNE, 2, offset=len(block) // INSN.size, immediate=value) + block

@@ -195,3 +195,12 @@ def test_a_record_with_a_thousand_capabilities_is_small_and_reads_back():
     data = record.encode(RECORD)
     assert record.decode(data) == RECORD
     assert len(data) < 1000
+
+
+def test_a_copy_names_each_granted_minor_under_its_own_major_only():
+    """Otherwise the work of reading one that manages MIG grows with the square of its grants."""
+    grants = [Grant(*device[:3]) for device in CAPS]
+    copy = program.recognise(
+        8, program.COPY_NAME, 0, program.copy_of(program.recognise(7, "", 0, ORIGINAL), grants)
+    )
+    assert len(grants) < len(copy.logic.witnesses()) < len(grants) + 20
