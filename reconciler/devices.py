@@ -125,7 +125,7 @@ class Device(NamedTuple):
 
     @property
     def number(self) -> str:
-        return f"{self.major}:{self.minor}"
+        return f"{self.major}:{'*' if self.minor == ANY else self.minor}"
 
     @property
     def request(self) -> Request:

@@ -40,7 +40,9 @@ def compare(
         message = "its GPUs are back, but a process that started without them failed or fell back to the CPU"
         findings.append(Code.RESTART_APPLICATION(message))
     if excess:
-        findings.append(Code.EXCESS_ACCESS(f"it can open {names(excess)}, which it was not given"))
+        findings.append(
+            Code.EXCESS_ACCESS(f"it can open {names(excess)}, which is not among its expected devices")
+        )
     if outlived := sorted(actual.outlived()):
         rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MOST_NAMED])
         findings.append(
@@ -67,7 +69,8 @@ def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
     if entitlement.doubt:
         return Status(findings=(entitlement.doubt,))
     doubts = [doubt for doubt in entitlement.partial_doubts if doubt not in status.findings]
-    return _in_part(status, doubts) if doubts else status
+    has_no_gpu_left = entitlement.is_stranded and not status.excess
+    return _in_part(status, doubts) if doubts or has_no_gpu_left else status
 
 
 def _in_part(status: Status, doubts: Sequence[Finding]) -> Status:

@@ -74,7 +74,7 @@ class Code(Enum):
     REPAIR_FIGHT = "error", "Find the other writer and stop it, or exclude the container."
     EXCESS_ACCESS = (
         "warning",
-        "Nothing is revoked. Check how it got access, and recreate it if it should not have.",
+        "We take back only our own grants. Check how it got access, and recreate it if it should not have.",
     )
     STALE_GRANT = "warning", "Run `reconciler once`. If the grant stays, recreate the container."
     TOO_MANY_CGROUPS = "error", "Have the container remove the cgroups that it does not use."

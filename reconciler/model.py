@@ -159,6 +159,7 @@ class Entitlement:
     absent: tuple[Device, ...] = ()  # GPUs that it was given, and that the driver does not confirm now
     unproven: tuple[Device, ...] = ()  # devices that it may have been given
     is_complete: bool = False  # no device beyond these can be its own
+    is_stranded: bool = False  # it was given GPUs, but none of those that it was allocated
 
     @property
     def evidence(self) -> str:

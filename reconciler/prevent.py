@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from reconciler.cgroup.filter import Actual
-from reconciler.devices import BLOCK, CHAR, Grant, Request
+from reconciler.devices import BLOCK, CHAR, Device, Grant, Request
 from reconciler.drift import MOST_NAMED
 from reconciler.engine import Engine
 from reconciler.errors import GoneError, UnreadableError
@@ -71,7 +71,7 @@ class Preventer:
             self._host.note("systemd", error)
 
     async def _attend(self, tracked: Tracked) -> bool:
-        tracked.stale_entries = ""
+        tracked.stale_entries, tracked.listed_excess = "", ()
         if not (tracked.is_guarded or tracked.has_copies or tracked.memory.record.unit):
             return False
         unit = await self._own_unit(tracked)
@@ -89,6 +89,7 @@ class Preventer:
         if changed:
             unit = await self._own_unit(tracked) or unit
             policy = replace(policy, unit=unit)
+        tracked.listed_excess = _listed_excess(tracked, policy)
         risk = self._risk(tracked, policy, update_risk)
         tracked.risk = risk._replace(obstacle=obstacle if risk.at_risk else "")
         tracked.protected = () if policy.omits(tracked.goal.needed) else tracked.goal.needed
@@ -166,7 +167,7 @@ class Preventer:
             except RefusedError as error:
                 tracked.stale_entries = f"{stale}, but {error}" if ended else ""
                 return False, str(error)
-            gone = (gone | set(ended if change.reset else ())) - set(change.added)
+            gone = (gone | set(change.withdrawn)) - set(change.added)
         if gone:
             self._record(tracked, gone=gone)
         return bool(change), obstacle
@@ -216,12 +217,18 @@ class Preventer:
             self._counts["preventions failed"] += 1
             raise
         self._counts["preventions"] += 1
-        fields = {
-            "devices": " ".join(path for path, _ in change.entries[:MOST_NAMED]),
-            "evidence": tracked.entitlement.evidence,
-        }
-        message = "withdrew stale devices from its unit" if change.reset else "added its devices to its unit"
-        log.info(message, extra=logs.about(tracked) | fields | {"result": "prevented"})
+        fields = logs.about(tracked) | {"evidence": tracked.entitlement.evidence}
+        if change.withdrawn:
+            rules = ", ".join(str(grant.rule) for grant in change.withdrawn[:MOST_NAMED])
+            log.info(
+                "withdrew stale devices from its unit",
+                extra=fields | {"devices": rules, "result": "withdrawn"},
+            )
+        else:
+            paths = " ".join(path for path, _ in change.entries[:MOST_NAMED])
+            log.info(
+                "added its devices to its unit", extra=fields | {"devices": paths, "result": "prevented"}
+            )
 
     def _node_at(self, path: str) -> Request | None:
         if not path.startswith("/dev/"):
@@ -232,6 +239,15 @@ class Preventer:
             return None
         kind = {stat.S_IFCHR: CHAR, stat.S_IFBLK: BLOCK}.get(stat.S_IFMT(status.st_mode))
         return Request(kind, os.major(status.st_rdev), os.minor(status.st_rdev)) if kind else None
+
+
+def _listed_excess(tracked: Tracked, policy: Policy) -> tuple[Device, ...]:
+    """The GPUs that its unit lists beyond the expected ones. On v2 another program may keep them closed."""
+    goal, container = tracked.goal, tracked.container
+    if not (container and policy.unit.filters and goal.reports_excess):
+        return ()
+    others = (gpu for gpu in goal.gpus if gpu not in goal.needed and not container.spec.allows(gpu.request))
+    return tuple(gpu for gpu in others if policy.rules.allows(gpu.request))
 
 
 def _unit_name(cgroup: str) -> str | None:

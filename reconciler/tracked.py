@@ -10,6 +10,7 @@ from reconciler.cgroup.ledger import Memory
 from reconciler.core.evidence import RuleSet
 from reconciler.core.record import Observation
 from reconciler.devices import Device
+from reconciler.drift import names
 from reconciler.findings import Code, Finding
 from reconciler.model import Allocation, Container, Entitlement, Risk, State, Status
 from reconciler.nvidia.inventory import NvmlFacts
@@ -54,6 +55,7 @@ class Tracked:
     places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, once they are worth watching
     has_copies: bool = False
     seen_excess: frozenset[Device] = frozenset()
+    listed_excess: tuple[Device, ...] = ()  # GPUs that its unit lists, and that it is not expected to have
     stale_entries: str = ""  # why entries of ours stay in its unit although their reason has ended
 
     # What it was given, and the record of that on its cgroup.
@@ -93,6 +95,11 @@ class Tracked:
             )
         )
 
+    @property
+    def excess(self) -> list[Device]:
+        """The GPUs beyond the expected ones that it can open, or that its unit lists."""
+        return sorted({*(self.status.excess if self.status else ()), *self.listed_excess})
+
     def own_findings(self) -> list[Finding]:
         found = [*self.entitlement.notes, *(self.status.findings if self.status else ())]
         if self.fighting:
@@ -101,6 +108,9 @@ class Tracked:
             )
         if self.is_guarded and self.risk.obstacle:
             found.append(Code.NOT_PREVENTED(self.risk.obstacle))
+        if closed := [gpu for gpu in self.listed_excess if self.status and gpu not in self.status.excess]:
+            message = f"its unit lists {names(closed)}, which is not among its expected devices"
+            found.append(Code.EXCESS_ACCESS(message))
         if self.stale_entries:
             found.append(Code.STALE_GRANT(self.stale_entries))
         if self.memory.error:

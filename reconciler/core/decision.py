@@ -15,10 +15,13 @@ from reconciler.core.allotment import Allotment
 from reconciler.core.evidence import Evidence
 from reconciler.core.record import Observation
 from reconciler.core.traces import Given, Traces
-from reconciler.devices import Device, Driver
+from reconciler.devices import ANY, Device, Driver
 from reconciler.findings import Code, Finding
 from reconciler.model import Allocation, Entitlement, Node
 from reconciler.nvidia import ids, nodes
+
+# Every runtime allows some of these: any major for mknod, and memory, terminal and misc devices.
+_RUNTIMES_MAJORS = (ANY, 1, 5, 10, 136)
 
 
 class Decision(NamedTuple):
@@ -29,6 +32,12 @@ class Decision(NamedTuple):
 def decide(evidence: Evidence) -> Decision:
     """The same evidence gives the same decision, and so does adding the observation that it returns."""
     container, inventory, recorded = evidence.container, evidence.inventory, evidence.recorded
+    # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
+    is_observed = evidence.rules is not None and bool(inventory.registered)
+    if _is_plain(evidence):
+        return Decision(
+            Entitlement(notes=container.notes, is_complete=is_observed and inventory.loaded), None
+        )
     allocations = _allocations(evidence)
     in_spec = specs.nodes_in(evidence)
     traces = Traces(evidence, in_spec)
@@ -52,8 +61,6 @@ def decide(evidence: Evidence) -> Decision:
         found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found
         observation = replace(observation, pinned=pinned)
 
-    # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
-    is_observed = evidence.rules is not None and bool(inventory.registered)
     # A device request matters only where it has to stand in for a trace.
     needs_request = bool(given.unproven) or (container.injection.has_new_root and not given.nodes)
     found = replace(
@@ -65,6 +72,23 @@ def decide(evidence: Evidence) -> Decision:
     )
     is_worth_recording = recorded or any(given) or allocations or observation.pinned
     return Decision(found, observation if is_observed and is_worth_recording else recorded)
+
+
+def _is_plain(evidence: Evidence) -> bool:
+    """Whether nothing ties it to any device in our scope, as for most containers on a node."""
+    container, spec = evidence.container, evidence.container.spec
+    return not (
+        evidence.recorded
+        or evidence.allocations
+        or evidence.configured
+        or container.requests
+        or container.injection.has_mounts
+        or spec.env
+        or spec.listed_by_mount
+        or spec.nodes
+        or any(allow and rule.major not in _RUNTIMES_MAJORS for allow, rule in spec.rules)
+        or any(rules.numbers for rules in evidence.rules or ())
+    )
 
 
 def _allocations(evidence: Evidence) -> tuple[Allocation, ...] | None:
@@ -136,6 +160,7 @@ def _entitlement(
         absent=tuple(present.absent),
         unproven=tuple(sorted(inventory.devices(unproven))),
         is_complete=True,
+        is_stranded=bool(nodes.gpus_among(given.nodes)) and not nodes.gpus_among(expected),
     )
 
 

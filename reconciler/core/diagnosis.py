@@ -12,6 +12,7 @@ from reconciler.model import Container, Node
 from reconciler.nvidia import nodes
 
 _HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
+_HOOK_DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
 _MOST_NAMED = 8
 
 
@@ -48,7 +49,8 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
         return finding if is_promised else finding._replace(severity="info")
     if is_promised:
         asker = "the kubelet allocated it" if allotted else "it asked Docker for"
-        return Code.HOOK_NEVER_RAN(f"{asker} GPUs, but none was put in the container")
+        hint = _HOOK_DECLINED if container.spec.hook else ""
+        return Code.HOOK_NEVER_RAN(f"{asker} GPUs, but none was put in the container", hint)
     if container.spec.hook and requests.asked_of_hook(container) and not possible:
         return Code.HOOK_NEVER_RAN("it asked NVIDIA's hook for GPUs, but no device node is mounted")
     return None

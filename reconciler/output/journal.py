@@ -38,6 +38,8 @@ class Journal:
         if not status or not (tracked.is_reported or tracked.entitlement.notes):
             self.forget(tracked)
             return False
+        if tracked.awaits:
+            return False  # its status is from before the question
         state = State.OK if status.state == State.REPAIRED else status.state
         summary = state, tuple(status.missing), tracked.goal.needed
         changed = self._states.get(tracked) != summary
@@ -45,7 +47,7 @@ class Journal:
         findings = [finding for finding in tracked.own_findings() if finding.code not in _SAID_ELSEWHERE]
         if outcome.tried and not status.missing:
             self._change(tracked, status, State.REPAIRED, outcome)
-        elif changed and (tracked.entitlement.source or state == State.UNKNOWN):
+        elif changed and (tracked.is_guarded or state != State.OK):
             self._change(tracked, status, state, outcome)
         for finding in findings:
             if finding.code not in self._codes.get(tracked, ()):
@@ -63,7 +65,11 @@ class Journal:
         fields["reason"] = tracked.ignored
         if outcome.tried:
             fields["seconds"] = f"{outcome.seconds:.4f}"
-        log.log(*_CHANGES[state], extra=logs.about(tracked) | fields)
+        level, message = _CHANGES[state]
+        if state == State.REPAIRED and status.is_partial:
+            level, message = logging.WARNING, "restored some of its devices"
+            fields["result"] = State.UNKNOWN.value
+        log.log(level, message, extra=logs.about(tracked) | fields)
 
     def record_node(self, host: Host) -> None:
         driver = len(host.inventory.gpus), host.inventory.majors.get(Driver.UVM, "none")

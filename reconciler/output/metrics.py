@@ -96,9 +96,9 @@ def gauges(engine: Engine, swept_at: float) -> Iterator[Metric]:
     )
     yield _per_container(
         "container_excess_devices",
-        "GPUs that it can open but was not given.",
+        "GPUs beyond the expected ones that it can open, or that its unit lists.",
         judged,
-        lambda tracked: len(tracked.status.excess) if tracked.status else 0,
+        lambda tracked: len(tracked.excess),
     )
     yield _per_container(
         "container_at_risk",

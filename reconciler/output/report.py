@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel
 
-from reconciler.devices import ANY, Device
+from reconciler.devices import Device
 from reconciler.engine import Engine
 from reconciler.findings import Finding, Severity
 from reconciler.model import State
@@ -102,7 +102,6 @@ def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
     pod = container.pod
     was_read = status.was_read
     expected = {**entitlement.devices, **dict.fromkeys(entitlement.absent, "not confirmed by the driver")}
-    in_doubt = [device for device in (*entitlement.absent, *entitlement.unproven) if device.minor != ANY]
     at_risk, risk = tracked.risk[:2]
     if not tracked.is_guarded:
         at_risk, risk = (
@@ -115,9 +114,9 @@ def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
         state=status.state,
         expected=_numbers(sorted(expected)),
         missing=_numbers(status.missing),
-        excess=_numbers(status.excess),
+        excess=_numbers(tracked.excess),
         restored=_numbers(status.restored),
-        in_doubt=_numbers(in_doubt),
+        in_doubt=_numbers((*entitlement.absent, *entitlement.unproven)),
         evidence=entitlement.evidence,
         at_risk=at_risk,
         risk=risk,

@@ -69,6 +69,7 @@ class Change(NamedTuple):
     reset: bool  # the entries are the whole list
     added: tuple[Grant, ...] = ()
     prior: tuple[int, ...] = ()  # for each of those, the access that its entry already had
+    withdrawn: tuple[Grant, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class Policy:
         carried = rest._carried(goal, spec, actual, [*ended, *narrower])
         if not (change := self._whole_list(kept, rest._adding(paths, carried))):
             raise ObstacleError("without them the list would be empty, which switches the filter off")
-        return change
+        return change._replace(withdrawn=tuple(sorted(ended)))
 
     def _carried(self, goal: Goal, spec: Spec, actual: Actual, changing: Iterable[Grant] = ()) -> list[Rule]:
         points = sorted(actual.witnesses() | witnesses(self.rules) | {gpu.request for gpu in goal.gpus})
@@ -184,9 +185,9 @@ class Policy:
             for bit in (READ, WRITE, MKNOD):
                 request = point._replace(access=bit)
                 now, then = actual.allows(request), self.rules.allows(request)
-                described = group._replace(access=bit)
                 if now == then or ours.allows(request) or not point.major:
                     continue
+                described = self._difference(group, point, actual)
                 if then:
                     # On v2 systemd's program is only one of those that must allow.
                     if actual.has_list:
@@ -199,6 +200,13 @@ class Policy:
                 carried[group] = carried.get(group, 0) | bit
         rules = [group._replace(access=access) for group, access in carried.items()]
         return [rule for rule in rules if not any(o != rule and o.covers(Request(*rule)) for o in rules)]
+
+    def _difference(self, group: Rule, point: Request, actual: Actual) -> Rule:
+        """The access to a group of devices on which the kernel and the unit disagree."""
+        requests = (point._replace(access=bit) for bit in (READ, WRITE, MKNOD))
+        return group._replace(
+            access=sum(r.access for r in requests if actual.allows(r) != self.rules.allows(r))
+        )
 
     def _entry(self, rule: Rule, path: str) -> Entry:
         word = _WORDS[rule.kind]

@@ -34,6 +34,8 @@ def test_an_allocation_that_arrives_after_we_told_systemd(systemd_rig):
         wait_until(lambda: listed_devices(container) & NVIDIA_DEVICES == DEVICES, "the withdrawal")
         rig.settle()
     assert (tally.denied, daemon.stop()) == (0, 0)
+    [line] = [line for line in daemon.log.splitlines() if "result=withdrawn" in line]
+    assert [gpu.number in line for gpu in GPUS] == [gpu != GPU for gpu in GPUS]
     steps.reload(rig)
     assert container.allowed() == DEVICES
 
@@ -108,4 +110,5 @@ def test_the_first_releases_entries_are_no_evidence_and_are_never_withdrawn(rig)
 
     assert (tally.denied, report.of(container)["state"], len(container.filter())) == (0, "ok", 2)
     assert (report.of(without_hook)["expected"], without_hook.allowed()) == ([], set())
+    assert report.of(without_hook)["excess"] == [GPUS[0].number]  # in its unit alone
     assert (set(greedy.unit_property("DeviceAllow")), len(report.of(greedy)["excess"])) == (entries, 3)

@@ -54,6 +54,14 @@ class TestNothingMore:
         assert "/dev/nvidia1" in bench.once().messages(pod)["allocation-not-given"]
         assert pod.allowed() == with_companions(0)
 
+    def test_another_gpu_than_the_allocated_one(self, bench):
+        pod = bench.healthy(0, make=bench.pod, ids=[UUIDS[1]])
+        assert bench.once().of(pod)["excess"] == ["195:0"]
+        pod.wipe()
+        report = bench.once()
+        assert (report.status, report.state(pod), pod.allowed()) == (2, "unknown", with_companions())
+        assert "allocation-not-given" in report.messages(pod)
+
     def test_no_cgroups(self, bench):
         container = under_no_cgroups(bench, *ALL).wipe()
         report = bench.once()
@@ -219,6 +227,7 @@ class TestNothingLess:
         report = bench.once()
         if container.version == 1 and not seen_before:
             assert (report.status, report.state(container)) == (2, "unknown")
+            assert report.of(container)["in_doubt"] == ["511:*"]
             assert container.allowed(numbers) == {*with_companions(*ALL), "511:2"}
             report = bench.once(container.id, trust_mounts=True)
         assert (report.state(container), container.allowed(numbers)) == ("repaired", had)
