@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` and completion stay quick."""
 
+import gc
 import io
 import json
 import os
@@ -166,6 +167,7 @@ def once(
         raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
     if names and output == "prometheus":
         raise click.UsageError("--output prometheus describes the whole node. Leave out the names.")
+    gc.disable()  # one pass leaves little garbage, and looking for it takes a tenth of the time
     from reconciler.commands.once import once
     from reconciler.output import npd
 
@@ -186,6 +188,7 @@ def once(
         if output == "npd":
             click.echo(npd.fit(f"cannot tell: {error}"))
         raise
+    gc.freeze()  # Python would otherwise collect as it exits
     if not text:
         return _show(result, output, "audit")
     click.echo(text.encode(), nl=False)

@@ -30,7 +30,14 @@ def rules(tracked: Tracked, actual: Actual, inventory: Inventory) -> bool:
     container = description.container
     majors = {*inventory.majors.values(), *(major for _, major in container.injection.majors)}
     tracked.rules = actual.rule_sets(majors, description.created)
-    return True
+    tracked.has_copies = actual.has_copies
+    # Most containers have nothing to do with GPUs, and nothing in their filter says otherwise.
+    has_rules = any(each.numbers for each in tracked.rules)
+    return (
+        has_rules
+        or tracked.is_watched
+        or bool(tracked.entitlement.source or tracked.site.rule or tracked.awaits)
+    )
 
 
 def save(tracked: Tracked, device_filter: DeviceFilter) -> None:
