@@ -75,6 +75,11 @@ class Tracked:
         return bool(self.goal.needed)
 
     @property
+    def is_unserved(self) -> bool:
+        """It asked for GPUs, and shows no trace of any."""
+        return any(note.code == Code.HOOK_NEVER_RAN.code for note in self.entitlement.notes)
+
+    @property
     def is_watched(self) -> bool:
         """A change to its filter may call for a write: to repair it, or to clear away what we left there."""
         record = self.memory.record

@@ -11,7 +11,7 @@ from reconciler.errors import is_exhaustion
 
 _PF_FORKNOEXEC = 0x40
 _TICKS = os.sysconf("SC_CLK_TCK")
-_RUNTIME_NAMES = re.compile(r"runc|crun|youki|exe|[0-9]+|memfd:.*|.*-runc")
+_RUNTIME_NAMES = re.compile(r"(runc|crun|youki)([-_.].*)?|exe|[0-9]+|memfd:.*|.*-runc")
 _RUNTIME_SECONDS = 5
 
 

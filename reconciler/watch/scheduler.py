@@ -163,6 +163,8 @@ class Scheduler:
         engine = self._engine
         if tracked in engine.registry and not tracked.is_described:
             engine.adopt(tracked)
+        elif tracked in engine.registry and tracked.is_unserved:
+            engine.revisit(tracked)
         pace = self._pace(tracked) if tracked in engine.registry else None
         held_until = self._sit_out_writer(pace) if pace else None
         self._dequeue(tracked)
@@ -172,7 +174,8 @@ class Scheduler:
             self._look_at(tracked, held_until)
             return False
         now = time.monotonic()
-        if not tracked.is_described and engine.registry.may_yet_start(tracked):
+        # One that looks unserved may have been read from a runtime's helper, before the hook ran.
+        if (not tracked.is_described or tracked.is_unserved) and engine.registry.may_yet_start(tracked):
             self._look_at(tracked, now + min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1]))
         outcome = self._paced(tracked, pace, now) if pace else engine.reconcile(tracked)
         if tracked in engine.registry:

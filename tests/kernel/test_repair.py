@@ -79,13 +79,21 @@ def test_a_parents_denial_fails_the_repair_and_is_left(bench):
     assert parent.filter() == before
 
 
-def test_a_starting_container_is_left_until_it_runs(bench, tmp_path):
+def test_a_container_that_was_read_before_its_hook_ran_is_read_again(bench):
+    pod = bench.pod([UUIDS[0]], env=[f"NVIDIA_VISIBLE_DEVICES={UUIDS[0]}"], hook=True, mounted=())
+    assert bench.daemon().metric('findings{code="hook-never-ran"}') == 1
+    pod.stop()
+    pod.start(bench.hook_mounts(0)).wait_for(with_companions(0))
+
+
+@pytest.mark.parametrize("name", ["runc:[2:INIT]", "runc-rc93", "runc.amd64"])
+def test_a_starting_container_is_left_until_it_runs(bench, tmp_path, name):
     container = bench.gpu_container(0)
     container.stop()
-    runc_init = tmp_path / "runc:[2:INIT]"
+    runc_init = tmp_path / name
     runc_init.symlink_to(os.path.realpath(sys.executable))
-    container.start(bench.hook_mounts(0), program=runc_init)
     bench.daemon()
+    container.start(bench.hook_mounts(0), program=runc_init)
     assert bench.once().of(container) is None
     assert container.allowed() == set()
     container.stop()
