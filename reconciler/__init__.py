@@ -1,3 +1,9 @@
 """Gives running containers their NVIDIA GPUs back when a device cgroup is rewritten."""
 
+import sys
+
+from reconciler.aliases import Finder
+
 __version__ = "0.1.0"
+
+sys.meta_path.insert(0, Finder())

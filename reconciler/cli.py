@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 import click
 
 from reconciler import __version__
-from reconciler.errors import ReconcilerError, reason
-from reconciler.output.text import printable
+from reconciler.base.errors import ReconcilerError, reason
+from reconciler.base.text import printable
 
 if TYPE_CHECKING:
     from reconciler.config import Config
-    from reconciler.engine import Engine
     from reconciler.output.report import Report
+    from reconciler.reconcile.engine import Engine
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
 def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> T:
     import asyncio
 
-    from reconciler.engine import Engine
+    from reconciler.reconcile.engine import Engine
 
     async def run() -> T:
         engine = Engine(config)
@@ -125,7 +125,7 @@ def run(config_path: str | None, dry_run: bool) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can act on it
     import asyncio
 
-    from reconciler.daemon import Daemon
+    from reconciler.daemon.process import Daemon
 
     async def serve(config: "Config") -> None:
         await Daemon(config, lambda: _load(config_path, dry_run=dry_run)).run()

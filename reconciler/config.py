@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from reconciler.errors import ReconcilerError, UnreadableError, reason
-from reconciler.nvidia import ids
-from reconciler.sources.files import MIB, parse_toml, read_text
+from reconciler.base.errors import ReconcilerError, UnreadableError, reason
+from reconciler.base.files import MIB, parse_toml, read_text
+from reconciler.core import ids
 
 DEFAULT_PATH = "/etc/gpu-cgroup-reconciler/reconciler.toml"
 MAX_ITEMS = 4096

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reconciler.errors import GoneError, is_exhaustion
+from reconciler.base.errors import GoneError, is_exhaustion
 
 # What the kernel answers for a cgroup that has been removed.
 REMOVED = (errno.ENOENT, errno.ENODEV)

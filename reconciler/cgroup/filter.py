@@ -4,15 +4,15 @@ import os
 from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
 
+from reconciler.base.errors import GoneError
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.goal import Goal, Layer, Step, View
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.cgroup.ledger import Ledger, Memory
 from reconciler.cgroup.v1 import V1Layer, V1View
 from reconciler.cgroup.v2 import V2Layer, V2View
+from reconciler.core.devices import Device, Grant, Request
 from reconciler.core.evidence import RuleSet
-from reconciler.devices import Device, Grant, Request
-from reconciler.errors import GoneError
+from reconciler.core.goal import Goal, Layer, Step, View
 
 
 @dataclass(frozen=True, slots=True)

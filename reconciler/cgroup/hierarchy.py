@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from reconciler.errors import UnreadableError
+from reconciler.base.errors import UnreadableError
 
 
 class Hierarchy(NamedTuple):

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from reconciler.devices import ANY, BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_MINOR, READ, WRITE, Request
-from reconciler.errors import UnreadableError
+from reconciler.base.errors import UnreadableError
+from reconciler.core.devices import ANY, BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_MINOR, READ, WRITE, Request
 
 INSN = struct.Struct("<BBhi")  # opcode, src << 4 | dst, offset, immediate
 

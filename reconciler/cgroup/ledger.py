@@ -14,11 +14,11 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import REMOVED, Directory
 from reconciler.core import record as records
+from reconciler.core.devices import Driver, Grant
 from reconciler.core.record import OtherVersionError, Record, Run
-from reconciler.devices import Driver, Grant
-from reconciler.errors import UnreadableError, reason
 
 RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
 ATTRIBUTE = "trusted.gpu-cgroup-reconciler"

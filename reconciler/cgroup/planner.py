@@ -16,9 +16,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from reconciler.cgroup.bpf import BPF_CGROUP_MAX_PROGS
-from reconciler.cgroup.goal import Goal
 from reconciler.cgroup.program import Owner, Program
-from reconciler.devices import Grant, Request
+from reconciler.core.devices import Grant, Request
+from reconciler.core.goal import Goal
 
 
 class Replace(NamedTuple):

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from reconciler.cgroup.directory import Directory
-from reconciler.devices import CHAR, Request
+from reconciler.core.devices import CHAR, Request
 
 TIMEOUT = 2.0
 

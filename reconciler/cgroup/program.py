@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from reconciler.base.errors import UnreadableError
 from reconciler.cgroup.interpreter import EXIT, INSN, JA, Logic, logic_of
-from reconciler.devices import ANY, CHAR, Driver, Grant
-from reconciler.errors import UnreadableError
+from reconciler.core.devices import ANY, CHAR, Driver, Grant
 
 COPY_NAME = "gpu_cgroup_fix"
 MAGIC = 0x47435247

@@ -14,15 +14,16 @@ from functools import cached_property, partial, reduce
 from operator import or_
 from typing import NamedTuple
 
-from reconciler.cgroup import devicelist, probe
-from reconciler.cgroup.devicelist import Rules
+from reconciler.base.errors import GoneError, UnreadableError, is_exhaustion, reason
+from reconciler.cgroup import probe
 from reconciler.cgroup.directory import MAX_CHILDREN, REMOVED, Directory, read_whole
-from reconciler.cgroup.goal import Goal, Step
 from reconciler.cgroup.ledger import Ledger
+from reconciler.core import devicelist
+from reconciler.core.devicelist import Rules
+from reconciler.core.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
 from reconciler.core.evidence import RuleSet
+from reconciler.core.goal import Goal, Step
 from reconciler.core.record import Record
-from reconciler.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
-from reconciler.errors import GoneError, UnreadableError, is_exhaustion, reason
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.goal import Goal, Step
 from reconciler.cgroup.interpreter import logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
+from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
-from reconciler.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
-from reconciler.errors import GoneError, UnreadableError, reason
+from reconciler.core.goal import Goal, Step
 
 READ_ATTEMPTS = 20
 SETTLING_NS = 2 * 10**9  # after that the sweep notices a late close

@@ -6,19 +6,19 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from reconciler.audit import audit
+from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.commands import lookalikes
-from reconciler.engine import Engine
-from reconciler.errors import UnreadableError, reason
-from reconciler.findings import Code, Finding
-from reconciler.host import Host
+from reconciler.commands.audit import audit
+from reconciler.core.findings import Code, Finding
+from reconciler.core.policy import NUMERIC_ENTRIES
 from reconciler.output import report
-from reconciler.prevent import Preventer
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.prevent import Preventer
 from reconciler.sources import versions
-from reconciler.systemd.policy import NUMERIC_ENTRIES
+from reconciler.sources.host import Host
 
 _PROGRAMS = ("crun", "containerd", "crio", "podman", "nvidia-ctk")
 

@@ -1,10 +1,10 @@
 """`reconciler explain`: one container in full."""
 
-from reconciler.audit import audit
 from reconciler.commands import names
+from reconciler.commands.audit import audit
 from reconciler.commands.lookalikes import unhooked
-from reconciler.engine import Engine
 from reconciler.output import report
+from reconciler.reconcile.engine import Engine
 
 
 async def explain(engine: Engine, target: str) -> report.Report:

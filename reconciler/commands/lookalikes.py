@@ -6,17 +6,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.files import MIB, read_text
 from reconciler.config import Paths
+from reconciler.core import ids, nodes
+from reconciler.core.devices import Driver
+from reconciler.core.findings import Code, Finding
+from reconciler.core.inventory import Inventory
 from reconciler.core.requests import asked_of_hook
-from reconciler.devices import Driver
-from reconciler.errors import UnreadableError, reason
-from reconciler.findings import Code, Finding
-from reconciler.host import Host
-from reconciler.nvidia import hostnodes, ids, nodes, nvml
-from reconciler.nvidia.inventory import Inventory
-from reconciler.nvidia.toolkit import read_toolkit
-from reconciler.sources.files import MIB, read_text
-from reconciler.tracked import Tracked
+from reconciler.reconcile.tracked import Tracked
+from reconciler.sources.host import Host
+from reconciler.sources.nvidia import hostnodes, nvml
+from reconciler.sources.nvidia.toolkit import read_toolkit
 
 _VERSION = r"[0-9]{3,}\.[0-9]+(?:\.[0-9]+)?"
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from reconciler.engine import Engine
-from reconciler.errors import GoneError, ReconcilerError
-from reconciler.model import Container
-from reconciler.tracked import Tracked
+from reconciler.base.errors import GoneError, ReconcilerError
+from reconciler.core.model import Container
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.tracked import Tracked
 
 
 def find(engine: Engine, target: str) -> list[Tracked]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from reconciler.audit import audit
 from reconciler.commands import names
-from reconciler.engine import Engine
+from reconciler.commands.audit import audit
 from reconciler.output import report
-from reconciler.tracked import Tracked
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.tracked import Tracked
 
 
 async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: bool = False) -> report.Report:

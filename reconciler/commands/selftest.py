@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from reconciler.base.errors import ReconcilerError, reason
 from reconciler.cgroup import bpf, hierarchy, probe
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.config import CgroupRule, Config, Paths
-from reconciler.devices import CHAR, Request
-from reconciler.errors import ReconcilerError, reason
-from reconciler.keeper import Keeper
+from reconciler.core.devices import CHAR, Request
+from reconciler.daemon.keeper import Keeper
 
 WAIT = 10.0
 

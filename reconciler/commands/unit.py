@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from reconciler.errors import ReconcilerError, reason
+from reconciler.base.errors import ReconcilerError, reason
 
 NAME = "gpu-cgroup-reconciler.service"
 _START = "ExecStart=reconciler run"

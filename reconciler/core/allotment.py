@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
+from reconciler.core import ids, nodes
+from reconciler.core.ids import Numbers, UnresolvedError
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Allocation, Container, Node
 from reconciler.core.requests import asked_of_hook
-from reconciler.model import Allocation, Container, Node
-from reconciler.nvidia import ids, nodes
-from reconciler.nvidia.ids import Numbers, UnresolvedError
-from reconciler.nvidia.inventory import Inventory
 
 # In the driver's static table, each GPU instance is followed by its eight compute instances.
 _FIRST_INSTANCE, _CAPS_PER_INSTANCE = 3, 9

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from reconciler.core import allotment
+from reconciler.core import allotment, ids, nodes
 from reconciler.core.evidence import Configured, Evidence
-from reconciler.findings import Code
-from reconciler.model import Entitlement, Node
-from reconciler.nvidia import ids, nodes
-from reconciler.nvidia.inventory import Inventory
+from reconciler.core.findings import Code
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Entitlement, Node
 
 
 class Resolved(NamedTuple):

@@ -9,16 +9,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from reconciler.core import allotment, configured, diagnosis, identity
+from reconciler.core import allotment, configured, diagnosis, identity, ids, nodes
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
+from reconciler.core.devices import ANY, Device, Driver
 from reconciler.core.evidence import Evidence
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import Allocation, Entitlement, Node
 from reconciler.core.record import Observation
 from reconciler.core.traces import Given, Traces
-from reconciler.devices import ANY, Device, Driver
-from reconciler.findings import Code, Finding
-from reconciler.model import Allocation, Entitlement, Node
-from reconciler.nvidia import ids, nodes
 
 # Every runtime allows some of these: any major for mknod, and memory, terminal and misc devices.
 _RUNTIMES_MAJORS = (ANY, 1, 5, 10, 136)

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Set
 
-from reconciler.core import requests
+from reconciler.core import nodes, requests
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
 from reconciler.core.evidence import Evidence
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import Container, Node
 from reconciler.core.traces import Given
-from reconciler.findings import Code, Finding
-from reconciler.model import Container, Node
-from reconciler.nvidia import nodes
 
 _HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
 _HOOK_DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."

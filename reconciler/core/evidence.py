@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Allocation, Container, Node
 from reconciler.core.record import Observation
-from reconciler.model import Allocation, Container, Node
-from reconciler.nvidia.inventory import Inventory
 
 
 class RuleSet(NamedTuple):

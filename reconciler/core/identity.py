@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from reconciler.core import nodes
+from reconciler.core.devices import Device, Driver
 from reconciler.core.evidence import Evidence
-from reconciler.devices import Device, Driver
-from reconciler.findings import Code, Finding
-from reconciler.model import Node
-from reconciler.nvidia import nodes
-from reconciler.nvidia.inventory import Gpu, Inventory
+from reconciler.core.findings import Code, Finding
+from reconciler.core.inventory import Gpu, Inventory
+from reconciler.core.model import Node
 
 
 class Present(NamedTuple):

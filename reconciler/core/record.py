@@ -11,11 +11,11 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from reconciler.devices import ANY, RWM, Device, Driver, Grant
-from reconciler.errors import UnreadableError
-from reconciler.model import Allocation, Node
-from reconciler.nvidia.inventory import Gpu
-from reconciler.nvidia.nodes import path_of
+from reconciler.base.errors import UnreadableError
+from reconciler.core.devices import ANY, RWM, Device, Driver, Grant
+from reconciler.core.inventory import Gpu
+from reconciler.core.model import Allocation, Node
+from reconciler.core.nodes import path_of
 
 VERSION = 1
 MAX_DEVICES = 16384

@@ -1,7 +1,7 @@
 """What a container asked for. It grants nothing, and serves the diagnosis."""
 
-from reconciler.model import Container, Spec
-from reconciler.nvidia import ids
+from reconciler.core import ids
+from reconciler.core.model import Container, Spec
 
 
 def asked_of_hook(container: Container) -> tuple[str, ...]:

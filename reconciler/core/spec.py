@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from reconciler.core import nodes
+from reconciler.core.devices import ANY, CHAR, DYNAMIC_MAJORS, Device, Driver, Request
 from reconciler.core.evidence import Evidence
-from reconciler.devices import ANY, CHAR, DYNAMIC_MAJORS, Device, Driver, Request
-from reconciler.model import Node, Spec, SpecNode
-from reconciler.nvidia import nodes
-from reconciler.nvidia.inventory import Inventory
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Node, Spec, SpecNode
 
 _INFINIBAND_MAJOR, _MISC_MAJOR = 231, 10
 _FIXED_MISC_MINORS = range(128, 256)  # such as fuse and kvm; rdma_cm's minor is dynamic

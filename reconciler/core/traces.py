@@ -7,11 +7,11 @@ Both together are proof. docs/security.md says what stands in for one that was g
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
+from reconciler.core import nodes
+from reconciler.core.devices import ANY, CHAR, Driver, Request
 from reconciler.core.evidence import Evidence
+from reconciler.core.model import Node
 from reconciler.core.requests import asked_of_hook
-from reconciler.devices import ANY, CHAR, Driver, Request
-from reconciler.model import Node
-from reconciler.nvidia import nodes
 
 _MIG_ROLES = {"NVIDIA_MIG_CONFIG_DEVICES": nodes.MIG_CONFIG, "NVIDIA_MIG_MONITOR_DEVICES": nodes.MIG_MONITOR}
 

@@ -2,14 +2,14 @@
 
 import logging
 
-from reconciler import drift
-from reconciler.devices import Driver
-from reconciler.findings import Code, Finding
-from reconciler.host import Host
-from reconciler.model import State, Status
+from reconciler.core import drift
+from reconciler.core.devices import Driver
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import State, Status
 from reconciler.output import logs
-from reconciler.repair import Outcome
-from reconciler.tracked import Tracked
+from reconciler.reconcile.repair import Outcome
+from reconciler.reconcile.tracked import Tracked
+from reconciler.sources.host import Host
 
 log = logging.getLogger(__name__)
 

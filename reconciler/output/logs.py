@@ -7,11 +7,11 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from reconciler.output.text import printable
+from reconciler.base.text import printable
 
 if TYPE_CHECKING:
     from reconciler.config import Config
-    from reconciler.tracked import Tracked
+    from reconciler.reconcile.tracked import Tracked
 
 _BUILT_IN = {*logging.makeLogRecord({}).__dict__, "message", "taskName"}
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}

@@ -10,11 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from reconciler import __version__
-from reconciler.engine import Engine
-from reconciler.findings import Code
-from reconciler.model import State
-from reconciler.output.text import printable
-from reconciler.tracked import Tracked
+from reconciler.base.text import printable
+from reconciler.core.findings import Code
+from reconciler.core.model import State
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.tracked import Tracked
 
 PREFIX = "gpu_cgroup_"
 MAX_LABEL = 253

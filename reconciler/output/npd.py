@@ -1,8 +1,8 @@
 """One line for node-problem-detector, which cuts a plugin's output at 80 bytes."""
 
-from reconciler.model import State
+from reconciler.base.text import printable
+from reconciler.core.model import State
 from reconciler.output.report import CANNOT_TELL, DRIFT, Report
-from reconciler.output.text import printable
 
 WIDTH = 80
 

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel
 
-from reconciler.devices import Device
-from reconciler.engine import Engine
-from reconciler.findings import Finding, Severity
-from reconciler.model import State
-from reconciler.output.text import encodable
-from reconciler.tracked import Tracked
+from reconciler.base.text import encodable
+from reconciler.core.devices import Device
+from reconciler.core.findings import Finding, Severity
+from reconciler.core.model import State
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.tracked import Tracked
 
 OK, DRIFT, CANNOT_TELL = 0, 1, 2
 

@@ -8,9 +8,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from reconciler.model import State
+from reconciler.base.text import printable
+from reconciler.core.model import State
 from reconciler.output.report import ContainerReport, FindingReport, Report
-from reconciler.output.text import printable
 
 _STYLES: dict[str, str] = {
     State.OK: "green",

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.files import MIB, Document, Items, parse_json, read_text
 from reconciler.config import Paths
-from reconciler.devices import ANY, BLOCK, CHAR, Rule, access_bits
-from reconciler.errors import UnreadableError, reason
-from reconciler.model import OPT_OUT, Spec, SpecMount, SpecNode
+from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
+from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode
 from reconciler.sources import pods
 from reconciler.sources.checkpoint import listed_by_mount
-from reconciler.sources.files import MIB, Document, Items, parse_json, read_text
 
 LIMIT = 16 * MIB
 

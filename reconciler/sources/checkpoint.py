@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import BaseModel, field_validator
 
-from reconciler.errors import UnreadableError, reason
-from reconciler.model import Allocation
-from reconciler.nvidia import ids, nodes
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.files import MIB, Document, Items, parse_json
+from reconciler.core import ids, nodes
+from reconciler.core.model import Allocation
 from reconciler.sources import protobuf
-from reconciler.sources.files import MIB, Document, Items, parse_json
 from reconciler.sources.pods import normal_uid
 
 LIMIT = 64 * MIB

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, RootModel
 
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.files import MIB, WatchedFile, parse_json
 from reconciler.cgroup.directory import MAX_CHILDREN, Directory
 from reconciler.config import Paths
-from reconciler.errors import UnreadableError, reason
-from reconciler.findings import Code, Finding
-from reconciler.model import OPT_OUT, Container, Injection, Spec, Toolkit
-from reconciler.nvidia.toolkit import toolkit_of
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import OPT_OUT, Container, Injection, Spec, Toolkit
 from reconciler.sources import bundle, pods, process
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
-from reconciler.sources.files import MIB, WatchedFile, parse_json
 from reconciler.sources.mountinfo import read_injection
+from reconciler.sources.nvidia.toolkit import toolkit_of
 from reconciler.sources.process import Process
 from reconciler.sources.tree import Site
 

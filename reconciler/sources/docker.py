@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reconciler.errors import UnreadableError, reason
-from reconciler.model import OPT_OUT, DeviceRequest
-from reconciler.nvidia import ids
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.core import ids
+from reconciler.core.model import OPT_OUT, DeviceRequest
 from reconciler.sources import pods
 
 if TYPE_CHECKING:

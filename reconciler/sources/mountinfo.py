@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from reconciler.base.errors import UnreadableError
+from reconciler.base.files import MIB, read_bytes
 from reconciler.config import Paths
-from reconciler.devices import DYNAMIC_DRIVERS, FIXED_MAJORS, Driver
-from reconciler.errors import UnreadableError
-from reconciler.model import Injection, Node, Spec, SpecMount, Toolkit
-from reconciler.nvidia import hostnodes, nodes
+from reconciler.core import nodes
+from reconciler.core.devices import DYNAMIC_DRIVERS, FIXED_MAJORS, Driver
+from reconciler.core.model import Injection, Node, Spec, SpecMount, Toolkit
 from reconciler.sources import process
-from reconciler.sources.files import MIB, read_bytes
+from reconciler.sources.nvidia import hostnodes
 
 LIMIT = 16 * MIB
 

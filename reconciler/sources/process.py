@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from reconciler.base.errors import is_exhaustion
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.errors import is_exhaustion
 
 _PF_FORKNOEXEC = 0x40
 _TICKS = os.sysconf("SC_CLK_TCK")

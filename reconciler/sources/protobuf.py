@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reconciler.errors import UnreadableError
+from reconciler.base.errors import UnreadableError
 
 MAX_FIELDS = 100_000
 

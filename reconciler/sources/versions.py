@@ -2,8 +2,8 @@
 
 import re
 
-from reconciler.errors import UnreadableError
-from reconciler.sources import child
+from reconciler.base import child
+from reconciler.base.errors import UnreadableError
 
 _VERSION = re.compile(rb"[0-9]+\.[0-9]+\.?[0-9]*[\w~+.-]*")
 

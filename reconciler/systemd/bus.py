@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reconciler.errors import UnreadableError, reason
+from reconciler.base.errors import UnreadableError, reason
 
 if TYPE_CHECKING:
     from dbus_fast.aio import MessageBus

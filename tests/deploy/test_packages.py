@@ -62,7 +62,7 @@ def test_a_container_keeps_its_gpu_through_install_upgrade_and_removal(node):
     wait_until(lambda: container.allowed() == OWN, "the repair after the installation")
     wait_until(lambda: node.reconciler.metric("containers_at_risk") == 0, "prevention")
     assert reconciler.__version__ in node.sh("setpriv --reuid=nobody /usr/bin/reconciler --version")
-    assert list(node.path(f"{HOME}/site/reconciler/__pycache__").glob("daemon.*.pyc"))
+    assert list(node.path(f"{HOME}/site/reconciler/__pycache__").glob("cli.*.pyc"))
     node.systemctl("reload", UNIT)
     wait_until(lambda: node.reconciler.metric("config_reloads_total", result="applied"), "the reload")
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
+from reconciler.base.errors import UnreadableError
 from reconciler.cgroup import hierarchy, interpreter, probe
 from reconciler.cgroup.filter import DeviceFilter
-from reconciler.cgroup.goal import Goal
-from reconciler.devices import BLOCK, CHAR, Device, Driver, Request, access_bits, grants_for
-from reconciler.errors import UnreadableError
+from reconciler.core.devices import BLOCK, CHAR, Device, Driver, Request, access_bits, grants_for
+from reconciler.core.goal import Goal
 from tests.workbench import shapes, size, syscalls
 from tests.workbench.shapes import EXIT, Rule, op
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from reconciler import config
-from reconciler.host import Host
+from reconciler.sources.host import Host
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA

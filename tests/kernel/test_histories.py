@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from reconciler.watch.pacing import Backoff
+from reconciler.triggers.pacing import Backoff
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench

@@ -9,19 +9,20 @@ import re
 
 import pytest
 
-from reconciler.cgroup import devicelist, program
+from reconciler.cgroup import program
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.filter import Actual
-from reconciler.cgroup.goal import Goal
 from reconciler.cgroup.ledger import Ledger
 from reconciler.cgroup.v1 import DeviceList, V1Layer, V1View
 from reconciler.cgroup.v2 import Attachment, V2View
 from reconciler.config import Paths
+from reconciler.core import devicelist
 from reconciler.core.decision import decide
+from reconciler.core.devices import CHAR
 from reconciler.core.evidence import Evidence
-from reconciler.devices import CHAR
-from reconciler.model import Container, Toolkit
-from reconciler.nvidia.inventory import Gpu, Inventory, Registration
+from reconciler.core.goal import Goal
+from reconciler.core.inventory import Gpu, Inventory, Registration
+from reconciler.core.model import Container, Toolkit
 from reconciler.sources import bundle, checkpoint, mountinfo
 
 from .test_samples import SAMPLES, pytestmark  # noqa: F401

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from reconciler import config
-from reconciler.errors import ReconcilerError
+from reconciler.base.errors import ReconcilerError
 
 SHIPPED = Path(__file__).parents[2] / "config/reconciler.toml"
 CLEAN = (

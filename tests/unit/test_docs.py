@@ -8,8 +8,8 @@ import pytest
 
 from reconciler import config
 from reconciler.cli import cli
-from reconciler.findings import Code
-from reconciler.model import State
+from reconciler.core.findings import Code
+from reconciler.core.model import State
 from reconciler.output.report import ContainerReport, DeviceReport, FindingReport
 
 ROOT = Path(__file__).parents[2]

@@ -2,11 +2,11 @@
 
 import pytest
 
-from reconciler.devices import CHAR
-from reconciler.entitlement import Configured, entitle
-from reconciler.model import Container, DeviceRequest, Injection, Toolkit
-from reconciler.nvidia import nodes
-from reconciler.nvidia.inventory import Gpu, Inventory, MigDevice, NvmlFacts, Registration
+from reconciler.core import nodes
+from reconciler.core.devices import CHAR
+from reconciler.core.inventory import Gpu, Inventory, MigDevice, NvmlFacts, Registration
+from reconciler.core.model import Container, DeviceRequest, Injection, Toolkit
+from reconciler.released.entitlement import Configured, entitle
 from reconciler.sources import bundle, checkpoint
 from tests.workbench import files
 from tests.workbench.files import BUSES, CONTROL, UUIDS, UVM, cap_minor, response, with_companions

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.watch.pacing import Backoff, NoiseBudget, Sign, WriterGate
+from reconciler.triggers.pacing import Backoff, NoiseBudget, Sign, WriterGate
 
 MS = 0.001
 

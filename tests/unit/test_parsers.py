@@ -12,16 +12,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.cgroup import devicelist, program
+from reconciler.base.errors import UnreadableError
+from reconciler.base.files import decode, read_text
+from reconciler.cgroup import program
 from reconciler.cgroup.ledger import Notes
-from reconciler.core import record
-from reconciler.devices import CHAR, Device, Driver, Grant, Request
-from reconciler.errors import UnreadableError
-from reconciler.model import Allocation, Node
-from reconciler.nvidia import isolation, procfs
-from reconciler.nvidia.inventory import Gpu
+from reconciler.core import devicelist, record
+from reconciler.core.devices import CHAR, Device, Driver, Grant, Request
+from reconciler.core.inventory import Gpu
+from reconciler.core.model import Allocation, Node
 from reconciler.sources import bundle, checkpoint, mountinfo, protobuf
-from reconciler.sources.files import decode, read_text
+from reconciler.sources.nvidia import isolation, procfs
 from tests.workbench import files, shapes, size
 
 fuzz = settings(max_examples=size(150, 5000), derandomize=True, deadline=None)

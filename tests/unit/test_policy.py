@@ -2,14 +2,13 @@
 
 import pytest
 
-from reconciler.cgroup import devicelist
-from reconciler.cgroup.goal import Goal
-from reconciler.devices import CHAR, Driver, Grant, Request, covered, grants_for, witnesses
-from reconciler.nvidia import nodes
-from reconciler.nvidia.inventory import Gpu, Inventory, Registration
+from reconciler.core import devicelist, nodes
+from reconciler.core.devices import CHAR, Driver, Grant, Request, covered, grants_for, witnesses
+from reconciler.core.goal import Goal
+from reconciler.core.inventory import Gpu, Inventory, Registration
+from reconciler.core.policy import ObstacleError, Policy
 from reconciler.sources import bundle
 from reconciler.systemd.bus import Unit
-from reconciler.systemd.policy import ObstacleError, Policy
 from tests.workbench import files
 
 NAMES = {136: "pts", 195: "nvidia-frontend", 508: "nvidia-uvm"}

@@ -9,12 +9,13 @@ import pytest
 
 from reconciler.cgroup import program
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.devices import BLOCK, CHAR, MKNOD, Driver, Grant, Request
-from reconciler.entitlement import entitle
-from reconciler.model import Container, Injection
-from reconciler.nvidia import nodes, procfs
-from reconciler.nvidia.inventory import Gpu, Inventory
+from reconciler.core import nodes
+from reconciler.core.devices import BLOCK, CHAR, MKNOD, Driver, Grant, Request
+from reconciler.core.inventory import Gpu, Inventory
+from reconciler.core.model import Container, Injection
+from reconciler.released.entitlement import entitle
 from reconciler.sources import bundle, checkpoint, mountinfo, pods, process, tree
+from reconciler.sources.nvidia import procfs
 
 SAMPLES = Path(os.environ.get("RECONCILER_SAMPLES") or Path(__file__).parents[3] / "shared/samples")
 

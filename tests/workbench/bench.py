@@ -18,7 +18,7 @@ import pytest
 
 from reconciler import config
 from reconciler.commands.once import once
-from reconciler.engine import Engine
+from reconciler.reconcile.engine import Engine
 from tests.rig.waiting import wait_until
 
 from . import files, shapes

@@ -76,7 +76,7 @@ os.setxattr = refuse
 def information_fails(address):
     """One GPU's file gives EIO."""
     return f"""
-from reconciler.nvidia import procfs
+from reconciler.sources.nvidia import procfs
 real_read = procfs.read_text
 def read_text(path, limit):
     if {address!r} in path:

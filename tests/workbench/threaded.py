@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 
 from reconciler import config
-from reconciler.keeper import Keeper
+from reconciler.daemon.keeper import Keeper
 from reconciler.output import report
 
 from .bench import Report

@@ -1,0 +1,138 @@
+"""The one place that reads input files: bounded, in whatever encoding they were saved."""
+
+import codecs
+import os
+import re
+import stat
+import tomllib
+import unicodedata
+from collections.abc import Callable
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from reconciler.base.errors import UnreadableError, reason
+
+MIB = 1 << 20
+MAX_JSON_VALUES = 1_000_000
+MAX_JSON_CONTAINERS = 100_000
+MAX_TOML_KEY_PARTS = 64
+
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+
+# A list that stops at its first bad item, so that a million of them are not a million errors.
+Items = Annotated[list[T], Field(fail_fast=True)]
+
+_DEEP_KEY = re.compile(rf"^[^#=\n.]*(?:\.[^#=\n.]*){{{MAX_TOML_KEY_PARTS}}}", re.MULTILINE)
+
+
+class Document(BaseModel):
+    """The top of a JSON file. pydantic's string cache would fill with the ids of containers long gone."""
+
+    model_config = ConfigDict(cache_strings=False)
+
+
+def read_bytes(path: str, limit: int) -> bytes:
+    """Raises OSError when the file cannot be opened, so that callers can tell an absent one."""
+    # Without O_NONBLOCK a FIFO in the file's place would hang us.
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        status = os.fstat(fd)
+        if not stat.S_ISREG(status.st_mode) and status.st_rdev != os.makedev(1, 3):
+            raise UnreadableError("it is not a regular file")
+        chunks, size = [], status.st_size if status.st_size > limit else 0
+        while size <= limit and (chunk := os.read(fd, 65536)):
+            chunks.append(chunk)
+            size += len(chunk)
+    finally:
+        os.close(fd)
+    if size > limit:
+        raise UnreadableError(f"it is larger than the limit of {limit // MIB} MiB")
+    return b"".join(chunks)
+
+
+def read_text(path: str, limit: int) -> str:
+    return decode(read_bytes(path, limit))
+
+
+def decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif data[:2].count(0) == 1:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UnreadableError(f"line {line} is not valid text; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(model: type[M], text: str) -> M:
+    # Counting is cheap, and bounds what the parser can allocate. It refuses deep nesting itself.
+    if text.count(",") > MAX_JSON_VALUES or text.count("[") + text.count("{") > MAX_JSON_CONTAINERS:
+        raise UnreadableError(
+            f"it has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
+        )
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        place = ".".join(map(str, first["loc"]))[:120]
+        raise UnreadableError(f"{place}: {first['msg']}" if place else first["msg"]) from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise UnreadableError(f"a key has more than {MAX_TOML_KEY_PARTS} parts")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UnreadableError("it is nested too deeply") from None
+    except ValueError as error:
+        raise UnreadableError(f"{error}{_lookalike(text, str(error))}") from None
+
+
+def _lookalike(text: str, message: str) -> str:
+    """Names a curly quote or a no-break space, which a pasted line shows no sign of."""
+    if match := re.search(r"line ([0-9]+), column ([0-9]+)\)$", message):
+        character = text.split("\n")[int(match[1]) - 1][int(match[2]) - 1 :][:1]
+        if not character.isascii():
+            return f": there is a {unicodedata.name(character, 'control character').lower()} there"
+    return ""
+
+
+class WatchedFile(Generic[T]):
+    """A file that is parsed again when it changes, and whose last good content outlives a bad one."""
+
+    def __init__(self, path: str, limit: int, parse: Callable[[str], T]) -> None:
+        self.path = path
+        self.value: T | None = None
+        self.present = False
+        self.error = ""
+        self._limit = limit
+        self._parse = parse
+        self._stamp: object = None
+
+    def refresh(self, *, force: bool = False) -> bool:
+        """Returns whether anything changed."""
+        before = self.value, self.present, self.error
+        try:
+            status = os.stat(self.path)
+            stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if stamp == self._stamp and not force:
+                return False
+            self._stamp, self.present = stamp, True
+            self.value, self.error = self._parse(read_text(self.path, self._limit)), ""
+        except (FileNotFoundError, NotADirectoryError):
+            self._stamp, self.present, self.error = None, False, ""
+        except (OSError, UnreadableError) as error:
+            self.present, self.error = True, f"cannot read {self.path}: {reason(error)}"
+            if isinstance(error, OSError):
+                self._stamp = None
+        return before != (self.value, self.present, self.error)

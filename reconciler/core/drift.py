@@ -1,0 +1,85 @@
+"""Compares expected with actual, and names the state. Pure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from reconciler.cgroup.directory import MAX_CHILDREN
+from reconciler.cgroup.filter import Actual
+from reconciler.core.devices import Device
+from reconciler.core.findings import Code, Finding
+from reconciler.core.goal import Goal
+from reconciler.core.model import Entitlement, State, Status
+
+MOST_NAMED = 32  # a container that manages MIG has hundreds of devices
+
+
+def compare(
+    goal: Goal,
+    actual: Actual,
+    *,
+    lost: Iterable[Device] = (),
+    tried: bool = False,
+    failure: Finding | None = None,
+) -> Status:
+    """`lost` was missing before a repair. `tried` says that we were free to write."""
+    missing = actual.denials(goal.needed)
+    lost = set(lost)
+    restored = tuple(device for device in goal.needed if device in lost and device not in missing)
+    others = goal.gpus if goal.reports_excess else ()
+    excess = tuple(gpu for gpu in others if gpu not in goal.needed and actual.allows(gpu.request))
+
+    findings = []
+    if unreachable := [device for device in missing if actual.beyond_reach(device)]:
+        findings.append(Code.PARENT_DENIES(f"{names(unreachable)}: {missing[unreachable[0]]}"))
+    if failure:
+        findings.append(failure)
+    elif len(missing) > len(unreachable):
+        code, verb = (Code.REPAIR_FAILED, "is still denied") if tried else (Code.DRIFT, "cannot open")
+        findings.append(code(f"it {verb} {names(missing)}"))
+    if restored:
+        message = "its GPUs are back, but a process that started without them failed or fell back to the CPU"
+        findings.append(Code.RESTART_APPLICATION(message))
+    if excess:
+        findings.append(
+            Code.EXCESS_ACCESS(f"it can open {names(excess)}, which is not among its expected devices")
+        )
+    if outlived := sorted(actual.outlived()):
+        rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MOST_NAMED])
+        findings.append(
+            Code.STALE_GRANT(f"its filter still has {rules} from us, for which the reason has ended")
+        )
+
+    state = (
+        (State.FAILED if tried else State.DRIFTED) if missing else State.REPAIRED if restored else State.OK
+    )
+    status = Status(state, missing, restored, excess, tuple(findings))
+    if actual.is_crowded:
+        crowded = Code.TOO_MANY_CGROUPS(
+            f"only its first {MAX_CHILDREN} child cgroups are checked and repaired"
+        )
+        return _in_part(status, [crowded])
+    return status
+
+
+def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
+    """What the filter says, set against what we doubt and what we leave alone."""
+    if ignored and not status.excess:
+        stale = (finding for finding in status.findings if finding.code == Code.STALE_GRANT.code)
+        return Status(State.IGNORED, findings=tuple(stale))
+    if entitlement.doubt:
+        return Status(findings=(entitlement.doubt,))
+    doubts = [doubt for doubt in entitlement.partial_doubts if doubt not in status.findings]
+    has_no_gpu_left = entitlement.is_stranded and not status.excess
+    return _in_part(status, doubts) if doubts or has_no_gpu_left else status
+
+
+def _in_part(status: Status, doubts: Sequence[Finding]) -> Status:
+    """With some devices in doubt, a container is never called ok or repaired."""
+    state = status.state if status.missing else State.UNKNOWN
+    return replace(status, state=state, findings=(*status.findings, *doubts), is_partial=status.was_read)
+
+
+def names(devices: Iterable[Device]) -> str:
+    named = [f"{device.path} ({device.number})" for device in devices]
+    more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
+    return ", ".join(named[:MOST_NAMED]) + more

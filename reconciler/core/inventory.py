@@ -1,0 +1,98 @@
+"""The GPUs and majors of this node, as a value."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from reconciler.core.devices import CHAR, DYNAMIC_DRIVERS, FIXED_MAJORS, Device, Driver
+from reconciler.core.model import Node
+from reconciler.core.nodes import path_of
+
+
+class Gpu(NamedTuple):
+    address: str  # on the PCI bus
+    minor: int
+    uuid: str = ""  # in lower case; empty while the driver does not know it
+    model: str = ""
+    excluded: bool = False
+
+    @property
+    def node(self) -> Node:
+        return Node(Driver.GPU, self.minor)
+
+
+class UnreadableGpu(NamedTuple):
+    """A GPU that the driver lists but does not describe, so that its minor is unknown."""
+
+    address: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"the GPU at {self.address} cannot be read: {self.cause}"
+
+
+class MigDevice(NamedTuple):
+    uuid: str
+    gpu_minor: int
+    slot: int  # its index within the GPU
+    gpu_instance: int
+    compute_instance: int
+
+
+class NvmlFacts(NamedTuple):
+    """What procfs lacks."""
+
+    indices: tuple[tuple[int, int, str], ...]  # (index, minor, UUID)
+    mig: tuple[MigDevice, ...]
+
+
+class Registration(NamedTuple):
+    """One line of /proc/devices."""
+
+    kind: int
+    major: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Inventory:
+    loaded: bool = False
+    gpus: tuple[Gpu, ...] = ()  # in PCI order
+    registered: tuple[Registration, ...] = ()
+    mig_minors: Mapping[str, int] = field(default_factory=dict, repr=False)
+    nvml: NvmlFacts | None = None
+    unreadable: tuple[UnreadableGpu, ...] = ()
+
+    @cached_property
+    def majors(self) -> dict[Driver, int]:
+        by_name = {entry.name: entry.major for entry in self.registered if entry.kind == CHAR}
+        return FIXED_MAJORS | {d: by_name[name] for d, name in DYNAMIC_DRIVERS.items() if name in by_name}
+
+    @cached_property
+    def gpu_devices(self) -> tuple[Device, ...]:
+        return tuple(sorted(self.devices(gpu.node for gpu in self.gpus)))
+
+    def device(self, node: Node) -> Device | None:
+        """None while the node's driver is not loaded."""
+        major = self.majors.get(node.driver)
+        return None if major is None else Device(node.driver, major, node.minor, path_of(node))
+
+    def devices(self, nodes: Iterable[Node]) -> list[Device]:
+        return [device for node in nodes if (device := self.device(node))]
+
+    def by_minor(self, minor: int) -> Gpu | None:
+        return next((gpu for gpu in self.gpus if gpu.minor == minor), None)
+
+    def by_index(self, index: int) -> Gpu | None:
+        """NVML's index. Without NVML it is the place in PCI order, which NVML normally follows."""
+        if self.nvml:
+            return next((self.by_minor(minor) for i, minor, _ in self.nvml.indices if i == index), None)
+        # A GPU that cannot be read keeps its place, so that the others keep theirs.
+        usable = {gpu.address: gpu for gpu in self.gpus if not gpu.excluded}
+        order = sorted([*usable, *(gpu.address for gpu in self.unreadable)])
+        return usable.get(order[index]) if index < len(order) else None
+
+    def uuid_of(self, gpu: Gpu) -> str:
+        known = self.nvml.indices if self.nvml else ()
+        return gpu.uuid or next((uuid for _, minor, uuid in known if minor == gpu.minor), "")

@@ -1,0 +1,190 @@
+"""What we know about a container, as frozen values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from reconciler.core.devices import ANY, Device, Driver, Request, Rule
+from reconciler.core.findings import Finding
+
+OPT_OUT = "gpu-cgroup-reconciler/ignore"
+
+
+class State(StrEnum):
+    OK = "ok"
+    DRIFTED = "drifted"
+    REPAIRED = "repaired"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    IGNORED = "ignored"
+
+
+class Node(NamedTuple):
+    """A device by what it is, which outlasts its major."""
+
+    driver: Driver
+    minor: int
+
+
+class SpecNode(NamedTuple):
+    path: str
+    major: int
+    minor: int
+
+
+class SpecMount(NamedTuple):
+    source: str
+    destination: str
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """The parts of an OCI spec that bear on GPUs. A tenant chooses `env` and `listed_by_mount`."""
+
+    cgroups_path: str = ""
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    hook: str = ""  # the path of NVIDIA's hook
+    nodes: tuple[SpecNode, ...] = ()
+    rules: tuple[tuple[bool, Rule], ...] = ()  # (allow, rule), in order
+    dev_mounts: tuple[str, ...] = ()
+    listed_by_mount: tuple[str, ...] = ()
+    sys_admin: bool = False
+    other_hook: bool = False  # it has a hook that is not NVIDIA's
+    hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
+    node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
+
+    @property
+    def has_hook(self) -> bool:
+        return bool(self.hook) or self.other_hook
+
+    def allows(self, request: Request, *, by_number: bool = False) -> bool:
+        """The last rule to speak decides. `by_number` leaves out rules that allow every major."""
+        for allow, rule in reversed(self.rules):
+            if not rule.names(request):
+                continue
+            if not allow and rule.access & request.access:
+                return False
+            if allow and rule.covers(request) and not (by_number and rule.major == ANY):
+                return True
+        return False
+
+
+class Toolkit(NamedTuple):
+    """Today's settings of NVIDIA's hook. They say what it did only if they are older than the container."""
+
+    no_cgroups: bool = False
+    accepts_unprivileged_env: bool = True
+    accepts_mounts: bool = False
+    changed: bool = False  # since the container started
+    error: str = ""  # why they could not be read
+
+
+class Injection(NamedTuple):
+    """The device nodes in a container's mount table that its spec does not explain."""
+
+    toolkit: Toolkit = Toolkit()
+    nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
+    strangers: frozenset[Node] = frozenset()  # in the right place, but from another file system
+    all_caps: bool = False  # the whole of /dev/nvidia-caps
+    majors: tuple[tuple[Node, int], ...] = ()  # the major that each mounted node carries
+    other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
+    forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
+    has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
+
+    @property
+    def has_mounts(self) -> bool:
+        return bool(self.nodes or self.strangers or self.all_caps or self.other_nodes)
+
+
+class DeviceRequest(NamedTuple):
+    """Docker's `--gpus`. With no ids, it is the first `count` GPUs, or all for -1."""
+
+    ids: tuple[str, ...]
+    gpu_count: int = 0
+
+
+class Pod(NamedTuple):
+    """A container's place in Kubernetes, once its cgroup path has confirmed the UID."""
+
+    uid: str
+    namespace: str
+    name: str
+    container: str
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    id: str
+    cgroup: str
+    runtime: str
+    name: str
+    spec: Spec = Spec()
+    injection: Injection = field(default_factory=Injection)
+    requests: tuple[DeviceRequest, ...] = ()
+    pod: Pod | None = None
+    opted_out: bool = False
+    sandbox: bool = False
+    notes: tuple[Finding, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.pod.namespace}/{self.pod.name}/{self.pod.container}" if self.pod else self.name
+
+
+class Allocation(NamedTuple):
+    """What a device plugin gave one container for one resource."""
+
+    resource: str
+    device_ids: tuple[str, ...]
+    listed: tuple[str, ...] | None = None  # the ids in AllocResp; None when it names none
+    paths: tuple[str, ...] = ()  # the host paths in AllocResp that are open for rw
+    broken: str = ""  # why AllocResp could not be read
+
+
+@dataclass(frozen=True, slots=True)
+class Entitlement:
+    """The devices that a container is expected to have, each with its evidence."""
+
+    source: str = ""
+    detail: str = ""
+    devices: Mapping[Device, str] = field(default_factory=dict)
+    doubt: Finding | None = None  # we cannot tell, so nothing is granted
+    withheld: bool = False  # it asked, but was never given access
+    notes: tuple[Finding, ...] = ()
+    wants_nvml: bool = False
+    # Doubts about some of its devices, which leave the others to be repaired.
+    partial_doubts: tuple[Finding, ...] = ()
+    absent: tuple[Device, ...] = ()  # GPUs that it was given, and that the driver does not confirm now
+    unproven: tuple[Device, ...] = ()  # devices that it may have been given
+    is_complete: bool = False  # no device beyond these can be its own
+    is_stranded: bool = False  # it was given GPUs, but none of those that it was allocated
+
+    @property
+    def evidence(self) -> str:
+        return f"{self.source}: {self.detail}" if self.source else "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """The result of comparing a container's filter with its entitlement."""
+
+    state: State = State.UNKNOWN
+    missing: Mapping[Device, str] = field(default_factory=dict)  # each with what denies it
+    restored: tuple[Device, ...] = ()
+    excess: tuple[Device, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    is_partial: bool = False  # the filter was read, but only some of the devices could be judged
+
+    @property
+    def was_read(self) -> bool:
+        return self.is_partial or self.state not in (State.UNKNOWN, State.IGNORED)
+
+
+class Risk(NamedTuple):
+    """Whether the next reload or update would take the GPUs. None: we cannot tell."""
+
+    at_risk: bool | None = None
+    reason: str = "not assessed yet"
+    obstacle: str = ""  # why prevention is not applied

@@ -1,0 +1,86 @@
+"""The names of NVIDIA's device nodes."""
+
+import re
+from collections.abc import Iterable
+
+from reconciler.core.devices import ANY, Driver
+from reconciler.core.model import Node
+
+CONTROL = Node(Driver.GPU, 255)
+MODESET = Node(Driver.GPU, 254)
+UVM = Node(Driver.UVM, 0)
+UVM_TOOLS = Node(Driver.UVM, 1)
+MIG_CONFIG = Node(Driver.CAPS, 1)
+MIG_MONITOR = Node(Driver.CAPS, 2)
+ALL_CAPS = Node(Driver.CAPS, ANY)  # the directory /dev/nvidia-caps
+
+COMPANIONS = (CONTROL, MODESET, UVM, UVM_TOOLS)
+
+NAMED = {
+    "nvidiactl": CONTROL,
+    "nvidia-modeset": MODESET,
+    "nvidia-uvm": UVM,
+    "nvidia-uvm-tools": UVM_TOOLS,
+    "nvidia-nvswitchctl": Node(Driver.NVSWITCH, 255),
+    "nvidia-nvlink": Node(Driver.NVLINK, 0),
+    "gdrdrv": Node(Driver.GDRDRV, 0),
+}
+_NAMES = {node: name for name, node in NAMED.items()} | {ALL_CAPS: "nvidia-caps"}
+
+_NUMBERED = {
+    Driver.GPU: "nvidia",
+    Driver.CAPS: "nvidia-caps/nvidia-cap",
+    Driver.IMEX: "nvidia-caps-imex-channels/channel",
+    Driver.NVSWITCH: "nvidia-nvswitch",
+    Driver.FS: "nvidia-fs",
+    Driver.DRM: "dri/card",
+}
+_RENDER = "dri/renderD"
+_STEMS = {stem: driver for driver, stem in _NUMBERED.items()} | {_RENDER: Driver.DRM}
+
+_NUMBER = re.compile(r"(\D+)([0-9]{1,7})")
+_TEGRA = re.compile(r"/dev/(nvhost-[\w.-]+|nvmap|nvgpu/[\w./-]+|nvsciipc|host1x-fence|tegra[\w.-]+)")
+
+
+def node_at(path: str) -> Node | None:
+    """The node that a path names, under /dev or under a driver root's /dev."""
+    _, found, name = path.rpartition("/dev/")
+    if not found:
+        return None
+    if (match := _NUMBER.fullmatch(name)) and match[1] in _STEMS:
+        return Node(_STEMS[match[1]], int(match[2]))
+    return NAMED.get(name)
+
+
+def path_of(node: Node) -> str:
+    if node in _NAMES:
+        return f"/dev/{_NAMES[node]}"
+    stem = _RENDER if node.driver == Driver.DRM and node.minor >= 128 else _NUMBERED[node.driver]
+    return f"/dev/{stem}{node.minor}"
+
+
+def exists(node: Node) -> bool:
+    """Whether its driver has a node with that minor."""
+    return node.minor != ANY and (node in _NAMES or node.driver in _NUMBERED)
+
+
+def is_gpu(node: Node) -> bool:
+    return node.driver == Driver.GPU and node.minor < MODESET.minor
+
+
+def is_instance(node: Node) -> bool:
+    """A capability of a MIG GPU instance or compute instance."""
+    return node.driver == Driver.CAPS and node.minor > MIG_MONITOR.minor
+
+
+def is_exclusive(node: Node) -> bool:
+    """A GPU or a MIG instance: what one tenant has and another must not."""
+    return is_gpu(node) or is_instance(node)
+
+
+def gpus_among(found: Iterable[Node]) -> set[Node]:
+    return set(filter(is_gpu, found))
+
+
+def is_tegra(path: str) -> bool:
+    return bool(_TEGRA.fullmatch(path))

@@ -1,0 +1,230 @@
+"""What a unit's DeviceAllow= means, and what can safely be added to it or taken from it. Pure.
+
+Any change makes systemd apply the unit's whole list again, which ends every grant made behind its back.
+So before any change, we compare that list with what the kernel allows now. A device that only the
+runtime's own record explains is carried along, because runc leaves such devices out of the unit when
+/dev/char lacks their link. Any other difference is somebody else's doing, and we keep our hands off.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+from reconciler.cgroup.filter import Actual
+from reconciler.core.devicelist import Rules
+from reconciler.core.devices import (
+    ANY,
+    BLOCK,
+    CHAR,
+    MKNOD,
+    OTHER_MAJOR,
+    OTHER_MINOR,
+    READ,
+    RW,
+    RWM,
+    WRITE,
+    Device,
+    Driver,
+    Grant,
+    Request,
+    Rule,
+    access_bits,
+    access_letters,
+    covered,
+    witnesses,
+)
+from reconciler.core.goal import Goal
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Spec
+from reconciler.systemd.bus import Entry, Unit
+
+# From this version /dev/char/M:m and char-M are read as numbers, and need not exist.
+NUMERIC_ENTRIES = 240
+
+_KINDS = {"char": CHAR, "block": BLOCK}
+_WORDS = {kind: word for word, kind in _KINDS.items()}
+_BY_NUMBER = re.compile(r"/dev/(char|block)/([0-9]+):([0-9]+)")
+_BY_CLASS = re.compile(r"(char|block)-(.+)")
+
+# null, zero, full, random, urandom, tty and ptmx
+_PSEUDO = [Rule(CHAR, *number, RWM) for number in ((1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2))]
+_CLOSED_POLICY = [*_PSEUDO, Rule(CHAR, 136, ANY, RW)]
+# What runc and crun allow whatever the spec says: those, the console, ptys, tun, and making any node.
+_RUNTIME_DEFAULTS = [
+    *_PSEUDO,
+    *(Rule(CHAR, *number, RWM) for number in ((5, 1), (136, ANY), (10, 200))),
+    Rule(ANY, ANY, ANY, MKNOD),
+]
+
+
+class ObstacleError(Exception):
+    """Why the unit must be left as it is."""
+
+
+class Change(NamedTuple):
+    entries: tuple[Entry, ...]
+    reset: bool  # the entries are the whole list
+    added: tuple[Grant, ...] = ()
+    prior: tuple[int, ...] = ()  # for each of those, the access that its entry already had
+    withdrawn: tuple[Grant, ...] = ()
+
+
+@dataclass(frozen=True)
+class Policy:
+    unit: Unit
+    version: int
+    inventory: Inventory
+    node_at: Callable[[str], Request | None]  # the device at a path on the host
+
+    @cached_property
+    def rules(self) -> Rules:
+        listed = [rule for entry in self.unit.allow for rule in self._meaning(entry)]
+        return Rules(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY)
+
+    def _meaning(self, entry: Entry) -> list[Rule]:
+        path, access = entry[0], access_bits(entry[1] or "rwm")
+        if (match := _BY_NUMBER.fullmatch(path)) and self.version >= NUMERIC_ENTRIES:
+            return [Rule(_KINDS[match[1]], int(match[2]), int(match[3]), access)]
+        if not (match := _BY_CLASS.fullmatch(path)):
+            node = self.node_at(path)
+            return [Rule(*node[:3], access)] if node else []
+        kind, name = _KINDS[match[1]], match[2]
+        if name == "*" or (name.isdecimal() and self.version >= NUMERIC_ENTRIES):
+            return [Rule(kind, ANY if name == "*" else int(name), ANY, access)]
+        drivers = [r for r in self.inventory.registered if r.kind == kind and fnmatchcase(r.name, name)]
+        return [Rule(kind, driver.major, ANY, access) for driver in drivers]
+
+    def omits(self, devices: Iterable[Device]) -> list[Device]:
+        """The devices that systemd's next rewrite takes away."""
+        return [device for device in devices if self.unit.filters and not self.rules.allows(device.request)]
+
+    def addition(self, goal: Goal, spec: Spec, actual: Actual) -> Change:
+        """Raises ObstacleError."""
+        paths = {grant: device.path for grant, device in goal.grants_of(self.omits(goal.needed)).items()}
+        return self._adding(paths, self._carried(goal, spec, actual))
+
+    def _adding(self, paths: Mapping[Grant, str], carried: Iterable[Rule]) -> Change:
+        entries = [self._entry(grant.rule, path) for grant, path in paths.items()]
+        prior = tuple(self._listed_access(path) for path, _ in entries)
+        entries += [self._entry(rule, "") for rule in carried]
+        return Change(tuple(entries), reset=False, added=tuple(paths), prior=prior)
+
+    @cached_property
+    def _whole_entries(self) -> dict[Rule, str]:
+        """The entries that we could have written, by the rule that each stands for."""
+        found = {}
+        for entry in self.unit.allow:
+            is_numeric = _BY_NUMBER.fullmatch(entry[0]) or entry[0].removeprefix("char-").isdecimal()
+            if len(meaning := set(self._meaning(entry))) == 1 and (
+                is_numeric or self.version < NUMERIC_ENTRIES
+            ):
+                found[meaning.pop()] = entry[0]
+        return found
+
+    def lists(self, grant: Grant) -> bool:
+        """Whether the entry that we wrote for a grant is still there, as we wrote it."""
+        return grant.rule in self._whole_entries
+
+    def _without(self, ended: Mapping[Grant, int]) -> tuple[Entry, ...]:
+        """The list with each of those entries removed, or back at the access that it had before."""
+        prior = {self._whole_entries[g.rule]: access for g, access in ended.items() if self.lists(g)}
+        return tuple(
+            (path, access_letters(prior[path]) if path in prior else access)
+            for path, access in self.unit.allow
+            if prior.get(path, RWM)
+        )
+
+    def withdrawal(self, stale: Set[Grant], addition: Change | None) -> Change | None:
+        """The list without our entries for those grants. None when it has none. It checks nothing else."""
+        kept = self._without(dict.fromkeys(stale, 0))
+        whole = self._whole_list(kept, addition or Change((), reset=False))
+        return whole if kept != self.unit.allow else None
+
+    def _whole_list(self, kept: tuple[Entry, ...], addition: Change) -> Change | None:
+        entries = (*kept, *addition.entries)
+        # With DevicePolicy=auto an empty list would switch the filter off.
+        return (
+            addition._replace(entries=entries, reset=True) if entries or self.unit.policy != "auto" else None
+        )
+
+    def revision(
+        self, goal: Goal, spec: Spec, actual: Actual, ours: Mapping[Grant, int], *, adding: bool
+    ) -> Change:
+        """The list without those of our entries whose reason has ended. Raises ObstacleError.
+
+        A narrowed grant leaves exact entries in its place. With `adding`, so does every needed device.
+        """
+        ended = goal.ended(ours)
+        kept = self._without({grant: ours[grant] for grant in ended})
+        policy = "closed" if self.unit.policy == "auto" else self.unit.policy  # the same, once it has entries
+        rest = replace(self, unit=self.unit._replace(allow=kept, policy=policy))
+        narrower = {grant for grants in ended.values() for grant in grants}
+        paths = {
+            grant: device.path
+            for device in rest.omits(goal.justified or ())
+            if (grant := Grant(device.driver, device.major, device.minor)) in narrower
+        }
+        if adding:
+            paths |= {grant: device.path for grant, device in goal.grants_of(rest.omits(goal.needed)).items()}
+        carried = rest._carried(goal, spec, actual, [*ended, *narrower])
+        if not (change := self._whole_list(kept, rest._adding(paths, carried))):
+            raise ObstacleError("without them the list would be empty, which switches the filter off")
+        return change._replace(withdrawn=tuple(sorted(ended)))
+
+    def _carried(self, goal: Goal, spec: Spec, actual: Actual, changing: Iterable[Grant] = ()) -> list[Rule]:
+        points = sorted(actual.witnesses() | witnesses(self.rules) | {gpu.request for gpu in goal.gpus})
+        ours = Rules(grant.rule for grant in (*goal.grants, *changing))
+        exclusive = {self.inventory.majors.get(driver) for driver in (Driver.GPU, Driver.CAPS)}
+        carried: dict[Rule, int] = {}
+        for point in points:
+            major, minor = (ANY if n in (OTHER_MAJOR, OTHER_MINOR) else n for n in point[1:3])
+            group = Rule(point.kind, major, minor, RWM)
+            for bit in (READ, WRITE, MKNOD):
+                request = point._replace(access=bit)
+                now, then = actual.allows(request), self.rules.allows(request)
+                if now == then or ours.allows(request) or not point.major:
+                    continue
+                described = self._difference(group, point, actual)
+                if then:
+                    # On v2 systemd's program is only one of those that must allow.
+                    if actual.has_list:
+                        raise ObstacleError(f"telling systemd would lift a denial of `{described}`")
+                    continue
+                recorded = spec.allows(request) or covered(_RUNTIME_DEFAULTS, request)
+                whole = all(actual.allows(p._replace(access=bit)) for p in points if group.names(p))
+                if not recorded or not whole or (bit != MKNOD and point.major in exclusive):
+                    raise ObstacleError(f"telling systemd would end a grant that is not ours: `{described}`")
+                carried[group] = carried.get(group, 0) | bit
+        rules = [group._replace(access=access) for group, access in carried.items()]
+        return [rule for rule in rules if not any(o != rule and o.covers(Request(*rule)) for o in rules)]
+
+    def _difference(self, group: Rule, point: Request, actual: Actual) -> Rule:
+        """The access to a group of devices on which the kernel and the unit disagree."""
+        requests = (point._replace(access=bit) for bit in (READ, WRITE, MKNOD))
+        return group._replace(
+            access=sum(r.access for r in requests if actual.allows(r) != self.rules.allows(r))
+        )
+
+    def _entry(self, rule: Rule, path: str) -> Entry:
+        word = _WORDS[rule.kind]
+        numeric = self.version >= NUMERIC_ENTRIES
+        if rule.major == ANY:
+            choices = [f"{word}-*"] if rule.minor == ANY else []
+        elif rule.minor == ANY:
+            names = [r.name for r in self.inventory.registered if r[:2] == rule[:2]]
+            choices = [f"{word}-{name}" for name in ([rule.major] if numeric else names)]
+        else:
+            choices = [f"/dev/{word}/{rule.major}:{rule.minor}", path]
+        for choice in filter(None, choices):
+            if set(self._meaning((choice, "rwm"))) == {rule._replace(access=RWM)}:
+                # An entry for a listed path overwrites its permissions.
+                return choice, access_letters(rule.access | self._listed_access(choice))
+        raise ObstacleError(
+            f"systemd {self.version} needs a node on the host for `{rule}`, and there is none"
+        )
+
+    def _listed_access(self, path: str) -> int:
+        return access_bits("".join(access or "rwm" for name, access in self.unit.allow if name == path))

@@ -1,0 +1,1 @@
+"""The running process: its work queue, the sources' tasks and HTTP."""

@@ -1,0 +1,1 @@
+"""One container, from its evidence to its repair."""

@@ -1,0 +1,45 @@
+"""Asks NVML what procfs lacks, in a child: a hung driver must not hang us, and we must hold no GPU open."""
+
+import os
+import sys
+
+from pydantic import BaseModel
+
+from reconciler.base import child
+from reconciler.base.errors import UnreadableError
+from reconciler.base.files import parse_json
+from reconciler.config import Paths
+from reconciler.core.inventory import MigDevice, NvmlFacts
+
+_LIBRARY = "libnvidia-ml.so.1"
+_CHILD = os.path.join(os.path.dirname(__file__), "nvml_child.py")
+
+
+class _Answer(BaseModel):
+    error: str = ""
+    indices: tuple[tuple[int, int, str], ...] = ()
+    mig: tuple[tuple[str, int, int, int, int], ...] = ()
+
+
+def installed(root: str) -> str:
+    """The library under a root, or an empty string."""
+    folders = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu")
+    return next(filter(os.path.exists, (f"{root}/{folder}/{_LIBRARY}" for folder in folders)), "")
+
+
+def library(paths: Paths) -> str:
+    """The library to load ahead of pynvml's own search, or an empty string."""
+    root = paths.root.rstrip("/")
+    return paths.nvml_library or installed(paths.driver_root) or (root and installed(root))
+
+
+async def query(library: str, seconds: float) -> NvmlFacts:
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        output = await child.output([sys.executable, "-P", _CHILD, library], seconds, env)
+        answer = parse_json(_Answer, output.rpartition(b"\n")[2].decode(errors="replace"))
+    except UnreadableError as error:
+        raise UnreadableError(f"NVML: {error}") from error
+    if answer.error:
+        raise UnreadableError(f"NVML: {answer.error}")
+    return NvmlFacts(answer.indices, tuple(MigDevice(*row) for row in answer.mig))
