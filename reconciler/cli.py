@@ -90,6 +90,7 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
 def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> T:
     import asyncio
 
+    from reconciler.output import logs
     from reconciler.reconcile.engine import Engine
 
     async def run() -> T:
@@ -99,7 +100,10 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> 
         finally:
             await engine.close()
 
-    result = asyncio.run(run())
+    try:
+        result = asyncio.run(run())
+    finally:
+        logs.flush()  # so that its lines come before the report
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
     return result
 
@@ -123,14 +127,9 @@ def run(config_path: str | None, dry_run: bool) -> int:
     SIGHUP reloads the config.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can act on it
-    import asyncio
+    from reconciler.daemon.process import serve
 
-    from reconciler.daemon.process import Daemon
-
-    async def serve(config: "Config") -> None:
-        await Daemon(config, lambda: _load(config_path, dry_run=dry_run)).run()
-
-    asyncio.run(serve(_start(config_path, dry_run=dry_run)))
+    serve(_start(config_path, dry_run=dry_run), lambda: _load(config_path, dry_run=dry_run))
     return 0
 
 
@@ -176,7 +175,7 @@ def once(
         if output == "prometheus":
             from reconciler.output import metrics
 
-            return result, metrics.textfile(engine)
+            return result, metrics.as_textfile(engine.snapshot())
         return result, npd.line(result) + "\n" if output == "npd" else ""
 
     try:

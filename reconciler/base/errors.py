@@ -26,6 +26,8 @@ def is_exhaustion(error: OSError) -> bool:
 
 def reason(error: BaseException) -> str:
     """The cause in a few words, for the end of a message."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     if isinstance(error, TimeoutError):

@@ -75,7 +75,7 @@ def decode(data: bytes) -> str:
 
 def parse_json(model: type[M], text: str) -> M:
     # Counting is cheap, and bounds what the parser can allocate. It refuses deep nesting itself.
-    if text.count(",") > MAX_JSON_VALUES or text.count("[") + text.count("{") > MAX_JSON_CONTAINERS:
+    if _has_too_many_values(text) and _has_too_many_values(_outside_strings(text)):
         raise UnreadableError(
             f"it has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
         )
@@ -85,6 +85,17 @@ def parse_json(model: type[M], text: str) -> M:
         first = error.errors(include_url=False, include_input=False)[0]
         place = ".".join(map(str, first["loc"]))[:120]
         raise UnreadableError(f"{place}: {first['msg']}" if place else first["msg"]) from None
+
+
+def _has_too_many_values(text: str) -> bool:
+    return text.count(",") > MAX_JSON_VALUES or text.count("[") + text.count("{") > MAX_JSON_CONTAINERS
+
+
+def _outside_strings(text: str) -> str:
+    """A variable or an annotation may hold JSON of its own, which to us is one value."""
+    unescaped = text.replace("\\\\", "").replace('\\"', "")
+    # A key and its value have four quotes at most. Whatever comes after the limit is kept whole.
+    return "".join(unescaped.split('"', 4 * MAX_JSON_VALUES)[::2])
 
 
 def parse_toml(text: str) -> dict[str, Any]:
@@ -127,12 +138,11 @@ class WatchedFile(Generic[T]):
             stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             if stamp == self._stamp and not force:
                 return False
-            self._stamp, self.present = stamp, True
-            self.value, self.error = self._parse(read_text(self.path, self._limit)), ""
+            self.value = self._parse(read_text(self.path, self._limit))
+            self._stamp, self.present, self.error = stamp, True, ""
         except (FileNotFoundError, NotADirectoryError):
             self._stamp, self.present, self.error = None, False, ""
         except (OSError, UnreadableError) as error:
+            self._stamp = None if isinstance(error, OSError) else stamp
             self.present, self.error = True, f"cannot read {self.path}: {reason(error)}"
-            if isinstance(error, OSError):
-                self._stamp = None
         return before != (self.value, self.present, self.error)

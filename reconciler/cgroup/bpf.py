@@ -5,8 +5,8 @@ import errno
 import os
 import resource
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 SYS_BPF = {"x86_64": 321, "aarch64": 280}.get(os.uname().machine)
@@ -67,12 +67,14 @@ def _bpf(
     return result, attr
 
 
-@contextmanager
-def _closing(fd: int) -> Iterator[int]:
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+class _Program(int):
+    """A program's descriptor, which a `with` block closes."""
+
+    def __enter__(self) -> int:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self)
 
 
 def query(cgroup: int, *, effective: bool = False) -> tuple[tuple[int, ...], int]:
@@ -86,24 +88,26 @@ def query(cgroup: int, *, effective: bool = False) -> tuple[tuple[int, ...], int
     return tuple(ids[:count]), attach_flags
 
 
-@contextmanager
-def opened(program_id: int) -> Iterator[int]:
-    with _closing(_bpf(BPF_PROG_GET_FD_BY_ID, _GET_ID, program_id)[0]) as fd:
-        yield fd
+def opened(program_id: int) -> AbstractContextManager[int]:
+    return _Program(_bpf(BPF_PROG_GET_FD_BY_ID, _GET_ID, program_id)[0])
 
 
-@contextmanager
-def loaded(code: bytes, name: str) -> Iterator[int]:
-    insns = ctypes.create_string_buffer(code, len(code))
+def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
+    insns = _buffer(len(code)).from_buffer_copy(code)
     fields = (len(code) // 8, ctypes.addressof(insns), ctypes.addressof(_LICENSE), name.encode())
-    with _closing(_bpf(BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)[0]) as fd:
-        yield fd
+    return _Program(_bpf(BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)[0])
+
+
+@lru_cache(maxsize=64)
+def _buffer(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
+    """ctypes makes a class for each size, slowly, and forgets it at the next garbage collection."""
+    return ctypes.c_char * size
 
 
 def info(program: int, room: int = 4096) -> Info:
     """A program's name, age and translated instructions."""
-    insns = ctypes.create_string_buffer(room)
-    record = ctypes.create_string_buffer(_PROG_INFO.pack(room, ctypes.addressof(insns), 0, b""))
+    insns, record = _buffer(room)(), _Attr()
+    _PROG_INFO.pack_into(record, 0, room, ctypes.addressof(insns), 0, b"")
     _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_INFO.size, ctypes.addressof(record))
     size, pointer, load_time, name = _PROG_INFO.unpack_from(record)
     # Under bpf_jit_harden=2 the call succeeds, zeroes the pointer and fills in nothing.

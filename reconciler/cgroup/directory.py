@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, is_exhaustion
+from reconciler.core.actual import MAX_CHILDREN
 
 # What the kernel answers for a cgroup that has been removed.
 REMOVED = (errno.ENOENT, errno.ENODEV)
-
-# A tenant can make cgroups without end.
-MAX_CHILDREN = 2048
 
 
 class Directory(NamedTuple):

@@ -1,78 +1,25 @@
 """A container's whole device filter. On a hybrid host both hierarchies must allow."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from reconciler.base.errors import GoneError
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.cgroup.ledger import Ledger, Memory
-from reconciler.cgroup.v1 import V1Layer, V1View
-from reconciler.cgroup.v2 import V2Layer, V2View
-from reconciler.core.devices import Device, Grant, Request
-from reconciler.core.evidence import RuleSet
-from reconciler.core.goal import Goal, Layer, Step, View
+from reconciler.cgroup.v1 import V1Layer
+from reconciler.cgroup.v2 import V2Layer
+from reconciler.core.actual import Actual, View
+from reconciler.core.goal import Goal
 
 
-@dataclass(frozen=True, slots=True)
-class Actual:
-    """What the kernel allowed when the filter was read."""
+class Layer(Protocol):
+    """A container's cgroups in one hierarchy."""
 
-    views: Sequence[View]
+    def read(self, goal: Goal) -> View: ...
 
-    @property
-    def fingerprint(self) -> Hashable:
-        return tuple(view.fingerprint for view in self.views)
-
-    @property
-    def unsettled(self) -> bool:
-        return any(view.unsettled for view in self.views)
-
-    @property
-    def has_list(self) -> bool:
-        return any(isinstance(view, V1View) and view.layer.ledger for view in self.views)
-
-    @property
-    def has_copies(self) -> bool:
-        """A program of ours is attached, which its owner cannot detach."""
-        return any(isinstance(view, V2View) and view.has_copies for view in self.views)
-
-    @property
-    def is_crowded(self) -> bool:
-        """It has more v1 child cgroups than we look at."""
-        return any(isinstance(view, V1View) and view.is_crowded for view in self.views)
-
-    def allows(self, request: Request) -> bool:
-        return all(view.allows(request) for view in self.views)
-
-    def owner_allows(self, request: Request) -> bool:
-        return all(view.owner_allows(request) for view in self.views)
-
-    def denials(self, devices: Sequence[Device]) -> dict[Device, str]:
-        found: dict[Device, str] = {}
-        for view in self.views:
-            for device in devices:
-                if denier := view.denier(device):
-                    found[device] = f"{found[device]}; {denier}" if device in found else denier
-        return found
-
-    def beyond_reach(self, device: Device) -> bool:
-        return any(view.beyond_reach(device) for view in self.views)
-
-    def witnesses(self) -> set[Request]:
-        return {request for view in self.views for request in view.witnesses()}
-
-    def rule_sets(self, majors: Set[int], started: int) -> tuple[RuleSet, ...]:
-        found = [rules for view in self.views for rules in view.rule_sets(majors, started)]
-        # On a hybrid host the hook writes to the v1 list, so a program's silence proves nothing.
-        return tuple(rules._replace(is_first=False) for rules in found) if self.has_list else tuple(found)
-
-    def outlived(self) -> set[Grant]:
-        return {grant for view in self.views for grant in view.outlived()}
-
-    def plan(self) -> list[Step]:
-        return [step for view in self.views for step in view.plan()]
+    def close(self) -> None: ...
 
 
 class DeviceFilter:
@@ -96,6 +43,7 @@ class DeviceFilter:
         self._directories: list[Directory] = []
         self._layers: list[Layer] = []
         self._devs = devs
+        self._users = 1
         try:
             for hierarchy in hierarchies:
                 if chain := self._open(hierarchy, cgroup, subgroup):
@@ -136,12 +84,25 @@ class DeviceFilter:
     def highest_descriptor(self) -> int:
         return max(directory.fd for directory in self._directories)
 
+    @property
+    def has_children(self) -> bool:
+        """On v1, where each has a list to read. A tenant can make any number of them at any time."""
+        return any(isinstance(layer, V1Layer) and layer.has_children() for layer in self._layers)
+
     def was_written(self) -> None:
         for layer in self._layers:
             if isinstance(layer, V1Layer):
                 layer.forget_probe()
 
+    def share(self) -> "DeviceFilter":
+        """Keeps it open until one more `close`, so that no descriptor is reused under a thread."""
+        self._users += 1
+        return self
+
     def close(self) -> None:
+        self._users -= 1
+        if self._users > 0:
+            return
         for layer in self._layers:
             layer.close()
         for directory in self._directories:

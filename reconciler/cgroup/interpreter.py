@@ -19,11 +19,15 @@ from reconciler.core.devices import ANY, BLOCK, CHAR, MKNOD, OTHER_MAJOR, OTHER_
 
 INSN = struct.Struct("<BBhi")  # opcode, src << 4 | dst, offset, immediate
 
+# The kernel's BPF_* names. An opcode is a class in its low three bits, and the fields below.
 LD, LDX, ST, STX, ALU, JMP, JMP32, ALU64 = range(8)
+ADD, SUB, MUL, DIV, OR, AND, LSH, RSH, NEG, MOD, XOR, MOV, ARSH = range(0x00, 0xD0, 0x10)
+JEQ, JGT, JGE, JSET, JNE, JSGT, JSGE = range(0x10, 0x80, 0x10)
+JLT, JLE, JSLT, JSLE = range(0xA0, 0xE0, 0x10)
+WORD, HALF_WORD, BYTE, DOUBLE_WORD = range(0x00, 0x20, 0x08)
 FROM_REGISTER = 0x08
 MEM = 0x60
-NEG, MOV, ARSH = 0x80, 0xB0, 0xC0
-LD_IMM64, JA, EXIT = 0x18, 0x05, 0x95
+LD_IMM64, JA, EXIT = LD | DOUBLE_WORD, JMP, JMP | 0x90
 
 MAX_STEPS = 100_000
 LONG_PROGRAM = 512 * INSN.size
@@ -31,40 +35,40 @@ LONG_PROGRAM = 512 * INSN.size
 _CONTEXT, _FRAME, _STACK_SIZE = 0x7A5 << 48, 0x7B5 << 48, 512
 _MINOR_OFFSET = 8
 _U64, _U32 = (1 << 64) - 1, (1 << 32) - 1
-_SIZES = {0x00: 4, 0x08: 2, 0x10: 1, 0x18: 8}
+_SIZES = {WORD: 4, HALF_WORD: 2, BYTE: 1, DOUBLE_WORD: 8}
 
 _ARITHMETIC: dict[int, Callable[[int, int], int]] = {
-    0x00: operator.add,
-    0x10: operator.sub,
-    0x20: operator.mul,
-    0x30: lambda a, b: a // b if b else 0,
-    0x40: operator.or_,
-    0x50: operator.and_,
-    0x60: operator.lshift,
-    0x70: operator.rshift,
+    ADD: operator.add,
+    SUB: operator.sub,
+    MUL: operator.mul,
+    DIV: lambda a, b: a // b if b else 0,
+    OR: operator.or_,
+    AND: operator.and_,
+    LSH: operator.lshift,
+    RSH: operator.rshift,
     NEG: lambda a, _: -a,
-    0x90: lambda a, b: a % b if b else a,
-    0xA0: operator.xor,
+    MOD: lambda a, b: a % b if b else a,
+    XOR: operator.xor,
     MOV: lambda _, b: b,
     ARSH: operator.rshift,
 }
-_SHIFTS = (0x60, 0x70, ARSH)
+_SHIFTS = (LSH, RSH, ARSH)
 
 _COMPARISONS: dict[int, Callable[[int, int], int]] = {
-    0x10: operator.eq,
-    0x20: operator.gt,
-    0x30: operator.ge,
-    0x40: operator.and_,
-    0x50: operator.ne,
-    0x60: operator.gt,
-    0x70: operator.ge,
-    0xA0: operator.lt,
-    0xB0: operator.le,
-    0xC0: operator.lt,
-    0xD0: operator.le,
+    JEQ: operator.eq,
+    JGT: operator.gt,
+    JGE: operator.ge,
+    JSET: operator.and_,
+    JNE: operator.ne,
+    JSGT: operator.gt,
+    JSGE: operator.ge,
+    JLT: operator.lt,
+    JLE: operator.le,
+    JSLT: operator.lt,
+    JSLE: operator.le,
 }
-_EQUALITIES = (0x10, 0x50)
-_SIGNED = (0x60, 0x70, 0xC0, 0xD0)
+_EQUALITIES = (JEQ, JNE)
+_SIGNED = (JSGT, JSGE, JSLT, JSLE)
 
 
 class _Minor(int):

@@ -9,7 +9,8 @@ import errno
 import json
 import os
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import REMOVED, Directory
 from reconciler.core import record as records
-from reconciler.core.devices import Driver, Grant
+from reconciler.core.devices import ANY, Driver, Grant
 from reconciler.core.record import OtherVersionError, Record, Run
 
 RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
@@ -43,14 +44,15 @@ class Notes:
         """None for a format that this release does not know."""
 
         def grants(rows: list[list[int]]) -> frozenset[Grant]:
-            return frozenset(Grant(Driver(driver), int(major), int(minor)) for driver, major, minor in rows)
+            found = frozenset(Grant(Driver(driver), int(major), int(minor)) for driver, major, minor in rows)
+            if not all(0 <= grant.major < 1 << 12 and ANY <= grant.minor < 1 << 20 for grant in found):
+                raise ValueError("not a device number")
+            return found
 
-        try:
+        with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
             fields = json.loads(data)
-            if fields["v"] == VERSION:
+            if fields["v"] == VERSION and all(map(str.isascii, fields["held"])):
                 return Notes(grants(fields["filter"]), grants(fields["unit"]), frozenset(fields["held"]))
-        except (ValueError, TypeError, KeyError):
-            pass
         return None
 
 
@@ -71,11 +73,11 @@ class Memory:
 class Ledger:
     def __init__(self, directory: Directory, memory: Memory | None = None) -> None:
         self._path = f"/proc/self/fd/{directory.fd}"
-        self._memory = memory or Memory()
+        self.memory = memory or Memory()
 
     def read(self) -> Record:
         """Read each time, since `once` may have written beside the daemon."""
-        memory = self._memory
+        memory = self.memory
         if not memory.is_unsaved and (data := self._get(RECORD_ATTRIBUTE)) != memory.data:
             memory.record, memory.data = self._with_notes(self._of_this_run(self._decode(data))), data
         return memory.record
@@ -89,7 +91,7 @@ class Ledger:
             raise
 
     def _decode(self, data: bytes) -> Record:
-        memory = self._memory
+        memory = self.memory
         memory.is_foreign, memory.error = False, ""
         try:
             return records.decode(data) if data else memory.record
@@ -100,7 +102,7 @@ class Ledger:
 
     def _of_this_run(self, record: Record) -> Record:
         """A container can start again in the same cgroup. Only our grants carry over, to be taken back."""
-        run = self._memory.current_run(record.run)
+        run = self.memory.current_run(record.run)
         if run == record.run:
             return record
         return Record(run, filter=record.filter, unit=record.unit, imported=record.imported)
@@ -120,7 +122,7 @@ class Ledger:
 
     def update(self, **changes: Any) -> None:
         """Changes fields of the record. If the kernel refuses, memory serves: the repair matters more."""
-        memory, record = self._memory, self.read()
+        memory, record = self.memory, self.read()
         memory.record = replace(record, **changes)
         if memory.record == record and not memory.is_unsaved:
             return
@@ -136,10 +138,14 @@ class Ledger:
         else:
             memory.data, memory.is_unsaved, memory.error = data, False, ""
 
+    def change_grants(self, field: str, added: Mapping[Grant, int], gone: Set[Grant]) -> None:
+        """`field` is "filter" or "unit". Each added grant comes with the access that it already had."""
+        grants = {**getattr(self.read(), field), **added}
+        self.update(**{field: {grant: prior for grant, prior in grants.items() if grant not in gone}})
+
     def note(self, field: str, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
-        """`field` is "filter" or "unit"."""
-        grants, dropped = {**dict.fromkeys(add, 0), **getattr(self.read(), field)}, set(drop)
-        self.update(**{field: {grant: prior for grant, prior in grants.items() if grant not in dropped}})
+        known = getattr(self.read(), field)
+        self.change_grants(field, {grant: 0 for grant in add if grant not in known}, set(drop))
 
     def note_held(self, addresses: frozenset[str]) -> None:
         self.update(held=addresses)
@@ -150,5 +156,5 @@ class Ledger:
 
     @property
     def last(self) -> Notes:
-        record = self._memory.record
+        record = self.memory.record
         return Notes(frozenset(record.filter), frozenset(record.unit), record.held)

@@ -10,9 +10,11 @@ Mark format 1, one word each: MAGIC, the format, the Owner, the original's id, i
 the number of grants, then driver, major and minor for each grant. `w0 = MAGIC` also ends the prefix.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 
 from reconciler.base.errors import UnreadableError
 from reconciler.cgroup.interpreter import EXIT, INSN, JA, Logic, logic_of
@@ -34,6 +36,8 @@ def _word(value: int) -> bytes:
     return _insn(_MOV32, immediate=value)
 
 
+_START = _word(MAGIC) + _word(FORMAT)
+_ORIGIN = struct.Struct("<" + "B3xI" * 4)  # four words of the mark
 _ACCEPT = _insn(_MOV64, immediate=1) + _insn(EXIT)
 DENY_ALL = _insn(_MOV64) + _insn(EXIT)
 _SYSTEMD_TAIL = _insn(_MOV64) + _insn(JA, offset=1) + _ACCEPT
@@ -85,11 +89,26 @@ def has_systemds_shape(code: bytes) -> bool:
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
     """The instructions of `source` behind allow rules. A copy of a copy does not grow."""
-    words = [MAGIC, FORMAT, source.owner, source.origin, source.born, source.born >> 32, len(grants)]
+    origin = _ORIGIN.pack(
+        _MOV32,
+        source.owner,
+        _MOV32,
+        source.origin,
+        _MOV32,
+        source.born & 0xFFFFFFFF,
+        _MOV32,
+        source.born >> 32,
+    )
+    return _START + origin + _granting(tuple(grants)) + source.body
+
+
+@lru_cache(maxsize=64)
+def _granting(grants: tuple[Grant, ...]) -> bytes:
+    """The rest of the mark, and the prefix. A container needs the same ones at each repair."""
     # The first release cannot read a mark with a driver that it does not know. Like InfiniBand's numbers,
     # Tegra's come from the spec and never go stale, so its number serves for both.
     marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
-    parts = [_word(word) for word in words + [number for grant in marked for number in grant]]
+    parts = [_word(word) for word in (len(grants), *(number for grant in marked for number in grant))]
     for grant in grants:
         # The minor is tested last. With hundreds of grants, any other order is slow to interpret.
         tests = [(4, grant.major), (0, CHAR), *([] if grant.minor == ANY else [(8, grant.minor)])]
@@ -99,7 +118,7 @@ def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
             load = _insn(_LDXW, 2, 1, offset) + (b"" if offset else _insn(_AND32, 2, immediate=0xFFFF))
             block = load + _insn(_JNE, 2, offset=len(block) // INSN.size, immediate=value) + block
         parts.append(block)
-    return b"".join([*parts, _word(MAGIC), source.body])
+    return b"".join([*parts, _word(MAGIC)])
 
 
 def _read_copy(program_id: int, code: bytes) -> Program:

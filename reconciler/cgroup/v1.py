@@ -8,27 +8,31 @@ writes from the top down, to the container's own cgroups and to the children tha
 import os
 import re
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
-from operator import or_
+from functools import lru_cache
 from typing import NamedTuple
 
+from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, is_exhaustion, reason
 from reconciler.cgroup import probe
-from reconciler.cgroup.directory import MAX_CHILDREN, REMOVED, Directory, read_whole
+from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.ledger import Ledger
 from reconciler.core import devicelist
+from reconciler.core.actual import MAX_CHILDREN, Write
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
 from reconciler.core.evidence import RuleSet
-from reconciler.core.goal import Goal, Step
+from reconciler.core.goal import Goal
 from reconciler.core.record import Record
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
+LONG_LIST = 128  # rules
 
+_READ_SIZE = 16384
 _NESTED_CONTAINER = re.compile(r"[0-9a-f]{64}")
+_text = lru_cache(maxsize=256)(Rule.__str__)
 
 
 class DeviceList(NamedTuple):
@@ -63,7 +67,7 @@ class V1Layer:
             for directory in self.chain[len(self._lists) :]:
                 self._lists.append(os.open("devices.list", os.O_RDONLY, dir_fd=directory.fd))
             own = [
-                DeviceList(directory, ".", devicelist.parse(read_whole(fd)))
+                DeviceList(directory, ".", _read_list(fd))
                 for directory, fd in zip(self.chain, self._lists, strict=True)
             ]
             if own[-1].rules.allows_by_default and self.ledger:
@@ -75,6 +79,9 @@ class V1Layer:
         paths = list(self.chain[-1].descendants()) if self.ledger and goal.needed else []
         followers = self._followers(own[-1], paths, goal.needed) if paths else []
         return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
+
+    def has_children(self) -> bool:
+        return os.fstat(self.chain[-1].fd).st_nlink > 2
 
     def forget_probe(self) -> None:
         self._probed = None
@@ -131,7 +138,7 @@ class V1Layer:
     def _write(self, target: DeviceList, name: str, rule: Rule) -> None:
         self.forget_probe()
         try:
-            target.directory.write(f"{target.child}/{name}", str(rule))
+            target.directory.write(f"{target.child}/{name}", _text(rule))
         except OSError as error:
             if error.errno not in REMOVED:
                 raise
@@ -139,6 +146,12 @@ class V1Layer:
     def close(self) -> None:
         for fd in self._lists:
             os.close(fd)
+
+
+def _read_list(fd: int) -> Rules:
+    """The kernel makes the whole list for each read, so a short read is all of it."""
+    data = os.pread(fd, _READ_SIZE, 0)
+    return devicelist.parse(data if len(data) < _READ_SIZE else read_whole(fd))
 
 
 def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, DeviceList]]:
@@ -161,6 +174,46 @@ def _apart(rules: Sequence[Rule], needed: Sequence[Device]) -> set[Rule]:
     return {rule for rule in rules if rule.major not in majors}
 
 
+class Allow(NamedTuple):
+    layer: V1Layer
+    target: DeviceList
+    grant: Grant
+
+    @property
+    def summary(self) -> str:
+        return f"allow {self.grant.rule}"
+
+    def run(self) -> None:
+        self.layer.allow(self.target, self.grant)
+
+
+class Withdraw(NamedTuple):
+    layer: V1Layer
+    targets: list[DeviceList]
+    grant: Grant
+    prior: int
+
+    @property
+    def summary(self) -> str:
+        return f"withdraw {self.grant.rule}"
+
+    def run(self) -> None:
+        self.layer.withdraw(self.targets, self.grant, self.prior)
+
+
+class RecordGrants(NamedTuple):
+    ledger: Ledger
+    added: Mapping[Grant, int]
+    gone: Set[Grant]
+
+    @property
+    def summary(self) -> str:
+        return "record our grants"
+
+    def run(self) -> None:
+        self.ledger.change_grants("filter", self.added, self.gone)
+
+
 @dataclass(frozen=True)
 class V1View:
     layer: V1Layer
@@ -169,6 +222,18 @@ class V1View:
     followers: list[DeviceList]
     is_crowded: bool = False
     unsettled = False
+    has_copies = False
+
+    @property
+    def has_list(self) -> bool:
+        return self.layer.ledger is not None
+
+    @property
+    def is_large(self) -> bool:
+        rules = self.own[-1].rules
+        return len(rules) > LONG_LIST or (
+            rules.allows_by_default and bool(self.goal.needed or self.goal.gpus)
+        )
 
     @property
     def fingerprint(self) -> Hashable:
@@ -198,17 +263,21 @@ class V1View:
             return False
         return not self.layer.ledger or not self._parent.allows(device.request)
 
-    @cached_property
+    @cached
     def _parent(self) -> Rules:
         try:
-            return devicelist.parse(self.own[0].directory.read("../devices.list"))
+            fd = os.open("../devices.list", os.O_RDONLY, dir_fd=self.own[0].directory.fd)
+            try:
+                return _read_list(fd)
+            finally:
+                os.close(fd)
         except OSError:
             return Rules([EVERYTHING])  # the write will tell
 
     def witnesses(self) -> set[Request]:
         return witnesses(self.own[-1].rules)
 
-    @cached_property
+    @cached
     def _record(self) -> Record:
         return self.layer.ledger.read() if self.layer.ledger else Record()
 
@@ -220,7 +289,7 @@ class V1View:
         numbers = {(rule.major, rule.minor) for rule in rules if rule.major in majors}
         return [RuleSet(frozenset(numbers - {grant.number for grant in self._ours}))]
 
-    @cached_property
+    @cached
     def _ours(self) -> Mapping[Grant, int]:
         """systemd copies the unit's entries into the list, so those are ours here too."""
         return {**self._record.unit, **self._record.filter}
@@ -229,44 +298,47 @@ class V1View:
         """The container's own lists in which a grant of ours is in force."""
         return [entry for entry in self.own if entry.rules.access_of(grant.rule) & ~self._ours[grant]]
 
-    @cached_property
+    @cached
     def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
         return {grant: rest for grant, rest in self.goal.ended(self._ours).items() if self._holders(grant)}
 
     def outlived(self) -> set[Grant]:
         return set(self._ended)
 
-    def plan(self) -> list[Step]:
+    def plan(self) -> list[Write]:
         """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
         ledger = self.layer.ledger
         if not ledger:
             return []
-        additions = [
-            (entry, grant)
-            for entry in self.own + self.followers
-            for grant in self.goal.grants_of(
-                d for d in entry.lacks(self.goal.needed) if not self.beyond_reach(d)
-            )
-        ]
+        additions = [(entry, grant) for entry in self.own + self.followers for grant in self._lacking(entry)]
         additions += self._narrowings()
         recorded = self._record.filter
         added = {grant: self._prior(grant) for entry, grant in additions if entry.child == "."}
-        steps = []
+        writes: list[Write] = []
         if not added.items() <= recorded.items():
-            steps.append(Step("record our grants", partial(ledger.update, filter={**recorded, **added})))
-        steps += [Step(f"allow {g.rule}", partial(self.layer.allow, entry, g)) for entry, g in additions]
-        for grant in self._ended:
-            withdraw = partial(self.layer.withdraw, self._holders(grant), grant, self._ours[grant])
-            steps.append(Step(f"withdraw {grant.rule}", withdraw))
+            writes.append(RecordGrants(ledger, added, frozenset()))
+        writes += [Allow(self.layer, entry, grant) for entry, grant in additions]
+        writes += [
+            Withdraw(self.layer, self._holders(grant), grant, self._ours[grant]) for grant in self._ended
+        ]
         # A rule that comes back under the numbers of one that we no longer keep up is somebody else's.
         unwanted = recorded.keys() - added.keys() - set(self.goal.grants)
-        if gone := [grant for grant in unwanted if grant in self._ended or not self._holders(grant)]:
-            steps.append(Step("record the end of our grants", partial(ledger.note, "filter", drop=gone)))
-        return steps
+        if gone := {grant for grant in unwanted if grant in self._ended or not self._holders(grant)}:
+            writes.append(RecordGrants(ledger, {}, gone))
+        return writes
+
+    def _lacking(self, entry: DeviceList) -> Iterable[Grant]:
+        """The grants that a list needs, and that the container's parent can give."""
+        devices = entry.lacks(self.goal.needed)
+        if devices and not self._parent.allows_by_default:
+            devices = [device for device in devices if not self.beyond_reach(device)]
+        return self.goal.grants_of(devices) if devices else ()
 
     def _prior(self, grant: Grant) -> int:
         """The access that others have given under the grant's numbers, which a withdrawal must leave."""
-        access = reduce(or_, (entry.rules.access_of(grant.rule) for entry in self.own))
+        access = 0
+        for entry in self.own:
+            access |= entry.rules.access_of(grant.rule)
         return self._ours.get(grant, access) if access & RW == RW else access
 
     def _narrowings(self) -> list[tuple[DeviceList, Grant]]:

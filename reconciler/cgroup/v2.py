@@ -4,17 +4,17 @@ import errno
 import time
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 from typing import NamedTuple
 
+from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.interpreter import logic_of
+from reconciler.cgroup.interpreter import LONG_PROGRAM, logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
-from reconciler.core.goal import Goal, Step
+from reconciler.core.goal import Goal
 
 READ_ATTEMPTS = 20
 SETTLING_NS = 2 * 10**9  # after that the sweep notices a late close
@@ -88,8 +88,14 @@ class V2View:
     effective: tuple[int, ...]
     attachments: list[Attachment]
     inherited: list[Program]
+    has_list = False
+    is_crowded = False
 
-    @cached_property
+    @property
+    def is_large(self) -> bool:
+        return sum(len(program.logic.code) for program in self._programs) > 2 * LONG_PROGRAM
+
+    @cached
     def _programs(self) -> list[Program]:
         return self.inherited + self._own
 
@@ -101,7 +107,7 @@ class V2View:
     def has_copies(self) -> bool:
         return any(program.is_copy for program in self._own)
 
-    @cached_property
+    @cached
     def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
         required = [device.request for device in self.goal.needed]
         if not all(map(self.allows, required)):
@@ -111,7 +117,7 @@ class V2View:
             (each, planner.plan(each.programs, required, self.goal, _is_loaded)) for each in self.attachments
         ]
 
-    @cached_property
+    @cached
     def fingerprint(self) -> Hashable:
         # systemd lifts a policy by closing its program, which changes nothing that is attached.
         originals = [p.origin for p in self._programs if p.is_copy and p.owner != Owner.OTHER]
@@ -161,26 +167,47 @@ class V2View:
     def outlived(self) -> set[Grant]:
         return set(self.goal.ended(grant for program in self._own for grant in program.grants))
 
-    def plan(self) -> list[Step]:
+    def plan(self) -> list["ReplaceProgram | DetachProgram"]:
         return [
-            Step(f"replace {change.old}", partial(_replace, attachment, change))
+            ReplaceProgram(attachment, change)
             if isinstance(change, planner.Replace)
-            else Step(f"drop {change.old}", partial(_drop, attachment, change))
+            else DetachProgram(attachment, change.old)
             for attachment, plan in self._plans
             for change in plan.changes
         ]
 
 
-def _replace(attachment: Attachment, change: planner.Replace) -> None:
-    with bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new:
-        with bpf.opened(change.old.id) as old:
-            _swap(attachment, old, new, change.old.id)
-        # systemd holds its program open. One that ended with our swap only had the shape, and stays.
-        if change.is_presumed and not _is_loaded(change.old.id):
-            with bpf.loaded(
-                copy_of(replace(change.source, owner=Owner.OTHER), change.grants), COPY_NAME
-            ) as lasting:
-                _swap(attachment, new, lasting, None)
+class ReplaceProgram(NamedTuple):
+    attachment: Attachment
+    change: planner.Replace
+
+    @property
+    def summary(self) -> str:
+        return f"replace {self.change.old}"
+
+    def run(self) -> None:
+        attachment, change = self
+        with bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new:
+            with bpf.opened(change.old.id) as old:
+                _swap(attachment, old, new, change.old.id)
+            # systemd holds its program open. One that ended with our swap only had the shape, and stays.
+            if change.is_presumed and not _is_loaded(change.old.id):
+                code = copy_of(replace(change.source, owner=Owner.OTHER), change.grants)
+                with bpf.loaded(code, COPY_NAME) as lasting:
+                    _swap(attachment, new, lasting, None)
+
+
+class DetachProgram(NamedTuple):
+    attachment: Attachment
+    program: Program
+
+    @property
+    def summary(self) -> str:
+        return f"drop {self.program}"
+
+    def run(self) -> None:
+        with bpf.opened(self.program.id) as old:
+            bpf.detach(self.attachment.directory.fd, old)
 
 
 def _swap(attachment: Attachment, old: int, new: int, old_id: int | None) -> None:
@@ -207,8 +234,3 @@ def _swap(attachment: Attachment, old: int, new: int, old_id: int | None) -> Non
         # This kernel lacks BPF_F_REPLACE. Attaching first leaves no moment without a filter.
         bpf.attach(cgroup, new)
         bpf.detach(cgroup, old)
-
-
-def _drop(attachment: Attachment, change: planner.Drop) -> None:
-    with bpf.opened(change.old.id) as old:
-        bpf.detach(attachment.directory.fd, old)

@@ -5,23 +5,28 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 
 from reconciler.base.errors import GoneError
-from reconciler.commands.turns import Turns
-from reconciler.output.journal import Journal
+from reconciler.commands.writers import WriterWait
+from reconciler.output.journal import ChangeLog
 from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
+from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 
 LONG_AUDIT = 200  # containers
+BATCH = 100
+ROUNDS = 2  # for a container that changes while we work on it
 
 
-def _progress(containers: Sequence[Tracked], description: str) -> Iterable[Tracked]:
+def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tracked]]:
+    """A terminal is shown the progress of a long audit."""
+    batches = [containers[start : start + BATCH] for start in range(0, len(containers), BATCH)]
     if len(containers) < LONG_AUDIT or not sys.stderr.isatty():
-        return containers
+        return batches
     from rich.console import Console
     from rich.progress import track
 
-    return track(containers, description, console=Console(stderr=True), transient=True)
+    return track(batches, description, console=Console(stderr=True), transient=True)
 
 
 async def audit(
@@ -33,58 +38,73 @@ async def audit(
     and is called once every container has been described.
     """
     host, registry = engine.host, engine.registry
-    await engine.refresh_sources()
-    for tracked in _progress(list(registry.scan()), "Reading containers"):
-        engine.adopt(tracked)
+    await host.refresh_driver()
+    found = list(registry.walk())
+    await host.read_files()
+    await registry.find_strays()
+    for batch in _in_batches(found, "Reading containers"):
+        await engine.describe(batch)
 
     async def ask_docker(containers: Iterable[Tracked]) -> None:
-        unasked = (tracked for tracked in containers if "docker" not in tracked.asked)
-        await enquiries.ask_docker(
+        unasked = (tracked for tracked in containers if not tracked.state.answers.has_asked_docker)
+        await enquiries.inspect_all(
             engine, [t for t in unasked if enquiries.wants_docker(engine, t, regardless=name_all)]
         )
 
     await ask_docker(registry)
     chosen = list(choose() if choose else registry)
-    pending = _check(engine, _progress(chosen, "Checking devices"))
-    # The filter and the record are evidence too, so only now is it known who needs the slow sources.
-    waiting = [tracked for tracked in chosen if tracked.awaits]
-    await ask_docker(waiting)
-    if any(tracked.awaits == "nvml" for tracked in waiting):
-        await enquiries.ask_nvml(engine)
-    pending += _check(engine, waiting)
-    if not host.config.dry_run:
-        _repair(engine, pending)
+    has_work = {
+        tracked: _look(engine, tracked, write=False).has_work
+        for batch in _in_batches(chosen, "Checking devices")
+        for tracked in batch
+    }
 
-    # Containers that showed up only by their excess access have no name yet.
-    changed: set[Tracked] = set()
-    engine.on_goal = changed.add
+    def catch_up() -> None:
+        for tracked in chosen:
+            if tracked in registry and engine.is_outdated(tracked):
+                has_work[tracked] = _look(engine, tracked, write=False).has_work
+
+    # The filter and the record are evidence too, so only now is it known who needs the slow sources.
     await ask_docker(chosen)
+    catch_up()
+    if any(tracked.state.awaits == "nvml" for tracked in chosen):
+        await enquiries.survey_gpus(engine)
+        catch_up()
+    if not host.config.dry_run:
+        await _repair(engine, [tracked for tracked in chosen if has_work[tracked]])
+
     preventer = Preventer(engine)
-    try:
-        changed.update(await preventer.protect(tracked for tracked in chosen if tracked in registry))
-    finally:
-        preventer.systemd.close()
-    _repair(engine, [tracked for tracked in chosen if tracked in changed])
+    with closing(preventer.systemd):
+        unprotected = chosen
+        for _ in range(ROUNDS):
+            changed = await preventer.protect(tracked for tracked in unprotected if tracked in registry)
+            await _repair(engine, changed)
+            unprotected = [tracked for tracked in changed if tracked.state.unit.revision < 0]
     return [tracked for tracked in chosen if tracked in registry]
 
 
-def _check(engine: Engine, containers: Iterable[Tracked]) -> list[Tracked]:
-    """Returns those that have something to repair or to tidy."""
-    return [tracked for tracked in containers if engine.reconcile(tracked, write=False).has_work]
+def _look(engine: Engine, tracked: Tracked, *, write: bool) -> Outcome:
+    try:
+        return engine.reconcile(tracked, write=write)
+    except Exception as error:  # whatever one container does to us, the others are still checked
+        engine.mark_failed(tracked, error)
+        return Outcome()
 
 
-def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
+async def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
     if not containers:
         return
-    journal = Journal()
-    with closing(Turns(engine.host)) as turns:
+    journal = ChangeLog()
+    with closing(WriterWait(engine.host)) as writers:
         for tracked in containers:
-            for _ in range(2):
+            for _ in range(ROUNDS):
+                if engine.needs_description(tracked, verify=True):
+                    await engine.describe([tracked])
                 with suppress(GoneError, OSError):  # the look that follows reports these
-                    engine.hold_filter(tracked)
-                turns.wait(tracked)
-                outcome = engine.reconcile(tracked)
+                    engine.filters.hold(tracked)
+                writers.wait(tracked)
+                outcome = _look(engine, tracked, write=True)
                 if not outcome.unsettled:
                     break
             if outcome.tried:
-                journal.record(tracked, outcome)
+                journal.note(tracked.state, outcome)

@@ -29,8 +29,10 @@ async def doctor(engine: Engine) -> report.Report:
     blockers = list(_blockers(host))
     findings = [*blockers, *await lookalikes.on_node(host)]
     if host.inventory.loaded:
-        findings += [finding for tracked in engine.registry for finding in lookalikes.unhooked(tracked)]
-    result = report.build(engine, more=findings)
+        findings += [
+            finding for state in engine.registry.states() for finding in lookalikes.never_hooked(state)
+        ]
+    result = report.from_snapshot(engine.snapshot(), findings)
 
     systemd, prevention = await _systemd(engine)
     runtimes = await _runtimes(host)
@@ -108,7 +110,6 @@ async def _runtimes(host: Host) -> dict[str, str]:
     if host.docker_runs:
         with suppress(UnreadableError):
             found["docker"] = (await host.docker.versions()).get("Engine")
-            host.note("docker")
     found["runc"] = await host.runc_version(docker="docker" in found)
     answers = await asyncio.gather(*(versions.of(name, host.config.source_timeout) for name in _PROGRAMS))
     found |= zip(_PROGRAMS, answers, strict=True)
@@ -134,7 +135,7 @@ def _cure(engine: Engine, runtimes: dict[str, str]) -> str:
         )
     if not lookalikes.cdi_specs(host.config.paths):
         steps.append("run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
-    if host.checkpoint.present:
+    if host.files.checkpoint.present:
         steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
     else:
         steps.append("start containers through CDI, with `--device nvidia.com/gpu=ID`")

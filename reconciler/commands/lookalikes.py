@@ -14,7 +14,7 @@ from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
 from reconciler.core.requests import asked_of_hook
-from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.state import ContainerState
 from reconciler.sources.host import Host
 from reconciler.sources.nvidia import hostnodes, nvml
 from reconciler.sources.nvidia.toolkit import read_toolkit
@@ -34,12 +34,12 @@ def driver_version(paths: Paths) -> str | None:
     return match[0] if match else None
 
 
-def unhooked(tracked: Tracked) -> Iterator[Finding]:
+def never_hooked(state: ContainerState) -> Iterator[Finding]:
     """A CUDA image asks for GPUs even when it is run without any, so the daemon does not raise this."""
-    container = tracked.container
-    if not container or container.sandbox or container.spec.hook or tracked.entitlement.doubt:
+    container = state.container
+    if not container or container.sandbox or container.spec.hook or state.entitlement.doubt:
         return
-    if not tracked.entitlement.source and set(asked_of_hook(container)) - {ids.NONE}:
+    if not state.entitlement.source and set(asked_of_hook(container)) - {ids.NONE}:
         message = (
             f"{container.label}: it asks for GPUs, but its OCI spec has neither NVIDIA's hook nor their nodes"
         )

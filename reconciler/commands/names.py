@@ -14,7 +14,7 @@ def find(engine: Engine, target: str) -> list[Tracked]:
     target = target.strip()
 
     def matching(test: Callable[[Container], object]) -> list[Tracked]:
-        return [t for t in engine.registry if t.container and not t.container.sandbox and test(t.container)]
+        return [t for t in engine.registry if (c := t.state.container) and not c.sandbox and test(c)]
 
     if in_pod := matching(lambda c: c.pod and f"{c.pod.namespace}/{c.pod.name}" == target):
         return in_pod
@@ -24,10 +24,10 @@ def find(engine: Engine, target: str) -> list[Tracked]:
         or matching(lambda c: target and c.id.startswith(target.lower().rpartition("://")[2]))
     )
     if len(found) > 1:
-        names = ", ".join(f"{t.container.label} ({t.container.id[:12]})" for t in found[:5] if t.container)
+        names = ", ".join(f"{c.label} ({c.id[:12]})" for t in found[:5] if (c := t.state.container))
         raise ReconcilerError(f"{target!r} matches {len(found)} containers: {names}", "Give more of the id.")
     if not found:
-        down = [source for source, error in engine.host.trouble.items() if error]
+        down = [source for source, health in engine.host.health.items() if health.is_down]
         raise ReconcilerError(
             f"no running container matches {target!r}" + (f" (down: {', '.join(down)})" if down else ""),
             "Give a name, an id prefix, a host PID or NAMESPACE/POD. `reconciler once --dry-run` lists them.",
@@ -41,7 +41,7 @@ def _holding(engine: Engine, target: str) -> list[Tracked]:
         return []
     holders = []
     for tracked in engine.registry:
-        with suppress(GoneError, OSError), engine.filter_of(tracked) as device_filter:
+        with suppress(GoneError, OSError), engine.filters.of(tracked) as device_filter:
             if int(target) in device_filter.own[0][1].pids():
                 holders.append(tracked)
     return sorted(holders, key=lambda tracked: len(tracked.site.cgroup))[-1:]

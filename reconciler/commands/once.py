@@ -12,14 +12,15 @@ from reconciler.reconcile.tracked import Tracked
 async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: bool = False) -> report.Report:
     if not targets:
         await audit(engine)
-        return report.build(engine)
+        return report.from_snapshot(engine.snapshot())
 
     def choose() -> list[Tracked]:
         # Every name is checked before anything is written.
         chosen = list(dict.fromkeys(tracked for target in targets for tracked in names.find(engine, target)))
-        for tracked in chosen:
-            tracked.trust_mounts = trust_mounts
-            engine.expect(tracked)
+        if trust_mounts:
+            engine.vouched = set(chosen)
         return chosen
 
-    return report.build(engine, await audit(engine, name_all=True, choose=choose))
+    return report.from_snapshot(
+        engine.snapshot(await audit(engine, name_all=True, choose=choose)), lists_all=True
+    )

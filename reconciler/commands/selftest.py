@@ -56,13 +56,15 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
     running = asyncio.create_task(keeper.run())
     try:
         with closing(Directory.open("/job", f"{top}/job")) as job:
-            await asyncio.wait_for(keeper.ready.wait(), WAIT)
+            async with asyncio.timeout(WAIT):
+                await keeper.ready.wait()
             check("a throwaway cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
             # The keeper shares this thread, so it cannot act before the loss is seen.
             _take_devices(version, job, f"{top}/job")
             check("a rewrite of its filter takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN))
             with suppress(TimeoutError):
-                await asyncio.wait_for(repaired.wait(), WAIT)
+                async with asyncio.timeout(WAIT):
+                    await repaired.wait()
             check("the watcher notices", repaired.is_set())
             denied = probe.denied(job, (*_ITS_OWN, _ANOTHER))
             check("the repair brings the GPU back", denied.isdisjoint(_ITS_OWN))

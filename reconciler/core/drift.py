@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from reconciler.cgroup.directory import MAX_CHILDREN
-from reconciler.cgroup.filter import Actual
+from reconciler.core.actual import MAX_CHILDREN, Actual
 from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal

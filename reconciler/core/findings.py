@@ -71,6 +71,7 @@ class Code(Enum):
     PARENT_DENIES = "error", "Allow the device on that cgroup yourself. It is not the container's to change."
     SHARED_CGROUP = "error", "Give each container a cgroup of its own, or narrow the [[cgroups]] match."
     REPAIR_FAILED = "error", "Run `reconciler explain` on it. Restarting the container also cures it."
+    CHECK_FAILED = "error", "It is tried again, and other containers are not affected. Please report this."
     REPAIR_FIGHT = "error", "Find the other writer and stop it, or exclude the container."
     EXCESS_ACCESS = (
         "warning",

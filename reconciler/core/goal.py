@@ -1,11 +1,9 @@
-"""What a filter should allow, and what both cgroup versions offer towards that."""
+"""What a container's filter should allow."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
-from reconciler.core.devices import ANY, Device, Driver, Grant, Request, grants_for
-from reconciler.core.evidence import RuleSet
+from reconciler.core.devices import ANY, Device, Driver, Grant, grants_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,52 +45,3 @@ class Goal:
         """The grants that open these needed devices, each with one of them."""
         by_number = {grant.number: grant for grant in self.grants}
         return {by_number.get((d.major, d.minor)) or by_number[d.major, ANY]: d for d in devices}
-
-
-class Step(NamedTuple):
-    """One write to the kernel. A plan is safe to abandon after any step."""
-
-    summary: str
-    run: Callable[[], None]
-
-
-class View(Protocol):
-    """One hierarchy's filter as it was when read."""
-
-    @property
-    def fingerprint(self) -> Hashable:
-        """Equal for two views of an unchanged filter."""
-
-    @property
-    def unsettled(self) -> bool:
-        """The owner is midway through a change that will raise no further event."""
-
-    def allows(self, request: Request) -> bool: ...
-
-    def owner_allows(self, request: Request) -> bool:
-        """As `allows`, but without our own grants and leftovers, where those can be told apart."""
-
-    def denier(self, device: Device) -> str | None:
-        """What keeps the container from opening the device, in words."""
-
-    def beyond_reach(self, device: Device) -> bool:
-        """A cgroup that is not the container's denies the device."""
-
-    def witnesses(self) -> set[Request]:
-        """One request for each group of devices that the filter tells apart."""
-
-    def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
-        """What others have allowed on these majors. `started` is in nanoseconds since boot."""
-
-    def outlived(self) -> set[Grant]:
-        """Our grants that are still in force although their reason has ended."""
-
-    def plan(self) -> list[Step]: ...
-
-
-class Layer(Protocol):
-    """A container's cgroups in one hierarchy."""
-
-    def read(self, goal: Goal) -> View: ...
-
-    def close(self) -> None: ...

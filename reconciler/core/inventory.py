@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
+from reconciler.base.cached import cached
 from reconciler.core.devices import CHAR, DYNAMIC_DRIVERS, FIXED_MAJORS, Device, Driver
 from reconciler.core.model import Node
 from reconciler.core.nodes import path_of
@@ -64,12 +64,12 @@ class Inventory:
     nvml: NvmlFacts | None = None
     unreadable: tuple[UnreadableGpu, ...] = ()
 
-    @cached_property
+    @cached
     def majors(self) -> dict[Driver, int]:
         by_name = {entry.name: entry.major for entry in self.registered if entry.kind == CHAR}
         return FIXED_MAJORS | {d: by_name[name] for d, name in DYNAMIC_DRIVERS.items() if name in by_name}
 
-    @cached_property
+    @cached
     def gpu_devices(self) -> tuple[Device, ...]:
         return tuple(sorted(self.devices(gpu.node for gpu in self.gpus)))
 

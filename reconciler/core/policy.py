@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import NamedTuple
 
-from reconciler.cgroup.filter import Actual
+from reconciler.base.cached import cached
+from reconciler.core.actual import Actual
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import (
     ANY,
@@ -39,7 +39,6 @@ from reconciler.core.devices import (
 from reconciler.core.goal import Goal
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import Spec
-from reconciler.systemd.bus import Entry, Unit
 
 # From this version /dev/char/M:m and char-M are read as numbers, and need not exist.
 NUMERIC_ENTRIES = 240
@@ -58,6 +57,20 @@ _RUNTIME_DEFAULTS = [
     *(Rule(CHAR, *number, RWM) for number in ((5, 1), (136, ANY), (10, 200))),
     Rule(ANY, ANY, ANY, MKNOD),
 ]
+
+Entry = tuple[str, str]  # a DeviceAllow= path and its permissions
+
+
+class Unit(NamedTuple):
+    name: str
+    cgroup: str
+    policy: str
+    allow: tuple[Entry, ...]
+    has_pinned_program: bool = False
+
+    @property
+    def filters(self) -> bool:
+        return self.policy != "auto" or bool(self.allow)
 
 
 class ObstacleError(Exception):
@@ -79,7 +92,7 @@ class Policy:
     inventory: Inventory
     node_at: Callable[[str], Request | None]  # the device at a path on the host
 
-    @cached_property
+    @cached
     def rules(self) -> Rules:
         listed = [rule for entry in self.unit.allow for rule in self._meaning(entry)]
         return Rules(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY)
@@ -112,7 +125,7 @@ class Policy:
         entries += [self._entry(rule, "") for rule in carried]
         return Change(tuple(entries), reset=False, added=tuple(paths), prior=prior)
 
-    @cached_property
+    @cached
     def _whole_entries(self) -> dict[Rule, str]:
         """The entries that we could have written, by the rule that each stands for."""
         found = {}

@@ -1,64 +1,107 @@
 """Asks Docker about new containers, follows its events, and notices when it hangs."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from math import inf
 from typing import NoReturn
 
 from reconciler.base.errors import UnreadableError
-from reconciler.daemon.waiting import RETRY, Backlog
+from reconciler.daemon.waiting import RETRY, Waitlist, give_way, in_slices
 from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.tracked import Tracked
 
+# A dockerd that went away is usually restarting, so for a while it is looked for more often.
+QUICK_RETRY, RESTART_TIME = 0.1, 60.0
+
 
 class DockerFollower:
     def __init__(self, engine: Engine, look: Callable[[Tracked], None]) -> None:
+        self.backlog = Waitlist()
         self._engine = engine
         self._host = engine.host
+        self._health = engine.host.docker.health
         self._look = look
-        self.backlog = Backlog()
+        self._asking: dict[Tracked, bool] = {}  # each with whether to ask again afterwards
+        self._unanswered: set[Tracked] = set()
 
     def consider(self, tracked: Tracked) -> None:
-        if "docker" not in tracked.asked and enquiries.wants_docker(self._engine, tracked):
+        is_new = not tracked.state.answers.has_asked_docker and tracked not in self._asking
+        if is_new and enquiries.wants_docker(self._engine, tracked):
             self.backlog.add(tracked)
 
+    def forget(self, tracked: Tracked) -> None:
+        self.backlog.waiting.discard(tracked)
+        self._unanswered.discard(tracked)
+
     async def catch_up(self) -> None:
-        await enquiries.ask_docker(self._engine, self.backlog.take())
+        async with asyncio.TaskGroup() as tasks:
+            await self._ask_for_backlog(tasks)
 
     async def answer(self) -> NoReturn:
-        while True:
-            pause = RETRY if self._host.trouble.get("docker") else self._host.config.sweep_interval
-            # A hung dockerd keeps its event stream open, so only a question shows it.
-            if not await self.backlog.rung(pause):
-                await self._ping()
-            await self.catch_up()
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                is_troubled = self._health.is_down or self._unanswered
+                # A hung dockerd keeps its event stream open, so only a question shows it.
+                if not await self.backlog.wait_at_most(
+                    RETRY if is_troubled else self._host.config.sweep_interval
+                ):
+                    await self._ping()
+                await self._ask_for_backlog(tasks)
+
+    async def _ask_for_backlog(self, tasks: asyncio.TaskGroup) -> None:
+        """Each container has a task of its own, since dockerd can hang on one and answer for the rest."""
+        for tracked in self.backlog.take():
+            is_asking = self._asking[tracked] = tracked in self._asking
+            if not is_asking:
+                tasks.create_task(self._inspect(tracked))
+                await give_way()
+
+    async def _inspect(self, tracked: Tracked) -> None:
+        try:
+            has_answered = await enquiries.inspect(self._engine, tracked)
+        finally:
+            is_due_again = self._asking.pop(tracked)
+        if tracked not in self._engine.registry:
+            return
+        self._look(tracked)
+        self._unanswered.discard(tracked)
+        if not has_answered:
+            self._unanswered.add(tracked)
+            self.backlog.set()
+        elif is_due_again:
+            self.backlog.add(tracked)
 
     async def listen(self) -> NoReturn:
+        lost_at = -inf
         while True:
-            if await self._ping():
-                async for container_id in self._host.docker.events():
-                    for tracked in self._engine.registry.with_id(container_id):
-                        self._look(tracked)
-                        if tracked.docker:
-                            self.backlog.add(tracked)  # it may have a new name
-                self._host.note("docker", "its event stream ended")
-                self.backlog.set()
-            await asyncio.sleep(RETRY)
+            since, started = time.time(), time.monotonic()
+            if not await self._ping():
+                await asyncio.sleep(QUICK_RETRY if started - lost_at < RESTART_TIME else RETRY)
+                continue
+            if lost_at > -inf:
+                # Any of them may have been renamed while there was no stream.
+                self.backlog.add(
+                    *[t async for t in in_slices(self._engine.registry) if t.state.answers.docker]
+                )
+            async for container_id in self._host.docker.events(since):
+                for tracked in self._engine.registry.with_id(container_id):
+                    self._look(tracked)
+                    if tracked.state.answers.docker or tracked in self._asking:
+                        self.backlog.add(tracked)  # it may have a new name
+            lost_at = time.monotonic()
+            self.backlog.set()
+            await asyncio.sleep(max(QUICK_RETRY, started + RETRY - lost_at))
 
     async def _ping(self) -> bool:
-        host = self._host
         # A needless connection would start a socket-activated dockerd that was stopped on purpose.
-        is_needed = "docker" in host.trouble and (not host.trouble["docker"] or self._undescribed())
-        if not (is_needed or host.docker_runs):
+        lacks_facts = any(not tracked.state.answers.docker for tracked in self._unanswered)
+        if not (self._health.is_up or lacks_facts or self._host.docker_runs):
             return False
         try:
-            await host.docker.ping()
-        except UnreadableError as error:
-            host.note("docker", error)
+            await self._host.docker.ping()
+        except UnreadableError:
             return False
-        host.note("docker")
-        self.backlog.add(*self._undescribed())
+        self.backlog.add(*self._unanswered.difference(self._asking))
         return True
-
-    def _undescribed(self) -> list[Tracked]:
-        return [tracked for tracked in self._engine.registry if enquiries.wants_docker(self._engine, tracked)]

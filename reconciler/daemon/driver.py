@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from reconciler.base.errors import reason
-from reconciler.daemon.waiting import RETRY, Bell
+from reconciler.daemon.waiting import RETRY, Wakeup
 from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.tracked import Tracked
@@ -16,37 +16,45 @@ NVML_RETRY = (5.0, 600.0)  # the first and the longest wait
 
 
 class DriverFollower:
-    def __init__(self, engine: Engine, sweep: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        sweep: Callable[[], None],
+        look: Callable[[Tracked], None] = lambda tracked: None,
+    ) -> None:
         self._engine = engine
         self._host = engine.host
         self._sweep = sweep
-        self._nvml_due = Bell()
+        self._look = look
+        self._nvml_due = Wakeup()
 
     def consider(self, tracked: Tracked) -> None:
-        if tracked.awaits == "nvml":
+        if tracked.state.awaits == "nvml":
             self._nvml_due.set()
 
     async def catch_up(self) -> None:
         self._nvml_due.clear()
-        await enquiries.ask_nvml(self._engine)
+        for tracked in await enquiries.survey_gpus(self._engine):
+            self._look(tracked)
 
     async def answer(self) -> NoReturn:
-        delay = NVML_RETRY[0]
+        delay, health = NVML_RETRY[0], self._host.health["nvml"]
         while True:
-            wanted = any(tracked.entitlement.wants_nvml for tracked in self._engine.registry)
-            if not wanted and self._host.trouble.get("nvml"):
-                del self._host.trouble["nvml"]
-            is_new = await self._nvml_due.rung(delay if wanted else None)
+            is_wanted = any(state.entitlement.wants_nvml for state in self._engine.registry.states())
+            if not is_wanted and health.is_down:
+                health.unused()
+            is_new = await self._nvml_due.wait_at_most(delay if is_wanted else None)
             delay = NVML_RETRY[0] if is_new else min(2 * delay, NVML_RETRY[1])
             await self.catch_up()
 
     async def listen(self) -> NoReturn:
+        health = self._host.health["uevents"]
         while True:
             try:
-                async for _ in uevents.driver_changes(lambda: self._host.note("uevents")):
+                async for _ in uevents.driver_changes(health.up):
                     self._on_change()
-            except OSError as error:
-                self._host.note("uevents", reason(error))
+            except Exception as error:  # pyroute2 passes on the socket's and its own
+                health.down(reason(error))
             await asyncio.sleep(self._host.config.sweep_interval)
 
     async def poll(self) -> NoReturn:
@@ -54,12 +62,12 @@ class DriverFollower:
         while True:
             known = self._host.inventory.registered
             await asyncio.sleep(MAJORS_POLL)
-            self._engine.majors_moved()
+            self._host.refresh_majors()
             if self._host.inventory.registered != known:
                 self._on_change()
 
     def _on_change(self) -> None:
-        self._engine.majors_moved()
+        self._host.refresh_majors()
         self._sweep()
         # The GPUs appear in procfs only after the module has announced itself.
         asyncio.get_running_loop().call_later(RETRY, self._sweep)

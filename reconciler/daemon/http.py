@@ -1,8 +1,7 @@
 """A read-only HTTP server that cannot crowd out a repair.
 
-It shares the repairs' event loop, since a thread would hold the interpreter's lock for milliseconds at a
-time. A general server takes on every waiting client at once; this one admits them one by one, keeps only
-so many, and gives each a deadline.
+It shares the repairs' event loop. A general server takes on every waiting client at once; this one admits
+them one by one, keeps only so many, and gives each a deadline. h11 does the parsing.
 """
 
 import asyncio
@@ -13,7 +12,9 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import NamedTuple, NoReturn
 
-from reconciler.base.errors import reason
+import h11
+
+from reconciler.base.errors import ReconcilerError, reason
 
 MAX_CLIENTS = 128
 MAX_REQUEST = 8192
@@ -34,17 +35,45 @@ Answer = Callable[[str], Awaitable[Response]]
 
 
 async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
+    """Keeps trying to listen: whoever holds the port must not be able to stop the repairs."""
+    has_said_so = False
+    while True:
+        try:
+            listener = listen(address)
+        except ReconcilerError as error:
+            if not has_said_so:
+                log.error("%s", error, extra={"hint": f"{error.hint} Repairs go on meanwhile."})
+            has_said_so = True
+            await asyncio.sleep(BIND_RETRY)
+        else:
+            await serve_on(listener, answer)
+
+
+def listen(address: tuple[str, int]) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    try:
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except OSError as error:
+        raise ReconcilerError(
+            f"cannot listen on {address[0]}:{address[1]}: {reason(error).partition(' (')[0]}",
+            "Stop what holds the port, or change `listen`.",
+        ) from error
+    listener.setblocking(False)
+    log.info("serving metrics on %s:%d", *listener.getsockname()[:2])
+    return listener
+
+
+async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
     loop = asyncio.get_running_loop()
     clients: dict[asyncio.Task[None], socket.socket] = {}
-    with await _bind(address) as listener:
+    with listener:
         try:
             while True:
                 with suppress(OSError):
                     client, _ = await loop.sock_accept(listener)
                     if len(clients) >= MAX_CLIENTS:
-                        next(
-                            iter(clients)
-                        ).cancel()  # the oldest, so that idle clients cannot lock others out
+                        # The oldest goes, so that idle clients cannot lock others out.
+                        next(iter(clients)).cancel()
                     task = asyncio.create_task(_talk(client, answer))
                     clients[task] = client
                     task.add_done_callback(lambda done: clients.pop(done).close())
@@ -54,48 +83,54 @@ async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
                 task.cancel()
 
 
-async def _bind(address: tuple[str, int]) -> socket.socket:
-    """Keeps trying: whoever holds the port must not be able to stop the repairs."""
-    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-    said = False
-    while True:
-        try:
-            listener = socket.create_server(address, family=family, backlog=1024)
-        except OSError as error:
-            if not said:
-                hint = "Stop what holds the port, or change `listen`. Repairs go on meanwhile."
-                cause = reason(error).partition(" (")[0]
-                log.error("cannot listen on %s:%d: %s", *address, cause, extra={"hint": hint})
-            said = True
-            await asyncio.sleep(BIND_RETRY)
-        else:
-            listener.setblocking(False)
-            log.info("serving metrics on %s:%d", *listener.getsockname()[:2])
-            return listener
-
-
 async def _talk(client: socket.socket, answer: Answer) -> None:
     loop = asyncio.get_running_loop()
     with suppress(OSError):
         async with asyncio.timeout(DEADLINE):
-            request = b""
-            while b"\n\n" not in request.replace(b"\r", b""):
-                if request:
-                    await asyncio.sleep(25 * ADMIT_GAP)  # a client that drips bytes gets few wake-ups
-                chunk = await loop.sock_recv(client, MAX_REQUEST)
-                request += chunk
-                if not chunk or len(request) > MAX_REQUEST:
-                    return
-            words = request.partition(b"\n")[0].decode("latin-1").split()
-            if len(words) != 3:
-                response = Response(400, b"bad request\n")
-            elif words[0] not in ("GET", "HEAD"):
-                response = Response(405, b"read-only\n")
-            else:
-                response = await answer(words[1].partition("?")[0])
-            head = (
-                f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}\r\n"
-                f"Content-Type: {response.content_type}\r\nContent-Length: {len(response.body)}\r\n"
-                "Allow: GET, HEAD\r\nConnection: close\r\n\r\n"
-            )
-            await loop.sock_sendall(client, head.encode() + (b"" if words[:1] == ["HEAD"] else response.body))
+            try:
+                request = await _read_request(client)
+            except h11.RemoteProtocolError:
+                await loop.sock_sendall(client, _encoded(Response(400, b"bad request\n")))
+                return
+            if request:
+                response = await _respond(request, answer)
+                await loop.sock_sendall(client, _encoded(response, with_body=request.method != b"HEAD"))
+
+
+async def _read_request(client: socket.socket) -> h11.Request | None:
+    """None for a client that leaves, or sends too much."""
+    received = b""
+    while chunk := await asyncio.get_running_loop().sock_recv(client, MAX_REQUEST):
+        received += chunk
+        if len(received) > MAX_REQUEST:
+            break
+        connection = h11.Connection(h11.SERVER)
+        # We answer one request and close, as in HTTP/1.0, which lets a simple probe leave out Host.
+        connection.receive_data(received.replace(b" HTTP/1.1", b" HTTP/1.0", 1))
+        if isinstance(event := connection.next_event(), h11.Request):
+            return event
+        await asyncio.sleep(25 * ADMIT_GAP)  # a client that drips bytes gets few wake-ups
+    return None
+
+
+async def _respond(request: h11.Request, answer: Answer) -> Response:
+    if request.method not in (b"GET", b"HEAD"):
+        return Response(405, b"read-only\n")
+    try:
+        return await answer(request.target.decode("latin-1").partition("?")[0])
+    except Exception as error:
+        log.error("cannot answer a request: %s: %s", type(error).__name__, reason(error))
+        return Response(500, b"see the daemon's log\n")
+
+
+def _encoded(response: Response, *, with_body: bool = True) -> bytes:
+    headers = [
+        ("Content-Type", response.content_type),
+        ("Content-Length", str(len(response.body))),
+        ("Allow", "GET, HEAD"),
+        ("Connection", "close"),
+    ]
+    head = h11.Response(
+        status_code=response.status, headers=headers, reason=HTTPStatus(response.status).phrase
+    )
+    return (h11.Connection(h11.SERVER).send(head) or b"") + (response.body if with_body else b"")

@@ -1,157 +1,182 @@
 """The daemon's work on one node: the sweep, and the wiring of the scheduler to the sources' tasks."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import NoReturn
 
+from reconciler.base.errors import reason
+from reconciler.base.threads import imported
 from reconciler.config import Config
 from reconciler.core.findings import Code
 from reconciler.daemon.docker import DockerFollower
 from reconciler.daemon.driver import DriverFollower
-from reconciler.daemon.scheduler import SLICE, Scheduler
+from reconciler.daemon.files import FileFollower
+from reconciler.daemon.queue import Priority
+from reconciler.daemon.scheduler import Scheduler
 from reconciler.daemon.units import UnitFollower
-from reconciler.daemon.waiting import Bell
-from reconciler.output.journal import Journal
+from reconciler.daemon.waiting import RETRY, Wakeup, in_slices
+from reconciler.output.journal import ChangeLog
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.files import FileWatcher
+from reconciler.sources.host import Settings
 
 BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
 THOROUGH = 5  # every so many sweeps also look at containers without GPUs, and at every unit
+WRITE_TIME = 0.5  # how long a repair that a thread has begun is waited for
 
 _ABOUT_THE_DRIVER = (Code.UNRESOLVED_ID.code, Code.GPU_MISSING.code)
 
+log = logging.getLogger(__name__)
+
 
 class Keeper:
-    def __init__(self, config: Config, counts: Counter[str], on_repair: Callable[[float], None]) -> None:
-        self.engine = Engine(config, records_dry_runs=True)
+    def __init__(
+        self,
+        config: Config,
+        counts: Counter[str],
+        on_repair: Callable[[float], None],
+        engine: Engine | None = None,
+    ) -> None:
+        self.engine = engine or Engine(config, records_dry_runs=True)
         self.host = self.engine.host
         self.swept_at = 0.0  # Unix time
         self.alive_at = time.monotonic()
         self.ready = asyncio.Event()
         self._counts = counts
         self._on_repair = on_repair
-        self._journal = Journal()
-        self._scheduler = Scheduler(self.engine, counts, self._after_look)
-        self._files: FileWatcher | None = None
-        self._sweep_due = Bell()
-        self._docker = DockerFollower(self.engine, self._scheduler.request)
-        self._driver = DriverFollower(self.engine, self._sweep_due.set)
-        self._units = UnitFollower(self.engine, self._scheduler, self._journal, counts)
-        self._scheduler.on_blind = self._sweep_due.set
+        self._journal = ChangeLog()
+        self._sweep_due = Wakeup()
+        self._host_changed = Wakeup()
+        scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_look)
+        self._files = FileFollower(self.host, scheduler.request)
+        self._docker = DockerFollower(self.engine, scheduler.request)
+        self._driver = DriverFollower(self.engine, self._sweep_due.set, scheduler.request)
+        self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
+        scheduler.on_blind = self._sweep_due.set
+        scheduler.on_write = self._units.backlog.add
+        self.host.on_change = self._host_changed.set
         self.engine.registry.on_drop = self._forget
 
     def reconfigure(self, config: Config) -> None:
         """For a config with the same paths, which keeps what was learnt."""
-        self.host.config = config
-        for tracked in self.engine.registry:
-            tracked.risk_is_stale = True
-        self.engine.expect_all()
+        self.apply(Settings.of(config))
+
+    def apply(self, settings: Settings) -> None:
+        """From here on, no write begins under the old settings."""
+        self.host.configure(settings)
         self._sweep_due.set()
+
+    async def finish_writes(self) -> None:
+        await self.engine.filters.all_returned(WRITE_TIME)
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                await self._sweep(0)
+
+                def start(*jobs: Callable[[], Awaitable[object]]) -> None:
+                    for job in jobs:
+                        tasks.create_task(self._keep_running(job))
+
+                start(self._files.answer, self._follow_host)
+                await self._sweep()
                 await self._docker.catch_up()
+                await self._look_at_outdated()
                 await self._driver.catch_up()
-                async for tracked in _gently(self.engine.registry):
-                    if not tracked.status:
-                        self._scheduler.look(tracked)
+                await self._look_at_outdated()
                 await self._units.catch_up()
-                answering = self._docker.answer, self._driver.answer, self._units.answer
-                for job in (
-                    *answering,
-                    self._docker.listen,
-                    self._driver.listen,
-                    self._driver.poll,
-                    self._sweeps,
-                ):
-                    tasks.create_task(job())
-                await asyncio.sleep(0)  # so that their imports are done before we call ourselves ready
+                await self._look_at_outdated()
+                start(self._docker.answer, self._driver.answer, self._units.answer)
+                start(self._docker.listen, self._driver.listen, self._driver.poll, self._sweeps)
+                await self._load_libraries()
                 self.ready.set()
         finally:
             self._scheduler.close()
             self._units.close()
-            if self._files:
-                asyncio.get_running_loop().remove_reader(self._files.fileno())
-                self._files.close()
+            self._files.close()
             await self.engine.close()
+            await self.finish_writes()
+
+    async def _load_libraries(self) -> None:
+        """Start-up is not over until the listeners have theirs. They report a missing one."""
+        for library in ("pyroute2", *(["aiodocker"] if self.host.docker_runs else [])):
+            with suppress(ImportError):
+                await imported(library)
+
+    async def _keep_running(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
+        """One task's fault must not end the repairs. If it is the sweep's and lasts, the watchdog ends us."""
+        while True:
+            try:
+                await job()
+            except Exception as error:
+                self._counts["failures"] += 1
+                log.error("%s failed, and starts again: %s", job.__qualname__, reason(error))
+            await asyncio.sleep(RETRY)
 
     def _after_look(self, tracked: Tracked, outcome: Outcome) -> None:
+        state = tracked.state
         self._counts["drifts"] += outcome.lost
-        if outcome.tried and tracked.status:
-            self._counts["repairs failed" if tracked.status.missing else "repairs"] += 1
+        if outcome.tried and state.status:
+            self._counts["repairs failed" if state.status.missing else "repairs"] += 1
             self._on_repair(outcome.seconds)
-        doubts = (tracked.entitlement.doubt, *tracked.entitlement.partial_doubts)
-        if self._journal.record(tracked, outcome) and any(d and d.code in _ABOUT_THE_DRIVER for d in doubts):
-            self._sweep_due.set()  # the driver may have changed unannounced
-        for follower in (self._docker, self._driver, self._units):
+        if self._journal.note(state, outcome):
+            doubts = (state.entitlement.doubt, *state.entitlement.partial_doubts)
+            if any(doubt and doubt.code in _ABOUT_THE_DRIVER for doubt in doubts):
+                self._sweep_due.set()  # the driver may have changed unannounced
+        for follower in (self._files, self._docker, self._driver, self._units):
             follower.consider(tracked)
 
     def _forget(self, tracked: Tracked) -> None:
         self._scheduler.forget(tracked)
-        self._journal.forget(tracked)
-        self._docker.backlog.waiting.discard(tracked)
+        self._journal.note_exit(tracked.site.cgroup)
+        self._docker.forget(tracked)
+        self._files.backlog.waiting.discard(tracked)
         self._units.backlog.waiting.discard(tracked)
 
+    async def _outdated(self) -> list[Tracked]:
+        return [
+            tracked async for tracked in in_slices(self.engine.registry) if self.engine.is_outdated(tracked)
+        ]
+
+    async def _look_at_outdated(self) -> None:
+        await self._scheduler.look_at_all(await self._outdated())
+
+    async def _follow_host(self) -> NoReturn:
+        while True:
+            await self._host_changed.wait_at_most(None)
+            async for tracked in in_slices(await self._outdated()):
+                self._scheduler.request(tracked, Priority.BULK)
+
     async def _sweeps(self) -> NoReturn:
-        number = 0
+        health = self.host.health
         while True:
             await asyncio.sleep(SWEEP_GAP)
             interval = self.host.config.sweep_interval
-            if self.host.trouble.get("inotify") or self.host.trouble.get("driver"):
+            if health["inotify"].is_down or health["driver"].is_down:
                 interval = min(interval, BLIND_INTERVAL)
-            await self._sweep_due.rung(interval - SWEEP_GAP)
-            number += 1
-            await self._sweep(number)
+            await self._sweep_due.wait_at_most(interval - SWEEP_GAP)
+            self.engine.sweep += 1
+            await self._sweep()
 
-    async def _sweep(self, number: int) -> None:
-        engine, host = self.engine, self.host
-        self._watch_files()
-        await engine.refresh_sources()
+    async def _sweep(self) -> None:
+        registry, is_thorough = self.engine.registry, self.engine.sweep % THOROUGH == 0
+        await self.host.refresh_driver()
         self._scheduler.start_scan()
-        found = [tracked async for tracked in _gently(engine.registry.scan())]
-        # Children are described before their parents, so that a shared cgroup is known as such.
-        async for tracked in _gently(reversed(found)):
-            if tracked in engine.registry and not tracked.description and (tracked.site.nested or not number):
-                engine.adopt(tracked)
-        async for tracked in _gently(engine.registry):
-            if tracked.description and not (tracked.is_reported or tracked.places) and number % THOROUGH:
-                continue
-            if tracked.status and tracked.status.restored and number:
-                tracked.status = replace(tracked.status, restored=())
-            tracked.risk_is_stale |= tracked.is_guarded and number % THOROUGH == 0
-            engine.revisit(tracked)
-            self._scheduler.look(tracked)
+        found = [tracked async for tracked in in_slices(registry.walk())]
         self._scheduler.finish_scan()
-        self._journal.record_node(host)
+        await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
+        # Children come before their parents, so that a shared cgroup is known as such.
+        await self._scheduler.look_at_all(t for t in reversed(found) if is_thorough or _is_of_interest(t))
+        guarded = [tracked async for tracked in in_slices(found) if tracked.state.is_guarded]
+        self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.risk.at_risk is None))
+        self._journal.note_node(self.host.inventory, self.host.findings())
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 
-    def _watch_files(self) -> None:
-        if self._files:
-            self._files.arm()
-            return
-        with suppress(OSError):  # the scheduler reports inotify
-            self._files = FileWatcher([self.host.checkpoint.path, self.host.isolation.path])
-            asyncio.get_running_loop().add_reader(self._files.fileno(), self._on_files)
 
-    def _on_files(self) -> None:
-        if self._files and self._files.read():
-            self.engine.refresh_files(force=True)
-
-
-async def _gently(containers: Iterable[Tracked]) -> AsyncIterator[Tracked]:
-    """Gives way to repairs between items."""
-    deadline = time.monotonic() + SLICE
-    for tracked in containers:
-        yield tracked
-        if time.monotonic() > deadline:
-            await asyncio.sleep(0)
-            deadline = time.monotonic() + SLICE
+def _is_of_interest(tracked: Tracked) -> bool:
+    return bool(tracked.places) or not tracked.state.status or tracked.state.is_reported

@@ -1,82 +1,164 @@
-"""The process around the keeper: signals, systemd's watchdog, and the HTTP routes."""
+"""The one owner of starting, reloading and stopping. It also serves the routes and systemd's watchdog."""
 
 import asyncio
 import gc
 import logging
+import os
 import signal
+import socket
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 from reconciler import __version__
-from reconciler.base.errors import ReconcilerError
+from reconciler.base.errors import ReconcilerError, reason
+from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup import hierarchy
 from reconciler.config import Config
 from reconciler.daemon import http
 from reconciler.daemon.keeper import Keeper
+from reconciler.daemon.waiting import Wakeup
 from reconciler.output import logs
-from reconciler.output.metrics import DaemonMetrics
+from reconciler.output.metrics import MetricsPage
+from reconciler.sources.host import Settings
 from reconciler.systemd.notify import notify, watchdog_seconds
 
+STOP_TIME = 1.5
+# A background thread hands Python's lock to the event loop this soon. The default is 5 ms.
+SWITCH_INTERVAL = 0.00005
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 log = logging.getLogger(__name__)
+
+
+def serve(config: Config, reload: Callable[[], Config]) -> None:
+    """Runs the daemon as the whole of this process."""
+    sys.setswitchinterval(SWITCH_INTERVAL)
+
+    async def run() -> None:
+        asyncio.get_running_loop().set_exception_handler(_log_loose_error)
+        await Daemon(config, reload).run(on_stop_signal=_set_deadline)
+
+    asyncio.run(run())
+    for number in (*_STOP_SIGNALS, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _log_loose_error(_loop: object, context: Mapping[str, Any]) -> None:
+    """One line. A library that leaves a failed future behind has told us of that failure in another way."""
+    level = (
+        logging.DEBUG
+        if "future" in context and not isinstance(context["future"], asyncio.Task)
+        else logging.ERROR
+    )
+    cause = reason(context["exception"]) if "exception" in context else ""
+    log.log(level, "%s", context["message"], extra={"error": cause})
+
+
+def _set_deadline(*_: object) -> None:
+    """Whatever hangs on the way out, the process ends. The kernel holds all of our state."""
+    if not signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+        signal.setitimer(signal.ITIMER_REAL, STOP_TIME)
 
 
 class Daemon:
     def __init__(self, config: Config, reload: Callable[[], Config]) -> None:
         self._config = config
         self._reload = reload
+        self._reading = BlockingCalls[str, Settings]()
         self._counts = Counter[str]()
-        self._metrics = DaemonMetrics(self._counts, lambda: (self._keeper.engine, self._keeper.swept_at))
+        self._metrics = MetricsPage(
+            self._counts, lambda: (self._keeper.engine.snapshot(), self._keeper.swept_at)
+        )
         self._keeper = Keeper(config, self._counts, self._metrics.observe_repair)
-        self._signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        self._reload_due = Wakeup()
 
-    async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
+    async def run(self, *, on_stop_signal: Callable[..., None] | None = None) -> None:
+        """`on_stop_signal` is called from the signal's handler, so even while the event loop is blocked."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGHUP, self._reload_due.set)
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, stop.set)
+            if on_stop_signal:
+                signal.signal(number, on_stop_signal)  # asyncio still hears of it, through its pipe
         mode = hierarchy.mode(self._keeper.host.hierarchies)
         log.info("gpu-cgroup-reconciler %s starts on cgroup %s", __version__, mode, extra=self._settings())
-        # A task that dies takes the process with it: the kernel holds the state, and systemd starts us again.
         async with asyncio.TaskGroup() as tasks:
-            keeping = tasks.create_task(self._keeper.run())
-            serving = tasks.create_task(self._serve())
-            reporting = tasks.create_task(self._report_to_systemd())
-            while await self._signals.get() == signal.SIGHUP:
-                old, keeper = self._config, self._keeper
-                self._apply_new_config()
-                if self._keeper is not keeper:
-                    keeping.cancel()
-                    keeping = tasks.create_task(self._keeper.run())
-                if self._config.listen != old.listen:
-                    serving.cancel()
-                    serving = tasks.create_task(self._serve())
+            working = tasks.create_task(self._work())
+            await stop.wait()
             notify("STOPPING=1")
-            for task in (keeping, serving, reporting):
-                task.cancel()
+            working.cancel()
         log.info("stopped; repairs and systemd entries stay in place")
+
+    async def _work(self) -> NoReturn:
+        async with asyncio.TaskGroup() as self._tasks:
+            self._keeping = self._tasks.create_task(self._keeper.run())
+            self._serving = self._tasks.create_task(self._serve(None))
+            self._tasks.create_task(self._report_to_systemd())
+            while True:
+                await self._reload_due.wait_at_most(None)
+                await self._reload_config()
+
+    async def _reload_config(self) -> None:
+        """All that can fail comes first, so that a config applies whole or not at all."""
+        try:
+            settings = await self._read_config()
+            config, keeper = settings.config, self._keeper
+            if config.paths != self._config.paths:
+                keeper = Keeper(config, self._counts, self._metrics.observe_repair)
+            is_moving = config.address != self._config.address
+            listener = await self._listen(config.address) if is_moving and config.address else None
+        except Exception as error:
+            self._counts["reloads refused"] += 1
+            hint = error.hint if isinstance(error, ReconcilerError) else ""
+            log.error(
+                "the new config is refused, and the old one stays: %s", reason(error), extra={"hint": hint}
+            )
+            return
+
+        self._config = config
+        logs.configure(config)
+        if keeper is self._keeper:
+            keeper.apply(settings)
+            await keeper.finish_writes()
+        else:
+            await _stop(self._keeping)
+            keeper.swept_at, keeper.ready = self._keeper.swept_at, self._keeper.ready
+            self._keeper, self._keeping = keeper, self._tasks.create_task(keeper.run())
+        if is_moving:
+            await _stop(self._serving)
+            self._serving = self._tasks.create_task(self._serve(listener))
+        self._counts["reloads"] += 1
+        log.info("the config is reloaded", extra=self._settings())
+
+    async def _read_config(self) -> Settings:
+        read = await self._reading.run(
+            {"config": lambda: Settings.of(self._reload())}, max(self._config.source_timeout, 1)
+        )
+        if isinstance(read["config"], TimeoutError):
+            raise ReconcilerError("reading the file hangs", "Check the disk that it is on, and reload again.")
+        if isinstance(read["config"], Exception):
+            raise read["config"]
+        return read["config"]
+
+    async def _listen(self, address: tuple[str, int]) -> socket.socket:
+        """Raises ReconcilerError, and then the old address is still served."""
+        old = self._config.address
+        if not old or not old[1] or old[1] != address[1]:
+            return http.listen(address)
+        await _stop(self._serving)  # we may be what holds the port
+        try:
+            return http.listen(address)
+        except ReconcilerError:
+            self._serving = self._tasks.create_task(self._serve(None))
+            raise
 
     def _settings(self) -> dict[str, object]:
         return self._config.model_dump(include={"dry_run", "prevent", "grant"})
-
-    def _apply_new_config(self) -> None:
-        try:
-            config = self._reload()
-            if (config.paths, config.source_timeout) == (self._config.paths, self._config.source_timeout):
-                self._keeper.reconfigure(config)
-            else:
-                old = self._keeper
-                self._keeper = Keeper(config, self._counts, self._metrics.observe_repair)
-                self._keeper.swept_at, self._keeper.ready = old.swept_at, old.ready
-        except ReconcilerError as error:
-            self._counts["reloads refused"] += 1
-            log.error(
-                "the new config is refused, and the old one stays: %s", error, extra={"hint": error.hint}
-            )
-            return
-        self._config = config
-        self._counts["reloads"] += 1
-        logs.configure(config)
-        log.info("the config is reloaded", extra=self._settings())
 
     def _is_healthy(self) -> bool:
         allowed = 3 * self._config.sweep_interval + 4 * self._config.source_timeout + 60
@@ -95,19 +177,23 @@ class Daemon:
                 notify("WATCHDOG=1")
             await asyncio.sleep(period / 4 if period else 3600)
 
-    async def _serve(self) -> None:
-        if address := self._config.address:
+    async def _serve(self, listener: socket.socket | None) -> None:
+        if listener:
+            await http.serve_on(listener, self._answer)
+        elif address := self._config.address:
             await http.serve(address, self._answer)
 
     async def _answer(self, path: str) -> http.Response:
         if path == "/metrics":
-            return http.Response(200, await self._metrics.render(), DaemonMetrics.CONTENT_TYPE)
+            return http.Response(200, await self._metrics.render(), MetricsPage.CONTENT_TYPE)
         if path == "/healthz":
             return http.Response(200, b"ok\n") if self._is_healthy() else http.Response(503, b"stalled\n")
         if path == "/readyz":
-            return (
-                http.Response(200, b"ok\n")
-                if self._keeper.ready.is_set()
-                else http.Response(503, b"starting\n")
-            )
+            is_ready = self._keeper.ready.is_set()
+            return http.Response(200, b"ok\n") if is_ready else http.Response(503, b"starting\n")
         return http.Response(404, b"try /metrics, /healthz or /readyz\n")
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

@@ -1,286 +1,288 @@
-"""Turns cgroup events into looks at containers, each at the earliest moment that is safe."""
+"""The queue's worker. It describes a container, waits for a safe moment, reconciles it, and follows up."""
 
-import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.core.model import State
+from reconciler.daemon.queue import Priority, Rest, WorkQueue
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.cgroups import CgroupWatcher, Touched, TreeChanged
-from reconciler.triggers.pacing import Backoff, NoiseBudget, Sign, WriterGate
+from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
+from reconciler.triggers.listener import CgroupListener
+from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
 
-SLICE = 0.001  # routine work gives way to events this often
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
-NAPS = 4
+
+log = logging.getLogger(__name__)
+
+
+class _Change(NamedTuple):
+    """An event about a cgroup, as a key. Events of two kinds would be equal as tuples."""
+
+    kind: type
+    event: TreeChanged | AncestorClosed
 
 
 @dataclass(slots=True)
 class _Pace:
     places: object  # the container's, which are replaced when its cgroups are opened anew
     gate: WriterGate | None
-    watched: bool = False
+    is_watched: bool = False
     backoff: Backoff = field(default_factory=Backoff)
     touched_at: float | None = None  # the first sign of a loss since the last look
+
+
+class _Turn(NamedTuple):
+    """How one look began."""
+
+    pace: _Pace | None
+    now: float
+    touched_at: float | None
+    write: bool
 
 
 class Scheduler:
     def __init__(
         self, engine: Engine, counts: Counter[str], on_look: Callable[[Tracked, Outcome], None]
     ) -> None:
+        self.on_blind: Callable[[], None] = lambda: None  # events were or will be missed
+        self.on_write: Callable[[Tracked], None] = lambda tracked: None  # somebody wrote its v1 list
         self._engine = engine
+        self._registry = engine.registry
         self._counts = counts
         self._on_look = on_look
-        self._loop = asyncio.get_running_loop()
-        self._watcher: CgroupWatcher | None = None
+        self._queue = WorkQueue[Tracked | _Change](self._work, self._on_failure)
         self._paces: dict[Tracked, _Pace] = {}
-        self._urgent: dict[Tracked, None] = {}
-        self._routine: dict[Tracked, None] = {}
-        self._tree_changes: dict[tuple[Hierarchy, str], None] = {}
-        self._timers: dict[Tracked, asyncio.TimerHandle] = {}
-        self._soon: asyncio.Handle | None = None
-        self._noise = NoiseBudget()
-        self.on_blind: Callable[[], None] = lambda: None  # events were or will be missed
-        engine.on_goal = self.request
+        self._has_mattered = False
+        host = engine.host
+        self._listener = CgroupListener(
+            host.config.paths.cgroup, host.health["inotify"], self._on_event, self._on_batch
+        )
+        self._listener.on_blind = lambda: self.on_blind()
+        self._registry.on_enter = self._listener.enter
 
     def start_scan(self) -> None:
-        if not self._watcher:
-            try:
-                self._watcher = CgroupWatcher(self._engine.host.config.paths.cgroup)
-            except OSError as error:
-                self._engine.host.note("inotify", f"{reason(error)}; raise fs.inotify.max_user_instances")
-                return
-            self._engine.registry.on_enter = self._watcher.enter
-            self._listen()
-        self._watcher.start_scan()
+        self._listener.start_scan()
 
     def finish_scan(self) -> None:
-        if self._watcher:
-            self._watcher.finish_scan()
-            self._engine.host.note("inotify", self._watcher.error)
+        self._listener.finish_scan()
 
-    def request(self, tracked: Tracked) -> None:
-        self._routine[tracked] = None
-        self._work_soon()
+    def request(self, tracked: Tracked, priority: Priority = Priority.NORMAL) -> None:
+        if tracked in self._registry:
+            self._queue.add(tracked, priority)
+
+    async def look_at_all(self, containers: Iterable[Tracked]) -> None:
+        await self._queue.run_all(containers)
 
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
-        self._dequeue(tracked)
-
-    def _dequeue(self, tracked: Tracked) -> None:
-        self._urgent.pop(tracked, None)
-        self._routine.pop(tracked, None)
-        if timer := self._timers.pop(tracked, None):
-            timer.cancel()
+        self._queue.forget(tracked)
 
     def is_quiet(self, tracked: Tracked) -> bool:
         """No v1 writer has been at work lately."""
         pace = self._paces.get(tracked)
         if not pace or not pace.gate:
             return True
-        self._drain()
+        self._listener.drain()
         return pace.gate.is_idle(time.monotonic())
 
-    def _listen(self) -> None:
-        if self._watcher:
-            self._loop.add_reader(self._watcher.fileno(), self._on_readable)
+    def close(self) -> None:
+        self._queue.close()
+        self._listener.close()
+        self._paces.clear()
 
-    def _on_readable(self) -> None:
-        self._drain()
-        if not self._work() and self._noise.spend(time.monotonic()) and self._watcher:
-            self._loop.remove_reader(self._watcher.fileno())
-            self._loop.call_later(NoiseBudget.PAUSE, self._listen)
+    def _on_event(self, event: Event, now: float) -> None:
+        if isinstance(event, Touched):
+            self._on_touch(event.tracked, event.sign, now)
+        elif isinstance(event, TreeChanged | AncestorClosed):
+            self._has_mattered |= isinstance(event, TreeChanged)
+            self._queue.add(_Change(type(event), event), Priority.NORMAL)
+        else:
+            self._counts["overflows"] += 1
+            self.on_blind()
 
-    def _drain(self) -> None:
-        now = time.monotonic()
-        for event in self._watcher.read() if self._watcher else ():
-            if isinstance(event, Touched):
-                self._touch(event.tracked, event.sign, now)
-            elif isinstance(event, TreeChanged):
-                self._tree_changes[event] = None
-            else:
-                self._counts["overflows"] += 1
-                self.on_blind()
-        if self._urgent or self._tree_changes:
-            self._work_soon()
-
-    def _touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
+    def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
         pace = self._paces[tracked]
         if sign in (Sign.ATTACH, Sign.DENY) and pace.touched_at is None:
             pace.touched_at = now
-        if pace.gate:
-            pace.gate.is_old_runc = tracked.is_old_runc
-            pace.gate.see(sign, now)
+        if gate := pace.gate:
+            state = tracked.state
+            is_crun = bool(state.description and state.description.subgroup)
+            gate.is_old_runc = False if is_crun else state.unit.is_old_runc
+            # Its unit may put the devices back, and a configured cgroup's owner may be choosing others.
+            gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or tracked.site.rule)
+            gate.see(sign, now)
         if sign in (Sign.DENY, Sign.ALLOW):
             if tracked.filter:
                 tracked.filter.was_written()
-            tracked.risk_is_stale = True
-        elif sign != Sign.ATTACH and tracked not in self._timers:
+            self.on_write(tracked)
+        elif sign != Sign.ATTACH and not self._queue.is_waiting(tracked):
             return  # a read or a freeze matters only to a repair that is waiting
-        self._urgent[tracked] = None
+        self._queue.add(tracked, Priority.URGENT)
 
-    def _work_soon(self) -> None:
-        if not self._soon:
-            self._soon = self._loop.call_soon(self._work_now)
+    def _on_batch(self) -> bool:
+        self._queue.run_urgent()
+        has_mattered, self._has_mattered = self._has_mattered, False
+        return has_mattered
 
-    def _work_now(self) -> None:
-        self._soon = None
-        self._work()
-
-    def _work(self) -> bool:
-        """Returns whether it repaired something, or the tree changed."""
-        fruitful = bool(self._tree_changes)
-        for tracked in list(self._urgent):
-            fruitful |= self.look(tracked)
-        deadline = time.monotonic() + SLICE
-        while self._tree_changes or self._routine:
-            if time.monotonic() > deadline:
-                self._work_soon()
-                break
-            if self._tree_changes:
-                self._rescan(*next(iter(self._tree_changes)))
-            else:
-                self.look(next(iter(self._routine)))
-        return fruitful
-
-    def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
-        del self._tree_changes[hierarchy, cgroup]
-        for tracked in self._engine.registry.rescan(hierarchy, cgroup):
-            if tracked.places and all(own != hierarchy for own, _ in tracked.places):
-                tracked.close()  # on a hybrid host its other half came late
-            self._routine[tracked] = None
-        self._check_watches()
-
-    def look(self, tracked: Tracked) -> bool:
-        """Adopts, checks and repairs now, or sets a timer. Returns whether it repaired."""
-        engine = self._engine
-        if tracked in engine.registry and not tracked.is_described:
-            engine.adopt(tracked)
-        elif tracked in engine.registry and tracked.is_unserved:
-            engine.revisit(tracked)
-        pace = self._pace(tracked) if tracked in engine.registry else None
-        held_until = self._sit_out_writer(pace) if pace else None
-        self._dequeue(tracked)
-        if tracked not in engine.registry:
-            return False
-        if held_until:
-            self._look_at(tracked, held_until)
-            return False
-        now = time.monotonic()
-        # One that looks unserved may have been read from a runtime's helper, before the hook ran.
-        if (not tracked.is_described or tracked.is_unserved) and engine.registry.may_yet_start(tracked):
-            self._look_at(tracked, now + min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1]))
-        outcome = self._paced(tracked, pace, now) if pace else engine.reconcile(tracked)
-        if tracked in engine.registry:
-            if outcome.unsettled:
-                self._look_at(tracked, now + SETTLE)
-            self._on_look(tracked, outcome)
-        return outcome.tried
-
-    def _sit_out_writer(self, pace: _Pace) -> float | None:
-        """Returns when to try again, if a v1 writer is still at work.
-
-        Short waits block: the loop's timers count in milliseconds, and each wake-up slows the writer.
-        """
-        naps = 0 if pace.backoff.fighting else NAPS
-        while pace.gate:
-            self._drain()  # as late as possible, since runc may have just begun
-            now = time.monotonic()
-            moment = pace.gate.opens_at(now)
-            if moment <= now:
-                break
-            if not naps or moment - now > 2 * WriterGate.QUIET:
-                return moment
-            naps -= 1
-            time.sleep(moment - now)
+    def _work(self, item: Tracked | _Change, priority: Priority) -> Rest:
+        if isinstance(item, Tracked):
+            if item not in self._registry:
+                return None
+            if self._engine.needs_description(item, verify=priority != Priority.URGENT):
+                return self._describe_and_look(item)
+            return self._look(item)
+        if isinstance(item.event, TreeChanged):
+            self._rescan(*item.event)
+        else:
+            for tracked in self._listener.affected_by(item.event):
+                self._on_touch(tracked, Sign.ATTACH, time.monotonic())
         return None
 
-    def _paced(self, tracked: Tracked, pace: _Pace, now: float) -> Outcome:
-        backoff, before = pace.backoff, tracked.status
+    def _on_failure(self, item: Tracked | _Change, error: Exception) -> None:
+        self._counts["failures"] += 1
+        if not isinstance(item, Tracked):
+            log.error("cannot follow a change: %s", reason(error), extra={"cgroup": item.event.cgroup})
+        elif item in self._registry:
+            self._engine.mark_failed(item, error)
+            self._on_look(item, Outcome())
+
+    def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
+        for tracked in self._registry.rescan(hierarchy, cgroup):
+            if tracked.places and all(own != hierarchy for own, _ in tracked.places):
+                tracked.close()  # on a hybrid host its other half came late
+            self.request(tracked)
+
+    async def _describe_and_look(self, tracked: Tracked) -> None:
+        await self._engine.describe([tracked])
+        if rest := self._look(tracked):
+            await rest
+
+    def _look(self, tracked: Tracked) -> Rest:
+        if tracked not in self._registry:
+            return None
+        engine = self._engine
+        if engine.filters.is_lent(tracked):
+            return self._look_when_returned(tracked)
+        if not (turn := self._take_turn(tracked)):
+            return None
+        if tracked.state.description and engine.filters.is_slow(tracked):
+            return self._look_in_thread(tracked, turn)
+        outcome = engine.reconcile(tracked, write=turn.write)
+        return self._look(tracked) if self._follow_up(tracked, turn, outcome) else None
+
+    async def _look_when_returned(self, tracked: Tracked) -> None:
+        await self._engine.filters.returned(tracked)
+        if rest := self._look(tracked):
+            await rest
+
+    async def _look_in_thread(self, tracked: Tracked, turn: _Turn) -> None:
+        gate = turn.pace and turn.pace.gate
+        updates = gate and gate.updates
+        outcome = await self._engine.reconcile_in_thread(
+            tracked, write=turn.write, is_clear=lambda: updates == (gate and gate.updates)
+        )
+        if tracked in self._registry and self._engine.is_outdated(tracked):
+            self.request(tracked)
+        if self._follow_up(tracked, turn, outcome) and (rest := self._look(tracked)):
+            await rest
+
+    def _take_turn(self, tracked: Tracked) -> _Turn | None:
+        """None if the look has to wait, in which case it is queued for later."""
+        pace = self._watch(tracked)
+        if not pace:
+            return _Turn(None, time.monotonic(), None, write=True)
+        if pace.gate:
+            self._listener.drain()  # as late as possible, since runc may have just begun
+        now, backoff, status = time.monotonic(), pace.backoff, tracked.state.status
+        moment = pace.gate.opens_at(now) if pace.gate else now
+        if (
+            backoff.phase == Phase.FAILING
+            and pace.touched_at is None
+            and not self._engine.is_outdated(tracked)
+        ):
+            moment = max(moment, backoff.not_before)
+        if moment > now:
+            self._queue.add_at(tracked, moment, Priority.URGENT)
+            return None
         touched_at, pace.touched_at = pace.touched_at, None
-        waiting = backoff.fighting and now < backoff.not_before
-        if before and before.state == State.FAILED and touched_at is None and now < backoff.not_before:
-            self._look_at(tracked, backoff.not_before)
-            return Outcome()
-        # In a fight the loss is first recorded, and the repair waits its turn.
-        write = not waiting and not (backoff.fighting and before and not before.missing)
-        outcome = self._engine.reconcile(tracked, write=write)
-        status = tracked.status
-        if not status or tracked not in self._engine.registry:
-            return outcome
+        return _Turn(
+            pace, now, touched_at, backoff.may_write(now, is_loss_known=not status or bool(status.missing))
+        )
+
+    def _follow_up(self, tracked: Tracked, turn: _Turn, outcome: Outcome) -> bool:
+        """Passes the outcome on, and sets the time of the next look. Returns whether that is at once."""
+        if tracked not in self._registry:
+            return False
+        state, now = tracked.state, turn.now
+        if turn.pace and state.status:
+            self._back_off(tracked, turn.pace, turn, outcome)
+        # One that looks unserved may have been read from a runtime's helper, before the hook ran.
+        if (not state.is_described or state.is_unserved) and self._registry.may_yet_start(tracked):
+            pause = min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1])
+            self._queue.add_at(tracked, now + pause, Priority.NORMAL)
+        if outcome.unsettled:
+            self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
+        if state.result.needs_description:
+            self.request(tracked)
+        self._on_look(tracked, outcome)
+        # A container that has turned out to need watching is read again, so that no change falls between.
+        return not turn.pace and self._watch(tracked) is not None
+
+    def _back_off(self, tracked: Tracked, pace: _Pace, turn: _Turn, outcome: Outcome) -> None:
+        backoff, now, status = pace.backoff, turn.now, tracked.state.status
+        is_missing = bool(status and status.missing)
         if outcome.lost:
-            backoff.lost(now if touched_at is None else touched_at)
+            backoff.lost(now if turn.touched_at is None else turn.touched_at)
         if outcome.tried and pace.gate:
             pace.gate.repaired()
         if outcome.overtaken:
             backoff.repaired(now)
             backoff.lost(now)
-        elif outcome.tried and status.missing:
+        elif outcome.tried and is_missing:
             backoff.failed(now)
         elif outcome.tried:
             backoff.repaired(time.monotonic())
-            self._noise.refill()
-        elif not status.missing:
+            self._listener.note_repair()
+        elif not is_missing:
             backoff.holds(now)
-        if status.missing and not self._engine.host.config.dry_run:
-            self._look_at(tracked, max(backoff.not_before, now))
-        elif touched_at is not None and not pace.gate:
-            self._look_at(tracked, now + SETTLE)  # systemd closes its old program after the last event
+        self._has_mattered |= outcome.tried
+
+        if is_missing and not self._engine.host.config.dry_run and not tracked.state.awaits:
+            pause = 0 if outcome.overtaken or not outcome.unsettled else SETTLE
+            self._queue.add_at(tracked, max(backoff.not_before, now + pause), Priority.URGENT)
+        elif turn.touched_at is not None and not pace.gate:
+            # systemd closes its old program after the last event.
+            self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
         elif backoff.fighting:
-            self._look_at(tracked, now + 1.1 * Backoff.PEACE)
-        if backoff.fighting and not tracked.fighting:
-            self._counts["fights"] += 1
-        tracked.fighting = backoff.fighting
-        return outcome
+            self._queue.add_at(tracked, now + 1.1 * Backoff.PEACE, Priority.NORMAL)
+        if backoff.fighting != tracked.state.fighting:
+            self._counts["fights"] += backoff.fighting
+            tracked.state = tracked.state._replace(fighting=backoff.fighting)
 
-    def _look_at(self, tracked: Tracked, moment: float) -> None:
-        if timer := self._timers.get(tracked):
-            if timer.when() <= moment:
-                return
-            timer.cancel()
-        self._timers[tracked] = self._loop.call_at(moment, self.look, tracked)
-
-    def _pace(self, tracked: Tracked) -> _Pace | None:
-        """Watches the container before its filter is read, so that no change falls between."""
+    def _watch(self, tracked: Tracked) -> _Pace | None:
+        """Watches the container before its filter is read, if it is worth watching."""
         pace = self._paces.get(tracked)
-        if pace and pace.watched and pace.places is tracked.places:
-            return pace
-        if tracked.description:
+        if not (pace and pace.is_watched and pace.places is tracked.places):
             with suppress(GoneError, OSError):  # the look that follows reports these
-                self._engine.hold_filter(tracked)
-        if not tracked.places:
-            self._unwatch(tracked)
-            return None
-        if not pace or pace.places is not tracked.places:
-            has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
-            pace = self._paces[tracked] = _Pace(tracked.places, WriterGate() if has_list else None)
-        pace.watched = bool(self._watcher and self._watcher.watch(tracked))
-        self._check_watches()
+                self._engine.filters.hold(tracked)
+            if not tracked.places:
+                self._unwatch(tracked)
+                return None
+            if not pace or pace.places is not tracked.places:
+                has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
+                pace = self._paces[tracked] = _Pace(tracked.places, WriterGate() if has_list else None)
+            pace.is_watched = self._listener.watch(tracked)
         return pace
 
-    def _check_watches(self) -> None:
-        host = self._engine.host
-        if self._watcher and self._watcher.error and not host.trouble.get("inotify"):
-            host.note("inotify", self._watcher.error)
-            self.on_blind()
-
     def _unwatch(self, tracked: Tracked) -> None:
-        if self._paces.pop(tracked, None) and self._watcher:
-            self._watcher.unwatch(tracked)
-
-    def close(self) -> None:
-        for tracked in [*self._timers, *self._paces]:
-            self.forget(tracked)
-        self._routine.clear()
-        self._tree_changes.clear()
-        if watcher := self._watcher:
-            self._watcher = None
-            self._loop.remove_reader(watcher.fileno())
-            watcher.close()
+        if self._paces.pop(tracked, None):
+            self._listener.unwatch(tracked)

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import NoReturn
 
 from reconciler.daemon.scheduler import Scheduler
-from reconciler.daemon.waiting import RETRY, Backlog
-from reconciler.output.journal import Journal
+from reconciler.daemon.waiting import RETRY, Waitlist, in_slices
+from reconciler.output.journal import ChangeLog
 from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.prevent import Preventer
+from reconciler.reconcile.prevent import Preventer, has_unit_work
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 
@@ -16,39 +16,41 @@ DELAY = 0.1  # lets a reload finish before we call systemd
 
 
 class UnitFollower:
-    def __init__(self, engine: Engine, scheduler: Scheduler, journal: Journal, counts: Counter[str]) -> None:
+    def __init__(
+        self, engine: Engine, scheduler: Scheduler, journal: ChangeLog, counts: Counter[str]
+    ) -> None:
+        self.backlog = Waitlist()
         self._engine = engine
         self._scheduler = scheduler
         self._journal = journal
         self._preventer = Preventer(engine, counts, scheduler.is_quiet)
-        self.backlog = Backlog()
 
     def consider(self, tracked: Tracked) -> None:
-        if tracked.risk_is_stale and tracked.status:
+        state = tracked.state
+        if state.unit.revision != state.result.revision and has_unit_work(state):
             self.backlog.add(tracked)
 
     async def catch_up(self) -> None:
         asking = self.backlog.take()
-        for tracked in await self._preventer.protect(asking):
-            self._scheduler.request(tracked)
-        for tracked in asking:
+        await self._preventer.protect(asking, self._scheduler.request)
+        async for tracked in in_slices(asking):
             if tracked in self._engine.registry:
-                self._journal.record(tracked, Outcome())
+                self._journal.note(tracked.state, Outcome())
                 self.consider(tracked)
 
     async def answer(self) -> NoReturn:
-        host = self._engine.host
+        host, health = self._engine.host, self._preventer.systemd.health
         while True:
-            if host.trouble.get("systemd"):
+            if health.is_down:
                 await asyncio.sleep(RETRY)
                 await self._preventer.check_bus()
-            elif not await self.backlog.rung(host.config.sweep_interval) and "systemd" in host.trouble:
+            elif not await self.backlog.wait_at_most(host.config.sweep_interval) and health.is_used:
                 await self._preventer.check_bus()
             # A container that has just started is protected at once.
             is_new = any(
-                tracked.is_guarded and tracked.risk.at_risk is None for tracked in self.backlog.waiting
+                t.state.is_guarded and t.state.unit.risk.at_risk is None for t in self.backlog.waiting
             )
-            await asyncio.sleep(0 if is_new else DELAY)
+            await asyncio.sleep(0.001 if is_new else DELAY)
             await self.catch_up()
 
     def close(self) -> None:

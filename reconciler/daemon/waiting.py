@@ -1,16 +1,22 @@
 """What the tasks share."""
 
 import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from reconciler.reconcile.tracked import Tracked
 
+T = TypeVar("T")
+
 RETRY = 2.0  # seconds before a source that is down is asked again
+SLICE = 0.0005  # routine work gives way to events this often
 
 
-class Bell(asyncio.Event):
-    async def rung(self, seconds: float | None) -> bool:
-        """Waits at most that long. Returns whether it was rung, and resets it."""
+class Wakeup(asyncio.Event):
+    async def wait_at_most(self, seconds: float | None) -> bool:
+        """Returns whether it was set, and clears it."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self.wait()
@@ -19,7 +25,7 @@ class Bell(asyncio.Event):
         return was_set
 
 
-class Backlog(Bell):
+class Waitlist(Wakeup):
     """Containers that wait for a source."""
 
     def __init__(self) -> None:
@@ -34,3 +40,18 @@ class Backlog(Bell):
     def take(self) -> set[Tracked]:
         taken, self.waiting = self.waiting, set()
         return taken
+
+
+async def give_way() -> None:
+    """Resumes after the events that are due. With no delay at all, asyncio would resume before them."""
+    await asyncio.sleep(1e-9)
+
+
+async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
+    """Gives way to repairs between items."""
+    deadline = time.monotonic() + SLICE
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            await give_way()
+            deadline = time.monotonic() + SLICE

@@ -8,21 +8,16 @@ import time
 from typing import TYPE_CHECKING
 
 from reconciler.base.text import printable
+from reconciler.output.linewriter import LineWriter
 
 if TYPE_CHECKING:
     from reconciler.config import Config
-    from reconciler.reconcile.tracked import Tracked
 
 _BUILT_IN = {*logging.makeLogRecord({}).__dict__, "message", "taskName"}
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
-def about(tracked: "Tracked") -> dict[str, object]:
-    container = tracked.container
-    if not container:
-        return {"cgroup": tracked.site.cgroup}
-    pod = {"pod": f"{container.pod.namespace}/{container.pod.name}"} if container.pod else {}
-    return {"container": container.name, **pod, **({"id": container.id[:12]} if tracked.site.id else {})}
+_stderr = LineWriter(2)
 
 
 class _Formatter(logging.Formatter):
@@ -58,13 +53,43 @@ def _quoted(value: object) -> str:
 def _is_journal() -> bool:
     try:
         status = os.fstat(sys.stderr.fileno())
-    except (OSError, ValueError):
+    except (OSError, ValueError, AttributeError):
         return False
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
 
 
+class _QueuedHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _stderr.write(self._line(record))
+
+    def flush(self) -> None:
+        _stderr.flush()
+
+    def _line(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(errors="backslashreplace")
+
+    def notice(self, count: int) -> bytes:
+        message = f"{count} log lines were dropped, because stderr did not take them"
+        return self._line(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
+
+
+def dropped_lines() -> int:
+    return _stderr.dropped
+
+
+def flush() -> None:
+    """Waits a moment for the lines that are queued."""
+    _stderr.flush()
+
+
 def configure(config: "Config") -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    """Lines go to stderr from a thread, so that a reader who stops cannot stop us."""
+    handler: logging.Handler
+    if sys.stderr is sys.__stderr__:
+        handler = _QueuedHandler()
+        _stderr.notice = handler.notice
+    else:
+        handler = logging.StreamHandler(sys.stderr)  # a program that embeds us has its own stream
     handler.setFormatter(_Formatter(as_json=config.log_format == "json", journald=_is_journal()))
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     logging.getLogger("reconciler").setLevel(config.log_level.upper())

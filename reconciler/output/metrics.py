@@ -4,17 +4,19 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client import Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reconciler import __version__
 from reconciler.base.text import printable
+from reconciler.base.threads import in_thread
 from reconciler.core.findings import Code
-from reconciler.core.model import State
-from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.tracked import Tracked
+from reconciler.core.model import Container, State
+from reconciler.output import logs
+from reconciler.reconcile.state import Snapshot
 
 PREFIX = "gpu_cgroup_"
 MAX_LABEL = 253
@@ -31,6 +33,8 @@ _COUNTERS: tuple[tuple[str, str, Mapping[str, str]], ...] = (
     ("prevention_resets", "Times that a unit's list lost a container's devices.", {"": "resets"}),
     ("fights", "Times that another writer began to undo each repair.", {"": "fights"}),
     ("inotify_overflows", "Times that events were lost and a sweep made up for them.", {"": "overflows"}),
+    ("check_failures", "Unexpected errors, each of which is retried.", {"": "failures"}),
+    ("log_lines_dropped", "Log lines that stderr did not take in time.", {"": "lines dropped"}),
     ("config_reloads", "Reloads of the config.", {"applied": "reloads", "refused": "reloads refused"}),
 )
 _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
@@ -50,27 +54,35 @@ def _labelled(name: str, text: str, labels: list[str], values: Mapping[tuple[str
     return family
 
 
-def _per_container(
-    name: str, text: str, containers: Iterable[Tracked], value: Callable[[Tracked], int]
-) -> Metric:
-    values: dict[tuple[str, ...], float] = {}
-    for tracked in containers:
-        if container := tracked.container:
-            names = container.pod[1:] if container.pod else ("", "", container.name)
-            key = tuple(printable(part)[:MAX_LABEL] for part in names)
-            # A container and its replacement can overlap under one name.
-            values[key] = max(values.get(key, 0), value(tracked))
-    return _labelled(name, text, ["namespace", "pod", "container"], values)
+def _labels(container: Container) -> tuple[str, ...]:
+    names = container.pod[1:] if container.pod else ("", "", container.name)
+    return tuple(printable(part)[:MAX_LABEL] for part in names)
 
 
-def gauges(engine: Engine, swept_at: float) -> Iterator[Metric]:
-    host = engine.host
-    reported = [tracked for tracked in engine.registry if tracked.is_reported]
-    states = Counter(tracked.status.state for tracked in reported if tracked.status)
-    codes = Counter(finding.code for finding in host.findings())
-    codes.update(finding.code for tracked in engine.registry for finding in tracked.own_findings())
-    judged = [t for t in reported if t.status and t.status.was_read]
-    assessed = [tracked for tracked in judged if tracked.is_guarded and tracked.risk.at_risk is not None]
+def _per_container(name: str, text: str, values: Iterable[tuple[tuple[str, ...], int]]) -> Metric:
+    highest: dict[tuple[str, ...], float] = {}
+    for labels, value in values:
+        # A container and its replacement can overlap under one name.
+        highest[labels] = max(highest.get(labels, 0), value)
+    return _labelled(name, text, ["namespace", "pod", "container"], highest)
+
+
+def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
+    node = snapshot.node
+    reported = [state for state in snapshot.containers if state.is_reported]
+    states = Counter(state.status.state for state in reported if state.status)
+    codes = Counter(finding.code for finding in snapshot.findings)
+    codes.update(finding.code for state in snapshot.containers for finding in state.own_findings())
+    judged = [
+        (_labels(s.container), s, s.status)
+        for s in reported
+        if s.container and s.status and s.status.was_read
+    ]
+    risks = [
+        (labels, s.unit.risk.at_risk)
+        for labels, s, _ in judged
+        if s.is_guarded and s.unit.risk.at_risk is not None
+    ]
 
     yield _labelled("build_info", "The version, as a label.", ["version"], {(__version__,): 1})
     yield _labelled(
@@ -78,34 +90,27 @@ def gauges(engine: Engine, swept_at: float) -> Iterator[Metric]:
     )
     yield _labelled("findings", "Findings by code.", ["code"], {(c.code,): codes[c.code] for c in Code})
     sources: dict[tuple[str, ...], float] = {
-        (source,): float(not error) for source, error in sorted(host.trouble.items())
+        (name,): float(is_up) for name, is_up in snapshot.sources.items()
     }
     yield _labelled("source_up", "Whether a source could be read when last needed.", ["source"], sources)
-    at_risk = sum(bool(tracked.risk.at_risk) for tracked in assessed)
+    at_risk = sum(risk for _, risk in risks)
     yield _gauge("containers_at_risk", "Containers that the next reload or update would harm.", at_risk)
-    yield _gauge("containers_fighting", "Containers in a repair fight.", sum(t.fighting for t in reported))
-    yield _gauge("gpus", "GPUs that the driver lists.", len(host.inventory.gpus))
-    yield _gauge("gpus_isolated", "GPUs listed in unhealthyDevices.json.", len(host.isolated))
-    yield _gauge("dry_run", "Whether it only observes.", host.config.dry_run)
+    yield _gauge("containers_fighting", "Containers in a repair fight.", sum(s.fighting for s in reported))
+    yield _gauge("gpus", "GPUs that the driver lists.", len(node.inventory.gpus))
+    yield _gauge("gpus_isolated", "GPUs listed in unhealthyDevices.json.", len(node.isolated))
+    yield _gauge("dry_run", "Whether it only observes.", node.config.dry_run)
     yield _gauge("last_sweep_timestamp_seconds", "When the last full pass ended.", swept_at)
     yield _per_container(
         "container_missing_devices",
         "Expected devices that it cannot open.",
-        judged,
-        lambda tracked: len(tracked.status.missing) if tracked.status else 0,
+        ((labels, len(status.missing)) for labels, _, status in judged),
     )
     yield _per_container(
         "container_excess_devices",
         "GPUs beyond the expected ones that it can open, or that its unit lists.",
-        judged,
-        lambda tracked: len(tracked.excess),
+        ((labels, len(state.excess)) for labels, state, _ in judged),
     )
-    yield _per_container(
-        "container_at_risk",
-        "Whether the next reload or update would take its GPUs.",
-        assessed,
-        lambda tracked: bool(tracked.risk.at_risk),
-    )
+    yield _per_container("container_at_risk", "Whether the next reload or update would take its GPUs.", risks)
 
 
 class _Families(Collector):
@@ -116,15 +121,17 @@ class _Families(Collector):
         return self._families()
 
 
-def textfile(engine: Engine) -> str:
+def as_textfile(snapshot: Snapshot) -> str:
     """For node_exporter's textfile collector. One pass has no history, so there are no counters."""
-    return generate_latest(_Families(lambda: gauges(engine, time.time()))).decode()
+    return generate_latest(_Families(lambda: node_gauges(snapshot, time.time()))).decode()
 
 
-class DaemonMetrics:
+class MetricsPage:
+    """The daemon's /metrics. `current` gives the node's snapshot and the time of the last sweep."""
+
     CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-    def __init__(self, counts: Mapping[str, int], current: Callable[[], tuple[Engine, float]]) -> None:
+    def __init__(self, counts: Mapping[str, int], current: Callable[[], tuple[Snapshot, float]]) -> None:
         self._counts = counts
         self._current = current
         self._durations = Histogram(
@@ -134,22 +141,17 @@ class DaemonMetrics:
             registry=None,
         )
         self.observe_repair = self._durations.observe
-        self._registry = CollectorRegistry()
-        self._registry.register(_Families(self._families))
-        ProcessCollector(registry=self._registry)
+        self._process = ProcessCollector(registry=None)
+        self._rendering = asyncio.Lock()
         self._page = b""
         self._rendered_at = self._next_at = 0.0
 
-    def _families(self) -> Iterator[Metric]:
-        engine, swept_at = self._current()
-        yield from gauges(engine, swept_at)
-        yield _gauge(
-            "sweep_interval_seconds", "The time between full passes.", engine.host.config.sweep_interval
-        )
+    def _counters(self) -> Iterator[Metric]:
+        counts = Counter({**self._counts, "lines dropped": logs.dropped_lines()})
         for name, text, keys in _COUNTERS:
             family = CounterMetricFamily(PREFIX + name, text, labels=[] if "" in keys else ["result"])
             for result, key in keys.items():
-                family.add_metric([result] if result else [], self._counts[key])
+                family.add_metric([result] if result else [], counts[key])
             yield family
         for histogram in self._durations.collect():
             histogram.samples = [
@@ -160,9 +162,24 @@ class DaemonMetrics:
     async def render(self) -> bytes:
         """Never older than the request. Scrapers that come too fast wait, and share one rendering."""
         asked_at = time.monotonic()
-        await asyncio.sleep(min(self._next_at - asked_at, 1.0))
-        if self._rendered_at < asked_at:
-            self._rendered_at, cpu = time.monotonic(), time.process_time()
-            self._page = generate_latest(self._registry)
-            self._next_at = self._rendered_at + (time.process_time() - cpu) / _RENDER_SHARE
+        async with self._rendering:
+            if self._rendered_at < asked_at:
+                await asyncio.sleep(min(self._next_at - time.monotonic(), 1.0))
+                started = time.monotonic()
+                self._page, seconds = await in_thread(
+                    partial(self._render, *self._current(), [*self._counters()])
+                )
+                self._rendered_at, self._next_at = started, started + seconds / _RENDER_SHARE
         return self._page
+
+    def _render(self, snapshot: Snapshot, swept_at: float, counters: list[Metric]) -> tuple[bytes, float]:
+        """Returns the page, and the CPU time that it took."""
+        started = time.thread_time()
+        interval = snapshot.node.config.sweep_interval
+        families = [
+            *node_gauges(snapshot, swept_at),
+            _gauge("sweep_interval_seconds", "The time between full passes.", interval),
+            *counters,
+            *self._process.collect(),
+        ]
+        return generate_latest(_Families(lambda: families)), time.thread_time() - started

@@ -9,8 +9,7 @@ from reconciler.base.text import encodable
 from reconciler.core.devices import Device
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.model import State
-from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.state import ContainerState, Snapshot
 
 OK, DRIFT, CANNOT_TELL = 0, 1, 2
 
@@ -78,32 +77,34 @@ class Report(BaseModel):
         return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
 
 
-def build(engine: Engine, only: Iterable[Tracked] | None = None, more: Iterable[Finding] = ()) -> Report:
-    """Without `only`, the containers that have to do with GPUs."""
-    host = engine.host
-    everyone = list(engine.registry if only is None else only)
-    isolated = host.inventory.devices(gpu.node for gpu in host.isolated)
+def from_snapshot(snapshot: Snapshot, more: Iterable[Finding] = (), *, lists_all: bool = False) -> Report:
+    """Without `lists_all`, only the containers that have to do with GPUs are listed."""
+    isolated = snapshot.node.inventory.devices(gpu.node for gpu in snapshot.node.isolated)
     containers = [
-        _container(t, isolated) for t in everyone if t.status and (only is not None or t.is_reported)
+        _container(s, isolated) for s in snapshot.containers if s.status and (lists_all or s.is_reported)
     ]
-    findings = [*more, *host.findings(), *(finding for tracked in everyone for finding in tracked.findings())]
+    findings = [
+        *more,
+        *snapshot.findings,
+        *(each for state in snapshot.containers for each in state.findings()),
+    ]
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),
         findings=[FindingReport(**finding._asdict()) for finding in findings],
-        sources={source: not error for source, error in sorted(host.trouble.items())},
+        sources=dict(snapshot.sources),
     )
 
 
-def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
-    container, status, entitlement = tracked.container, tracked.status, tracked.entitlement
+def _container(state: ContainerState, isolated: list[Device]) -> ContainerReport:
+    container, status, entitlement = state.container, state.status, state.entitlement
     assert container
     assert status
     pod = container.pod
     was_read = status.was_read
     expected = {**entitlement.devices, **dict.fromkeys(entitlement.absent, "not confirmed by the driver")}
-    at_risk, risk = tracked.risk[:2]
-    if not tracked.is_guarded:
+    at_risk, risk = state.unit.risk[:2]
+    if not state.is_guarded:
         at_risk, risk = (
             (False, "it has no GPU to lose") if status.state == State.OK else (None, "not assessed")
         )
@@ -114,13 +115,13 @@ def _container(tracked: Tracked, isolated: list[Device]) -> ContainerReport:
         state=status.state,
         expected=_numbers(sorted(expected)),
         missing=_numbers(status.missing),
-        excess=_numbers(tracked.excess),
+        excess=_numbers(state.excess),
         restored=_numbers(status.restored),
         in_doubt=_numbers((*entitlement.absent, *entitlement.unproven)),
         evidence=entitlement.evidence,
         at_risk=at_risk,
         risk=risk,
-        ignored_because=tracked.ignored if status.state == State.IGNORED else None,
+        ignored_because=state.ignored if status.state == State.IGNORED else None,
         runtime=container.runtime,
         namespace=pod.namespace if pod else None,
         pod=pod.name if pod else None,

@@ -1,219 +1,167 @@
-"""Keeps each container's goal current, and reconciles one container at a time.
+"""Gathers a container's inputs, lends its filter to `repair.reconcile`, and keeps the result."""
 
-`reconcile` uses only memory and the kernel. A dry run takes the same path and skips the writes.
-"""
+from collections.abc import Callable, Iterable, Set
+from functools import partial
 
-import resource
-import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from operator import attrgetter
-
-from reconciler.base.errors import GoneError, UnreadableError, reason
+from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup import bpf
-from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.ledger import Memory
 from reconciler.config import Config
-from reconciler.core import drift
-from reconciler.core.devices import Driver
 from reconciler.core.findings import Code
-from reconciler.core.goal import Goal
-from reconciler.core.model import Entitlement, State, Status
-from reconciler.reconcile import expected, observe, repair
-from reconciler.reconcile.registry import Registry
-from reconciler.reconcile.repair import Outcome
+from reconciler.core.model import Status
+from reconciler.reconcile import repair
+from reconciler.reconcile.filters import Filters
+from reconciler.reconcile.inputs import inputs_of
+from reconciler.reconcile.registry import Registry, Sighting
+from reconciler.reconcile.repair import Look, Outcome
+from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import process
 from reconciler.sources.host import Host
-
-_EXPECTATION = attrgetter("goal", "entitlement", "ignored", "awaits", "observation")
-
-# Left free for HTTP clients, sockets and the files that a look opens for a moment.
-SPARE_DESCRIPTORS = 256
+from reconciler.sources.nvidia import procfs
 
 
 class Engine:
-    def __init__(self, config: Config, *, records_dry_runs: bool = False) -> None:
+    def __init__(
+        self, config: Config, *, records_dry_runs: bool = False, registry: Registry | None = None
+    ) -> None:
         """With `records_dry_runs` it keeps each container's record even while it only observes."""
         bpf.raise_limits()
-        self.host = Host(config)
-        self.registry = Registry(self.host)
-        self.on_goal: Callable[[Tracked], None] = lambda tracked: None
-        self._records_dry_runs = records_dry_runs
-        self._driver_load: object = None  # what NVML's answers depend on
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._descriptor_budget = limit - min(SPARE_DESCRIPTORS, limit // 2)
+        self.registry = registry or Registry(Host(config))
+        self.host = self.registry.host
+        self.sweep = 0
+        self.vouched: Set[Tracked] = frozenset()  # by the operator, with --trust-mounts
+        self.filters = Filters(self.registry, records_dry_runs=records_dry_runs)
 
-    def adopt(self, tracked: Tracked) -> None:
-        """Describes a container, if it has started."""
-        tracked.close()
-        tracked.rules = None
-        earlier = tracked.description and tracked.description.init
+    def snapshot(self, containers: Iterable[Tracked] | None = None) -> Snapshot:
+        host = self.host
+        sources = {source: health.is_up for source, health in host.health.items() if health.is_used}
+        states = self.registry.states() if containers is None else tuple(t.state for t in containers)
+        return Snapshot(host.facts, sources, tuple(host.findings()), states)
+
+    def _keep(self, tracked: Tracked, result: Result) -> None:
+        tracked.state = tracked.state._replace(result=result)
+
+    def mark_failed(self, tracked: Tracked, error: Exception) -> None:
+        """After an error that nothing expected. The container is unknown until a look succeeds."""
+        finding = Code.CHECK_FAILED(f"checking it failed with {type(error).__name__}: {reason(error)}")
+        self.registry.describe_as_unknown(tracked, finding)
+        self._keep(tracked, tracked.state.result._replace(status=Status(findings=(finding,)), is_met=False))
+
+    def needs_description(self, tracked: Tracked, *, verify: bool) -> bool:
+        """`verify` also notices what raises no event: a container that ended but left its cgroup."""
+        state = tracked.state
+        if not state.is_described or state.result.needs_description:
+            return True
+        return verify and (state.is_partly_described or self.has_ended(tracked))
+
+    def has_ended(self, tracked: Tracked) -> bool:
+        init = tracked.state.description and tracked.state.description.init
         try:
-            self.registry.describe(tracked)
-        except GoneError:
-            self.registry.drop(tracked)
+            return bool(init and not process.is_alive(self.host.config.paths.proc, init))
+        except OSError:
+            return False  # we cannot tell, and the check before a write says so
+
+    async def describe(self, containers: Iterable[Tracked]) -> None:
+        """Reads their bundles and mounts, off the event loop."""
+        for tracked, sighting in (await self.registry.sight(containers)).items():
+            self.take_sighting(tracked, sighting)
+
+    def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
+        earlier = tracked.state
+        has_ended = self.has_ended(tracked)
+        if isinstance(sighting, Exception) and earlier.is_described and not has_ended:
+            # It is still the container that we knew, so a bundle that hangs takes nothing from it.
+            self._keep(tracked, earlier.result._replace(needs_description=False))
             return
-        with suppress(OSError):  # then `describe` was short of descriptors too, and says so
-            if earlier and not process.is_alive(self.host.config.paths.proc, earlier):
-                tracked.end_run()
-        if not tracked.description:
-            tracked.status = tracked.container = None
-            tracked.entitlement, tracked.goal, tracked.awaits = Entitlement(), Goal(), ""
+        self.registry.take_sighting(tracked, sighting)
+        description, result = tracked.state.description, earlier.result
+        if tracked not in self.registry or (
+            description == earlier.description and not result.needs_description
+        ):
             return
-        # Events may lag, and a pod must not be judged by a checkpoint older than itself.
-        container = tracked.description.container
-        is_mounted = container.injection.has_mounts
-        if "pod" in tracked.site.cgroup:
-            self.refresh_files()
-        if is_mounted or container.spec.hook or container.spec.nodes or tracked.site.rule:
-            self.majors_moved()
-        if is_mounted:
-            # On v1 the hook's rules end with the first loss. The look that follows reports any error.
-            with suppress(GoneError, UnreadableError, OSError), closing(self._open(tracked)) as device_filter:
-                observe.record(tracked, device_filter)
-                observe.rules(tracked, device_filter.read(Goal()), self.host.inventory)
-        self.expect(tracked)
+        tracked.close()
+        seen = result.seen._replace(rules=None)
+        if has_ended:
+            # It may start again in the same cgroup, with other devices.
+            tracked.memory, seen = Memory(), Seen()
+        if has_ended or not description:
+            result = Result(losses=result.losses, revision=result.revision + 1)
+        self._keep(tracked, result._replace(seen=seen, needs_description=False, is_met=False))
+        if description and (description.may_have_devices or tracked.site.rule):
+            self.host.refresh_majors()  # it may have been the first to load a module
 
-    def revisit(self, tracked: Tracked) -> None:
-        """Notices what raises no event: a container that ended but left its cgroup, a source that is back."""
-        with suppress(OSError):  # the look that follows reports it
-            if self._has_ended(tracked):
-                self.adopt(tracked)
-            elif tracked.entitlement.doubt:
-                self.expect(tracked)
+    def inputs(self, tracked: Tracked) -> Inputs:
+        return inputs_of(tracked, self.host, trust_mounts=tracked in self.vouched)
 
-    def _has_ended(self, tracked: Tracked) -> bool:
-        init = tracked.description and tracked.description.init
-        return bool(init and not process.is_alive(self.host.config.paths.proc, init))
+    def is_outdated(self, tracked: Tracked) -> bool:
+        """Whether a source has said something new about it since the last look."""
+        return tracked.state.description is not None and self.inputs(tracked) != tracked.state.result.inputs
 
-    def expect(self, tracked: Tracked) -> None:
-        if not tracked.description:
-            return
-        before = _EXPECTATION(tracked)
-        expected.update(tracked, self.host)
-        if not tracked.status or before != _EXPECTATION(tracked):
-            self.on_goal(tracked)
-
-    def refresh_files(self, *, force: bool = False) -> None:
-        if self.host.refresh_files(force=force):
-            for tracked in self.registry:
-                if expected.files_matter(tracked, self.host):
-                    self.expect(tracked)
-
-    async def refresh_sources(self) -> None:
-        """The node-wide ones."""
-        if await self.host.refresh_driver():
-            self.expect_all()
-        self.refresh_files()
-
-    def expect_all(self) -> None:
-        inventory = self.host.inventory
-        load = [gpu[:2] for gpu in inventory.gpus], inventory.majors.get(Driver.CAPS)
-        was_reloaded, self._driver_load = load != self._driver_load, load
-        for tracked in self.registry:
-            if was_reloaded:
-                tracked.nvml = None
-                tracked.asked.discard("nvml")
-            self.expect(tracked)
-
-    def _open(self, tracked: Tracked) -> DeviceFilter:
-        tracked.memory.may_write = self._records_dry_runs or not self.host.config.dry_run
-        return self.registry.open_filter(tracked)
-
-    def hold_filter(self, tracked: Tracked) -> DeviceFilter | None:
-        """Keeps a watched container's cgroups open, while descriptors last. Raises GoneError or OSError."""
-        if not tracked.places and tracked.is_watched and tracked.description:
-            opened = self._open(tracked)
-            tracked.places = tuple((hierarchy, directory.cgroup) for hierarchy, directory in opened.own)
-            # The kernel hands out the lowest free descriptor, so a high one means that few are left.
-            if opened.highest_descriptor < self._descriptor_budget:
-                tracked.filter = opened
-            else:
-                opened.close()
-        return tracked.filter
-
-    def filter_of(self, tracked: Tracked) -> AbstractContextManager[DeviceFilter]:
-        if tracked not in self.registry or not tracked.description:
-            raise GoneError
-        held = self.hold_filter(tracked)
-        return nullcontext(held) if held else closing(self._open(tracked))
+    def still_holds(self, tracked: Tracked, inputs: Inputs) -> bool:
+        """The last check before a write. It changes nothing, so any thread may ask."""
+        state, proc = tracked.state, inputs.node.config.paths.proc
+        if tracked not in self.registry or not state.description or self.inputs(tracked) != inputs:
+            return False
+        if state.tenants or self.registry.has_unchecked_cgroups(tracked):
+            return False
+        init = inputs.description.init
+        # It may be starting again in the same cgroup, and an old major may now be another driver's.
+        return (not init or process.is_alive(proc, init)) and not procfs.moved_majors(
+            proc, inputs.node.inventory
+        )
 
     def reconcile(self, tracked: Tracked, *, write: bool = True) -> Outcome:
-        """Sets `status`. With `write` off, drift is only recorded."""
-        if not tracked.description:
+        """Looks at a container now. With `write` off, drift is only recorded."""
+        if not tracked.state.description:
             return Outcome()
-        outcome, earlier = Outcome(), tracked.status
+        inputs, result = self.inputs(tracked), tracked.state.result
         try:
-            with self.filter_of(tracked) as device_filter:
-                outcome = self._reconcile(tracked, device_filter, write and not self.host.config.dry_run)
-        except GoneError:
-            self.registry.drop(tracked)
-        except (UnreadableError, OSError) as error:
-            # A container that expects nothing can miss nothing.
-            unreadable = Status(findings=(Code.UNREADABLE_FILTER(reason(error)),))
-            tracked.status = (
-                unreadable if tracked.entitlement.source or tracked.site.rule else Status(State.OK)
-            )
-        if tracked.awaits or not tracked.description or not tracked.status:
-            return outcome
-        tracked.status = status = drift.qualified(tracked.status, tracked.entitlement, tracked.ignored)
-        if not tracked.seen_excess.issuperset(status.excess):
-            tracked.seen_excess = tracked.seen_excess.union(status.excess)
-            if earlier and tracked in self.registry:
-                # Root may have put a GPU in the running container, which a restarted daemon would see.
-                self.adopt(tracked)
-                self.on_goal(tracked)
+            with self.filters.of(tracked) as device_filter:
+                found = repair.reconcile(inputs, result, device_filter, self._terms(tracked, inputs, write))
+        except (GoneError, OSError) as error:
+            return self._take_error(tracked, inputs, error)
+        return self._take(tracked, *found)
+
+    async def reconcile_in_thread(
+        self, tracked: Tracked, *, write: bool, is_clear: Callable[[], bool] = lambda: True
+    ) -> Outcome:
+        """For a large container. `is_clear` may still call the write off."""
+        await self.filters.returned(tracked)
+        if not tracked.state.description:
+            return Outcome()
+        inputs, result = self.inputs(tracked), tracked.state.result
+        try:
+            self.filters.hold(tracked)
+            terms = self._terms(tracked, inputs, write)
+            look = terms._replace(is_current=lambda: terms.is_current() and is_clear())
+            found = await self.filters.lend(tracked, partial(repair.reconcile, inputs, result, look=look))
+        except (GoneError, OSError) as error:
+            return self._take_error(tracked, inputs, error)
+        return self._take(tracked, *found)
+
+    def _terms(self, tracked: Tracked, inputs: Inputs, write: bool) -> Look:
+        return Look(
+            write=write and not inputs.node.config.dry_run,
+            is_watched=bool(tracked.places),
+            is_shared=bool(tracked.state.tenants) or tracked.site.cgroup.endswith(".slice"),
+            is_current=partial(self.still_holds, tracked, inputs),
+            sweep=self.sweep,
+        )
+
+    def _take(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:
+        if outcome.unsettled:
+            self.host.refresh_majors()
+            result = result._replace(needs_description=result.needs_description or self.has_ended(tracked))
+        self._keep(tracked, result)
         return outcome
 
-    def _reconcile(self, tracked: Tracked, device_filter: DeviceFilter, write: bool) -> Outcome:
-        started = time.monotonic()
-        # Only a container that is being watched waits for a v1 writer to finish.
-        was_watched = bool(tracked.places)
-        if observe.record(tracked, device_filter):
-            self.expect(tracked)
-        goal = tracked.goal
-        before = device_filter.read(goal)
-        if observe.rules(tracked, before, self.host.inventory):
-            self.expect(tracked)
-        observe.save(tracked, device_filter)
-        if tracked.awaits:
-            return Outcome()
-        is_ok = tracked.status and tracked.status.state == State.OK
-        if is_ok and tracked.goal is tracked.met and before.fingerprint == tracked.fingerprint:
-            return Outcome()
-        if tracked.goal is not goal:
-            before = device_filter.read(tracked.goal)
-        if observe.held(tracked, device_filter, before, self.host.inventory):
-            expected.update(tracked, self.host)
-            before = device_filter.read(tracked.goal)
-        tracked.has_copies = before.has_copies
-        if write and tracked.is_watched and not was_watched:
-            self.on_goal(tracked)
-            return Outcome(unsettled=True)
-
-        after, failure, steps = before, None, before.plan()
-        if steps and (tracked.tenants or tracked.site.cgroup.endswith(".slice")):
-            failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
-        elif steps and write:
-            if not self.is_current(tracked):
-                return Outcome(unsettled=True)
-            after, failure = repair.carry_out(device_filter, tracked.goal, steps)
-            tracked.has_copies = after.has_copies
-        outcome = repair.record(tracked, before, after, failure, write=write)
-        tracked.met = None if steps or outcome.unsettled else tracked.goal
-        return outcome._replace(seconds=time.monotonic() - started, has_work=bool(steps) or outcome.lost)
-
-    def is_current(self, tracked: Tracked) -> bool:
-        """The last check before a write. If it fails, the container has been given a new goal."""
-        if self._has_ended(tracked):
-            self.adopt(tracked)  # it may be starting again in the same cgroup
-            return False
-        return not self.majors_moved()
-
-    def majors_moved(self) -> bool:
-        if moved := self.host.refresh_majors():
-            self.expect_all()
-        return moved
+    def _take_error(self, tracked: Tracked, inputs: Inputs, error: Exception) -> Outcome:
+        if isinstance(error, GoneError):
+            self.registry.drop(tracked)
+        else:
+            self._keep(tracked, repair.unreadable(inputs, tracked.state.result, error))
+        return Outcome()
 
     async def close(self) -> None:
         for tracked in self.registry:

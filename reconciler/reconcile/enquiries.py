@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 
 from reconciler.base.errors import UnreadableError
 from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import Answers
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.nvidia import nvml
@@ -12,47 +14,48 @@ from reconciler.sources.nvidia import nvml
 
 def wants_docker(engine: Engine, tracked: Tracked, *, regardless: bool = False) -> bool:
     """Docker is asked only about containers that may have to do with GPUs."""
-    container = tracked.container
-    if not container or container.runtime != "docker" or tracked.docker:
+    state = tracked.state
+    container = state.description and state.description.container
+    if not container or container.runtime != "docker" or state.answers.docker:
         return False
-    return (
-        bool(regardless or tracked.awaits or tracked.is_reported or container.spec.env)
-        and engine.host.has_docker
-    )
+    is_of_interest = regardless or state.awaits or state.is_reported or container.spec.env
+    return bool(is_of_interest) and engine.host.has_docker
 
 
-async def ask_docker(engine: Engine, containers: Iterable[Tracked]) -> None:
-    async def ask(tracked: Tracked) -> UnreadableError | None:
-        try:
-            tracked.docker = await engine.host.docker.inspect(tracked.site.id) or DockerFacts("", {}, ())
-        except UnreadableError as error:
-            engine.host.note("docker", error)
-            return error
-        finally:
-            tracked.asked.add("docker")
-            if tracked in engine.registry:
-                engine.expect(tracked)
-        return None
-
-    errors = await asyncio.gather(*map(ask, containers))
-    if errors and not any(errors):
-        engine.host.note("docker")
+async def inspect(engine: Engine, tracked: Tracked) -> bool:
+    """Returns whether Docker answered."""
+    facts = None
+    with suppress(UnreadableError):  # Docker's health says why
+        facts = await engine.host.docker.inspect(tracked.site.id) or DockerFacts("", {}, ())
+    answers = tracked.state.answers
+    _keep(tracked, answers._replace(docker=facts or answers.docker, has_asked_docker=True))
+    return facts is not None
 
 
-async def ask_nvml(engine: Engine) -> None:
-    """Each container keeps an answer given after it started, since MIG layouts change without notice."""
-    asking = [tracked for tracked in engine.registry if tracked.entitlement.wants_nvml]
+async def inspect_all(engine: Engine, containers: Iterable[Tracked]) -> None:
+    await asyncio.gather(*(inspect(engine, tracked) for tracked in containers))
+
+
+async def survey_gpus(engine: Engine) -> list[Tracked]:
+    """Asks NVML for the containers that need it, and returns them.
+
+    Each keeps an answer given after it started, since MIG layouts change without notice.
+    """
+    host = engine.host
+    asking = [tracked for tracked in engine.registry if tracked.state.entitlement.wants_nvml]
     if not asking:
-        return
-    config, inventory = engine.host.config, engine.host.inventory
+        return []
+    load, facts = host.facts.driver_load, None
     try:
-        facts = await nvml.query(nvml.library(config.paths), config.source_timeout)
-        engine.host.note("nvml")
+        facts = await nvml.query(nvml.library(host.config.paths), host.config.source_timeout)
+        host.health["nvml"].up()
     except UnreadableError as error:
-        facts = None
-        engine.host.note("nvml", error)
+        host.health["nvml"].down(str(error))
     for tracked in asking:
-        if tracked in engine.registry and inventory == engine.host.inventory:
-            tracked.nvml = facts
-            tracked.asked.add("nvml")
-            engine.expect(tracked)
+        _keep(tracked, tracked.state.answers._replace(nvml=facts, nvml_load=load))
+    return asking
+
+
+def _keep(tracked: Tracked, answers: Answers) -> None:
+    if answers != tracked.state.answers:
+        tracked.state = tracked.state._replace(answers=answers)

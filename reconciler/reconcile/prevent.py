@@ -8,20 +8,38 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-from reconciler.base.errors import GoneError, UnreadableError
-from reconciler.cgroup.filter import Actual
-from reconciler.core.devices import BLOCK, CHAR, Device, Grant, Request
+from reconciler.base.errors import GoneError, UnreadableError, reason
+from reconciler.base.threads import in_thread
+from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MOST_NAMED
-from reconciler.core.model import Risk, Spec
-from reconciler.core.policy import Change, ObstacleError, Policy
-from reconciler.output import logs
+from reconciler.core.model import Risk
+from reconciler.core.policy import Change, Policy, Unit
+from reconciler.reconcile import unitplan
 from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.unitplan import Review, UnitPlan
 from reconciler.sources import versions
-from reconciler.systemd.bus import RefusedError, Systemd, Unit
+from reconciler.systemd.bus import RefusedError, Systemd
+
+T = TypeVar("T")
+
+AT_ONCE = 4  # more would make the event loop handle many answers between two repairs
 
 log = logging.getLogger(__name__)
+
+
+class _NotNowError(Exception):
+    """The container has changed under us, or a writer is at work on it."""
+
+
+def has_unit_work(state: ContainerState) -> bool:
+    result, unit = state.result, state.unit
+    has_ours = result.has_copies or result.has_unit_grants
+    return bool(state.status and (state.is_guarded or has_ours or unit.stale_entries or unit.listed_excess))
 
 
 class Preventer:
@@ -32,8 +50,10 @@ class Preventer:
         is_quiet: Callable[[Tracked], bool] = lambda _: True,
     ) -> None:
         self._engine = engine
-        self._host = engine.host
-        self.systemd = Systemd(self._host.config.paths.dbus_socket, self._host.config.source_timeout)
+        self._host = host = engine.host
+        self.systemd = Systemd(
+            host.config.paths.dbus_socket, host.config.source_timeout, host.health["systemd"]
+        )
         self._counts = Counter[str]() if counts is None else counts
         self._is_quiet = is_quiet
 
@@ -42,182 +62,180 @@ class Preventer:
         paths = self._host.config.paths
         return os.path.exists(paths.dbus_socket) or os.path.isdir(paths.on_host("/run/systemd/system"))
 
-    async def protect(self, containers: Iterable[Tracked]) -> list[Tracked]:
-        """Sets each one's `risk`. Returns those whose filter deserves another look."""
-        chosen = list(containers)
-        errors: list[UnreadableError] = []
+    async def protect(
+        self, containers: Iterable[Tracked], look: Callable[[Tracked], None] = lambda tracked: None
+    ) -> list[Tracked]:
+        """Sets each one's `unit`. Those whose filter deserves another look go to `look`, and are returned."""
+        self.systemd.seconds = self._host.config.source_timeout
+        waiting = (tracked for tracked in list(containers) if has_unit_work(tracked.state))
+        changed: list[Tracked] = []
+        is_bus_down = False
 
-        async def attend(tracked: Tracked) -> bool:
-            tracked.risk_is_stale = False
-            try:
-                return bool(tracked.status) and await self._attend(tracked)
-            except UnreadableError as error:
-                errors.append(error)
-                tracked.risk, tracked.risk_is_stale = Risk(None, str(error)), True
-            except (GoneError, OSError):
-                pass  # the next look at its filter reports this
-            return False
+        async def work() -> None:
+            nonlocal is_bus_down
+            for tracked in waiting:
+                try:
+                    if is_bus_down and _unit_name(tracked.site.cgroup):
+                        raise UnreadableError(self.systemd.health.reason)  # or each would wait for it in turn
+                    if await self._attend(tracked):
+                        changed.append(tracked)
+                        look(tracked)
+                except UnreadableError as error:
+                    is_bus_down = self.systemd.health.is_down
+                    _keep(tracked, tracked.state.unit._replace(risk=Risk(None, str(error)), revision=-1))
+                except (GoneError, OSError):  # the next look at its filter reports this
+                    _keep(tracked, tracked.state.unit._replace(revision=tracked.state.result.revision))
+                except Exception as error:  # one container's fault must not end the others' protection
+                    self._counts["failures"] += 1
+                    risk = Risk(None, f"assessing it failed with {type(error).__name__}: {reason(error)}")
+                    log.error("%s", risk.reason, extra=tracked.state.log_fields)
+                    _keep(tracked, UnitState(risk, revision=tracked.state.result.revision))
+                await asyncio.sleep(0)
 
-        changed = await asyncio.gather(*map(attend, chosen))
-        if errors:
-            self._host.note("systemd", errors[0])
-        return [tracked for tracked, did in zip(chosen, changed, strict=True) if did]
+        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+        return changed
 
     async def check_bus(self) -> None:
-        try:
+        self.systemd.seconds = self._host.config.source_timeout
+        with suppress(UnreadableError):  # its health says why
             await self.systemd.version(fresh=True)
-            self._host.note("systemd")
-        except UnreadableError as error:
-            self._host.note("systemd", error)
 
     async def _attend(self, tracked: Tracked) -> bool:
-        tracked.stale_entries, tracked.listed_excess = "", ()
-        if not (tracked.is_guarded or tracked.has_copies or tracked.memory.record.unit):
-            return False
+        """Returns whether something changed that bears on its filter."""
+        revision = tracked.state.result.revision
         unit = await self._own_unit(tracked)
-        update_risk = await self._update_risk(tracked, has_unit=bool(unit))
         if not unit:
-            tracked.risk = update_risk or Risk(False, "no systemd unit owns its cgroup")
+            is_old_runc, runc_risk = await self._runtime_risk(tracked.state)
+            risk = runc_risk or _risk_without_unit(tracked.state, knows_runtime=is_old_runc is not None)
+            _keep(tracked, UnitState(risk, is_old_runc=is_old_runc, revision=revision))
             return False
-        policy = Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
-        if policy.omits(set(tracked.protected).intersection(tracked.goal.needed)):
+        version = await self.systemd.version()
+        recorded = await self._engine.filters.use(tracked, lambda opened: opened.ledger.read().unit)
+        # A restarted container's new unit has the old one's name.
+        state = tracked.state
+        if self._engine.has_ended(tracked) or not state.container or not state.status:
+            return True
+        policy = Policy(unit, version, self._host.inventory, self._node_at)
+        prevent = self._host.config.prevent
+        found = await _compute(state, partial(unitplan.review, state, policy, recorded, prevent=prevent))
+        if found.was_reset:
             self._counts["resets"] += 1
-            log.warning("its unit's device list was reset", extra=logs.about(tracked))
-        tracked.protected = ()
+            log.warning("its unit's device list was reset", extra=state.log_fields)
+            _keep(tracked, tracked.state.unit._replace(protected=()))
 
-        changed, obstacle = await self._tell(tracked, policy)
-        if changed:
-            unit = await self._own_unit(tracked) or unit
-            policy = replace(policy, unit=unit)
-        tracked.listed_excess = _listed_excess(tracked, policy)
-        risk = self._risk(tracked, policy, update_risk)
-        tracked.risk = risk._replace(obstacle=obstacle if risk.at_risk else "")
-        tracked.protected = () if policy.omits(tracked.goal.needed) else tracked.goal.needed
-        if tracked.goal.systemd_lifted == unit.filters:
-            tracked.goal, changed = replace(tracked.goal, systemd_lifted=not unit.filters), True
-        return changed
+        plan = await self._plan(tracked, state, policy, found)
+        is_put_off = False
+        if self._host.config.dry_run:
+            plan = UnitPlan(None, plan.obstacle, plan.stale_entries or found.stale)
+        else:
+            try:
+                plan = await self._carry_out(tracked, state, unit, plan, found, recorded)
+            except _NotNowError:
+                plan, is_put_off = plan._replace(change=None), True
+        if plan.change:
+            policy = replace(policy, unit=await self._own_unit(tracked) or unit)
+
+        is_old_runc, runc_risk = await self._runtime_risk(state)
+        risk, protected, listed_excess = await _compute(
+            state, partial(unitplan.assess, state, policy, runc_risk)
+        )
+        risk = risk._replace(obstacle=plan.obstacle if risk.at_risk else "")
+        is_lifted = not policy.unit.filters
+        revision = -1 if is_put_off else revision
+        _keep(
+            tracked,
+            UnitState(risk, protected, listed_excess, plan.stale_entries, is_lifted, is_old_runc, revision),
+        )
+        return bool(plan.change) or is_put_off or is_lifted != state.unit.is_lifted
 
     async def _own_unit(self, tracked: Tracked) -> Unit | None:
         name = _unit_name(tracked.site.cgroup)
         if not name or not self.has_systemd:
             return None
         unit = await self.systemd.unit(name)
-        self._host.note("systemd")
         # systemd's path is longer when the hierarchy is mounted from below its root, as in kind.
         return unit if unit and unit.cgroup.endswith(tracked.site.cgroup) else None
 
-    async def _update_risk(self, tracked: Tracked, *, has_unit: bool) -> Risk | None:
-        """The risk from the runtime itself, which no unit can remove."""
-        description = tracked.description
-        if not description or all(description.container.spec.allows(d.request) for d in tracked.goal.needed):
-            return None
-        runtime, version = description.container.runtime, None
-        if description.has_bundle and runtime != "podman" and not description.subgroup:
-            version = await self._host.runc_version(description.runtime_binary, docker=runtime == "docker")
-        tracked.is_old_runc = versions.runc_rewrites_on_update(version) if version else None
-        if tracked.is_old_runc:
-            return Risk(True, f"runc {version} rewrites the device rules on every update")
-        if not version and not has_unit and tracked.losses:
-            return Risk(True, "its cgroup's owner has taken the devices before")
-        return None
-
-    def _risk(self, tracked: Tracked, policy: Policy, update_risk: Risk | None) -> Risk:
-        needed, name = tracked.goal.needed, f"its systemd {policy.unit.name.rpartition('.')[2]}"
-        if omitted := policy.omits(needed):
-            return Risk(
-                True, f"{name} does not list {' '.join(device.number for device in omitted[:MOST_NAMED])}"
-            )
-        spec = tracked.container and tracked.container.spec
-        if policy.unit.has_pinned_program and not all(
-            spec and spec.allows(device.request) for device in needed
-        ):
-            return Risk(True, f"{name} attaches the runtime's pinned program again on each reload")
-        safe = f"{name} lists its devices" if policy.unit.filters else f"{name} has no device policy"
-        return update_risk or Risk(False, safe)
-
-    async def _tell(self, tracked: Tracked, policy: Policy) -> tuple[bool, str]:
-        """Whether the unit was changed, and what stood in the way of an addition."""
-        with self._engine.filter_of(tracked) as device_filter:
-            recorded = device_filter.ledger.read().unit
-        ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
-        ended = tracked.goal.ended(ours)
+    async def _runtime_risk(self, state: ContainerState) -> tuple[bool | None, Risk | None]:
+        """Whether its runtime is an old runc, and the risk from that, which no unit can remove."""
+        description = state.description
+        # Podman names no runtime in the bundle, and only crun makes a subgroup.
+        if not description or not description.has_bundle or description.subgroup:
+            return None, None
+        if (runtime := description.container.runtime) == "podman":
+            return None, None
+        is_in_spec = await _compute(state, partial(_is_all_in_spec, state))
+        if is_in_spec and self._host.hierarchies[0].version != 1:
+            return None, None
         try:
-            change, obstacle = self._addition(tracked, policy), ""
-        except ObstacleError as error:
-            change, obstacle = None, str(error)
-        if ended:
-            rules = ", ".join(f"`{grant.rule}`" for grant in sorted(ended)[:MOST_NAMED])
-            stale = f"its unit still has {rules} from us, for which the reason has ended"
-            try:
-                change = self._revision(tracked, policy, ours)
-                tracked.stale_entries = stale if self._host.config.dry_run else ""
-            except ObstacleError as error:
-                tracked.stale_entries = f"{stale}, but {error}"
-        if self._host.config.dry_run:
-            return False, obstacle
+            version = await self._host.ask_runc_version(
+                description.runtime_binary, docker=runtime == "docker"
+            )
+        except UnreadableError as error:
+            return None, None if is_in_spec else Risk(None, str(error))
+        is_old = versions.runc_rewrites_on_update(version) if version else None
+        risk = Risk(True, f"runc {version} rewrites the device rules on every update")
+        return is_old, risk if is_old and not is_in_spec else None
+
+    async def _plan(self, tracked: Tracked, state: ContainerState, policy: Policy, found: Review) -> UnitPlan:
+        if not (found.wants_addition or found.stale):
+            return UnitPlan(obstacle=found.obstacle)
+        if state.tenants:
+            return unitplan.blocked(found, "its unit is shared with other containers")
+        try:
+            actual = await self._engine.filters.use(tracked, lambda opened: opened.read(state.goal))
+            # Comparing every verdict takes milliseconds even for a small container.
+            prevent = self._host.config.prevent
+            return await in_thread(partial(unitplan.plan, state, policy, found, actual, prevent=prevent))
+        except UnreadableError as error:
+            return unitplan.blocked(found, f"what the call would change is unknown: {error}")
+
+    async def _carry_out(
+        self,
+        tracked: Tracked,
+        state: ContainerState,
+        unit: Unit,
+        plan: UnitPlan,
+        found: Review,
+        recorded: Mapping[Grant, int],
+    ) -> UnitPlan:
+        """Returns the plan as it turned out. Raises _NotNowError."""
         # An entry that comes back after ours was removed is somebody else's.
-        gone = recorded.keys() - ours.keys() - set(tracked.goal.grants)
-        if change:
-            if not self._is_quiet(tracked) or not self._engine.is_current(tracked):
-                tracked.risk_is_stale = True
-                return False, obstacle
-            self._record(tracked, added=dict(zip(change.added, change.prior, strict=True)))
+        gone = recorded.keys() - found.ours.keys() - set(state.goal.grants)
+        if change := plan.change:
+            self._check_current(tracked, state)
+            await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
+            self._check_current(tracked, state)
             try:
-                await self._send(tracked, policy.unit, change)
+                await self._send(state, unit, change)
             except RefusedError as error:
-                tracked.stale_entries = f"{stale}, but {error}" if ended else ""
-                return False, str(error)
+                return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}")
             gone = (gone | set(change.withdrawn)) - set(change.added)
         if gone:
-            self._record(tracked, gone=gone)
-        return bool(change), obstacle
+            await self._record(tracked, {}, gone)
+        return plan
 
-    def _record(
-        self, tracked: Tracked, *, added: Mapping[Grant, int] | None = None, gone: Set[Grant] = frozenset()
-    ) -> None:
-        with self._engine.filter_of(tracked) as device_filter:
-            entries = {**device_filter.ledger.read().unit, **(added or {})}
-            device_filter.ledger.update(unit={g: prior for g, prior in entries.items() if g not in gone})
+    def _check_current(self, tracked: Tracked, state: ContainerState) -> None:
+        """Raises _NotNowError unless its goal and its filter are still those that the plan was made for."""
+        inputs = state.result.inputs
+        is_same = tracked.state.result.revision == state.result.revision
+        if not (is_same and inputs and self._engine.still_holds(tracked, inputs) and self._is_quiet(tracked)):
+            self._host.refresh_majors()
+            raise _NotNowError
 
-    def _addition(self, tracked: Tracked, policy: Policy) -> Change | None:
-        if not self._host.config.prevent or not tracked.is_guarded:
-            return None
-        if policy.unit.has_pinned_program:
-            raise ObstacleError("its filter is a pinned program, which DeviceAllow= does not reach")
-        if not policy.omits(tracked.goal.needed):
-            return None
-        if not policy.unit.name.endswith(".scope"):
-            raise ObstacleError(
-                f"{policy.unit.name} outlives its processes; give it DeviceAllow= lines yourself"
-            )
-        return policy.addition(tracked.goal, *self._in_force(tracked))
+    async def _record(self, tracked: Tracked, added: Mapping[Grant, int], gone: Set[Grant]) -> None:
+        await self._engine.filters.use(
+            tracked, lambda opened: opened.ledger.change_grants("unit", added, gone)
+        )
 
-    def _revision(self, tracked: Tracked, policy: Policy, ours: Mapping[Grant, int]) -> Change:
-        spec, actual = self._in_force(tracked)
-        if self._host.config.prevent:
-            with suppress(ObstacleError):  # a device that cannot be added must not keep the others there
-                return policy.revision(tracked.goal, spec, actual, ours, adding=True)
-        return policy.revision(tracked.goal, spec, actual, ours, adding=False)
-
-    def _in_force(self, tracked: Tracked) -> tuple[Spec, Actual]:
-        """What a call to systemd has to preserve. Raises ObstacleError."""
-        if tracked.tenants:
-            raise ObstacleError("its unit is shared with other containers")
-        try:
-            with self._engine.filter_of(tracked) as device_filter:
-                assert tracked.container
-                return tracked.container.spec, device_filter.read(tracked.goal)
-        except UnreadableError as error:
-            raise ObstacleError(f"what the call would change is unknown: {error}") from error
-
-    async def _send(self, tracked: Tracked, unit: Unit, change: Change) -> None:
+    async def _send(self, state: ContainerState, unit: Unit, change: Change) -> None:
         try:
             await self.systemd.allow(unit.name, change.entries, reset=change.reset)
         except UnreadableError:
             self._counts["preventions failed"] += 1
             raise
         self._counts["preventions"] += 1
-        fields = logs.about(tracked) | {"evidence": tracked.entitlement.evidence}
+        fields = state.log_fields | {"evidence": state.entitlement.evidence}
         if change.withdrawn:
             rules = ", ".join(str(grant.rule) for grant in change.withdrawn[:MOST_NAMED])
             log.info(
@@ -241,13 +259,23 @@ class Preventer:
         return Request(kind, os.major(status.st_rdev), os.minor(status.st_rdev)) if kind else None
 
 
-def _listed_excess(tracked: Tracked, policy: Policy) -> tuple[Device, ...]:
-    """The GPUs that its unit lists beyond the expected ones. On v2 another program may keep them closed."""
-    goal, container = tracked.goal, tracked.container
-    if not (container and policy.unit.filters and goal.reports_excess):
-        return ()
-    others = (gpu for gpu in goal.gpus if gpu not in goal.needed and not container.spec.allows(gpu.request))
-    return tuple(gpu for gpu in others if policy.rules.allows(gpu.request))
+def _keep(tracked: Tracked, unit: UnitState) -> None:
+    tracked.state = tracked.state._replace(unit=unit)
+
+
+async def _compute(state: ContainerState, call: Callable[[], T]) -> T:
+    return await in_thread(call) if state.result.is_large else call()
+
+
+def _is_all_in_spec(state: ContainerState) -> bool:
+    container = state.container
+    return all(container and container.spec.allows(device.request) for device in state.goal.needed)
+
+
+def _risk_without_unit(state: ContainerState, *, knows_runtime: bool) -> Risk:
+    if state.result.losses and not knows_runtime and not _is_all_in_spec(state):
+        return Risk(True, "its cgroup's owner has taken the devices before")
+    return Risk(False, "no systemd unit owns its cgroup")
 
 
 def _unit_name(cgroup: str) -> str | None:

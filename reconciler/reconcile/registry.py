@@ -2,18 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import closing, suppress
 from functools import partial
+from math import inf
+from typing import Any, NamedTuple
 
 from reconciler.base.errors import GoneError, UnreadableError, reason
+from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup import hierarchy as hierarchies
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.core.findings import Code
+from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Container
 from reconciler.core.record import Run
+from reconciler.reconcile.state import ContainerState
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import bundle, process, tree
 from reconciler.sources.describe import Describer, Description
@@ -27,15 +31,29 @@ SETUP_TIME = 2.0
 START_WAIT = 120.0
 
 
+class Sighting(NamedTuple):
+    description: Description | None  # None for a container that is not running
+    may_start: bool = True  # a tenant can make any number of cgroups that never will
+    is_gone: bool = False
+
+
+Strays = Mapping[str, str | None]  # bundles with no cgroup of their own, and the cgroup that each names
+
+
 class Registry:
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._describer = Describer(host.config.paths)
-        self._by_cgroup: dict[str, Tracked] = {}
-        self._strays: dict[str, str | None] = {}  # bundles with no cgroup of their own, and where they point
-        self._has_scanned = False
+    def __init__(self, host: Host, track: Callable[[Site, float], Tracked] = Tracked) -> None:
+        self.host = host
         self.on_enter: Callable[[Hierarchy, str], None] = lambda hierarchy, cgroup: None
         self.on_drop: Callable[[Tracked], None] = lambda tracked: None
+        self._track = track
+        self._describer = Describer(host.config.paths)
+        self._sightings = BlockingCalls[Tracked, Sighting]()
+        self._calls = BlockingCalls[str, Any]()
+        self._by_cgroup: dict[str, Tracked] = {}
+        self._strays: Strays = {}
+        self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
+        self._lookalikes: set[Tracked] = set()  # those that have turned out not to be
+        self._first_scan_end = inf
 
     def __iter__(self) -> Iterator[Tracked]:
         """Safe across awaits: it skips what was dropped meanwhile."""
@@ -44,23 +62,24 @@ class Registry:
     def __contains__(self, tracked: Tracked) -> bool:
         return self._by_cgroup.get(tracked.site.cgroup) is tracked
 
+    def states(self) -> tuple[ContainerState, ...]:
+        return tuple([tracked.state for tracked in list(self._by_cgroup.values())])
+
     def with_id(self, container_id: str) -> list[Tracked]:
         return [tracked for tracked in self._by_cgroup.values() if tracked.site.id == container_id]
 
-    def scan(self) -> Iterator[Tracked]:
+    def walk(self) -> Iterator[Tracked]:
         """Walks the whole tree, a container at a time, so that the caller can give way to repairs."""
         seen = set()
-        self._describer.bundles.refresh()
-        for hierarchy in self._host.hierarchies:
-            for site in tree.walk(hierarchy, "/", self._host.config.cgroups, self.on_enter):
+        for hierarchy in self.host.hierarchies:
+            for site in tree.walk(hierarchy, "/", self.host.config.cgroups, self.on_enter):
                 if site.cgroup not in seen:
                     seen.add(site.cgroup)
                     yield self._see(site)
-        for tracked in self:
-            if tracked.site.cgroup not in seen and self._site_now(tracked.site) != tracked.site:
+        for cgroup in self._by_cgroup.keys() - seen:
+            if (tracked := self._by_cgroup.get(cgroup)) and self._site_now(tracked.site) != tracked.site:
                 self.drop(tracked)
-        self._has_scanned = True
-        self._find_strays()
+        self._first_scan_end = min(self._first_scan_end, time.monotonic())
 
     def rescan(self, hierarchy: Hierarchy, cgroup: str) -> list[Tracked]:
         """After a cgroup was made or removed. Returns the containers at and below it."""
@@ -72,14 +91,14 @@ class Registry:
         except OSError:
             return []
         nested = any(self._above(cgroup))
-        sites = tree.walk(hierarchy, cgroup, self._host.config.cgroups, self.on_enter, nested=nested)
+        sites = tree.walk(hierarchy, cgroup, self.host.config.cgroups, self.on_enter, nested=nested)
         return [self._see(now) for site in sites if (now := self._site_now(site))]
 
     def _site_now(self, site: Site) -> Site | None:
-        inode = hierarchies.identity(self._host.hierarchies, site.cgroup)
+        inode = hierarchies.identity(self.host.hierarchies, site.cgroup)
         if inode is None:
             return None
-        return tree.site_at(site.cgroup, inode, self._host.config.cgroups, nested=site.nested)
+        return tree.site_at(site.cgroup, inode, self.host.config.cgroups, nested=site.nested)
 
     def _see(self, site: Site) -> Tracked:
         tracked = self._by_cgroup.get(site.cgroup)
@@ -87,14 +106,18 @@ class Registry:
             self.drop(tracked)
             tracked = None
         if not tracked:
-            found_at = time.monotonic() - (0 if self._has_scanned else SETUP_TIME)
-            tracked = self._by_cgroup[site.cgroup] = Tracked(site, found_at)
-            if site.rule and self._has_scanned:
+            tracked = self._by_cgroup[site.cgroup] = self._track(site, time.monotonic())
+            if site.nested:
+                self._unchecked.add(tracked)
+            if site.rule and self._first_scan_end < inf:
                 # A new or edited entry in the config can match a cgroup that already holds containers.
-                below = (t for cgroup, t in self._by_cgroup.items() if cgroup.startswith(f"{site.cgroup}/"))
-                tracked.tenants |= {
-                    t.site.cgroup for t in below if t.description and t.description.has_bundle
-                }
+                below = (
+                    t.state for cgroup, t in self._by_cgroup.items() if cgroup.startswith(f"{site.cgroup}/")
+                )
+                _add_tenants(
+                    tracked, {s.site.cgroup for s in below if s.description and s.description.has_bundle}
+                )
+                self._take_strays(self._strays)
         return tracked
 
     def _above(self, cgroup: str) -> Iterator[Tracked]:
@@ -102,59 +125,98 @@ class Registry:
             if tracked := self._by_cgroup.get(cgroup):
                 yield tracked
 
-    def _find_strays(self) -> None:
+    def has_unchecked_cgroups(self, tracked: Tracked) -> bool:
+        """Whether a cgroup below it may be another container, which must not get its devices."""
+        return any(each.site.cgroup.startswith(f"{tracked.site.cgroup}/") for each in list(self._unchecked))
+
+    def has_children(self, tracked: Tracked) -> bool:
+        try:
+            return os.stat(self.host.hierarchies[0].directory(tracked.site.cgroup)).st_nlink > 2
+        except OSError:
+            return False
+
+    async def find_strays(self) -> None:
         """A container can be told to run in another's cgroup, which then has two tenants."""
-        known = {tracked.site.id for tracked in self._by_cgroup.values()}
-        before, self._strays = self._strays, {}
-        for container_id, directory in self._describer.bundles.listing().items():
-            if container_id in known:
-                continue
-            if container_id in before:
-                self._strays[container_id] = before[container_id]
-                continue
-            with suppress(UnreadableError):
-                if found := bundle.read(directory):
-                    self._strays[container_id] = bundle.cgroup_named(found.spec.cgroups_path)
-        for strays, change in ((before, set.discard), (self._strays, set.add)):
-            for container_id, cgroup in strays.items():
+        seconds = self.host.config.source_timeout
+        listing = (await self._calls.run({"listing": self._list_strays}, seconds))["listing"]
+        if not isinstance(listing, Exception):
+            read = await self._calls.run(listing, seconds) if listing else {}
+            self._take_strays(
+                {id: cgroup for id, cgroup in read.items() if not isinstance(cgroup, Exception)}
+            )
+
+    def _list_strays(self) -> dict[str, Callable[[], str | None]]:
+        """For each bundle with no cgroup of its own, the call that gives the cgroup which it names."""
+        known, bundles = {state.site.id for state in self.states()}, self._describer.bundles
+        bundles.refresh()
+        return {
+            id: partial(self._strays.get, id) if id in self._strays else partial(_cgroup_of_bundle, directory)
+            for id, directory in bundles.listing().items()
+            if id not in known
+        }
+
+    def _take_strays(self, strays: Strays) -> None:
+        before, self._strays = self._strays, strays
+        for listed, change in ((before, _remove_tenants), (strays, _add_tenants)):
+            for container_id, cgroup in listed.items():
                 for tracked in self._above(f"{cgroup}/") if cgroup else ():
-                    change(tracked.tenants, container_id)
+                    if tracked.site.id != container_id:
+                        change(tracked, {container_id})
 
     def drop(self, tracked: Tracked) -> None:
         if tracked in self:
             del self._by_cgroup[tracked.site.cgroup]
+            self._unchecked.discard(tracked)
+            self._lookalikes.discard(tracked)
             for outer in self._above(tracked.site.cgroup):
-                outer.tenants.discard(tracked.site.cgroup)
+                _remove_tenants(outer, {tracked.site.cgroup})
             self.on_drop(tracked)
         tracked.close()
 
-    def describe(self, tracked: Tracked) -> None:
-        """Sets `description` if the container runs. Raises GoneError."""
+    async def sight(self, containers: Iterable[Tracked]) -> dict[Tracked, Sighting | Exception]:
+        """Reads each one in a thread, since a bundle lies on a disk that may hang."""
+        calls = {tracked: partial(self.read_sighting, tracked) for tracked in containers}
+        return await self._sightings.run(calls, self.host.config.source_timeout)
+
+    def read_sighting(self, tracked: Tracked) -> Sighting:
         site = tracked.site
+        # What was there before our first scan is old enough.
+        settled = (
+            tracked.found_at <= self._first_scan_end or time.monotonic() - tracked.found_at >= SETUP_TIME
+        )
         try:
             with closing(self._open(site)) as directory:
-                settled = time.monotonic() - tracked.found_at >= SETUP_TIME
-                tracked.description = self._describer.describe(site, directory, settled=settled)
+                description = self._describer.describe(site, directory, settled=settled)
         except GoneError:
-            raise
-        except Exception as error:  # whatever one container does to us, the others still need repairs
-            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(error)}")
-            tracked.description = Description(
-                Container(site.key, site.cgroup, "unknown", site.key[:12]), problem=problem
-            )
-        if tracked.description and tracked.description.has_bundle:
-            for outer in self._above(site.cgroup):
-                outer.tenants.add(site.cgroup)
+            return Sighting(None, is_gone=True)
+        is_lookalike = site.nested and not site.rule and not self._describer.bundles.has(site.id)
+        return Sighting(description, may_start=not is_lookalike)
+
+    def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
+        if isinstance(sighting, Exception):
+            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(sighting)}")
+            sighting = Sighting(_unknown(tracked.site, problem))
+        if sighting.is_gone or tracked not in self:
+            self.drop(tracked)
+            return
+        self._unchecked.discard(tracked)
+        (self._lookalikes.discard if sighting.may_start else self._lookalikes.add)(tracked)
+        tracked.state = tracked.state._replace(description=sighting.description)
+        if sighting.description and sighting.description.has_bundle:
+            for outer in self._above(tracked.site.cgroup):
+                _add_tenants(outer, {tracked.site.cgroup})
+
+    def describe_as_unknown(self, tracked: Tracked, problem: Finding) -> None:
+        """Gives it a name for the report, if it has none."""
+        if not tracked.state.description:
+            self.take_sighting(tracked, Sighting(_unknown(tracked.site, problem)))
 
     def may_yet_start(self, tracked: Tracked) -> bool:
-        """Whether it is worth polling. A tenant can make any number of cgroups that never will."""
-        site = tracked.site
-        if time.monotonic() - tracked.found_at > START_WAIT:
-            return False
-        return not site.nested or bool(site.rule) or self._describer.bundles.has(site.id)
+        """Whether it is worth polling."""
+        return time.monotonic() - tracked.found_at <= START_WAIT and tracked not in self._lookalikes
 
     def _open(self, site: Site) -> Directory:
-        for hierarchy in self._host.hierarchies:
+        for hierarchy in self.host.hierarchies:
             with suppress(GoneError):
                 directory = Directory.open(site.cgroup, hierarchy.directory(site.cgroup))
                 if os.fstat(directory.fd).st_ino == site.inode:
@@ -164,27 +226,47 @@ class Registry:
 
     def open_filter(self, tracked: Tracked) -> DeviceFilter:
         """Raises GoneError or OSError."""
-        assert tracked.description
-        site, init = tracked.site, tracked.description.init
+        description = tracked.state.description
+        assert description
+        site, init = tracked.site, description.init
 
         def elsewhere(hierarchy: Hierarchy) -> str | None:
             with closing(self._open(site)) as directory:
                 pids = [init.pid] if init else directory.pids()
-            return process.cgroup_of(self._host.config.paths.proc, pids[0], hierarchy) if pids else None
+            return process.cgroup_of(self.host.config.paths.proc, pids[0], hierarchy) if pids else None
 
-        subgroup, devs = tracked.description.subgroup, self._host.config.paths.dev_directories
+        subgroup, devs = description.subgroup, self.host.config.paths.dev_directories
         tracked.memory.current_run = partial(self._current_run, site, init)
         return DeviceFilter(
-            self._host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs, tracked.memory
+            self.host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs, tracked.memory
         )
 
     def _current_run(self, site: Site, init: Process | None, stored: Run | None) -> Run | None:
         """A run lasts as long as the process that names it, even if we would now pick another."""
         if not init or stored == (init.pid, init.started):
             return stored
-        first = process.read(self._host.config.paths.proc, stored.pid) if stored else None
+        first = process.read(self.host.config.paths.proc, stored.pid) if stored else None
         if stored and first and first.started == stored.started:
             with closing(self._open(site)) as directory:
                 if stored.pid in directory.pids():
                     return stored
         return Run(init.pid, init.started)
+
+
+def _unknown(site: Site, problem: Finding) -> Description:
+    return Description(Container(site.key, site.cgroup, "unknown", site.key[:12]), problem=problem)
+
+
+def _cgroup_of_bundle(directory: str) -> str | None:
+    """Raises UnreadableError, also for a bundle that is still being written."""
+    if not (found := bundle.read(directory)):
+        raise UnreadableError(f"{directory} has no config.json")
+    return bundle.cgroup_named(found.spec.cgroups_path)
+
+
+def _add_tenants(tracked: Tracked, tenants: Set[str]) -> None:
+    tracked.state = tracked.state._replace(tenants=tracked.state.tenants | tenants)
+
+
+def _remove_tenants(tracked: Tracked, tenants: Set[str]) -> None:
+    tracked.state = tracked.state._replace(tenants=tracked.state.tenants - tenants)

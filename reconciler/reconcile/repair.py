@@ -1,18 +1,37 @@
-"""Carries out a plan, reads the filter back, and says what came of it."""
+"""Takes one container from its evidence to a plan, the repair, the read-back and the result.
+
+It uses only memory and the kernel, and changes no state of ours, so it may run in any thread. A dry run
+takes the same path and skips the writes.
+"""
 
 import errno
+import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from reconciler.base.errors import reason
-from reconciler.cgroup.filter import Actual, DeviceFilter
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core import drift
+from reconciler.core.actual import Actual, Write
 from reconciler.core.findings import Code, Finding
-from reconciler.core.goal import Goal, Step
-from reconciler.core.model import Status
-from reconciler.reconcile.tracked import Tracked
+from reconciler.core.goal import Goal
+from reconciler.core.model import State, Status
+from reconciler.reconcile import evidence
+from reconciler.reconcile.state import Inputs, Result
 
 # How often a plan is made again when the owner changed the programs under it.
 ATTEMPTS = 4
+MANY_DEVICES = 48
+
+
+class Look(NamedTuple):
+    """The terms of one look."""
+
+    write: bool
+    is_watched: bool  # so that a v1 writer at work would have been noticed
+    is_shared: bool
+    is_current: Callable[[], bool]  # the last check before a write
+    sweep: int
 
 
 class Outcome(NamedTuple):
@@ -24,7 +43,55 @@ class Outcome(NamedTuple):
     seconds: float = 0.0  # how long it took, read-back included
 
 
-def carry_out(device_filter: DeviceFilter, goal: Goal, steps: list[Step]) -> tuple[Actual, Finding | None]:
+def reconcile(
+    inputs: Inputs, result: Result, device_filter: DeviceFilter, look: Look
+) -> tuple[Result, Outcome]:
+    """`result` is the last look's. Raises GoneError."""
+    started = time.monotonic()
+    try:
+        # The evidence, and what follows from it.
+        seen = evidence.with_record(result.seen, device_filter.ledger.read())
+        result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
+        result = evidence.saved(result, device_filter)
+        before = device_filter.read(result.expectation.goal)
+        if result.expectation.awaits:
+            return _with_traces(result, before, device_filter), Outcome()
+        if result.is_met and before.fingerprint == result.fingerprint:
+            return _with_traces(result, before, device_filter), Outcome()
+        if evidence.follows_holdings(inputs, result.expectation):
+            seen = evidence.with_holdings(result.seen, inputs, device_filter, before)
+            result = evidence.decided(result, inputs, seen)
+            before = device_filter.read(result.expectation.goal)
+
+        if (
+            look.write
+            and not look.is_watched
+            and (first := _with_traces(result, before, device_filter)).is_watched
+        ):
+            return first, Outcome(unsettled=True)
+
+        # The plan, the repair and the read-back.
+        after, failure, plan = before, None, before.plan()
+        if plan and look.is_shared:
+            failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
+        elif plan and look.write:
+            if not look.is_current():
+                return result, Outcome(unsettled=True)
+            after, failure = carry_out(device_filter, result.expectation.goal, plan)
+
+        result, outcome = judged(result, before, after, failure, write=look.write, sweep=look.sweep)
+    except (UnreadableError, OSError) as error:
+        return unreadable(inputs, result, error), Outcome()
+    is_ok = result.status is not None and result.status.state == State.OK
+    result = _with_traces(result, after, device_filter)._replace(
+        is_met=is_ok and not (plan or outcome.unsettled)
+    )
+    return result, outcome._replace(seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost)
+
+
+def carry_out(
+    device_filter: DeviceFilter, goal: Goal, steps: Sequence[Write]
+) -> tuple[Actual, Finding | None]:
     """Returns the filter as read back."""
     for _ in range(ATTEMPTS):
         try:
@@ -41,21 +108,60 @@ def carry_out(device_filter: DeviceFilter, goal: Goal, steps: list[Step]) -> tup
     return actual, None
 
 
-def record(
-    tracked: Tracked, before: Actual, after: Actual, failure: Finding | None, *, write: bool
-) -> Outcome:
-    goal, previous = tracked.goal, tracked.status or Status()
+def judged(
+    result: Result, before: Actual, after: Actual, failure: Finding | None, *, write: bool, sweep: int
+) -> tuple[Result, Outcome]:
+    """Names the container's state from the filter before the repair and after it."""
+    _, entitlement, _, ignored, goal = result.expectation
+    previous = result.status or Status()
     lost = before.denials(goal.needed)
+    has_changed = after.fingerprint != result.fingerprint
     # The owner may have written again before our read-back. Only the same result twice is a failure.
-    is_repeat = previous.missing and after.fingerprint == tracked.fingerprint
-    is_open = after is not before and lost and not failure and not is_repeat
+    is_open = after is not before and lost and not failure and (has_changed or not previous.missing)
     overtaken = bool(is_open and after.denials(goal.needed) and after.plan())
     tried = write and not overtaken
-    tracked.status = drift.compare(
-        goal, after, lost=[*lost, *previous.restored], tried=tried, failure=failure
+    # A container counts as repaired until the next sweep.
+    restored = previous.restored if sweep == result.sweep else ()
+    status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
+    status = drift.qualified(status, entitlement, ignored)
+    is_new_loss = bool(lost) and not previous.missing
+    has_new_excess = not result.seen.excess.issuperset(status.excess)
+    result = result._replace(
+        status=status,
+        fingerprint=after.fingerprint,
+        losses=result.losses + (is_new_loss and previous.was_read),
+        revision=result.revision + (has_changed or after is not before),
+        sweep=sweep,
+        seen=result.seen._replace(excess=result.seen.excess.union(status.excess))
+        if has_new_excess
+        else result.seen,
+        # Root may have put a GPU in the running container, which a restarted daemon would see.
+        needs_description=result.needs_description or (has_new_excess and result.status is not None),
     )
-    tracked.risk_is_stale |= after is not before or after.fingerprint != tracked.fingerprint
-    tracked.fingerprint = after.fingerprint
-    is_new = bool(lost) and not previous.missing
-    tracked.losses += is_new and previous.was_read
-    return Outcome(is_new, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken)
+    return result, Outcome(
+        is_new_loss, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken
+    )
+
+
+def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
+    """The result for a container whose filter cannot be opened or understood."""
+    result = evidence.decided(result, inputs, result.seen)
+    _, entitlement, awaits, ignored, _ = result.expectation
+    if awaits:
+        return result
+    # A container that expects nothing can miss nothing.
+    can_miss = entitlement.source or inputs.site.rule
+    status = Status(findings=(Code.UNREADABLE_FILTER(reason(error)),)) if can_miss else Status(State.OK)
+    return result._replace(status=drift.qualified(status, entitlement, ignored), is_met=False)
+
+
+def _with_traces(result: Result, actual: Actual, device_filter: DeviceFilter) -> Result:
+    """Notes what we have left on the cgroup, and how costly it is to read."""
+    memory = device_filter.ledger.memory
+    return result._replace(
+        has_copies=actual.has_copies,
+        has_listed_grants=bool(memory.record.filter),
+        has_unit_grants=bool(memory.record.unit),
+        record_error=memory.error,
+        is_large=actual.is_large or len(result.expectation.goal.needed) > MANY_DEVICES,
+    )

@@ -147,12 +147,13 @@ class Bundles:
 
     def find(self, container_id: str) -> Iterator[Bundle]:
         """Every bundle with that id: anybody who can use one runtime can reuse an id from another."""
-        found = False
-        for head, tail in self._places:
+        found, places = False, self._places
+        for head, tail in places:
             if bundle := read(head + container_id + tail):
                 found = True
                 yield bundle
-        if not found and self.refresh():
+        # Another thread may have refreshed the places meanwhile.
+        if not found and (self.refresh() or self._places != places):
             yield from self.find(container_id)
 
     def has(self, container_id: str) -> bool:

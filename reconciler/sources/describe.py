@@ -12,8 +12,9 @@ from pydantic import BaseModel, RootModel
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, WatchedFile, parse_json
-from reconciler.cgroup.directory import MAX_CHILDREN, Directory
+from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
+from reconciler.core.actual import MAX_CHILDREN
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import OPT_OUT, Container, Injection, Spec, Toolkit
 from reconciler.sources import bundle, pods, process
@@ -41,6 +42,11 @@ class Description(NamedTuple):
     @property
     def has_bundle(self) -> bool:
         return bool(self.init) and not self.problem
+
+    @property
+    def may_have_devices(self) -> bool:
+        container = self.container
+        return bool(container.injection.has_mounts or container.spec.hook or container.spec.nodes)
 
 
 class _Stored(BaseModel):
@@ -107,11 +113,9 @@ class Describer:
             return None
         spec = found.spec
         runtime = _BY_PREFIX.get(site.prefix) or ("docker" if "/moby/" in found.directory else "containerd")
-        name = (
-            self._podman_name(found, site.id)
-            if runtime == "podman"
-            else spec.annotations.get(bundle.NERDCTL_NAME)
-        )
+        name, unnamed_because = spec.annotations.get(bundle.NERDCTL_NAME), ""
+        if runtime == "podman":
+            name, unnamed_because = self._podman_name(found, site.id)
         container = Container(site.id, site.cgroup, runtime, name or site.id[:12], spec)
         boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
         created_at = found.created_at()
@@ -129,9 +133,16 @@ class Describer:
         subgroup = spec.annotations.get(bundle.SUBGROUP, "container")
         if init.pid in directory.pids_in(".") or "/" in subgroup or subgroup.startswith("."):
             subgroup = ""
+        if not subgroup.isprintable():
+            raise UnreadableError(f"its {bundle.SUBGROUP} annotation is not the name of a cgroup")
         created = max(init.started_by, created_at - boot + _FILE_CLOCK_LAG if created_at else 0)
         container = _identified(container, spec.annotations)
-        return Description(container, init, subgroup, found.runtime_binary(), created=int(created * 1e9))
+        description = Description(
+            container, init, subgroup, found.runtime_binary(), created=int(created * 1e9)
+        )
+        if unnamed_because and description.may_have_devices:
+            raise UnreadableError(f"its name, by which it may be excluded, is unknown: {unnamed_because}")
+        return description
 
     def _injection(self, spec: Spec, init: Process, started_at: float) -> Injection:
         injection = read_injection(self._paths, init.pid, spec, Toolkit())
@@ -139,11 +150,13 @@ class Describer:
             return injection
         return injection._replace(toolkit=toolkit_of(self._paths, spec, started_at))
 
-    def _podman_name(self, found: Bundle, container_id: str) -> str | None:
+    def _podman_name(self, found: Bundle, container_id: str) -> tuple[str | None, str]:
+        """Its name, or else why the store could not be read."""
         path = os.path.normpath(f"{found.directory}/../../containers.json")
         names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
         names.refresh()
-        return (names.value or {}).get(container_id)
+        name = (names.value or {}).get(container_id)
+        return name, "" if name else names.error
 
 
 def with_docker(container: Container, facts: DockerFacts) -> Container:

@@ -2,17 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Mapping
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
+from reconciler.base import unixhttp
 from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.files import MIB
+from reconciler.base.health import Health
+from reconciler.base.text import encodable
+from reconciler.base.threads import imported
 from reconciler.core import ids
 from reconciler.core.model import OPT_OUT, DeviceRequest
 from reconciler.sources import pods
 
-if TYPE_CHECKING:
-    import aiodocker
+T = TypeVar("T")
+
+LIMIT = 16 * MIB
 
 _LABELS = pods.KEYS | {OPT_OUT, f"annotation.{OPT_OUT}"}
 _EVENTS = json.dumps({"type": ["container"], "event": ["start", "update", "rename", "unpause"]})
@@ -35,72 +42,72 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
         ):
             listed = ids.split(",".join(request.get("DeviceIDs") or ()))
             if listed or request.get("Count"):
-                requests.append(DeviceRequest(listed, request.get("Count") or 0))
+                requests.append(DeviceRequest(listed, int(request.get("Count") or 0)))
     return DockerFacts(
-        inspected["Name"].removeprefix("/"),
-        {key: value for key, value in labels.items() if key in _LABELS},
+        encodable(inspected["Name"].removeprefix("/")),
+        {key: str(value) for key, value in labels.items() if key in _LABELS},
         tuple(requests),
     )
 
 
 class Docker:
-    """Every call ends within the timeout, and fails only with UnreadableError."""
+    """Every call ends within the timeout, and fails only with UnreadableError.
 
-    def __init__(self, socket: str, seconds: float) -> None:
+    Questions are plain requests, because importing aiodocker takes longer than auditing a whole node.
+    """
+
+    def __init__(self, socket: str, seconds: float, health: Health | None = None) -> None:
         self.socket = socket
-        self._seconds = seconds
-        self._client: aiodocker.Docker | None = None
-        self._turns = asyncio.Semaphore(_PARALLEL)
+        self.seconds = seconds
+        self.health = health or Health("docker")
+        self._slots = asyncio.Semaphore(_PARALLEL)
 
-    def _connect(self) -> "aiodocker.Docker":
-        import aiodocker
-
-        return aiodocker.Docker(url=f"unix://{self.socket}")
-
-    @asynccontextmanager
-    async def _asking(self) -> AsyncIterator["aiodocker.Docker"]:
-        self._client = self._client or self._connect()
+    async def _ask(self, path: str, read: Callable[[Any], T]) -> T | None:
+        """None for what Docker does not have."""
         try:
-            async with asyncio.timeout(self._seconds), self._turns:
-                yield self._client
-        except Exception as error:  # aiodocker passes on aiohttp's, json's and its own
-            raise UnreadableError(f"cannot ask Docker at {self.socket}: {reason(error)}") from error
+            async with asyncio.timeout(self.seconds), self._slots:
+                status, body = await unixhttp.get(self.socket, path, LIMIT)
+            if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
+                raise UnreadableError(f"it answers {status}: {body[:200].decode(errors='replace').strip()}")
+            answer = read(json.loads(body)) if status == HTTPStatus.OK else None
+        except Exception as error:  # the answer may have any shape
+            raise self.health.failed(f"cannot ask Docker at {self.socket}: {reason(error)}") from error
+        self.health.up()
+        return answer
 
     async def inspect(self, container: str) -> DockerFacts | None:
         """None for a container that Docker does not know."""
-        async with self._asking() as client:
-            from aiodocker import DockerError
-
-            try:
-                return facts_from(await client.containers.container(container).show())
-            except DockerError as error:
-                if error.status != 404:
-                    raise
-        return None
+        return await self._ask(f"/containers/{quote(container, safe='')}/json", facts_from)
 
     async def ping(self) -> None:
-        async with self._asking() as client:
-            await client.containers.list(limit=1)
+        await self._ask("/containers/json?limit=1", len)
 
     async def versions(self) -> dict[str, str]:
         """The version of each component: Engine, containerd, runc."""
-        async with self._asking() as client:
-            answer = await client.version()
-            return {part["Name"]: part["Version"] for part in answer.get("Components") or ()}
+        return await self._ask("/version", _versions_from) or {}
 
-    async def events(self) -> AsyncIterator[str]:
+    async def events(self, since: float | None = None) -> AsyncIterator[str]:
         """The ids of containers that changed, until the stream breaks. aiodocker never reconnects."""
-        client: Any = self._connect()  # its events are untyped
+        await imported("aiodocker")
+        import aiodocker
+
+        client: Any = aiodocker.Docker(url=f"unix://{self.socket}")  # its events are untyped
         try:
-            subscriber = client.events.subscribe(filters=_EVENTS)
+            subscriber = client.events.subscribe(
+                filters=_EVENTS, **({"since": f"{since:.6f}"} if since else {})
+            )
             while event := await subscriber.get():
-                yield str((event.get("Actor") or {}).get("ID"))
+                if isinstance(event, dict) and isinstance(actor := event.get("Actor"), dict):
+                    yield str(actor.get("ID"))
         finally:
             # stop() raises whatever broke the stream; the caller's next question will report that.
             await asyncio.gather(client.events.stop(), return_exceptions=True)
             await asyncio.gather(client.close(), return_exceptions=True)
+        self.health.down("its event stream ended")
 
     async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            await client.close()
+        """No connection outlasts its question, so there is nothing to release."""
+
+
+def _versions_from(answer: Mapping[str, Any]) -> dict[str, str]:
+    return {str(part["Name"]): str(part["Version"]) for part in answer.get("Components") or ()}

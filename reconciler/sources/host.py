@@ -1,95 +1,125 @@
-"""What is true of the whole node, and how each source of it is doing."""
+"""The sources that describe the whole node, and what they say together."""
 
-import asyncio
-import logging
 import os
-import threading
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import WatchedFile
+from reconciler.base.health import Health
 from reconciler.cgroup import hierarchy
 from reconciler.config import Config
+from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Gpu, Inventory
-from reconciler.sources import checkpoint, versions
+from reconciler.core.patterns import Patterns
+from reconciler.sources import versions
 from reconciler.sources.docker import Docker
-from reconciler.sources.nvidia import hostnodes, isolation, procfs
+from reconciler.sources.nodefiles import NodeFiles
+from reconciler.sources.nvidia import isolation
+from reconciler.sources.nvidia.driver import DriverSource
 
-RUNC_VERSION_LIFE = 300.0
+SOURCES = ("cgroups", "checkpoint", "docker", "driver", "inotify", "isolation", "nvml", "systemd", "uevents")
+# While one of these is down, what a container should have may be in doubt.
+_DECIDING = ("checkpoint", "docker", "driver", "isolation")
 
-log = logging.getLogger(__name__)
+
+class Settings(NamedTuple):
+    """A config that is ready for use. Making one may take long enough to belong in a thread."""
+
+    config: Config
+    excludes: Patterns
+
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        return cls(config, Patterns(config.exclude))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class NodeFacts:
+    """What every container's decision rests on. A change makes a new one, so they compare by identity."""
+
+    config: Config
+    excludes: Patterns
+    inventory: Inventory
+    isolated: tuple[Gpu, ...]
+    has_isolation_list: bool
+    down: Mapping[str, str]  # by source, with the reason
+    driver_load: object  # NVML's answers hold while this stays the same
 
 
 class Host:
     def __init__(self, config: Config) -> None:
-        paths = config.paths
-        self.config = config
-        self.hierarchies = hierarchy.detect(paths.cgroup)
-        self.inventory = Inventory()
-        self.checkpoint = WatchedFile(paths.checkpoint, checkpoint.LIMIT, checkpoint.parse)
-        self.isolation = WatchedFile(paths.unhealthy_devices, isolation.LIMIT, isolation.parse)
-        self.docker = Docker(paths.docker_socket, config.source_timeout)
-        self.trouble: dict[str, str] = {"cgroups": ""}  # by source; empty while it is up
-        self._stale_nodes: list[Finding] = []
-        self._reading: asyncio.Future[Inventory] | None = None
-        self._runc: dict[tuple[str, bool], tuple[float, asyncio.Future[str | None]]] = {}
+        self.on_change: Callable[[], None] = lambda: None  # some container's evidence may have changed
+        self.hierarchies = hierarchy.detect(config.paths.cgroup)
+        self.health = {source: Health(source, self._publish) for source in SOURCES}
+        self.driver = DriverSource(config.paths, self.health["driver"])
+        self.files = NodeFiles(config.paths, self.health)
+        self.docker = Docker(config.paths.docker_socket, config.source_timeout, self.health["docker"])
+        self._settings = Settings.of(config)
+        self._runc = versions.RuncVersions()
+        self._published: tuple[object, ...] = ()
+        self.facts: NodeFacts
+        self.health["cgroups"].up()
 
-    def note(self, source: str, error: object = "") -> None:
-        """Records a source as up, or as down for that reason."""
-        before, self.trouble[source] = self.trouble.get(source), str(error)
-        if error and not before:
-            log.warning("source %s is down: %s", source, error, extra={"source": source})
-        elif before and not error:
-            log.info("source %s is up again", source, extra={"source": source})
+    @property
+    def config(self) -> Config:
+        return self._settings.config
+
+    @property
+    def inventory(self) -> Inventory:
+        return self.driver.inventory
+
+    @property
+    def isolated(self) -> tuple[Gpu, ...]:
+        return self.facts.isolated
+
+    def configure(self, settings: Settings) -> None:
+        """For a config with the same paths."""
+        self._settings = settings
+        self.docker.seconds = settings.config.source_timeout
+        self._publish()
+
+    def _publish(self) -> None:
+        inventory, listed = self.inventory, self.files.isolation.value
+        down = {source: self.health[source].reason for source in _DECIDING if self.health[source].is_down}
+        if self._published == (self._settings, inventory, listed, down):
+            return
+        self._published = self._settings, inventory, listed, down
+        self.facts = NodeFacts(
+            config=self.config,
+            excludes=self._settings.excludes,
+            inventory=inventory,
+            isolated=isolation.isolated(listed, inventory) if listed else (),
+            has_isolation_list=listed is not None,
+            down=down,
+            driver_load=([gpu[:2] for gpu in inventory.gpus], inventory.majors.get(Driver.CAPS)),
+        )
+        self.on_change()
 
     async def refresh_driver(self) -> bool:
-        """Returns whether the inventory changed. The last good one outlives an unreadable one."""
-        paths = self.config.paths
-        if not self._reading or self._reading.done():
-            self._reading = _in_thread(partial(procfs.read_inventory, paths.proc, self.inventory))
-        try:
-            # On Python 3.11 `wait_for` swallows a cancellation that comes with the result.
-            async with asyncio.timeout(self.config.source_timeout):
-                inventory = await asyncio.shield(self._reading)
-        except (UnreadableError, TimeoutError) as error:
-            self.note("driver", str(error) or "the driver's procfs files give no answer")
-            return self.refresh_majors()
-        self.note("driver", "; ".join(map(str, inventory.unreadable)))
-        changed = inventory != self.inventory
-        if changed:
-            self.inventory = inventory
-        self._stale_nodes = list(hostnodes.stale(paths, self.inventory))
-        return changed
+        """Returns whether the inventory changed."""
+        before = self.inventory
+        await self.driver.refresh(self.config.source_timeout)
+        self._publish()
+        return self.inventory is not before
 
     def refresh_majors(self) -> bool:
-        """Returns whether a major moved. Called before each write, so that an old number is never granted."""
-        try:
-            registered = procfs.read_registered(self.config.paths.proc)
-        except UnreadableError:
-            return False
-        if registered == self.inventory.registered:
-            return False
-        self.inventory = replace(self.inventory, registered=registered)
-        return True
+        """Returns whether a major moved."""
+        before = self.inventory
+        self.driver.refresh_majors()
+        self._publish()
+        return self.inventory is not before
 
-    def refresh_files(self, *, force: bool = False) -> bool:
-        """Returns whether the checkpoint or the isolation list changed."""
-        changed = [file.refresh(force=force) for file in (self.checkpoint, self.isolation)]
-        if self.checkpoint.present:
-            self.note("checkpoint", self.checkpoint.error)
-        elif "checkpoint" in self.trouble:
-            self.note("checkpoint", f"{self.checkpoint.path} was removed")
-        if self.isolation.present:
-            self.note("isolation", self.isolation.error)
-        else:
-            self.isolation.value = None
-            self.trouble.pop("isolation", None)
-        return any(changed)
+    async def read_files(self, *, force: bool = False) -> None:
+        """The checkpoint and the isolation list. Without `force`, only a file that has changed is parsed."""
+        allocations = self.files.checkpoint.value
+        await self.files.refresh(self.config.source_timeout, force=force)
+        self._publish()
+        if self.files.checkpoint.value is not allocations:
+            self.on_change()
 
     @property
     def has_docker(self) -> bool:
@@ -103,36 +133,35 @@ class Host:
         is_default = paths.docker_socket == paths.on_host("/run/docker.sock")
         return os.path.exists(paths.on_host("/run/docker.pid") if is_default else paths.docker_socket)
 
-    @property
-    def isolated(self) -> tuple[Gpu, ...]:
-        return isolation.isolated(self.isolation.value, self.inventory) if self.isolation.value else ()
-
     async def runc_version(self, binary: str = "", *, docker: bool = False) -> str | None:
-        """`binary` is what the container's bundle names, if anything."""
-        key, now = (binary, docker), time.monotonic()
-        if key not in self._runc or now - self._runc[key][0] > RUNC_VERSION_LIFE:
-            self._runc[key] = now, asyncio.ensure_future(self._ask_runc(binary, docker))
-        return await asyncio.shield(self._runc[key][1])
+        """As `ask_runc_version`, with None for any failure."""
+        with suppress(UnreadableError):
+            return await self.ask_runc_version(binary, docker=docker)
+        return None
+
+    async def ask_runc_version(self, binary: str, *, docker: bool) -> str | None:
+        """`binary` is what the container's bundle names, if anything. Raises UnreadableError."""
+        return await self._runc.get((binary, docker), partial(self._ask_runc, binary, docker))
 
     async def _ask_runc(self, binary: str, docker: bool) -> str | None:
         paths = self.config.paths
         named = paths.runc or (paths.on_host(binary) if binary.startswith("/") and "runc" in binary else None)
-        if docker and not named and not self.trouble.get("docker", "never asked"):
+        if docker and not named and self.docker.health.is_up:
             try:
                 parts = await self.docker.versions()
                 if found := parts.get("runc") or parts.get("nvidia"):
                     return found
             except UnreadableError:
                 pass
-        return await versions.of(named or "runc", self.config.source_timeout)
+        return await versions.ask(named or "runc", self.config.source_timeout)
 
     def findings(self) -> Iterator[Finding]:
-        for source, error in sorted(self.trouble.items()):
-            if error:
-                yield Code.SOURCE_DOWN(f"{source}: {error}")
-        if not self.inventory.loaded and not self.trouble.get("driver"):
+        for health in self.health.values():
+            if health.is_down:
+                yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}")
+        if not self.inventory.loaded and not self.driver.health.is_down:
             yield Code.NO_DRIVER("no NVIDIA driver is loaded")
-        if "checkpoint" not in self.trouble:
+        if not self.health["checkpoint"].is_used:
             yield Code.NO_KUBELET("there is no kubelet checkpoint")
         if not self.has_docker:
             yield Code.NO_DOCKER("there is no Docker socket")
@@ -140,22 +169,7 @@ class Host:
             yield Code.WIDE_GRANT('grant = "major" opens every GPU to each repaired container')
         for gpu in self.isolated:
             yield Code.GPU_ISOLATED(f"/dev/nvidia{gpu.minor} at {gpu.address} is isolated: new pods avoid it")
-        yield from self._stale_nodes
+        yield from self.driver.stale_nodes
 
     async def close(self) -> None:
-        await self.docker.close()
-
-
-def _in_thread(read: Callable[[], Inventory]) -> asyncio.Future[Inventory]:
-    """Unlike an executor's thread, this one cannot keep the process from exiting while the driver hangs."""
-    future: Future[Inventory] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(read())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+        self._runc.close()

@@ -18,7 +18,7 @@ from reconciler.sources.nvidia import hostnodes
 
 LIMIT = 16 * MIB
 
-_LINE = re.compile(rb"[0-9]+ [0-9]+ ([0-9]{1,4}):([0-9]{1,7}) (\S+) (\S+) (\S+)(?: .*)? - .*")
+_LINE = re.compile(rb"[0-9]+ [0-9]+ ([0-9]{1,4}):([0-9]{1,7}) ([^ ]+) ([^ ]+) ([^ ]+)(?: .*)? - .*")
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 _WORDS = re.compile(rb"/(nvidia|dri/|gdrdrv)")
 _DELETED = "//deleted"

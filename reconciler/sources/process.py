@@ -1,5 +1,6 @@
 """Processes, from /proc/PID/stat alone: most other files there can block on a process stuck in a driver."""
 
+import errno
 import os
 import re
 import time
@@ -38,7 +39,7 @@ class Process(NamedTuple):
 
 
 def read(proc: str, pid: int) -> Process | None:
-    """None when it is gone. Raises OSError only when we are out of descriptors or memory."""
+    """None when it is gone. Raises OSError when we cannot tell."""
     try:
         fd = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
         try:
@@ -48,12 +49,10 @@ def read(proc: str, pid: int) -> Process | None:
         fields = tail.split(maxsplit=20)
         name = head.partition(b"(")[2].decode(errors="replace")
         return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC)
-    except OSError as error:
-        if is_exhaustion(error):
-            raise
+    except (FileNotFoundError, ProcessLookupError):
         return None
-    except (ValueError, IndexError):
-        return None
+    except (ValueError, IndexError) as error:
+        raise OSError(errno.EIO, f"{proc}/{pid}/stat is not understood") from error
 
 
 def is_alive(proc: str, process: Process) -> bool:

@@ -1,19 +1,59 @@
 """The versions of the runtimes. runc's decides whether an update rewrites the device rules."""
 
+import asyncio
 import re
+from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
+from functools import partial
 
 from reconciler.base import child
 from reconciler.base.errors import UnreadableError
+
+RUNC_VERSION_LIFE = 300.0
+VERSION_RETRY = 2.0
 
 _VERSION = re.compile(rb"[0-9]+\.[0-9]+\.?[0-9]*[\w~+.-]*")
 
 
 async def of(binary: str, seconds: float) -> str | None:
+    with suppress(UnreadableError):
+        return await ask(binary, seconds)
+    return None
+
+
+async def ask(binary: str, seconds: float) -> str | None:
+    """None if it is not installed. Raises UnreadableError if it hangs, fails or names no version."""
     try:
         match = _VERSION.search((await child.output([binary, "--version"], seconds)).partition(b"\n")[0])
-    except UnreadableError:
-        return None
-    return match[0].decode() if match else None
+    except UnreadableError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise UnreadableError(f"`{binary} --version` failed: {error}") from error
+    if not match:
+        raise UnreadableError(f"`{binary} --version` names no version")
+    return match[0].decode()
+
+
+class RuncVersions:
+    """Asks each runc once for many containers."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, asyncio.Future[str | None]] = {}
+
+    async def get(self, key: Hashable, ask: Callable[[], Awaitable[str | None]]) -> str | None:
+        """Raises what `ask` does."""
+        if key not in self._answers:
+            self._answers[key] = asyncio.ensure_future(ask())
+            self._answers[key].add_done_callback(partial(self._expire, key))
+        return await asyncio.shield(self._answers[key])
+
+    def _expire(self, key: Hashable, answer: asyncio.Future[str | None]) -> None:
+        life = VERSION_RETRY if answer.cancelled() or answer.exception() else RUNC_VERSION_LIFE
+        answer.get_loop().call_later(life, self._answers.pop, key)
+
+    def close(self) -> None:
+        for answer in self._answers.values():
+            answer.cancel()
 
 
 def runc_rewrites_on_update(version: str) -> bool:

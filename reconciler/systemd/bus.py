@@ -3,9 +3,12 @@
 import asyncio
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.health import Health
+from reconciler.base.threads import imported
+from reconciler.core.policy import Entry, Unit
 
 if TYPE_CHECKING:
     from dbus_fast.aio import MessageBus
@@ -17,41 +20,28 @@ _PROPERTIES = "org.freedesktop.DBus.Properties"
 _ABSENT = ("UnknownProperty", "UnknownObject", "UnknownInterface", "InvalidArgs", "NoSuchUnit")
 _PARALLEL = 32  # dbus-daemon allows a client 128 calls in flight
 
-Entry = tuple[str, str]  # a DeviceAllow= path and its permissions
-
 
 class RefusedError(UnreadableError):
     """systemd answered, and said no."""
 
 
-class Unit(NamedTuple):
-    name: str
-    cgroup: str
-    policy: str
-    allow: tuple[Entry, ...]
-    has_pinned_program: bool = False
-
-    @property
-    def filters(self) -> bool:
-        return self.policy != "auto" or bool(self.allow)
-
-
 class Systemd:
     """Connects on first use and again after any failure. Fails only with UnreadableError."""
 
-    def __init__(self, socket: str, seconds: float) -> None:
+    def __init__(self, socket: str, seconds: float, health: Health | None = None) -> None:
+        self.seconds = seconds
+        self.health = health or Health("systemd")
         self._socket = socket
-        self._seconds = seconds
         self._bus: MessageBus | None = None
         self._version: int | None = None
         self._connecting = asyncio.Lock()
-        self._turns = asyncio.Semaphore(_PARALLEL)
+        self._slots = asyncio.Semaphore(_PARALLEL)
 
     async def version(self, *, fresh: bool = False) -> int:
         if fresh or self._version is None:
-            match = re.search(r"[0-9]+", await self._get(_PATH, _MANAGER, "Version") or "")
+            match = re.search(r"[0-9]+", await self._get(_PATH, _MANAGER, "Version", "s") or "")
             if not match:
-                raise UnreadableError("systemd does not give its version")
+                raise self.health.failed("systemd does not give its version")
             self._version = int(match[0])
         return self._version
 
@@ -59,15 +49,15 @@ class Systemd:
         """None when systemd has no such unit running."""
         path = f"{_PATH}/unit/" + re.sub(r"^[0-9]|[^A-Za-z0-9]", lambda m: f"_{ord(m[0]):02x}", name)
         interface = f"{_NAME}.{name.rpartition('.')[2].capitalize()}"
-        cgroup = await self._get(path, interface, "ControlGroup")
+        cgroup = await self._get(path, interface, "ControlGroup", "s")
         if not cgroup:
             return None
-        policy = await self._get(path, interface, "DevicePolicy")
-        allow = await self._get(path, interface, "DeviceAllow")
+        policy = await self._get(path, interface, "DevicePolicy", "s")
+        allow = await self._get(path, interface, "DeviceAllow", "a(ss)")
         if policy is None or allow is None:
             return None
         unit = Unit(name, cgroup, policy, tuple((entry[0], entry[1]) for entry in allow))
-        programs = None if unit.filters else await self._get(path, interface, "BPFProgram")
+        programs = None if unit.filters else await self._get(path, interface, "BPFProgram", "a(ss)")
         return unit._replace(has_pinned_program=any(kind == "device" for kind, _ in programs or ()))
 
     async def allow(self, name: str, entries: Sequence[Entry], *, reset: bool) -> None:
@@ -78,8 +68,11 @@ class Systemd:
         properties = [["DeviceAllow", Variant("a(ss)", [list(entry) for entry in value])] for value in values]
         await self._call(_PATH, _MANAGER, "SetUnitProperties", "sba(sv)", [name, True, properties])
 
-    async def _get(self, path: str, interface: str, name: str) -> Any:
+    async def _get(self, path: str, interface: str, name: str, signature: str) -> Any:
         body = await self._call(path, _PROPERTIES, "Get", "ss", [interface, name], absent=_ABSENT)
+        if body and getattr(body[0], "signature", None) != signature:
+            raise self.health.failed(f"systemd's {name} is not of the type {signature}")
+        self.health.up()
         return body[0].value if body else None
 
     async def _call(
@@ -91,20 +84,24 @@ class Systemd:
         body: list[Any],
         absent: tuple[str, ...] = (),
     ) -> list[Any]:
+        await imported("dbus_fast.aio")
         from dbus_fast import Message
 
         message = Message(_NAME, path, interface, member, signature=signature, body=body)
         try:
-            async with asyncio.timeout(self._seconds), self._turns:
+            async with asyncio.timeout(self.seconds), self._slots:
                 reply = await (await self._connected()).call(message)
         except Exception as error:  # dbus-fast passes on its own, the socket's and EOFError
             self.close()
-            raise UnreadableError(f"cannot ask systemd at {self._socket}: {reason(error)}") from error
-        if not reply.error_name:
-            return reply.body
-        if reply.error_name.endswith(absent):
-            return []
-        raise RefusedError(f"systemd refused {member}: {reply.body[0] if reply.body else reply.error_name}")
+            raise self.health.failed(f"cannot ask systemd at {self._socket}: {reason(error)}") from error
+        if not reply.error_name or reply.error_name.endswith(absent):
+            return [] if reply.error_name else reply.body
+        refusal = RefusedError(
+            f"systemd refused {member}: {reply.body[0] if reply.body else reply.error_name}"
+        )
+        if member == "Get":  # a refused change is one unit's trouble, and is reported there
+            self.health.down(str(refusal))
+        raise refusal
 
     async def _connected(self) -> "MessageBus":
         from dbus_fast.aio import MessageBus

@@ -5,12 +5,12 @@ Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
 - v1: writes to `devices.deny` and `devices.allow`, on the container and on its ancestors; and other
   processes' reads of `devices.list` and writes to `freezer.state`, which show that runc is at work.
 - v2: the attacher closing the cgroup's directory. That is watched from the parent, where it is not mixed
-  with every read of the container's statistics.
+  with every read of the container's statistics. Its ancestors are watched in the same way.
 """
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,7 +23,8 @@ from reconciler.triggers.pacing import Sign
 
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
-_OVERFLOW = int(flags.Q_OVERFLOW)
+_OVERFLOW, _DELETE, _MASK_ADD = int(flags.Q_OVERFLOW), int(flags.DELETE), int(flags.MASK_ADD)
+_READ_SIZE = 65536
 _FREEZER = Hierarchy(0, "")
 
 
@@ -37,10 +38,18 @@ class TreeChanged(NamedTuple):
     cgroup: str
 
 
+class AncestorClosed(NamedTuple):
+    """A program may have been attached above some containers. Far more often, a monitor has listed it."""
+
+    hierarchy: Hierarchy
+    cgroup: str
+
+
 class Overflowed(NamedTuple):
     pass
 
 
+Event = Touched | TreeChanged | AncestorClosed | Overflowed
 Place = tuple[Hierarchy, str]
 _WRITES = {"devices.deny": Sign.DENY, "devices.allow": Sign.ALLOW}
 
@@ -53,7 +62,8 @@ class CgroupWatcher:
         self._places: dict[int, Place] = {}
         self._watches: dict[Place, int] = {}
         self._owners: dict[Place, Tracked] = {}
-        self._owned: dict[Tracked, list[Place]] = {}
+        self._below: dict[Place, set[Tracked]] = {}  # the watched containers under each ancestor
+        self._owned: dict[Tracked, list[Place]] = {}  # its entries in both
         self._tree: set[Place] = set()
         self._entered: set[Place] = set()
         self.error = ""  # why a watch was refused since the last `start_scan`
@@ -73,9 +83,12 @@ class CgroupWatcher:
 
     def finish_scan(self) -> None:
         for place in self._tree - self._entered:
-            self._tree.discard(place)
-            if place not in self._owners:
-                self._remove(place)
+            self._leave(place)
+
+    def _leave(self, place: Place) -> None:
+        self._tree.discard(place)
+        self._entered.discard(place)
+        self._release(place)
 
     def watch(self, tracked: Tracked) -> bool:
         """Returns whether every watch is in place."""
@@ -85,10 +98,12 @@ class CgroupWatcher:
         for hierarchy, cgroup in tracked.places:
             self._owners[hierarchy, cgroup] = tracked
             owned.append((hierarchy, cgroup))
-            if hierarchy.version == 2:
-                parent = os.path.dirname(cgroup)
-                done &= self._add((hierarchy, parent), hierarchy.directory(parent), _CLOSE_NOWRITE)
-            else:
+            mask = _MODIFY if hierarchy.version == 1 else _CLOSE_NOWRITE
+            for ancestor in _ancestors(cgroup):
+                self._below.setdefault((hierarchy, ancestor), set()).add(tracked)
+                owned.append((hierarchy, ancestor))
+                done &= self._add((hierarchy, ancestor), hierarchy.directory(ancestor), mask)
+            if hierarchy.version == 1:
                 done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY | _CLOSE_NOWRITE)
                 if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _MODIFY):
                     self._owners[_FREEZER, cgroup] = tracked
@@ -99,12 +114,22 @@ class CgroupWatcher:
         for place in self._owned.pop(tracked, ()):
             if self._owners.get(place) is tracked:
                 del self._owners[place]
-                if place not in self._tree:
-                    self._remove(place)
+            if below := self._below.get(place):
+                below.discard(tracked)
+                if not below:
+                    del self._below[place]
+            self._release(place)
+
+    def below(self, place: Place) -> Set[Tracked]:
+        return self._below.get(place, frozenset())
+
+    def _release(self, place: Place) -> None:
+        if place not in self._tree and place not in self._owners and place not in self._below:
+            self._remove(place)
 
     def _add(self, place: Place, path: str, mask: int) -> bool:
         try:
-            descriptor = self._inotify.add_watch(path, mask | flags.MASK_ADD)
+            descriptor = self._inotify.add_watch(path, mask | _MASK_ADD)
         except OSError as error:
             if error.errno == errno.ENOSPC:
                 self.error = "no inotify watches are left; raise fs.inotify.max_user_watches"
@@ -123,9 +148,9 @@ class CgroupWatcher:
             with suppress(OSError):
                 self._inotify.rm_watch(descriptor)
 
-    def read(self) -> Iterator[Touched | TreeChanged | Overflowed]:
+    def read(self) -> Iterator[Event]:
         try:
-            data = os.read(self.fileno(), 65536)
+            data = os.read(self.fileno(), _READ_SIZE)
         except BlockingIOError:
             return
         for descriptor, mask, _, name in parse_events(data):
@@ -138,16 +163,17 @@ class CgroupWatcher:
                 elif place[0].version != 2:
                     yield from self._of_file(place, mask, name)
 
-    def _of_child(self, parent: Place, mask: int, name: str) -> Iterator[Touched | TreeChanged]:
+    def _of_child(self, parent: Place, mask: int, name: str) -> Iterator[Event]:
         place = hierarchy, cgroup = parent[0], f"{parent[1].rstrip('/')}/{name}"
         if mask & _CREATED_OR_REMOVED:
-            if mask & flags.DELETE and place in self._tree:
-                self._tree.discard(place)
-                if place not in self._owners:
-                    self._remove(place)
+            if mask & _DELETE:
+                self._leave(place)
             yield TreeChanged(hierarchy, cgroup)
-        elif hierarchy.version == 2 and (tracked := self._owners.get(place)):
-            yield Touched(tracked, Sign.ATTACH)
+        elif hierarchy.version == 2:
+            if tracked := self._owners.get(place):
+                yield Touched(tracked, Sign.ATTACH)
+            if place in self._below:
+                yield AncestorClosed(hierarchy, cgroup)
 
     def _of_file(self, place: Place, mask: int, name: str) -> Iterator[Touched]:
         tracked = self._owners.get(place)
@@ -156,10 +182,15 @@ class CgroupWatcher:
             sign = Sign.FREEZE
         if tracked and sign:
             yield Touched(tracked, sign)
-        elif sign in (Sign.DENY, Sign.ALLOW):
+        if sign in (Sign.DENY, Sign.ALLOW):
             # A parent's denial reaches its children without an event of theirs.
-            prefix = place[1].rstrip("/") + "/"
-            yield from (Touched(below, sign) for below in self._owned if below.site.cgroup.startswith(prefix))
+            yield from (Touched(below, sign) for below in self.below(place) if below is not tracked)
 
     def close(self) -> None:
         self._inotify.close()
+
+
+def _ancestors(cgroup: str) -> Iterator[str]:
+    while cgroup != "/":
+        cgroup = os.path.dirname(cgroup)
+        yield cgroup

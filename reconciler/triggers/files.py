@@ -10,12 +10,13 @@ _ENTRIES = flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | fla
 
 
 class FileWatcher:
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], *, armed: bool = True) -> None:
         """Raises OSError when no inotify instance is to be had."""
         self._paths = tuple(paths)
         self._inotify = INotify(nonblocking=True)
         self._names: dict[int, set[str]] = {}
-        self.arm()
+        if armed:
+            self.arm()
 
     def fileno(self) -> int:
         return int(self._inotify.fileno())
@@ -35,11 +36,14 @@ class FileWatcher:
                 self._inotify.rm_watch(descriptor)
         self._names = names
 
-    def read(self) -> bool:
-        """Returns whether a file may have changed."""
+    def has_events(self) -> bool:
+        """Whether a file may have changed. The caller then calls `arm`, which may wait for a disk."""
         events = self._inotify.read(timeout=0)
-        changed = any(e.mask & flags.Q_OVERFLOW or e.name in self._names.get(e.wd, ()) for e in events)
-        if changed:
+        return any(e.mask & flags.Q_OVERFLOW or e.name in self._names.get(e.wd, ()) for e in events)
+
+    def read(self) -> bool:
+        """As `has_events`, and arms it again."""
+        if changed := self.has_events():
             self.arm()
         return changed
 

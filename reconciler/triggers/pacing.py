@@ -12,20 +12,67 @@ class Sign(Enum):
     ALLOW = auto()
     READ = auto()
     FREEZE = auto()
+    REPAIR = auto()  # our own
+
+
+class Writer(Enum):
+    """What the writer of a v1 list seems to be doing.
+
+    systemd, and runc up to rc10, write `a` to devices.deny and then each rule. runc from rc91 to rc95 reads
+    the list, writes the difference, reads the list again, and fails unless it matches. With the systemd
+    driver both of its reads come after systemd's writes, and only the freeze before them announces them.
+    inotify may merge the two reads into one event, but runc then writes freezer.state once more.
+    """
+
+    IDLE = auto()
+    WIPED = auto()  # one denial that nothing announced, so nobody will read the list back
+    REWRITING = auto()  # more than one
+    LIST_READ = auto()  # by a monitor, or by runc as its update begins
+    FROZEN = auto()  # both of runc's reads are due
+    READ_ONCE = auto()  # one of those has come
+    READ_BACK_DUE = auto()
+    READ_BACK = auto()  # the update is over, but for a last write to freezer.state
+
+
+_ANNOUNCEMENTS = {Sign.READ: Writer.LIST_READ, Sign.FREEZE: Writer.FROZEN}
+# A sign that is not listed leaves the state, and its age, as they are.
+WRITER_TRANSITIONS: dict[Writer, dict[Sign, Writer]] = {
+    Writer.IDLE: {Sign.DENY: Writer.WIPED, **_ANNOUNCEMENTS},
+    Writer.WIPED: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_ANNOUNCEMENTS},
+    Writer.REWRITING: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_ANNOUNCEMENTS},
+    Writer.LIST_READ: {Sign.DENY: Writer.READ_BACK_DUE, Sign.REPAIR: Writer.IDLE, **_ANNOUNCEMENTS},
+    Writer.FROZEN: {
+        Sign.READ: Writer.READ_ONCE,
+        Sign.DENY: Writer.FROZEN,
+        Sign.ALLOW: Writer.FROZEN,
+        Sign.FREEZE: Writer.FROZEN,
+        Sign.REPAIR: Writer.IDLE,
+    },
+    Writer.READ_ONCE: {
+        Sign.READ: Writer.READ_BACK,
+        Sign.DENY: Writer.READ_BACK_DUE,
+        Sign.ALLOW: Writer.READ_ONCE,
+        Sign.FREEZE: Writer.IDLE,
+        Sign.REPAIR: Writer.IDLE,
+    },
+    Writer.READ_BACK_DUE: {
+        Sign.READ: Writer.READ_BACK,
+        Sign.DENY: Writer.READ_BACK_DUE,
+        Sign.ALLOW: Writer.READ_BACK_DUE,
+        Sign.FREEZE: Writer.FROZEN,
+        Sign.REPAIR: Writer.IDLE,
+    },
+    Writer.READ_BACK: {Sign.READ: Writer.LIST_READ, Sign.DENY: Writer.REWRITING, Sign.FREEZE: Writer.IDLE},
+}
+_MID_UPDATE = (Writer.FROZEN, Writer.READ_ONCE, Writer.READ_BACK_DUE)
 
 
 class WriterGate:
-    """Holds a v1 repair back until the cgroup's writer has finished.
-
-    systemd, and runc up to rc10, write `a` and then each rule: a short silence is enough. runc from rc91
-    reads the list, writes the difference, reads the list again, and fails unless it matches. So a denial
-    that follows another process's read is held until the next read. With the systemd driver both of runc's
-    reads come after systemd's writes, and only the freeze before them announces them. inotify may merge
-    the two into one event, but runc then writes freezer.state once more, which ends the update.
-    """
+    """Holds a v1 repair back until the cgroup's writer has finished."""
 
     QUIET = 0.0005
     BETWEEN_READS = 0.005
+    BETWEEN_DENIALS = 0.010
     PATIENCE = 0.25  # for the writer's next step
     PATIENCE_WITH_OLD_RUNC = 1.0
     LONGEST = 4  # times the patience, in all
@@ -34,12 +81,12 @@ class WriterGate:
 
     def __init__(self) -> None:
         self.is_old_runc: bool | None = None  # None while its version is unknown
+        self.needs_silence = True  # the rules that follow a wipe may change what there is to repair
+        self.state = Writer.IDLE
+        self.updates = 0  # how often runc seemed to begin one
+        self._since = -inf
         self._last_write = -inf
         self._last_denial = -inf
-        self._opening_read = -inf
-        self._last_step = -inf  # of a writer whose reads are due
-        self._reads_due = 0
-        self._awaited_read = -inf  # the latest, unless the writer has moved on
         self._reads = 0
         self._misses = 0
         self._held_since = inf
@@ -48,74 +95,102 @@ class WriterGate:
     def _patience(self) -> float:
         return self.PATIENCE_WITH_OLD_RUNC if self.is_old_runc else self.PATIENCE
 
-    def _is_awaited(self, now: float) -> bool:
-        return self._reads_due > 0 and now - self._last_step < self._patience
+    def _state_at(self, now: float) -> Writer:
+        """Every state ends by itself, since a writer may die or be no writer at all."""
+        if self.state in _MID_UPDATE:
+            life = self._patience
+        else:
+            life = self.BETWEEN_DENIALS if self.state in (Writer.WIPED, Writer.REWRITING) else self.PATIENCE
+        return self.state if now - self._since < life else Writer.IDLE
 
     def see(self, sign: Sign, now: float) -> None:
+        if sign in _ANNOUNCEMENTS and self.is_old_runc is False:
+            return  # a later runc freezes too, but never reads the list back
+        state = self._state_at(now)
         if sign == Sign.READ:
-            self.read(now)
-        elif sign == Sign.FREEZE:
-            self.froze(now)
-        elif sign != Sign.ATTACH:
-            self.wrote(now, denial=sign == Sign.DENY)
+            self._reads += 1
+            if state in _MID_UPDATE or now - self._last_denial < self.BETWEEN_READS:
+                self._misses = 0
+        elif sign in (Sign.DENY, Sign.ALLOW):
+            self._last_write, self._reads = now, 0
+            self._last_denial = now if sign == Sign.DENY else self._last_denial
+        if following := WRITER_TRANSITIONS[state].get(sign):
+            self.updates += following in _MID_UPDATE and state not in _MID_UPDATE
+            self.state, self._since = following, now
 
     def read(self, now: float) -> None:
-        self._reads += 1
-        is_awaited = self._is_awaited(now)
-        if is_awaited or now - self._last_denial < self.BETWEEN_READS:
-            self._misses = 0
-        self._reads_due = self._reads_due - 1 if is_awaited else 0
-        self._opening_read, self._awaited_read = (-inf, now) if is_awaited else (now, -inf)
-        self._last_step = now
+        self.see(Sign.READ, now)
 
     def wrote(self, now: float, *, denial: bool) -> None:
-        self._last_write, self._reads = now, 0
-        if denial:
-            self._last_denial, self._awaited_read = now, -inf
-        if self._is_awaited(now):
-            self._last_step = now
-        elif denial and now - self._opening_read < self.PATIENCE:
-            self._last_step, self._reads_due = now, 1
+        self.see(Sign.DENY if denial else Sign.ALLOW, now)
 
     def froze(self, now: float) -> None:
-        if now - self._awaited_read < self.PATIENCE:
-            self._awaited_read, self._reads_due = -inf, 0
-        elif self.is_old_runc is not False:  # later ones freeze too, but never read
-            self._opening_read, self._last_step, self._reads_due = -inf, now, 2
+        self.see(Sign.FREEZE, now)
+
+    def repaired(self) -> None:
+        self._misses += self.state in _MID_UPDATE
+        self._last_denial = -inf
+        self.state = WRITER_TRANSITIONS[self.state].get(Sign.REPAIR, self.state)
+
+    def _awaits_reader_until(self) -> float:
+        if self.state in _MID_UPDATE:
+            return self._since + self._patience
+        is_opening = self.state == Writer.LIST_READ and self._reads < self.POLLING
+        return self._since + self.BETWEEN_READS if is_opening else -inf
 
     def is_idle(self, now: float) -> bool:
-        is_reading = self._reads < self.POLLING and now - self._opening_read < self.BETWEEN_READS
-        return now - self._last_write > self.PATIENCE and not is_reading and not self._is_awaited(now)
+        return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()
 
     def opens_at(self, now: float) -> float:
         """Ask again at that moment: the waiting is counted from the first time that it says to wait."""
-        moment = self._last_write + self.QUIET
+        state = self._state_at(now)
+        is_over = state == Writer.READ_BACK or (state == Writer.WIPED and not self.needs_silence)
+        moment = self._last_write + (0 if is_over else self.QUIET)
         if self._misses < self.MISSES:
-            if self._reads_due:
-                moment = max(moment, self._last_step + self._patience)
-            if self._reads < self.POLLING:
-                moment = max(moment, self._opening_read + self.BETWEEN_READS)
+            moment = max(moment, self._awaits_reader_until())
         self._held_since = min(self._held_since, now)
         moment = min(moment, self._held_since + self.LONGEST * self._patience)
         if moment <= now:
             self._held_since = inf
         return moment
 
-    def repaired(self) -> None:
-        self._misses += self._reads_due > 0
-        self._reads_due = 0
-        self._opening_read = self._last_denial = -inf
+
+class Phase(Enum):
+    CALM = auto()  # a loss is repaired at once
+    FAILING = auto()  # the last repair failed, so the next waits unless the filter changes
+    FIGHTING = auto()  # another program seems to undo each repair, so every repair waits
+
+
+class Experience(Enum):
+    REPAIRED = auto()
+    FAILED = auto()
+    OFTEN_UNDONE = auto()
+    SELDOM_UNDONE = auto()
+    HELD = auto()  # it has had its devices for a second
+
+
+# An experience that is not listed leaves the phase as it is.
+BACKOFF_TRANSITIONS: dict[Phase, dict[Experience, Phase]] = {
+    Phase.CALM: {Experience.FAILED: Phase.FAILING, Experience.OFTEN_UNDONE: Phase.FIGHTING},
+    Phase.FAILING: {
+        Experience.REPAIRED: Phase.CALM,
+        Experience.HELD: Phase.CALM,
+        Experience.OFTEN_UNDONE: Phase.FIGHTING,
+    },
+    Phase.FIGHTING: {Experience.SELDOM_UNDONE: Phase.CALM, Experience.HELD: Phase.CALM},
+}
 
 
 class Backoff:
     """Slows down for a container whose repairs are undone at once (a fight), or keep failing."""
 
-    SHORT_LIFE = 0.010  # a repair that lasts less was fought
+    SHORT_LIFE = 0.010  # if a repair is undone this soon, we assume that another program is undoing it
     FIGHT = 8  # that many more short lives than long ones
     PEACE = 1.0
     FIRST, LONGEST = 0.05, 5.0
 
     def __init__(self) -> None:
+        self.phase = Phase.CALM
         self.not_before = -inf
         self._repaired_at = -inf
         self._score = 0
@@ -123,7 +198,20 @@ class Backoff:
 
     @property
     def fighting(self) -> bool:
-        return self._score >= self.FIGHT
+        return self.phase == Phase.FIGHTING
+
+    def _after(self, experience: Experience) -> None:
+        self.phase = BACKOFF_TRANSITIONS[self.phase].get(experience, self.phase)
+        if self.phase == Phase.CALM:
+            self._delay, self.not_before = 0.0, -inf
+
+    def _wait(self, since: float) -> None:
+        self._delay = min(max(2 * self._delay, self.FIRST), self.LONGEST)
+        self.not_before = since + self._delay
+
+    def may_write(self, now: float, *, is_loss_known: bool) -> bool:
+        """In a fight a loss is first recorded, and the repair waits its turn."""
+        return not self.fighting or (is_loss_known and now >= self.not_before)
 
     def lost(self, when: float) -> None:
         life, self._repaired_at = when - self._repaired_at, -inf
@@ -131,25 +219,23 @@ class Backoff:
             self._score = min(self._score + 1, 2 * self.FIGHT)
         else:
             self._score = max(self._score - 2, 0) if life < self.PEACE else 0
+        self._after(Experience.OFTEN_UNDONE if self._score >= self.FIGHT else Experience.SELDOM_UNDONE)
         if self.fighting:
             self._wait(when)
 
     def repaired(self, now: float) -> None:
         self._repaired_at = now
-        if not self.fighting:
-            self._delay = 0.0
+        self._after(Experience.REPAIRED)
 
     def failed(self, now: float) -> None:
+        self._after(Experience.FAILED)
         self._wait(now)
 
     def holds(self, now: float) -> None:
         """The devices are there."""
         if now - self._repaired_at >= self.PEACE:
-            self._score, self._delay, self.not_before = 0, 0.0, -inf
-
-    def _wait(self, since: float) -> None:
-        self._delay = min(max(2 * self._delay, self.FIRST), self.LONGEST)
-        self.not_before = since + self._delay
+            self._score = 0
+            self._after(Experience.HELD)
 
 
 class NoiseBudget:

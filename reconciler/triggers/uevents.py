@@ -1,9 +1,9 @@
 """Kernel uevents that may mean the driver was loaded or unloaded."""
 
-import importlib.util
-import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
+
+from reconciler.base.threads import imported
 
 _KERNEL_GROUP = 1
 
@@ -14,21 +14,24 @@ def concerns_driver(event: Mapping[str, object]) -> bool:
     return is_binding or event.get("SUBSYSTEM") == "module"
 
 
-def _socket_class() -> Any:
-    # pyroute2's __init__ imports all of the library, which costs several MiB for good. Leave it unexecuted.
-    if "pyroute2" not in sys.modules and (spec := importlib.util.find_spec("pyroute2")):
-        sys.modules["pyroute2"] = importlib.util.module_from_spec(spec)
-    try:
-        from pyroute2.netlink.uevent import AsyncUeventSocket
-    except ImportError:  # a release that needs its __init__
-        importlib.reload(sys.modules["pyroute2"])
-        from pyroute2.netlink.uevent import AsyncUeventSocket
-    return AsyncUeventSocket
+def _open_socket() -> Any:
+    from pyroute2.netlink.uevent import AsyncUeventSocket, MarshalUevent
+
+    class AnyName(MarshalUevent):  # type: ignore[misc]
+        """A network link may have any bytes for a name, and pyroute2 expects UTF-8."""
+
+        def parse(self, data: bytes, *arguments: Any, **keywords: Any) -> Any:
+            return super().parse(bytes(data).decode(errors="replace").encode(), *arguments, **keywords)
+
+    socket = AsyncUeventSocket()
+    socket.set_marshal(AnyName())
+    return socket
 
 
 async def driver_changes(on_listening: Callable[[], None]) -> AsyncIterator[None]:
     """Raises OSError when the socket cannot be had, or events were lost."""
-    socket = _socket_class()()
+    await imported("pyroute2")
+    socket = _open_socket()
     try:
         await socket.bind(groups=_KERNEL_GROUP)
         on_listening()

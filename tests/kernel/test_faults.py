@@ -1,6 +1,5 @@
 """With each fault the daemon keeps running and repairing, shows the trouble, and recovers unaided."""
 
-import asyncio
 import contextlib
 import itertools
 import shutil
@@ -15,8 +14,6 @@ from pathlib import Path
 
 import pytest
 
-from reconciler import config
-from reconciler.sources.host import Host
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
@@ -311,18 +308,3 @@ def test_sighup_applies_a_good_config_and_refuses_a_bad_one(v2):
     wipe_and_see_repaired(container, 0)
     daemon.process.terminate()
     assert daemon.process.wait() == 0
-
-
-def test_a_cancellation_that_comes_with_the_drivers_answer_is_not_swallowed(v2):
-    async def run():
-        host = Host(config.load(str(v2.config)))
-        host._reading = answer = asyncio.get_running_loop().create_future()
-        asking = asyncio.create_task(host.refresh_driver())
-        await asyncio.sleep(0)
-        answer.set_result(host.inventory)
-        await asyncio.sleep(0)
-        asking.cancel()
-        await asyncio.wait([asking])
-        return asking.cancelled()
-
-    assert asyncio.run(run())

@@ -2,7 +2,16 @@
 
 import pytest
 
-from reconciler.triggers.pacing import Backoff, NoiseBudget, Sign, WriterGate
+from reconciler.triggers.pacing import (
+    BACKOFF_TRANSITIONS,
+    WRITER_TRANSITIONS,
+    Backoff,
+    NoiseBudget,
+    Phase,
+    Sign,
+    Writer,
+    WriterGate,
+)
 
 MS = 0.001
 
@@ -66,6 +75,34 @@ def test_a_later_runcs_freeze_holds_nothing():
     gate.froze(10)
     gate.wrote(10, denial=True)
     assert gate.opens_at(10.001) <= 10.001
+
+
+def test_a_read_before_a_later_runtimes_rewrite_holds_nothing():
+    gate = WriterGate()
+    gate.is_old_runc, gate.needs_silence = False, False
+    gate.read(10)
+    gate.wrote(10.1, denial=True)
+    assert gate.opens_at(10.1) <= 10.1
+
+
+def test_only_a_single_unannounced_denial_is_repaired_without_a_silence():
+    gate = WriterGate()
+    gate.is_old_runc, gate.needs_silence = True, False
+    gate.wrote(10, denial=True)
+    gate.wrote(10, denial=False)
+    assert (gate.state, gate.opens_at(10)) == (Writer.WIPED, 10)
+    gate.repaired()
+    gate.wrote(10 + MS, denial=True)
+    assert (gate.state, gate.opens_at(10 + MS)) == (Writer.REWRITING, pytest.approx(10 + 1.5 * MS))
+    assert gate.opens_at(10.1) <= 10.1
+    gate.read(20)
+    gate.wrote(20, denial=True)
+    assert (gate.state, gate.opens_at(20)) == (Writer.READ_BACK_DUE, 21)
+
+
+@pytest.mark.parametrize(("states", "table"), [(Writer, WRITER_TRANSITIONS), (Phase, BACKOFF_TRANSITIONS)])
+def test_every_state_has_its_row_and_can_be_reached(states, table):
+    assert set(table) == set(states) == {state for row in table.values() for state in row.values()}
 
 
 @pytest.mark.parametrize("announce", [WriterGate.read, WriterGate.froze])

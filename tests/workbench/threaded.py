@@ -37,7 +37,7 @@ class ThreadedDaemon:
     def report(self):
         async def build():
             assert not self._task.done(), self._task.exception()
-            return report.build(self._keeper.engine)
+            return report.from_snapshot(self._keeper.engine.snapshot())
 
         result = self._call(build())
         return Report(json.loads(result.model_dump_json()), result.exit_status)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from functools import cached_property, lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 
+from reconciler.base.cached import cached
 from reconciler.base.errors import UnreadableError, reason
-from reconciler.base.files import MIB, read_text
+from reconciler.base.files import MIB, decode, read_bytes, read_text
 from reconciler.core.devices import BLOCK, CHAR
 from reconciler.core.inventory import Gpu, Inventory, Registration, UnreadableGpu
 
@@ -18,41 +19,66 @@ _DRIVER_NAMES = ("nvidia", "nvidia-frontend", "nvidiactl")
 def read_registered(proc: str) -> tuple[Registration, ...]:
     """Quick enough for the repair path, and never waits for the driver."""
     try:
-        return parse_devices(read_text(f"{proc}/devices", MIB))
+        return _parse_device_bytes(read_bytes(f"{proc}/devices", MIB))
     except OSError as error:
         raise UnreadableError(f"cannot read {proc}/devices: {reason(error)}") from error
 
 
-def read_inventory(proc: str, previous: Inventory) -> Inventory:
-    """May block for as long as the driver holds its lock."""
-    registered = read_registered(proc)
+def moved_majors(proc: str, inventory: Inventory) -> tuple[Registration, ...]:
+    """Today's registrations if they differ from the inventory's. An unreadable list proves nothing."""
+    try:
+        registered = read_registered(proc)
+    except UnreadableError:
+        return ()
+    return () if registered == inventory.registered else registered
+
+
+def read_addresses(proc: str) -> list[str]:
     folder = f"{proc}/driver/nvidia/gpus"
     try:
-        addresses = sorted(os.listdir(folder))
+        return sorted(os.listdir(folder))
     except FileNotFoundError:
-        addresses = []
+        return []
     except OSError as error:
         raise UnreadableError(f"cannot read {folder}: {reason(error)}") from error
-    gpus, unreadable = [], []
-    for address in addresses:
-        try:
-            gpus.append(parse_information(address, read_text(f"{folder}/{address}/information", MIB)))
-        except (OSError, UnreadableError) as error:
-            unreadable.append(UnreadableGpu(address.lower(), reason(error)))
-    is_same_load = previous.registered == registered
+
+
+def read_gpu(proc: str, address: str) -> Gpu | UnreadableGpu:
+    """May block for as long as the driver holds its lock."""
+    try:
+        return parse_information(address, read_text(f"{proc}/driver/nvidia/gpus/{address}/information", MIB))
+    except (OSError, UnreadableError) as error:
+        return UnreadableGpu(address.lower(), reason(error))
+
+
+def read_mig_minors(proc: str) -> "MigMinors":
+    return MigMinors(f"{proc}/driver/nvidia-caps/mig-minors")
+
+
+def inventory_of(
+    registered: tuple[Registration, ...],
+    listed: Sequence[Gpu | UnreadableGpu],
+    mig_minors: Mapping[str, int],
+    previous: Inventory,
+) -> Inventory:
     # The driver forgets a UUID when a GPU is idle or in trouble.
+    is_same_load = previous.registered == registered
     known = {(gpu.address, gpu.minor): gpu.uuid for gpu in previous.gpus} if is_same_load else {}
-    mig_minors = previous.mig_minors if is_same_load else None
+    gpus = [gpu for gpu in listed if isinstance(gpu, Gpu)]
     return Inventory(
-        loaded=bool(addresses) or any(r.kind == CHAR and r.name in _DRIVER_NAMES for r in registered),
+        loaded=bool(listed) or any(r.kind == CHAR and r.name in _DRIVER_NAMES for r in registered),
         gpus=tuple(gpu._replace(uuid=gpu.uuid or known.get((gpu.address, gpu.minor), "")) for gpu in gpus),
         registered=registered,
-        mig_minors=mig_minors or MigMinors(f"{proc}/driver/nvidia-caps/mig-minors"),
-        unreadable=tuple(unreadable),
+        mig_minors=mig_minors,
+        unreadable=tuple(gpu for gpu in listed if isinstance(gpu, UnreadableGpu)),
     )
 
 
 @lru_cache(maxsize=2)
+def _parse_device_bytes(data: bytes) -> tuple[Registration, ...]:
+    return parse_devices(decode(data))
+
+
 def parse_devices(text: str) -> tuple[Registration, ...]:
     kind = 0
     found = []
@@ -96,7 +122,7 @@ class MigMinors(Mapping[str, int]):
         except (OSError, UnreadableError):
             self._text = ""
 
-    @cached_property
+    @cached
     def _table(self) -> dict[str, int]:
         return parse_mig_minors(self._text)
 

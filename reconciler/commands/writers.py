@@ -10,7 +10,7 @@ from reconciler.triggers.cgroups import CgroupWatcher, Touched
 from reconciler.triggers.pacing import WriterGate
 
 
-class Turns:
+class WriterWait:
     def __init__(self, host: Host) -> None:
         self._watcher: CgroupWatcher | None = None
         if host.hierarchies[0].version == 1:

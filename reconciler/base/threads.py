@@ -1,0 +1,115 @@
+"""Background threads, for work that may hang or take long. The event loop never waits for them.
+
+An executor would not do: its threads keep the process from exiting, and hung calls would use them all up.
+"""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+IDLE_THREADS = 2
+NICER = 10  # than the event loop, so that a repair gets the CPU first
+MOST_HUNG = 64
+STALL = 0.05  # a call that takes longer no longer holds up the next one
+
+_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+_idle: deque[SimpleQueue[_Job]] = deque()
+_imported: set[str] = set()
+_import_lock = threading.Lock()
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Cancelling the future does not stop the call."""
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    try:
+        jobs = _idle.pop()
+    except IndexError:
+        jobs = SimpleQueue()
+        threading.Thread(target=_serve, args=(jobs,), name="background", daemon=True).start()
+    jobs.put((call, future))
+    return future
+
+
+async def imported(module: str) -> None:
+    """Imports a heavy library, which can take a quarter of a second."""
+    if module not in _imported:
+        await in_thread(partial(_import, module))
+
+
+def _import(module: str) -> None:
+    # Two threads that import packages with common parts could each get the other's half-made module.
+    with _import_lock:
+        import_module(module)
+    _imported.add(module)
+
+
+def _serve(jobs: SimpleQueue[_Job]) -> None:
+    with suppress(OSError):
+        os.nice(NICER)  # on Linux this changes the calling thread alone
+    while _serve_one(jobs):
+        pass
+
+
+def _serve_one(jobs: SimpleQueue[_Job]) -> bool:
+    """Returns whether the thread stays for another job."""
+    call, future = jobs.get()
+    try:
+        settle = partial(future.set_result, call())
+    except Exception as error:
+        settle = partial(future.set_exception, error)
+    # It is free before the loop hears of the result, or the loop's next call would start another thread.
+    if stays := len(_idle) < IDLE_THREADS:
+        _idle.append(jobs)
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or settle())
+    return stays
+
+
+class BlockingCalls(Generic[K, T]):
+    """Calls that may hang, each under a key. A key is not called again until its last call has returned."""
+
+    def __init__(self) -> None:
+        self._running: set[K] = set()
+
+    async def run(self, calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
+        """Gives each key its result, its exception, or TimeoutError. One thread serves, unless it stalls."""
+        waiting = deque(calls.items())
+        results: dict[K, T | Exception] = {}
+
+        def work() -> None:
+            with suppress(IndexError):
+                while True:
+                    key, call = waiting.popleft()
+                    if key in self._running or len(self._running) >= MOST_HUNG:
+                        continue
+                    self._running.add(key)
+                    try:
+                        results[key] = call()
+                    except Exception as error:
+                        results[key] = error
+                    self._running.discard(key)
+
+        threads: set[asyncio.Future[None]] = set()
+        left = len(waiting)
+        try:
+            while waiting:
+                if len(waiting) == left or not threads:
+                    threads.add(in_thread(work))
+                left = len(waiting)
+                _, threads = await asyncio.wait(threads, timeout=STALL)
+            if threads:
+                await asyncio.wait(threads, timeout=seconds)
+        finally:
+            waiting.clear()
+        return {key: results[key] if key in results else TimeoutError() for key in calls}

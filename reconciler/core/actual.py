@@ -1,0 +1,133 @@
+"""What a container's filter allows, in the terms that both cgroup versions share."""
+
+from collections.abc import Hashable, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from reconciler.core.devices import Device, Grant, Request
+from reconciler.core.evidence import RuleSet
+
+# How many of a container's child cgroups we look at. A tenant can make them without end.
+MAX_CHILDREN = 2048
+
+
+class Write(Protocol):
+    """One change to the kernel, as a value. A plan is a list of them, and is safe to abandon after any."""
+
+    @property
+    def summary(self) -> str: ...
+
+    def run(self) -> None:
+        """Raises OSError."""
+
+
+class View(Protocol):
+    """One hierarchy's filter as it was when read."""
+
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal for two views of an unchanged filter."""
+
+    @property
+    def unsettled(self) -> bool:
+        """The owner is midway through a change that will raise no further event."""
+
+    @property
+    def has_list(self) -> bool:
+        """It is a v1 list of the container's own."""
+
+    @property
+    def has_copies(self) -> bool:
+        """A program of ours is attached, which its owner cannot detach."""
+
+    @property
+    def is_crowded(self) -> bool:
+        """It has more v1 child cgroups than we look at."""
+
+    @property
+    def is_large(self) -> bool:
+        """Reading or changing it takes long enough to delay another container's repair."""
+
+    def allows(self, request: Request) -> bool: ...
+
+    def owner_allows(self, request: Request) -> bool:
+        """As `allows`, but without our own grants and leftovers, where those can be told apart."""
+
+    def denier(self, device: Device) -> str | None:
+        """What keeps the container from opening the device, in words."""
+
+    def beyond_reach(self, device: Device) -> bool:
+        """A cgroup that is not the container's denies the device."""
+
+    def witnesses(self) -> set[Request]:
+        """One request for each group of devices that the filter tells apart."""
+
+    def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
+        """What others have allowed on these majors. `started` is in nanoseconds since boot."""
+
+    def outlived(self) -> set[Grant]:
+        """Our grants that are still in force although their reason has ended."""
+
+    def plan(self) -> Sequence[Write]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Actual:
+    """What the kernel allowed when the filter was read."""
+
+    views: Sequence[View]
+
+    @property
+    def fingerprint(self) -> Hashable:
+        return tuple(view.fingerprint for view in self.views)
+
+    @property
+    def unsettled(self) -> bool:
+        return any(view.unsettled for view in self.views)
+
+    @property
+    def has_list(self) -> bool:
+        return any(view.has_list for view in self.views)
+
+    @property
+    def has_copies(self) -> bool:
+        return any(view.has_copies for view in self.views)
+
+    @property
+    def is_crowded(self) -> bool:
+        return any(view.is_crowded for view in self.views)
+
+    @property
+    def is_large(self) -> bool:
+        return any(view.is_large for view in self.views)
+
+    def allows(self, request: Request) -> bool:
+        return all(view.allows(request) for view in self.views)
+
+    def owner_allows(self, request: Request) -> bool:
+        return all(view.owner_allows(request) for view in self.views)
+
+    def denials(self, devices: Sequence[Device]) -> dict[Device, str]:
+        found: dict[Device, str] = {}
+        for view in self.views:
+            for device in devices:
+                if denier := view.denier(device):
+                    found[device] = f"{found[device]}; {denier}" if device in found else denier
+        return found
+
+    def beyond_reach(self, device: Device) -> bool:
+        return any(view.beyond_reach(device) for view in self.views)
+
+    def witnesses(self) -> set[Request]:
+        return {request for view in self.views for request in view.witnesses()}
+
+    def rule_sets(self, majors: Set[int], started: int) -> tuple[RuleSet, ...]:
+        found = [rules for view in self.views for rules in view.rule_sets(majors, started)]
+        # On a hybrid host the hook writes to the v1 list, so a program's silence proves nothing.
+        return tuple(rules._replace(is_first=False) for rules in found) if self.has_list else tuple(found)
+
+    def outlived(self) -> set[Grant]:
+        return {grant for view in self.views for grant in view.outlived()}
+
+    def plan(self) -> list[Write]:
+        return [step for view in self.views for step in view.plan()]

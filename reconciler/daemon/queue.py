@@ -1,0 +1,174 @@
+"""The one work queue. A key is queued once, is worked on by one caller at a time, and fails alone."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Hashable, Iterable
+from enum import IntEnum
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from reconciler.base.threads import STALL
+from reconciler.daemon.waiting import SLICE, in_slices
+
+K = TypeVar("K", bound=Hashable)
+
+Rest = Coroutine[Any, Any, None] | None  # what is left of an item's work, if it has to wait for a thread
+
+FIRST_RETRY, LONGEST_RETRY = 0.05, 30.0
+
+
+class Priority(IntEnum):
+    URGENT = 0  # a container may have lost its devices
+    NORMAL = 1
+    BULK = 2  # every container's turn
+
+
+class WorkQueue(Generic[K]):
+    def __init__(
+        self, work: Callable[[K, Priority], Rest], on_failure: Callable[[K, Exception], None]
+    ) -> None:
+        self._work = work
+        self._on_failure = on_failure
+        self._loop = asyncio.get_running_loop()
+        self._lanes: tuple[OrderedDict[K, None], ...] = tuple(OrderedDict() for _ in Priority)
+        self._queued: dict[K, Priority] = {}  # a key that is running waits here, and not in a lane
+        self._running: dict[K, asyncio.Task[None]] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._retry_delays: dict[K, float] = {}
+        self._next_slice: asyncio.TimerHandle | None = None
+        # Routine items wait for the one before, so that a single thread competes with the repairs.
+        self._routine: tuple[K, float] | None = None  # the last to start, and when it stops holding them up
+        self._unstarted: set[K] = set()  # of those that `run_all` waits for
+        self._unfinished: set[K] = set()
+        self._all_done = asyncio.Event()
+
+    def add(self, key: K, priority: Priority) -> None:
+        earlier = self._queued.get(key)
+        if earlier is not None:
+            if earlier <= priority:
+                return
+            self._lanes[earlier].pop(key, None)
+        self._queued[key] = priority
+        if key not in self._running:
+            self._lanes[priority][key] = None
+            self._resume_at(0)
+
+    def add_at(self, key: K, moment: float, priority: Priority) -> None:
+        """The earliest moment wins. Any work on the key before then cancels it."""
+        if timer := self._timers.get(key):
+            if timer.when() <= moment:
+                return
+            timer.cancel()
+        self._timers[key] = self._loop.call_at(moment, self._on_timer, key, priority)
+
+    def _on_timer(self, key: K, priority: Priority) -> None:
+        del self._timers[key]
+        self.add(key, priority)
+        self.run_urgent()
+
+    def is_waiting(self, key: K) -> bool:
+        """Whether it has a timer."""
+        return key in self._timers
+
+    def forget(self, key: K) -> None:
+        self._unqueue(key)
+        self._retry_delays.pop(key, None)
+        self._unstarted.discard(key)
+        self._note_done(key)
+
+    async def run_all(self, keys: Iterable[K]) -> None:
+        """Queues them behind all else, and waits until each has had a turn."""
+        async for key in in_slices(keys):
+            self._unstarted.add(key)
+            self._unfinished.add(key)
+            self.add(key, Priority.BULK)
+        while self._unfinished:
+            self._all_done.clear()
+            await self._all_done.wait()
+
+    def run_urgent(self) -> None:
+        for key in list(self._lanes[Priority.URGENT]):
+            if key in self._lanes[Priority.URGENT]:
+                self._start(key, Priority.URGENT)
+
+    def _resume_at(self, moment: float) -> None:
+        # A timer runs after the events that are due, whereas call_soon would run before them.
+        if self._next_slice:
+            if self._next_slice.when() <= moment:
+                return
+            self._next_slice.cancel()
+        self._next_slice = self._loop.call_at(moment, self._run_slice)
+
+    def _run_slice(self) -> None:
+        self._next_slice = None
+        self.run_urgent()
+        deadline = time.monotonic() + SLICE
+        while lane := self._lanes[Priority.NORMAL] or self._lanes[Priority.BULK]:
+            now = time.monotonic()
+            if self._routine and self._routine[0] in self._running and now < self._routine[1]:
+                self._resume_at(self._routine[1])
+                return
+            if now > deadline:
+                self._resume_at(0)
+                return
+            key = next(iter(lane))
+            self._routine = key, now + STALL
+            self._start(key, self._queued[key])
+
+    def _unqueue(self, key: K) -> None:
+        if (priority := self._queued.pop(key, None)) is not None:
+            self._lanes[priority].pop(key, None)
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+
+    def _start(self, key: K, priority: Priority) -> None:
+        self._unqueue(key)
+        self._unstarted.discard(key)
+        try:
+            rest = self._work(key, priority)
+        except Exception as error:
+            self._finish(key, error)
+            return
+        if rest is None:
+            self._finish(key, None)
+            return
+        task = self._running[key] = self._loop.create_task(rest)
+        task.add_done_callback(partial(self._on_task_done, key))
+        if (again := self._queued.get(key)) is not None:
+            self._lanes[again].pop(key, None)
+
+    def _on_task_done(self, key: K, task: asyncio.Task[None]) -> None:
+        del self._running[key]
+        if task.cancelled():
+            return
+        if (again := self._queued.get(key)) is not None:
+            self._lanes[again][key] = None
+        error = task.exception()
+        self._finish(key, error if isinstance(error, Exception) else None)
+        self._resume_at(0)
+
+    def _finish(self, key: K, error: Exception | None) -> None:
+        """The error boundary."""
+        if key not in self._unstarted:
+            self._note_done(key)
+        if not error:
+            self._retry_delays.pop(key, None)
+            return
+        delay = self._retry_delays[key] = min(2 * self._retry_delays.get(key, FIRST_RETRY / 2), LONGEST_RETRY)
+        self.add_at(key, time.monotonic() + delay, Priority.NORMAL)
+        self._on_failure(key, error)
+
+    def _note_done(self, key: K) -> None:
+        if self._unfinished:
+            self._unfinished.discard(key)
+            if not self._unfinished:
+                self._all_done.set()
+
+    def close(self) -> None:
+        for key in [*self._queued, *self._timers]:
+            self.forget(key)
+        for task in self._running.values():
+            task.cancel()
+        if self._next_slice:
+            self._next_slice.cancel()

@@ -1,0 +1,68 @@
+"""Brings what a container's cgroup says into its evidence, and keeps the record there up to date."""
+
+from reconciler.cgroup.filter import DeviceFilter
+from reconciler.core.actual import Actual
+from reconciler.core.goal import Goal
+from reconciler.core.record import Record
+from reconciler.reconcile import expected
+from reconciler.reconcile.state import Expectation, Inputs, Result, Seen
+
+
+def with_record(seen: Seen, record: Record) -> Seen:
+    """Takes over what an earlier daemon, or a `once` beside this one, has recorded."""
+    if record.held and not seen.held:
+        seen = seen._replace(held=record.held)
+    if record.observation is not seen.stored:
+        seen = seen._replace(stored=record.observation, observation=record.observation or seen.observation)
+    return seen
+
+
+def with_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter) -> Seen:
+    """Notes the rules that others have put in its filter, at our first sight of it.
+
+    On v1 the hook's rules end with the first loss, so this never waits for a slow source.
+    """
+    description, inventory = inputs.description, inputs.node.inventory
+    if seen.rules is not None or description.problem or not inventory.registered:
+        return seen
+    majors = {*inventory.majors.values(), *(major for _, major in description.container.injection.majors)}
+    return seen._replace(rules=device_filter.read(Goal()).rule_sets(majors, description.created))
+
+
+def decided(result: Result, inputs: Inputs, seen: Seen) -> Result:
+    """The result with an expectation that fits this evidence."""
+    if seen is result.seen and inputs == result.inputs:
+        return result
+    expectation, seen = expected.expect(inputs, seen)
+    is_same = expectation == result.expectation
+    has_same_config = result.inputs is not None and inputs.node.config is result.inputs.node.config
+    return result._replace(
+        inputs=inputs,
+        seen=seen,
+        expectation=expectation,
+        is_met=result.is_met and is_same,
+        revision=result.revision + (expectation.goal != result.expectation.goal or not has_same_config),
+    )
+
+
+def saved(result: Result, device_filter: DeviceFilter) -> Result:
+    seen, ledger = result.seen, device_filter.ledger
+    if not seen.observation or (seen.observation is seen.stored and not ledger.memory.is_unsaved):
+        return result
+    ledger.update(observation=seen.observation)
+    return result._replace(seen=seen._replace(stored=seen.observation))
+
+
+def follows_holdings(inputs: Inputs, expectation: Expectation) -> bool:
+    """Whether it is a configured cgroup that lists no GPUs, and so keeps those that it is seen to hold."""
+    rule, entitlement = inputs.site.rule, expectation.entitlement
+    if not rule or rule.gpus is not None or expectation.ignored or not inputs.node.inventory.gpus:
+        return False
+    return entitlement.source == "config" or not (entitlement.source or entitlement.doubt)
+
+
+def with_holdings(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, actual: Actual) -> Seen:
+    ledger = device_filter.ledger
+    now, is_lasting = expected.seen_to_hold(seen.held, actual, inputs.node.inventory, ledger.memory.record)
+    ledger.note_held(now if is_lasting else now & ledger.memory.record.held)
+    return seen if now == seen.held else seen._replace(held=now)

@@ -1,0 +1,101 @@
+"""Opens containers' filters, and lends each to one user at a time."""
+
+import asyncio
+import resource
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from functools import partial
+from typing import Any, TypeVar
+
+from reconciler.base.errors import GoneError
+from reconciler.base.threads import in_thread
+from reconciler.cgroup.filter import DeviceFilter
+from reconciler.reconcile.registry import Registry
+from reconciler.reconcile.tracked import Tracked
+
+T = TypeVar("T")
+
+# Left free for HTTP clients, sockets and the files that a look opens for a moment.
+SPARE_DESCRIPTORS = 256
+
+
+class Filters:
+    """Whatever opens a filter raises GoneError or OSError."""
+
+    def __init__(self, registry: Registry, *, records_dry_runs: bool) -> None:
+        self._registry = registry
+        self._records_dry_runs = records_dry_runs
+        self._lent: dict[Tracked, asyncio.Future[Any]] = {}  # those that a thread is using
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._descriptor_budget = limit - min(SPARE_DESCRIPTORS, limit // 2)
+
+    def hold(self, tracked: Tracked) -> DeviceFilter | None:
+        """Keeps a watched container's cgroups open, while descriptors last."""
+        state = tracked.state
+        if not tracked.places and state.result.is_watched and state.description and tracked in self._registry:
+            opened = self._registry.open_filter(tracked)
+            tracked.places = tuple((hierarchy, directory.cgroup) for hierarchy, directory in opened.own)
+            # The kernel hands out the lowest free descriptor, so a high one means that few are left.
+            if opened.highest_descriptor < self._descriptor_budget:
+                tracked.filter = opened
+            else:
+                opened.close()
+        return tracked.filter
+
+    def of(self, tracked: Tracked) -> AbstractContextManager[DeviceFilter]:
+        """For use without an await, by a caller who knows that no thread has it."""
+        return closing(self._open(tracked))
+
+    def _open(self, tracked: Tracked) -> DeviceFilter:
+        if tracked not in self._registry or not tracked.state.description:
+            raise GoneError
+        tracked.memory.may_write = self._records_dry_runs or not self._registry.host.config.dry_run
+        held = self.hold(tracked)
+        return held.share() if held else self._registry.open_filter(tracked)
+
+    def is_lent(self, tracked: Tracked) -> bool:
+        return tracked in self._lent
+
+    def is_slow(self, tracked: Tracked) -> bool:
+        """Whether using its filter could hold up the event loop."""
+        if tracked.state.result.is_large:
+            return True
+        if tracked.filter:
+            return tracked.filter.has_children
+        return tracked.state.is_guarded and self._registry.has_children(tracked)
+
+    async def use(self, tracked: Tracked, call: Callable[[DeviceFilter], T]) -> T:
+        """Makes the call as the filter's only user, and in a thread if it is slow."""
+        await self.returned(tracked)
+        if self.is_slow(tracked):
+            return await self.lend(tracked, call)
+        with self.of(tracked) as device_filter:
+            return call(device_filter)
+
+    async def returned(self, tracked: Tracked) -> None:
+        """Waits until no thread uses its filter."""
+        while lent := self._lent.get(tracked):
+            await asyncio.wait([lent])
+
+    async def lend(self, tracked: Tracked, call: Callable[[DeviceFilter], T]) -> T:
+        assert tracked not in self._lent
+        device_filter = self._open(tracked)
+        try:
+            running = in_thread(partial(call, device_filter))
+        except BaseException:
+            device_filter.close()
+            raise
+
+        def take_back(_: object) -> None:
+            device_filter.close()
+            del self._lent[tracked]
+
+        self._lent[tracked] = running
+        # The thread goes on if the caller is cancelled, and needs the filter until it ends.
+        running.add_done_callback(take_back)
+        return await asyncio.shield(running)
+
+    async def all_returned(self, seconds: float) -> None:
+        """Waits for the threads that are at work now."""
+        if self._lent:
+            await asyncio.wait(list(self._lent.values()), timeout=seconds)

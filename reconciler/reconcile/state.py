@@ -1,0 +1,218 @@
+"""What we know about a container, as frozen values. All of it can be rebuilt after a restart."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
+
+from reconciler.core.devices import Device
+from reconciler.core.drift import names
+from reconciler.core.evidence import RuleSet
+from reconciler.core.findings import Code, Finding
+from reconciler.core.goal import Goal
+from reconciler.core.inventory import NvmlFacts
+from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status
+from reconciler.core.record import Observation
+from reconciler.sources.describe import Description, with_docker
+from reconciler.sources.docker import DockerFacts
+from reconciler.sources.host import NodeFacts
+from reconciler.sources.tree import Site
+
+
+class Answers(NamedTuple):
+    """What the slow sources said. Each answer outlives an outage of its source."""
+
+    docker: DockerFacts | None = None
+    has_asked_docker: bool = False
+    nvml: NvmlFacts | None = None
+    nvml_load: object = None  # the load of the driver under which NVML was asked
+
+
+class Inputs(NamedTuple):
+    """All that a decision takes from outside the cgroup. While these stay equal, it is not made again."""
+
+    site: Site
+    description: Description
+    answers: Answers
+    node: NodeFacts
+    listed: tuple[Allocation, ...] | None  # its entries in the checkpoint
+    is_checkpoint_current: bool  # the checkpoint was read after its cgroup appeared
+    can_ask_docker: bool  # it is Docker's, and Docker has yet to describe it
+    may_be_in_gpu_pod: bool  # for such a container, whose labels are unknown
+    systemd_lifted: bool
+    trust_mounts: bool
+
+
+class Seen(NamedTuple):
+    """What was learnt during this run of the container, and may not be there to read again."""
+
+    rules: tuple[RuleSet, ...] | None = None  # what others had allowed; None until its filter was read
+    observation: Observation | None = None
+    stored: Observation | None = None  # the record's, when we last read or wrote it
+    allocations: tuple[Allocation, ...] | None = None  # None until a sound checkpoint was consulted
+    held: frozenset[str] = frozenset()  # PCI addresses, for a configured cgroup
+    excess: frozenset[Device] = frozenset()
+
+
+class Expectation(NamedTuple):
+    container: Container | None = None
+    entitlement: Entitlement = Entitlement()
+    awaits: str = ""  # a slow source that has not had its turn
+    ignored: str = ""  # why it is left alone
+    goal: Goal = Goal()
+
+
+class Result(NamedTuple):
+    """What the last look found."""
+
+    inputs: Inputs | None = None
+    seen: Seen = Seen()
+    expectation: Expectation = Expectation()
+    status: Status | None = None
+    fingerprint: Hashable = None
+    is_met: bool = False  # with that fingerprint there was nothing to do
+    losses: int = 0  # seen while we were watching
+    has_copies: bool = False
+    has_listed_grants: bool = False  # the record has grants of ours in a v1 list
+    has_unit_grants: bool = False
+    record_error: str = ""
+    is_large: bool = True  # so it is looked at in a thread, as is one that has not been read yet
+    needs_description: bool = False  # its bundle and its mounts must be read again
+    revision: int = 0  # counts the changes that its unit may have to follow
+    sweep: int = 0  # the number of the sweep during which it was made
+
+    @property
+    def is_watched(self) -> bool:
+        """A change to its filter may call for a write: to repair it, or to clear away what we left there."""
+        if self.has_copies or self.has_listed_grants or self.has_unit_grants:
+            return True
+        _, entitlement, _, ignored, goal = self.expectation
+        is_configured = bool(self.inputs and self.inputs.site.rule)
+        return bool(goal.needed or is_configured or entitlement.partial_doubts) and not ignored
+
+
+class UnitState(NamedTuple):
+    """What systemd and the runtime mean for it."""
+
+    risk: Risk = Risk()
+    protected: tuple[Device, ...] = ()  # what its unit kept when last seen
+    listed_excess: tuple[Device, ...] = ()  # GPUs that its unit lists, and that it is not expected to have
+    stale_entries: str = ""  # why entries of ours stay in its unit although their reason has ended
+    is_lifted: bool = False  # its unit has no device policy
+    is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
+    revision: int = -1  # of the result that this was worked out for
+
+
+class ContainerState(NamedTuple):
+    """Each field has one writer, which is named beside it. A test holds them to that."""
+
+    site: Site
+    description: Description | None = None  # reconcile.registry; None until it runs
+    tenants: frozenset[str] = frozenset()  # reconcile.registry; other containers in or below its cgroup
+    answers: Answers = Answers()  # reconcile.enquiries
+    result: Result = Result()  # reconcile.engine
+    unit: UnitState = UnitState()  # reconcile.prevent
+    fighting: bool = False  # daemon.scheduler
+
+    @property
+    def container(self) -> Container | None:
+        if not self.description:
+            return None
+        if not self.answers.docker:
+            return self.description.container
+        inputs = self.result.inputs
+        if inputs and inputs.description is self.description and inputs.answers is self.answers:
+            return self.result.expectation.container
+        return with_docker(self.description.container, self.answers.docker)
+
+    @property
+    def entitlement(self) -> Entitlement:
+        return self.result.expectation.entitlement
+
+    @property
+    def goal(self) -> Goal:
+        return self.result.expectation.goal
+
+    @property
+    def awaits(self) -> str:
+        return self.result.expectation.awaits
+
+    @property
+    def ignored(self) -> str:
+        return self.result.expectation.ignored
+
+    @property
+    def status(self) -> Status | None:
+        return self.result.status
+
+    @property
+    def is_described(self) -> bool:
+        return self.description is not None and not self.description.problem
+
+    @property
+    def is_partly_described(self) -> bool:
+        """The toolkit's config could not be read, which may pass."""
+        return bool(self.description and self.description.container.injection.toolkit.error)
+
+    @property
+    def is_guarded(self) -> bool:
+        """It has devices to keep."""
+        return bool(self.goal.needed)
+
+    @property
+    def is_unserved(self) -> bool:
+        """It asked for GPUs, and shows no trace of any."""
+        return any(note.code == Code.HOOK_NEVER_RAN.code for note in self.entitlement.notes)
+
+    @property
+    def is_reported(self) -> bool:
+        status, entitlement = self.status, self.entitlement
+        if not status:
+            return False
+        return bool(entitlement.source or entitlement.doubt or status.excess or status.state == State.UNKNOWN)
+
+    @property
+    def excess(self) -> list[Device]:
+        """The GPUs beyond the expected ones that it can open, or that its unit lists."""
+        return sorted({*(self.status.excess if self.status else ()), *self.unit.listed_excess})
+
+    @property
+    def log_fields(self) -> dict[str, object]:
+        container = self.container
+        if not container:
+            return {"cgroup": self.site.cgroup}
+        pod = {"pod": f"{container.pod.namespace}/{container.pod.name}"} if container.pod else {}
+        return {"container": container.name, **pod, **({"id": container.id[:12]} if self.site.id else {})}
+
+    def own_findings(self) -> list[Finding]:
+        status, unit = self.status, self.unit
+        found = [*self.entitlement.notes, *(status.findings if status else ())]
+        if self.fighting:
+            found.append(
+                Code.REPAIR_FIGHT("another writer undoes each repair at once, so we are backing off")
+            )
+        if unit.risk.obstacle and self.is_guarded:
+            found.append(Code.NOT_PREVENTED(unit.risk.obstacle))
+        if status and (closed := [gpu for gpu in unit.listed_excess if gpu not in status.excess]):
+            message = f"its unit lists {names(closed)}, which is not among its expected devices"
+            found.append(Code.EXCESS_ACCESS(message))
+        if unit.stale_entries:
+            found.append(Code.STALE_GRANT(unit.stale_entries))
+        if self.result.record_error:
+            found.append(Code.RECORD_NOT_KEPT(self.result.record_error))
+        return found
+
+    def findings(self) -> Iterator[Finding]:
+        """As `own_findings`, each naming the container."""
+        if container := self.container:
+            for finding in self.own_findings():
+                yield finding._replace(
+                    message=f"{container.label}: {finding.message}", container=container.id
+                )
+
+
+class Snapshot(NamedTuple):
+    """The node at one moment. Every output is made from this."""
+
+    node: NodeFacts
+    sources: Mapping[str, bool]  # those in use, and whether each is up
+    findings: tuple[Finding, ...]  # about the node
+    containers: tuple[ContainerState, ...]

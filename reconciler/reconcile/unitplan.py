@@ -1,0 +1,102 @@
+"""What to tell a container's unit, and whether the next reload or update would take its devices. Pure."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from reconciler.core.actual import Actual
+from reconciler.core.devices import Device, Grant
+from reconciler.core.drift import MOST_NAMED
+from reconciler.core.model import Risk
+from reconciler.core.policy import Change, ObstacleError, Policy
+from reconciler.reconcile.state import ContainerState
+
+
+class Review(NamedTuple):
+    """What a unit's list lacks, and what it has too much of."""
+
+    ours: Mapping[Grant, int]  # the recorded entries that are still there
+    stale: str  # says which of them have outlived their reason
+    wants_addition: bool
+    obstacle: str  # to an addition
+    was_reset: bool
+
+
+class UnitPlan(NamedTuple):
+    change: Change | None = None
+    obstacle: str = ""
+    stale_entries: str = ""  # why they stay, if they do
+
+
+def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int], *, prevent: bool) -> Review:
+    unit, goal = policy.unit, state.goal
+    ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
+    rules = ", ".join(f"`{grant.rule}`" for grant in sorted(goal.ended(ours))[:MOST_NAMED])
+    omitted = policy.omits(goal.needed)
+    obstacle = ""
+    if prevent and goal.needed and unit.has_pinned_program:
+        obstacle = "its filter is a pinned program, which DeviceAllow= does not reach"
+    elif prevent and omitted and not unit.name.endswith(".scope"):
+        obstacle = f"{unit.name} outlives its processes; give it DeviceAllow= lines yourself"
+    return Review(
+        ours,
+        stale=rules and f"its unit still has {rules} from us, for which the reason has ended",
+        wants_addition=prevent and bool(omitted) and not obstacle,
+        obstacle=obstacle,
+        was_reset=not set(state.unit.protected).isdisjoint(omitted),
+    )
+
+
+def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *, prevent: bool) -> UnitPlan:
+    """`actual` is what a call to systemd has to preserve."""
+    assert state.container
+    goal, spec = state.goal, state.container.spec
+    change, obstacle = None, found.obstacle
+    if found.wants_addition:
+        try:
+            change = policy.addition(goal, spec, actual)
+        except ObstacleError as error:
+            obstacle = str(error)
+    if not found.stale:
+        return UnitPlan(change, obstacle)
+    if prevent:
+        with suppress(ObstacleError):  # a device that cannot be added must not keep the others there
+            return UnitPlan(policy.revision(goal, spec, actual, found.ours, adding=True), obstacle)
+    try:
+        return UnitPlan(policy.revision(goal, spec, actual, found.ours, adding=False), obstacle)
+    except ObstacleError as error:
+        return UnitPlan(change, obstacle, f"{found.stale}, but {error}")
+
+
+def blocked(found: Review, why: str) -> UnitPlan:
+    """The plan when the unit must be left as it is."""
+    obstacle = why if found.wants_addition else found.obstacle
+    return UnitPlan(None, obstacle, found.stale and f"{found.stale}, but {why}")
+
+
+class Assessment(NamedTuple):
+    risk: Risk
+    protected: tuple[Device, ...]
+    listed_excess: tuple[Device, ...]
+
+
+def assess(state: ContainerState, policy: Policy, update_risk: Risk | None) -> Assessment:
+    assert state.container
+    goal, spec, unit = state.goal, state.container.spec, policy.unit
+    name = f"its systemd {unit.name.rpartition('.')[2]}"
+    omitted = policy.omits(goal.needed)
+    if omitted:
+        risk = Risk(
+            True, f"{name} does not list {' '.join(device.number for device in omitted[:MOST_NAMED])}"
+        )
+    elif unit.has_pinned_program and not all(spec.allows(device.request) for device in goal.needed):
+        risk = Risk(True, f"{name} attaches the runtime's pinned program again on each reload")
+    else:
+        risk = update_risk or Risk(
+            False, f"{name} lists its devices" if unit.filters else f"{name} has no device policy"
+        )
+    # On v2 another program may keep these closed.
+    others = goal.gpus if unit.filters and goal.reports_excess else ()
+    unexpected = (gpu for gpu in others if gpu not in goal.needed and not spec.allows(gpu.request))
+    listed_excess = tuple(gpu for gpu in unexpected if policy.rules.allows(gpu.request))
+    return Assessment(risk, () if omitted else goal.needed, listed_excess)

@@ -1,0 +1,73 @@
+"""Keeps the inventory current. A GPU whose file hangs or fails leaves the others readable."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.health import Health
+from reconciler.base.threads import BlockingCalls
+from reconciler.config import Paths
+from reconciler.core.findings import Finding
+from reconciler.core.inventory import Gpu, Inventory, UnreadableGpu
+from reconciler.sources.nvidia import hostnodes, procfs
+
+
+class DriverSource:
+    def __init__(self, paths: Paths, health: Health) -> None:
+        self.health = health
+        self.inventory = Inventory()
+        self.stale_nodes: list[Finding] = []
+        self._paths = paths
+        self._calls = BlockingCalls[str, Any]()
+
+    async def refresh(self, seconds: float) -> None:
+        """The last good inventory outlives an unreadable one."""
+        proc = self._paths.proc
+        listing = await self._calls.run({"gpus": partial(procfs.read_addresses, proc)}, seconds)
+        if isinstance(addresses := listing["gpus"], Exception):
+            self.health.down(f"cannot list the GPUs: {_cause(addresses)}")
+            self.refresh_majors()
+            return
+        calls: dict[str, Callable[[], object]] = {a: partial(procfs.read_gpu, proc, a) for a in addresses}
+        try:
+            registered = procfs.read_registered(proc)
+        except UnreadableError as error:
+            self.health.down(str(error))
+            return
+        previous = self.inventory
+        is_same_load = previous.registered == registered
+        if not (is_same_load and previous.mig_minors):
+            calls["mig-minors"] = partial(procfs.read_mig_minors, proc)
+        read = await self._calls.run(calls, seconds)
+
+        # A GPU that is only slow to answer is still the one that we knew.
+        known = {gpu.address: gpu for gpu in previous.gpus} if is_same_load else {}
+        gpus: list[Gpu | UnreadableGpu] = []
+        problems = []
+        for address in addresses:
+            gpu = read[address]
+            if isinstance(gpu, Exception):
+                gpu = UnreadableGpu(address.lower(), _cause(gpu))
+            if isinstance(gpu, UnreadableGpu):
+                problems.append(str(gpu))
+            gpus.append(known.get(gpu.address, gpu) if isinstance(read[address], TimeoutError) else gpu)
+        mig_minors = read.get("mig-minors", previous.mig_minors)
+        if isinstance(mig_minors, Exception):
+            problems.append(f"the mig-minors table cannot be read: {_cause(mig_minors)}")
+            mig_minors = {}
+        inventory = procfs.inventory_of(registered, gpus, mig_minors, previous)
+        if inventory != self.inventory:
+            self.inventory = inventory
+        self.stale_nodes = list(hostnodes.stale(self._paths, self.inventory))
+        self.health.report("; ".join(problems))
+
+    def refresh_majors(self) -> None:
+        """Reads only /proc/devices, which never waits for the driver."""
+        if moved := procfs.moved_majors(self._paths.proc, self.inventory):
+            self.inventory = replace(self.inventory, registered=moved)
+
+
+def _cause(error: Exception) -> str:
+    return "the driver's procfs files give no answer" if isinstance(error, TimeoutError) else reason(error)

@@ -1,0 +1,111 @@
+"""Listens to the cgroup tree on the event loop, and passes on what it hears."""
+
+import asyncio
+import time
+from collections.abc import Callable, Set
+from contextlib import closing
+
+from reconciler.base.errors import GoneError, reason
+from reconciler.base.health import Health
+from reconciler.cgroup import bpf
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.reconcile.tracked import Tracked
+from reconciler.triggers.cgroups import AncestorClosed, CgroupWatcher, Event, Place
+from reconciler.triggers.pacing import NoiseBudget
+
+
+class CgroupListener:
+    """`on_batch` follows each batch of events, and says whether they mattered."""
+
+    def __init__(
+        self,
+        mount: str,
+        health: Health,
+        on_event: Callable[[Event, float], None],
+        on_batch: Callable[[], bool],
+    ) -> None:
+        self.on_blind: Callable[[], None] = lambda: None  # events will be missed
+        self._mount = mount
+        self._health = health
+        self._on_event = on_event
+        self._on_batch = on_batch
+        self._watcher: CgroupWatcher | None = None
+        self._noise = NoiseBudget()
+        self._programs: dict[Place, tuple[int, ...]] = {}  # of the ancestors that have any
+
+    def start_scan(self) -> None:
+        if not self._watcher:
+            try:
+                self._watcher = CgroupWatcher(self._mount)
+            except OSError as error:
+                self._health.down(f"{reason(error)}; raise fs.inotify.max_user_instances")
+                return
+            self._listen()
+        self._watcher.start_scan()
+
+    def finish_scan(self) -> None:
+        if watcher := self._watcher:
+            watcher.finish_scan()
+            self._health.report(watcher.error)
+            self._programs = {place: ids for place, ids in self._programs.items() if watcher.below(place)}
+
+    def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
+        if self._watcher:
+            self._watcher.enter(hierarchy, cgroup)
+            self._check_watches(self._watcher)
+
+    def watch(self, tracked: Tracked) -> bool:
+        """Returns whether every watch is in place."""
+        if not self._watcher:
+            return False
+        is_watched = self._watcher.watch(tracked)
+        self._check_watches(self._watcher)
+        return is_watched
+
+    def unwatch(self, tracked: Tracked) -> None:
+        if self._watcher:
+            self._watcher.unwatch(tracked)
+
+    def _check_watches(self, watcher: CgroupWatcher) -> None:
+        if watcher.error and not self._health.is_down:
+            self._health.down(watcher.error)
+            self.on_blind()
+
+    def affected_by(self, event: AncestorClosed) -> Set[Tracked]:
+        """The containers below that cgroup, if its programs have changed since we last asked."""
+        hierarchy, cgroup = place = event.hierarchy, event.cgroup
+        try:
+            with closing(Directory.open(cgroup, hierarchy.directory(cgroup))) as directory:
+                programs = bpf.query(directory.fd)[0]
+        except (GoneError, OSError):
+            return frozenset()
+        earlier = self._programs.pop(place, ())
+        if programs:
+            self._programs[place] = programs
+        return self._watcher.below(place) if self._watcher and programs != earlier else frozenset()
+
+    def drain(self) -> None:
+        now = time.monotonic()
+        for event in self._watcher.read() if self._watcher else ():
+            self._on_event(event, now)
+
+    def _listen(self) -> None:
+        if self._watcher:
+            asyncio.get_running_loop().add_reader(self._watcher.fileno(), self._on_readable)
+
+    def _on_readable(self) -> None:
+        self.drain()
+        if not self._on_batch() and self._noise.spend(time.monotonic()) and self._watcher:
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._watcher.fileno())
+            loop.call_later(NoiseBudget.PAUSE, self._listen)
+
+    def note_repair(self) -> None:
+        self._noise.refill()
+
+    def close(self) -> None:
+        if watcher := self._watcher:
+            self._watcher = None
+            asyncio.get_running_loop().remove_reader(watcher.fileno())
+            watcher.close()
