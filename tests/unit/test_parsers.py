@@ -1,7 +1,5 @@
-"""Whatever the input, only our own error comes out, and soon."""
+"""Whatever the input, only our own error comes out, and soon. Random input is in test_fuzz.py."""
 
-import base64
-import contextlib
 import gc
 import json
 import os
@@ -9,31 +7,23 @@ import sys
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import decode, read_text
+from reconciler.base.files import read_text
 from reconciler.cgroup import program
-from reconciler.cgroup.ledger import Notes
-from reconciler.core import devicelist, record
+from reconciler.core import record
 from reconciler.core.devices import CHAR, Device, Driver, Grant, Request
 from reconciler.core.inventory import Gpu
 from reconciler.core.model import Allocation, Node
-from reconciler.sources import bundle, checkpoint, mountinfo, protobuf
-from reconciler.sources.nvidia import isolation, procfs
-from tests.workbench import files, shapes, size
-
-fuzz = settings(max_examples=size(150, 5000), derandomize=True, deadline=None)
+from reconciler.sources import bundle, checkpoint
+from reconciler.sources.nvidia import isolation
+from tests.fuzz.documents import CHECKPOINT, SPEC
+from tests.fuzz.mutate import places
+from tests.workbench import files, shapes
 
 ORIGINAL = shapes.runc(shapes.allow("1:3", "136:*", access="rw"))
 GRANTS = (Grant(Driver.GPU, 195, 0), Grant(Driver.UVM, 508, -1))
 COPY = program.copy_of(program.recognise(7, "", 2**40 + 2**31, ORIGINAL), GRANTS)
-CHECKPOINT = files.checkpoint(files.entry("u", ["GPU-a"], files.response("GPU-a", ["/m"], ["/dev/nvidia0"])))
-SPEC = files.spec(
-    "/c", ["CUDA_VERSION=1"], True, devices={"/dev/nvidia0": "195:0"}, mounts=[("/a", "/dev/nvidia1")]
-)
-MOUNT = rb"41 30 0:5 /nvidia0//deleted /dev/nvidia\0400 ro,nosuid master:2 - devtmpfs udev rw"
 CAPS = frozenset(Device(Driver.CAPS, 511, n, f"/dev/nvidia-caps/nvidia-cap{n}") for n in range(3, 1083))
 RECORD = record.Record(
     record.Run(7, 9),
@@ -56,68 +46,10 @@ def run_program(name, code):
     return logic.allows(Request(CHAR, 195, 0)), logic.witnesses()
 
 
-PARSERS = {
-    "protobuf": (
-        lambda data: list(protobuf.fields(data)),
-        base64.b64decode(files.response("a", ["/b"], ["/c"])),
-    ),
-    "AllocResp": (
-        lambda data: checkpoint.parse(
-            files.checkpoint(files.entry("u", ["GPU-a"], base64.b64encode(data).decode()))
-        ),
-        base64.b64decode(files.response("a", ["/b"], ["/dev/nvidia0"], {"cdi.k8s.io/x": "a/b=c"}, ["a=b"])),
-    ),
-    "device list": (devicelist.parse, b"a *:* rwm\nc 195:0 rw\nb 8:* m\n"),
-    "mountinfo": (lambda data: list(mountinfo.parse(data)), MOUNT),
-    "program": (lambda data: run_program("", data), ORIGINAL),
-    "our copy": (lambda data: run_program(program.COPY_NAME, data), COPY),
-    "notes": (Notes.decode, Notes(frozenset(GRANTS), held=frozenset("a")).encode()),
-    "record": (record.decode, record.encode(RECORD)),
-    "checkpoint": (lambda data: checkpoint.parse(decode(data)), CHECKPOINT.encode()),
-    "spec": (lambda data: bundle.parse(decode(data)), SPEC.encode()),
-    "isolation": (lambda data: isolation.parse(decode(data)), b'{"index": ["1", 2], "uuid": ["GPU-a"]}'),
-    "/proc/devices": (lambda data: procfs.parse_devices(decode(data)), b"Character devices:\n195 nvidia\n"),
-    "information": (
-        lambda data: procfs.parse_information("0", decode(data)),
-        b"GPU UUID: GPU-a\nDevice Minor: 1\n",
-    ),
-}
-
-
-def mutations(sample):
-    def mutate(edits, length):
-        data = bytearray(sample)
-        for position, byte in edits:
-            data[position] = byte
-        return bytes(data[:length])
-
-    edits = st.lists(st.tuples(st.integers(0, len(sample) - 1), st.integers(0, 255)), max_size=6)
-    return st.builds(mutate, edits, st.none() | st.integers(0, len(sample)))
-
-
-@pytest.mark.parametrize("name", PARSERS)
-def test_only_our_error_comes_out(name):
-    parse, sample = PARSERS[name]
-    assert parse(sample)
-
-    @fuzz
-    @given(st.binary(max_size=64) | mutations(sample))
-    def run(data):
-        with contextlib.suppress(UnreadableError):
-            parse(data)
-
-    run()
-
-
 @pytest.mark.parametrize(
     ("parse", "sample"), [(checkpoint.parse, CHECKPOINT), (bundle.parse, SPEC)], ids=["checkpoint", "spec"]
 )
 def test_any_value_in_any_place(parse, sample):
-    def places(value):
-        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-            yield value, key
-            yield from places(value[key])
-
     tree, refused = json.loads(sample), 0
     for holder, key in list(places(tree)):
         original = holder[key]

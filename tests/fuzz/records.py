@@ -1,0 +1,96 @@
+"""What is kept in a cgroup's attributes: the record, and the first release's notes."""
+
+from reconciler.base.errors import UnreadableError
+from reconciler.cgroup.ledger import Notes
+from reconciler.core import record
+from reconciler.core.devices import ANY, Device, Driver, Grant
+from reconciler.core.inventory import Gpu
+from reconciler.core.model import Allocation, Node
+from tests.workbench import files
+
+from . import mutate
+
+PATHS = {Driver.GPU: "/dev/nvidia{}", Driver.CAPS: "/dev/nvidia-caps/nvidia-cap{}"}
+MUTATIONS = mutate.of_json, mutate.of_json, mutate.of_json, mutate.of_bytes
+
+
+def _some(random, values):
+    return [value for value in values if random.random() < 0.5]
+
+
+def _grants(random):
+    """Minors are close together, because neighbours are stored as one run."""
+    driver, major = random.choice(list(Driver)), random.choice((0, 195, 4095))
+    return [Grant(driver, major, minor) for minor in _some(random, (ANY, 0, 1, 2, 3, 255, 2**20 - 1))]
+
+
+def _devices(random):
+    return frozenset(
+        Device(driver, major, minor, PATHS[driver].format(minor))
+        for driver, major in ((Driver.GPU, 195), (Driver.CAPS, random.choice((234, 511))))
+        for minor in _some(random, range(6))
+    )
+
+
+def _observation(random):
+    allocation = Allocation(
+        "nvidia.com/gpu", ("gpu-\u00e9",), random.choice((None, ("0",))), ("/dev/nvidia2",)
+    )
+    allotted = frozenset(Node(Driver.GPU, minor) for minor in _some(random, range(4)))
+    return record.Observation(
+        given=_devices(random),
+        unproven=_devices(random),
+        gpus=frozenset(Gpu(files.BUSES[minor], minor, files.UUIDS[minor]) for minor in _some(random, (0, 1))),
+        allocations=random.choice((None, (), (allocation,))),
+        allotted=random.choice((None, allotted)),
+        pinned=frozenset(_some(random, [("all", files.BUSES[0]), ("1", files.BUSES[1])])),
+        vouched=random.random() < 0.5,
+    )
+
+
+def make_record(random):
+    made = record.Record(
+        run=random.choice((None, record.Run(random.getrandbits(22), random.getrandbits(40)))),
+        observation=_observation(random) if random.random() < 0.8 else None,
+        held=frozenset(_some(random, files.BUSES)),
+        filter={grant: random.choice((0, 0, 6, 7)) for grant in _grants(random)},
+        unit={grant: random.choice((0, 0, 6, 7)) for grant in _grants(random)},
+        children={random.getrandbits(40): random.random() < 0.5 for _ in range(random.randint(0, 3))},
+        repairing=random.random() < 0.5,
+        imported=random.getrandbits(32),
+    )
+    return mutate.sometimes(random, record.encode(made), made, *MUTATIONS)
+
+
+def _read_back(value):
+    try:
+        return record.decode(record.encode(value))
+    except UnreadableError as error:
+        raise AssertionError("what was accepted cannot be read again once it is saved") from error
+
+
+def check_record(data, meaning):
+    found = record.decode(data)
+    assert meaning is None or found == meaning
+    assert max(len(found.filter), len(found.unit)) <= record.MAX_DEVICES
+    assert _read_back(found) == found
+
+
+def make_notes(random):
+    made = Notes(
+        frozenset(_grants(random)), frozenset(_grants(random)), frozenset(_some(random, files.BUSES))
+    )
+    return mutate.sometimes(random, made.encode(), made, *MUTATIONS)
+
+
+def check_notes(data, meaning):
+    notes = Notes.decode(data)
+    if notes is None:
+        raise UnreadableError("they are in a format that this release does not know")
+    assert meaning is None or notes == meaning
+    # The ledger merges them into the record, which they must not spoil.
+    merged = record.Record(
+        held=notes.held, filter=dict.fromkeys(notes.filter, 0), unit=dict.fromkeys(notes.unit, 0)
+    )
+    assert _read_back(merged) == merged
+    assert Notes.decode(notes.encode()) == notes
