@@ -284,6 +284,11 @@ esac
         self.switch.on(self.fault)
         self.victim = self.bench.healthy(1, id=id)
 
+    def see_trouble(self, daemon):
+        daemon.wait_for(about("container_missing_devices", self.victim.id[:12]), 0)
+        wait_until(Path(f"{self.switch.path}.reached").exists, "the question to runc")
+        assert daemon.metric(about("container_at_risk", self.victim.id[:12])) is None
+
     def see_recovery(self, daemon):
         daemon.wait_for(about("container_at_risk", self.victim.id[:12]), 1)
         super().see_recovery(daemon)
