@@ -1,7 +1,9 @@
-"""The daemon's CPU use with 250 containers and nothing to repair.
+"""The daemon's CPU use and memory with 250 containers and nothing to repair.
 
 The node is that of fleet.py, with every source up and the default sweep interval. The figure is the
 growth of the daemon's CPU clock over 300 s, which holds one whole cycle of five sweeps. Nothing scrapes.
+Resident memory is read at the end. Both count the daemon's child processes. A quick run ends before the
+first sweep, so it shows only what the daemon spends between sweeps.
 
 Then, for 60 s, a monitor lists every cgroup and reads its statistics each 10 s.
 """
@@ -33,6 +35,8 @@ def run(options):
             alone, _ = share(lambda: time.sleep(seconds))
             idle = Figure(f"CPU over {seconds} s", alone, "% of a core")
             yield idle.at_most(0.1)
+            held = bench.call("processes.holdings", daemon.pid)
+            yield Figure(f"resident, in {held['processes']} process(es)", held["resident"], "MiB").at_most(64)
             watched, files = share(lambda: bench.call("monitor.read_statistics", rounds, MONITOR_PERIOD))
             name = f"CPU over {rounds * MONITOR_PERIOD} s, {files:,} files read each {MONITOR_PERIOD} s"
             yield Figure(name, watched, idle.unit).against(idle, "idle").at_most(0.5)

@@ -1,7 +1,7 @@
 """The daemon's memory, descriptors and watches over 10,000 wipes and 10,000 starts and exits.
 
 The node is that of fleet.py, with every source up. The harness follows progress through /metrics, so the
-daemon is scraped throughout.
+daemon is scraped throughout. Every reading counts the daemon's child processes too.
 
 A round of wipes sets a property on each of the 64 GPU scopes, and waits until the daemon has counted the
 repairs. A round of starts adds 50 pods, half with a GPU, rewrites the checkpoint, waits until the daemon
