@@ -1,4 +1,4 @@
-"""A Kubernetes-style node on cgroup v2: many pods, a slice and a container each. See guest/pods.py."""
+"""A Kubernetes-style node on either cgroup version: many pods, a container each. See guest/pods.py."""
 
 import itertools
 import secrets
@@ -27,6 +27,10 @@ class Fleet:
         pods = [self._bench.target_at(path, pod.gpus[0]) for pod, path in self.pods.items() if pod.gpus]
         return [self._bench.target(self.docker_container), *pods]
 
+    def grow(self, factor):
+        """To that many times its first size, GPU containers included."""
+        self.add((factor - 1) * CONTAINERS, (factor - 1) * WITH_GPUS)
+
     def add(self, count, with_gpus):
         """The GPU pods are spread evenly among the rest, and the last pod is one of them."""
         pods = []
@@ -41,7 +45,7 @@ class Fleet:
                 "namespace": pod.namespace,
                 "container": pod.container,
                 "uid": pod.uid,
-                "slice": kubelet.cgroup_parent(pod),
+                "parent": kubelet.cgroup_parent(pod),
                 "variable": pod.variable,
                 "nodes": [gpu.path for gpu in pod.gpus],
             }

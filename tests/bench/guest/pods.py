@@ -1,6 +1,6 @@
-"""Containers without an engine: a real process in a real systemd scope, and a generated bundle.
+"""Containers without an engine: a real process in a real cgroup, and a generated bundle.
 
-The steps are runc's: the bundle, a process named as its init, the scope with its device list, the hook,
+The steps are runc's: the bundle, a process named as its init, the cgroup with its device list, the hook,
 the exec. A GPU container gets the hook's mounts in a namespace of its own, and the hook's grant.
 """
 
@@ -12,13 +12,10 @@ import shutil
 import signal
 import socket
 import sys
-import time
 import traceback
 from typing import NamedTuple
 
-from dbus_fast import Variant
-
-from . import systemd
+from . import cgroupfs, scopes
 
 sys.path.insert(0, "/opt/rig")
 
@@ -27,7 +24,6 @@ from standins.system import checked, number_of
 
 HOOK = "/usr/bin/nvidia-container-runtime-hook"
 BUNDLES = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
-PARENT = "/sys/fs/cgroup/kubepods.slice/kubepods-burstable.slice"
 SHARED_NODES = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"]
 DEFAULT_DEVICES = [(1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2)]
 PR_SET_NAME, CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 15, 0x20000, 1 << 12, 1 << 14, 1 << 18
@@ -36,19 +32,16 @@ PR_SET_NAME, CLONE_NEWNS, MS_BIND, MS_REC, MS_PRIVATE = 15, 0x20000, 1 << 12, 1 
 BATCH = 50
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_driver = scopes if os.path.exists("/sys/fs/cgroup/cgroup.controllers") else cgroupfs
 _running = {}  # by the cgroup's directory
 
 
 class _Container(NamedTuple):
     pid: int
     bundle: str
-    slice: str
-    unit: str
+    parent: str
+    id: str
     channel: socket.socket
-
-    def has_moved(self):
-        with open(f"/proc/{self.pid}/cgroup") as file:
-            return self.unit in file.read()
 
 
 def start(pods):
@@ -62,9 +55,8 @@ def stop(directories):
         os.kill(container.pid, signal.SIGKILL)
     for container in ended:
         os.waitpid(container.pid, 0)
-    systemd.call_each("StopUnit", "ss", [[container.slice, "replace"] for container in ended])
+    _driver.remove(ended)
     for container in ended:
-        _wait_for(lambda name=container.slice: not os.path.exists(f"{PARENT}/{name}"), "a slice to go")
         shutil.rmtree(container.bundle)
 
 
@@ -72,15 +64,14 @@ def _start(pods):
     batch = [_create(pod) for pod in pods]
     for container in batch:
         container.channel.recv(1)
-    systemd.call_each("StartTransientUnit", "ssa(sv)a(sa(sv))", [_scope(container) for container in batch])
+    _driver.place(batch, DEFAULT_DEVICES)
     for container in batch:
-        _wait_for(container.has_moved, container.unit)
         container.channel.send(b".")
     for container in batch:
         with container.channel:
             if error := container.channel.recv(65536):  # the exec closes it
                 raise RuntimeError(error.decode())
-    started = {f"{PARENT}/{container.slice}/{container.unit}": container for container in batch}
+    started = {_driver.directory(container): container for container in batch}
     _running.update(started)
     return started
 
@@ -100,7 +91,7 @@ def _create(pod):
             os._exit(1)
     theirs.close()
     _write(f"{bundle}/init.pid", str(pid))
-    return _Container(pid, bundle, pod["slice"], f"cri-containerd-{id}.scope", ours)
+    return _Container(pid, bundle, pod["parent"], id, ours)
 
 
 def _init(parent, nodes):
@@ -115,19 +106,6 @@ def _init(parent, nodes):
             checked(_libc.mount(node, node, None, MS_BIND, None), "mount")
         grant(os.getpid(), [number_of(node) for node in nodes])
     os.execv("/bin/busybox", ["sleep", "86400"])
-
-
-def _scope(container):
-    allowed = [[f"/dev/char/{major}:{minor}", "rwm"] for major, minor in DEFAULT_DEVICES]
-    properties = {
-        "Slice": Variant("s", container.slice),
-        "PIDs": Variant("au", [container.pid]),
-        "Delegate": Variant("b", True),
-        "DefaultDependencies": Variant("b", False),
-        "DevicePolicy": Variant("s", "strict"),
-        "DeviceAllow": Variant("a(ss)", [*allowed, ["char-pts", "rwm"], ["char-*", "m"], ["block-*", "m"]]),
-    }
-    return [container.unit, "fail", [list(pair) for pair in properties.items()], []]
 
 
 def _spec(pod, id):
@@ -163,7 +141,7 @@ def _spec(pod, id):
         "hooks": {"prestart": [{"path": HOOK, "args": [HOOK, "prestart"]}]},
         "annotations": {f"io.kubernetes.cri.{key}": value for key, value in annotations.items()},
         "linux": {
-            "cgroupsPath": f"{pod['slice']}:cri-containerd:{id}",
+            "cgroupsPath": _driver.cgroups_path(pod["parent"], id),
             "resources": {"devices": [{"allow": False, "access": "rwm"}, *rules]},
         },
     }
@@ -172,11 +150,3 @@ def _spec(pod, id):
 def _write(path, text):
     with open(path, "w") as file:
         file.write(text)
-
-
-def _wait_for(condition, what):
-    deadline = time.monotonic() + 30
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited 30 s for {what}")
-        time.sleep(0.002)
