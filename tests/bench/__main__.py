@@ -11,17 +11,19 @@ from pathlib import Path
 
 from . import machine
 from .bench import Options
-from .cases import audit, idle, memory, outage, reload, scrapers
+from .cases import audit, idle, memory, outage, reload, scale, scrapers
 from .figures import table
 
-CASES = {case.__name__.rpartition(".")[2]: case for case in (outage, reload, idle, memory, audit, scrapers)}
+CASES = {
+    case.__name__.rpartition(".")[2]: case for case in (outage, audit, idle, scale, reload, memory, scrapers)
+}
 
 
 def parse():
     parser = argparse.ArgumentParser(
         prog="tests/bench/run",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="\n".join(f"{name:10}{case.__doc__.splitlines()[0]}" for name, case in CASES.items()),
+        epilog="\n".join(f"{name:12}{case.__doc__.splitlines()[0]}" for name, case in CASES.items()),
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="default: all of them")
@@ -29,6 +31,7 @@ def parse():
     add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
     add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
     add("--wipe", choices=outage.WIPES, action="append", help="limit the outage case to this kind")
+    add("--cgroup", type=int, choices=(1, 2), action="append", help="limit the scale case to this version")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no case {', '.join(sorted(unknown))}; choose from {', '.join(CASES)}")
@@ -43,9 +46,10 @@ def main():
     arguments = parse()
     about = machine.describe()
     figures, seconds, broken = {}, {}, []
+    limits = arguments.wipe, None, arguments.cgroup
     for name in arguments.cases or CASES:
         print(f"{name}...", file=sys.stderr)
-        options = Options(name, arguments.quick, arguments.profile, arguments.wipe, versions=about)
+        options = Options(name, arguments.quick, arguments.profile, *limits, versions=about)
         started, figures[name] = time.monotonic(), []
         try:
             for figure in CASES[name].run(options):

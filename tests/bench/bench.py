@@ -11,8 +11,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests import released
 from tests.rig import GPUS, Rig, devices_of, wait_until
 from tests.rig.image import VENV
 from tests.rig.product import UNIT
@@ -20,6 +22,7 @@ from tests.rig.product import UNIT
 from . import machine
 
 GUEST = "/opt/bench"
+RELEASED = "/opt/released"
 PYTHON = f"{VENV}/bin/python3"
 AT_PRIORITY = ("python3", "-IS", f"{GUEST}/guest/priority.py")
 NICE = re.search(r"(?m)^Nice=(.*)", UNIT.read_text())[1]
@@ -32,6 +35,8 @@ class Options:
     quick: bool
     profile: Path | None
     wipes: list | None
+    disturbances: list | None
+    cgroups: list | None
     versions: dict  # each rig adds its own
 
     def pick(self, full, quick):
@@ -41,10 +46,10 @@ class Options:
 class Bench:
     """A context manager. With `pinned`, all in the rig shares one CPU, and probers get another."""
 
-    def __init__(self, options, version=2, *, runc="1.1.5", pinned=False):
+    def __init__(self, options, version=2, *, runc="1.1.5", pinned=False, mig=False):
         self._options = options
         cpus = sorted(os.sched_getaffinity(0))
-        self._cpus, self.prober_cpu = ([cpus[0]] if pinned else cpus), cpus[-1]
+        self.cpus, self.prober_cpu = ([cpus[0]] if pinned else cpus), cpus[-1]
         with contextlib.ExitStack() as stack:
             share = {}
             if options.profile:
@@ -52,9 +57,10 @@ class Bench:
                 share[options.profile] = "/profiles"
             # The harness itself keeps off the prober's CPU too.
             stack.callback(os.sched_setaffinity, 0, cpus)
-            os.sched_setaffinity(0, self._cpus)
-            rig = self.rig = stack.enter_context(Rig(version, runc=runc, share=share))
-            options.versions[f"cgroup v{version} rig"] = machine.versions(rig)
+            os.sched_setaffinity(0, self.cpus)
+            rig = self.rig = stack.enter_context(Rig(version, runc=runc, share=share, mig=mig))
+            about = f"cgroup v{version} rig" + (" with old runc" if runc == "rc93" else "")
+            options.versions[about] = machine.versions(rig)
             shutil.copytree(Path(__file__).parent / "guest", rig.path(f"{GUEST}/guest"))
             if options.profile:
                 shutil.copy(Path(sys.executable).parent / "py-spy", rig.path("/usr/local/bin"))
@@ -86,6 +92,14 @@ class Bench:
         """A real Docker container, given a GPU by the hook."""
         return self.rig.docker.run("--gpus", f"device={GPUS[0].uuid}", *options)
 
+    @contextlib.contextmanager
+    def new_target(self, *options):
+        """A GPU container that no earlier repairer has touched."""
+        container = self.gpu_container(*options)
+        self.pin()
+        yield self.target(container)
+        container.remove()
+
     def target(self, container):
         """How the guest's functions are told of a container."""
         return self.target_at(container.directory, GPUS[0]) | {"id": container.id}
@@ -97,11 +111,15 @@ class Bench:
 
     def pin(self):
         """Joining a cpuset resets a process's CPUs, so what was inherited is not enough."""
-        self.call("processes.pin_all", self._cpus)
+        self.call("processes.pin_all", self.cpus)
+
+    def unpin(self):
+        """Until the next pin(), for a set-up that is slow on one CPU."""
+        self.call("processes.pin_all", [*self.cpus, self.prober_cpu])
 
     @contextlib.contextmanager
     def running(self, *command, nice=NICE):
-        cpus = ",".join(map(str, self._cpus))
+        cpus = ",".join(map(str, self.cpus))
         process = self.rig.spawn("taskset", "-c", cpus, *AT_PRIORITY, nice, *command)
         try:
             yield process
@@ -118,16 +136,35 @@ class Bench:
             wait_until(lambda: "ready" in process.log, lambda: f"{module}:\n{process.log}")
             yield process
 
-    def configure(self, **settings):
-        self.rig.reconciler.configure(prevent=False, **settings)
+    def floor(self, mode, target):
+        """guest/floor.py, repairing that container."""
+        return self.helper("floor", mode, target["directory"], *target["devices"])
+
+    def configure(self, prevent=False, **settings):
+        self.rig.reconciler.configure(prevent=prevent, **settings)
+
+    def reconciler(self, who="daemon"):
+        """The start of a command that runs the checkout's code, or for "released" the first release's."""
+        if who != "released":
+            return ["env", "reconciler"]
+        environment = ["env", f"PYTHONPATH={RELEASED}"]
+        if not self.rig.path(RELEASED).exists():
+            try:
+                released.unpack(self.rig.path(RELEASED))
+            except pytest.skip.Exception as error:
+                raise RuntimeError(error.msg) from None
+            self.rig.run("python3", "-m", "compileall", "-q", RELEASED)
+            where = self.rig.run(*environment, PYTHON, "-c", "import reconciler; print(reconciler.__file__)")
+            assert where.stdout.startswith(RELEASED), f"the released code is hidden by {where.stdout}"
+        return [*environment, "reconciler"]
 
     @contextlib.contextmanager
-    def daemon(self, label="daemon", **settings):
+    def daemon(self, label="daemon", who="daemon", **settings):
         """`reconciler run`, after its first pass. `label` names its profile."""
         self.configure(**settings)
-        with self.running("reconciler", "run") as process:
+        with self.running(*self.reconciler(who), "run") as process:
             self.call("client.wait_until_ready", process.pid)
-            if not (spy := self.spy(label)):
+            if who == "released" or not (spy := self.spy(label)):
                 yield process
                 return
             # Above the daemon, or on a shared CPU it would only ever see it asleep.

@@ -40,6 +40,10 @@ def p99(name, samples):
     return Figure(f"{name}, 99th percentile", percentile(samples, 99), "ms")
 
 
+def worst(name, samples):
+    return Figure(f"{name}, worst", max(samples), "ms")
+
+
 def _number(value):
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 100 else f"{value:.3g}"
 
