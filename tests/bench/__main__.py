@@ -11,11 +11,12 @@ from pathlib import Path
 
 from . import machine
 from .bench import Options
-from .cases import audit, idle, memory, outage, reload, scale, scrapers
+from .cases import audit, idle, memory, neighbours, outage, reload, scale, scrapers
 from .figures import table
 
 CASES = {
-    case.__name__.rpartition(".")[2]: case for case in (outage, audit, idle, scale, reload, memory, scrapers)
+    case.__name__.rpartition(".")[2]: case
+    for case in (outage, neighbours, audit, idle, scale, reload, memory, scrapers)
 }
 
 
@@ -31,6 +32,7 @@ def parse():
     add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
     add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
     add("--wipe", choices=outage.WIPES, action="append", help="limit the outage case to this kind")
+    add("--beside", choices=neighbours.DISTURBANCES, action="append", help="limit neighbours to this one")
     add("--cgroup", type=int, choices=(1, 2), action="append", help="limit the scale case to this version")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
@@ -46,7 +48,7 @@ def main():
     arguments = parse()
     about = machine.describe()
     figures, seconds, broken = {}, {}, []
-    limits = arguments.wipe, None, arguments.cgroup
+    limits = arguments.wipe, arguments.beside, arguments.cgroup
     for name in arguments.cases or CASES:
         print(f"{name}...", file=sys.stderr)
         options = Options(name, arguments.quick, arguments.profile, *limits, versions=about)

@@ -24,19 +24,31 @@ def call(member, signature="", *body):
 
 def call_each(member, signature, bodies):
     """Sends them all before it waits for an answer."""
+    _send([Message(_NAME, _PATH, f"{_NAME}.Manager", member, signature=signature, body=b) for b in bodies])
+
+
+def _send(messages):
     bus = _bus()
-    messages = [
-        Message(_NAME, _PATH, f"{_NAME}.Manager", member, signature=signature, body=b) for b in bodies
-    ]
 
     async def send():
         return await asyncio.gather(*map(bus.call, messages))
 
-    for reply in _loop.run_until_complete(send()):
+    replies = _loop.run_until_complete(send())
+    for message, reply in zip(messages, replies, strict=True):
         if reply.message_type == MessageType.ERROR:
-            raise RuntimeError(f"{member}: {reply.error_name} {reply.body}")
+            raise RuntimeError(f"{message.member}: {reply.error_name} {reply.body}")
+    return replies
 
 
 def settle():
     """systemd answers first and rewrites cgroups after, but before it takes another request."""
     call("GetUnit", "s", "init.scope")
+
+
+def listed(scope):
+    """The paths in its DeviceAllow=."""
+    path = f"{_PATH}/unit/{scope.replace('-', '_2d').replace('.', '_2e')}"
+    body = [f"{_NAME}.Scope", "DeviceAllow"]
+    message = Message(_NAME, path, "org.freedesktop.DBus.Properties", "Get", signature="ss", body=body)
+    (reply,) = _send([message])
+    return [path for path, _ in reply.body[0].value]
