@@ -4,7 +4,7 @@ The outage is measured as in the outage case, on v2. The disturbances are:
 
     protect  A Docker container with MIG monitor on four GPUs starts, and the daemon sees and protects it.
              The hook gives it a program of about 7,193 instructions. Prevention is on.
-    repair   Such a container is wiped, and the daemon repairs it.
+    repair   Such a container is wiped by a real set-property, and the daemon repairs it.
     sighup   The daemon reloads a config with 4,096 new excludes, half of them globs, on the node of fleet.py.
     scrape   One client asks for /metrics on that node, grown to 2,500 containers, of which 640 have GPUs.
 
@@ -19,7 +19,8 @@ one that is a small part of the work, may be missed or show only in the worst ou
 fixed time, so a faster daemon gives more samples.
 
 The outage alone is taken on the same daemon and node, before the first disturbance. Periodic sweeps are
-off. The released daemon follows with three samples, except in a quick run.
+off. On the full node the released daemon follows with three samples, except in a quick run. It neither
+protects the large container nor gives it all its devices back, so there it has nothing to compare.
 """
 
 from tests.rig import INSTANCES, devices_of
@@ -60,7 +61,7 @@ def _beside_a_large_container(bench, options, wanted):
     yield Figure("the large container's program", size, "instructions")
     if "repair" in wanted:
         with bench.new_target() as target:
-            yield from _compare(bench, options, target, code, "repair", [large.directory, code])
+            yield from _compare(bench, options, target, code, "repair", [large.directory])
         given = devices_of(*GPUS) | {MIG_MONITOR} | INSTANCES[0].capabilities
         assert large.allowed(given) == given, "the large container was not repaired"
     large.remove()
@@ -93,7 +94,7 @@ def _plain_program(bench):
 def _compare(bench, options, target, code, kind, arguments):
     # Wipes alone, the fewest beside, and the seconds for which more are taken.
     plans = {"daemon": options.pick((100, 9, 30), (30, 3, 5))}
-    if not options.quick:
+    if not options.quick and kind in ("sighup", "scrape"):
         plans["released"] = 30, 3, 0
     bench.pin()
     for who, (count, least, seconds) in plans.items():
@@ -105,6 +106,10 @@ def _compare(bench, options, target, code, kind, arguments):
             if kind == "sighup":
                 reloads = bench.metric("config_reloads_total", result="applied")
                 assert reloads == len(costs), f"{len(costs)} SIGHUPs led to {reloads} reloads"
+            if kind == "repair":
+                repairs = bench.metric("repairs_total", result="repaired")
+                wipes = count + len(seen) + len(costs)
+                assert repairs >= wipes, f"{wipes} wipes led to only {repairs} repairs"
 
         assert calm, "the prober saw no outage"
         name = f"{DISTURBANCES[kind]}: {who}"

@@ -15,7 +15,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from . import programs, systemd
+from . import systemd, wipes
 from .client import ADDRESS
 
 EXCLUDES = 4096
@@ -48,11 +48,10 @@ def protect(_pid, options, image_and_command):
 
 
 @contextlib.contextmanager
-def repair(_pid, directory, code):
-    """Wipes another container. It is over when the wipe's program has been replaced."""
-    with programs.loaded(code) as program:
-        programs.swap(directory, program)
-    yield lambda: code not in programs.read(directory)
+def repair(_pid, directory):
+    """Has systemd wipe another container, which leaves the hook's program attached for the daemon to read."""
+    wipes.set_property({"directory": directory})
+    yield _after_a_late_start()
 
 
 @contextlib.contextmanager
@@ -62,9 +61,7 @@ def sighup(pid, config):
     excludes = [FORMS[number % len(FORMS)].format(secrets.token_hex(6)) for number in range(EXCLUDES)]
     Path(config).write_text(f"exclude = {json.dumps(excludes)}\n{''.join(kept)}")
     os.kill(pid, signal.SIGHUP)
-    # Asking for the count of reloads would be a disturbance of its own, so it only allows for a late start.
-    earliest = time.monotonic() + LATE_START
-    yield lambda: time.monotonic() > earliest
+    yield _after_a_late_start()
 
 
 @contextlib.contextmanager
@@ -85,3 +82,9 @@ def scrape(_pid):
             return True
 
         yield is_answered
+
+
+def _after_a_late_start():
+    """Asking the daemon would be a disturbance of its own, so its counters are checked only at the end."""
+    earliest = time.monotonic() + LATE_START
+    return lambda: time.monotonic() > earliest
