@@ -18,6 +18,8 @@ CASES = {
     case.__name__.rpartition(".")[2]: case
     for case in (outage, neighbours, load, audit, idle, scale, reload, memory, scrapers)
 }
+# The soak is long and has no target of speed, so it runs only by name.
+USUAL = [name for name in CASES if name != "memory"]
 
 
 def parse():
@@ -27,7 +29,7 @@ def parse():
         epilog="\n".join(f"{name:12}{case.__doc__.splitlines()[0]}" for name, case in CASES.items()),
     )
     add = parser.add_argument
-    add("cases", nargs="*", metavar="CASE", help="default: all of them")
+    add("cases", nargs="*", metavar="CASE", help="default: all but memory")
     add("--quick", action="store_true", help="few rounds: for trying a change, not for quoting")
     add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
     add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
@@ -49,7 +51,7 @@ def main():
     about = machine.describe()
     figures, seconds, broken = {}, {}, []
     limits = arguments.wipe, arguments.beside, arguments.cgroup
-    for name in arguments.cases or CASES:
+    for name in arguments.cases or USUAL:
         print(f"{name}...", file=sys.stderr)
         options = Options(name, arguments.quick, arguments.profile, *limits, versions=about)
         started, figures[name] = time.monotonic(), []

@@ -5,7 +5,7 @@ growth of the daemon's CPU clock over 300 s, which holds one whole cycle of five
 Resident memory is read at the end. Both count the daemon's child processes. A quick run ends before the
 first sweep, so it shows only what the daemon spends between sweeps.
 
-Then, for 60 s, a monitor lists every cgroup and reads its statistics each 10 s.
+Then, for 30 s, a monitor lists every cgroup and reads its statistics each 10 s.
 """
 
 import time
@@ -18,7 +18,7 @@ MONITOR_PERIOD = 10
 
 
 def run(options):
-    seconds, rounds = options.pick((300, 6), (30, 1))
+    seconds, rounds = options.pick((300, 3), (30, 1))
     with Bench(options) as bench:
         Fleet(bench)
         with bench.daemon() as daemon:

@@ -93,7 +93,7 @@ def _plain_program(bench):
 
 def _compare(bench, options, target, code, kind, arguments):
     # Wipes alone, the fewest beside, and the seconds for which more are taken.
-    plans = {"daemon": options.pick((100, 9, 30), (30, 3, 5))}
+    plans = {"daemon": options.pick((100, 9, 20), (30, 3, 5))}
     if not options.quick and kind in ("sighup", "scrape"):
         plans["released"] = 30, 3, 0
     bench.pin()

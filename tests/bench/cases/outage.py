@@ -39,9 +39,9 @@ class Wipe(NamedTuple):
 
 
 WIPES = {
-    "reload": Wipe("v2 daemon-reload", 2, "1.1.5", "daemon_reload", 300),
+    "reload": Wipe("v2 daemon-reload", 2, "1.1.5", "daemon_reload", 180),
     "replay": Wipe("v1 systemd's writes", 1, "1.1.5", "replay_systemd", 300),
-    "update": Wipe("v1 docker update", 1, "rc93", "docker_update", 150),
+    "update": Wipe("v1 docker update", 1, "rc93", "docker_update", 120),
 }
 TURNS = 3
 PERIOD = 1
