@@ -7,6 +7,7 @@ The outage is measured as in the outage case, on v2. The disturbances are:
     repair   Such a container is wiped by a real set-property, and the daemon repairs it.
     sighup   The daemon reloads a config with 4,096 new excludes, half of them globs, on the node of fleet.py.
     scrape   One client asks for /metrics on that node, grown to 2,500 containers, of which 640 have GPUs.
+             Growing it takes minutes, so a quick run adds only those with GPUs, which give the same page.
 
 The wipe is a runtime's rewrite of the program, replayed (guest/programs.py). It works with prevention on,
 and does not queue behind systemd.
@@ -30,17 +31,17 @@ from tests.rig.standins.driver import GPUS, MIG_MONITOR
 
 from ..bench import Bench
 from ..figures import Figure, median, worst
-from ..fleet import Fleet
+from ..fleet import WITH_GPUS, Fleet
 
 DISTURBANCES = {
     "protect": "a large container is protected",
     "repair": "a large container is repaired",
     "sighup": "a SIGHUP with 4,096 excludes",
-    "scrape": "a scrape of 2,500 containers",
+    "scrape": "a scrape",
 }
 LARGE = ("--runtime=nvidia", "--cap-add=SYS_ADMIN", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
 INSTRUCTIONS = 7193
-ALLOWED = 3
+SCALE, ALLOWED = 10, 3
 
 
 def run(options):
@@ -79,7 +80,11 @@ def _on_a_full_node(bench, options, wanted):
         yield from _compare(bench, options, target, code, "sighup", [CONFIG])
     if "scrape" in wanted:
         bench.unpin()
-        fleet.grow(10)
+        if options.quick:
+            fleet.add((SCALE - 1) * WITH_GPUS, (SCALE - 1) * WITH_GPUS)
+        else:
+            fleet.grow(SCALE)
+        yield Figure("the scraped node", len(fleet.pods) + 1, "containers")
         yield from _compare(bench, options, target, code, "scrape", [])
 
 
