@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 IN_CI = os.environ.get("CI", "").lower() in ("1", "true")
 
 

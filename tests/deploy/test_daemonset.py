@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.rig import GPUS, Pod, Rig, Unsupported, devices_of, wait_until
+from tests.support.metrics import Metrics
 
 from .support import KUBERNETES
 
@@ -70,7 +71,7 @@ def security_options(rig):
     ]
 
 
-class Daemon:
+class Daemon(Metrics):
     def __init__(self, rig):
         self._rig = rig
         rig.write("/run/configmap/reconciler.toml", (KUBERNETES / "reconciler.toml").read_text())
@@ -99,9 +100,8 @@ class Daemon:
         done = self._rig.run(*self._enter, "--net", "curl", "--fail", url, check=False)
         return None if done.returncode else done.stdout
 
-    def metrics(self):
-        lines = [line for line in self.get("/metrics").splitlines() if not line.startswith("#")]
-        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+    def scrape(self):
+        return self.get("/metrics")
 
     def log(self):
         return self._rig.sh("docker logs daemon 2>&1")
@@ -131,14 +131,15 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, image):
     newcomer = rig.kubelet.run_cri(late)
     wait_until(lambda: f"/dev/char/{GPUS[1].number} rwm" in newcomer.unit_property("DeviceAllow"), daemon.log)
 
-    wait_until(lambda: daemon.metrics()["gpu_cgroup_containers_at_risk"] == 0, daemon.log)
+    wait_until(lambda: daemon.metric("containers_at_risk") == 0, daemon.log)
 
     assert "early" in rig.docker("exec", "daemon", "reconciler", "explain", "default/early")
-    metrics = daemon.metrics()
-    sources = {name: value for name, value in metrics.items() if name.startswith("gpu_cgroup_source_up")}
+    samples = daemon.samples()
+    sources = {s.labels["source"]: s.value for s in samples if s.name == "gpu_cgroup_source_up"}
     assert set(sources.values()) == {1}, sources
     limit = int(CONTAINER["resources"]["limits"]["memory"].removesuffix("Mi")) << 20
-    assert metrics["process_resident_memory_bytes"] < limit / 2
+    [resident] = (s.value for s in samples if s.name == "process_resident_memory_bytes")
+    assert resident < limit / 2
 
     rig.docker("stop", "daemon")
     assert rig.docker("inspect", "--format={{.State.ExitCode}}", "daemon") == "0"
@@ -157,5 +158,5 @@ def test_on_v1_it_repairs_after_an_update(boot, image):
     daemon = start(rig)
     wait_until(lambda: neighbour.allowed() == devices_of(GPUS[0]), daemon.log)
     rig.docker("update", "--cpu-shares=256", neighbour.id)
-    wait_until(lambda: daemon.metrics()['gpu_cgroup_repairs_total{result="repaired"}'] >= 2, daemon.log)
+    wait_until(lambda: daemon.repairs() >= 2, daemon.log)
     assert neighbour.allowed() == devices_of(GPUS[0])

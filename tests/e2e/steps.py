@@ -1,12 +1,10 @@
 """Steps that the end-to-end tests share."""
 
-import os
+from tests.rig import paused
+from tests.support import LONG  # noqa: F401
+from tests.support.container import NULL
 
-from tests.rig import paused, wait_until
-
-LONG = os.environ.get("LONG_TESTS") == "1"
-
-NULL, ZERO = "1:3", "1:5"
+ZERO = "1:5"
 # From the range kept for local use, so no runtime allows them by default.
 SPARE, OTHER_SPARE = "120:0", "120:1"
 
@@ -61,23 +59,15 @@ def repair_once(rig, **settings):
 
 
 def wait_for_access(container, devices):
-    """Waits until it has these NVIDIA devices, and checks that it has no other."""
-    wait_until(
-        lambda: container.allowed() >= devices,
-        lambda: f"{container.name} to have {sorted(devices)}; it has {sorted(container.allowed())}",
-    )
-    assert container.allowed() == devices
+    container.wait_for_access(devices)
 
 
 def wait_for_metric(rig, name, value, **labels):
-    wait_until(
-        lambda: rig.reconciler.metric(name, **labels) == value,
-        lambda: f"{name}{labels} to be {value}; it is {rig.reconciler.metric(name, **labels)}",
-    )
+    rig.reconciler.wait_for(name, value, **labels)
 
 
 def wait_for_repairs(rig, count):
-    wait_until(lambda: rig.reconciler.metric("repairs_total", result="repaired") >= count, f"{count} repairs")
+    rig.reconciler.wait_for_repairs(count)
 
 
 def see_daemon_repair(rig, daemon, container, devices):
@@ -88,13 +78,11 @@ def see_daemon_repair(rig, daemon, container, devices):
 
 
 def listed_devices(container):
-    """The "MAJOR:MINOR" of each entry in its scope's DeviceAllow that names one by number."""
-    paths = (entry.split()[0] for entry in container.unit_property("DeviceAllow") if entry)
-    return {path.removeprefix("/dev/char/") for path in paths if path.startswith("/dev/char/")}
+    return container.unit_devices()
 
 
 def wait_for_prevention(container, devices):
-    wait_until(lambda: listed_devices(container) >= devices, f"systemd to be told of {sorted(devices)}")
+    container.wait_for_prevention(devices)
 
 
 def replace_device_list(container, entries):

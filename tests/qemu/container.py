@@ -1,29 +1,31 @@
 """A running container, as the kernel treats the probe inside it."""
 
 import errno
+import functools
 import itertools
 import re
 import time
 from collections.abc import Callable, Iterable
 
-from tests.qemu.gpus import GPUS, MODESET, Gpu
 from tests.qemu.machine import Machine, wait_for
-
-KMSG = "1:11"  # a device that no runtime allows by default
-NULL = "1:3"  # and one that all do
-STRANGERS = {gpu.number for gpu in GPUS} | {MODESET, KMSG}
+from tests.rig.standins.driver import GPUS, MODESET, Gpu
+from tests.support import container
 
 
-class Container:
+class Container(container.Container):
+    NUMBERS = frozenset({MODESET, *(gpu.number for gpu in GPUS)})
+    wait_until = staticmethod(functools.partial(wait_for, timeout=60))
+
     def __init__(self, machine: Machine, name: str):
         """Waits for the container that runs `/probe NAME`."""
         self.machine = machine
         self.name = name
         self.pid = wait_for(lambda: machine.call("find_probe", name), f"container {name}")
-        paths = dict(line.split(":", 2)[1:] for line in self.proc("cgroup").splitlines())
-        self.cgroup = paths["devices" if machine.cgroups == "v1" else ""]
+        self.version = 1 if machine.cgroups == "v1" else 2
+        self.cgroup = container.cgroup_in(self.proc("cgroup"), self.version)
+        self.directory = f"/sys/fs/cgroup{'/devices' if self.version == 1 else ''}{self.cgroup}"
         self.id = re.findall("[0-9a-f]{64}", self.cgroup)[-1]
-        self.scope = next((part for part in self.cgroup.split("/") if part.endswith(".scope")), None)
+        self.unit = container.scope_of(self.cgroup)
 
     def proc(self, file: str) -> str:
         return self.machine.call("read", f"/proc/{self.pid}/{file}")
@@ -32,35 +34,27 @@ class Container:
         [gpu] = [gpu for gpu in GPUS if f"NVIDIA_VISIBLE_DEVICES={gpu.uuid}\0" in self.proc("environ")]
         return gpu
 
-    def allowed(self, numbers: Iterable[str]) -> set[str]:
+    def allowed(self, numbers: Iterable[str] | None = None) -> set[str]:
+        numbers = self.NUMBERS if numbers is None else numbers
         verdicts = {number: self.machine.call("try_number", self.pid, number) for number in numbers}
         # ENXIO: the cgroup let the open through, and no driver has that number.
         assert set(verdicts.values()) <= {0, errno.ENXIO, errno.EPERM}, verdicts
         return {number for number, error in verdicts.items() if error != errno.EPERM}
 
-    def assert_has_only(self, devices: set[str]) -> None:
-        assert self.allowed(devices | STRANGERS | {NULL}) == devices | {NULL}
+    def filter(self) -> object:
+        if self.version == 1:
+            return self.machine.call("read", f"{self.directory}/devices.list")
+        return self.machine.call("attached", self.directory)
 
-    def wait_until_has_only(self, devices: set[str]) -> None:
-        """Asks again while something is missing, as a rewrite may be under way. Excess fails at once."""
-
-        def complete() -> bool:
-            allowed = self.allowed(devices | STRANGERS | {NULL})
-            assert allowed <= devices | {NULL}
-            return allowed == devices | {NULL}
-
-        wait_for(complete, f"{self.name} to have {sorted(devices)}", 60)
+    def attributes(self) -> list[str]:
+        return self.machine.call("listxattr", self.directory)
 
     def wait_until_prevented(self, devices: set[str]) -> None:
-        wait_for(lambda: devices <= self.unit_devices(), f"{self.scope} to list {sorted(devices)}", 60)
+        self.wait_for_prevention(devices)
         self.wait_until_has_only(devices)
 
     def unit_property(self, name: str) -> list[str]:
-        return self.machine.run(f"systemctl show --value -p {name} {self.scope}").splitlines()
-
-    def unit_devices(self) -> set[str]:
-        """The numbers that the scope's DeviceAllow lists."""
-        return set(re.findall(r"/dev/char/(\d+:\d+)", " ".join(self.unit_property("DeviceAllow"))))
+        return self.machine.run(f"systemctl show --value -p {name} {self.unit}").splitlines()
 
     def exit(self, status: int) -> None:
         self.machine.call("ask", self.pid, f"exit {status}")

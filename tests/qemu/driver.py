@@ -2,8 +2,8 @@
 
 import re
 
-from tests.qemu.gpus import CONTROL, GPUS, Gpu
 from tests.qemu.machine import Machine
+from tests.rig.standins.driver import CONTROL, GPUS, Gpu
 
 # The script rewrites /proc/devices and makes nodes too. Here only its files under /proc/driver are kept.
 WRITE_PROC_FILES = """

@@ -4,9 +4,9 @@ import itertools
 import json
 
 from tests.qemu.container import Container
-from tests.qemu.gpus import Gpu
 from tests.qemu.machine import Machine
 from tests.qemu.payload import PROBE_IMAGE
+from tests.rig.standins.driver import Gpu
 
 DEBIAN_RUNC = "1.1.5"
 

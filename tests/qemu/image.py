@@ -4,14 +4,15 @@ import hashlib
 import shutil
 import subprocess
 import sys
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support import images
+from tests.support.images import SITE_PACKAGES, VENV
+
 HERE = Path(__file__).parent
-CHECKOUT = HERE.parents[1]
-CACHE = Path("/var/cache/gpu-cgroup-reconciler-tests/qemu")
+CACHE = images.CACHE / "qemu"
 
 PACKAGES = (
     "systemd systemd-sysv udev dbus kmod procps busybox-static python3 python3-grpcio "
@@ -60,13 +61,9 @@ def stage(name: str, inputs: object, make: Callable[[Path], None]) -> Path:
 
 
 def mirror() -> str:
-    """The Debian archive that this host's apt uses."""
-    listed = subprocess.check_output(
-        ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian"], text=True
-    ).split()
-    if not listed:
+    if not (found := images.mirror()):
         raise SystemExit("apt knows no Debian archive: run `apt-get update` on a Debian host")
-    return listed[0]
+    return found
 
 
 def make_root(out: Path) -> None:
@@ -108,21 +105,15 @@ def make_tools(out: Path) -> None:
     shutil.rmtree(scratch)
 
 
-def make_disk(out: Path, root: Path, tools: Path, requirements: list[str]) -> None:
+def make_disk(out: Path, root: Path, tools: Path) -> None:
     tree = out / "tree"
     run("cp", "-a", root, tree)
     run("cp", "-a", tools, tree / "opt/tools")
 
     # The product gets a virtual environment of its own, with the wheels for the guest's Python.
-    run("chroot", tree, "python3", "-m", "venv", "--without-pip", "/opt/reconciler")
-    site = "opt/reconciler/lib/python3.11/site-packages"
-    platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in range(17, 37)]
-    run(
-        *(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tree / site),
-        *("--python-version=3.11", "--only-binary=:all:", "--platform=manylinux2014_x86_64", *platforms),
-        *requirements,
-    )
-    run("chroot", tree, "python3", "-m", "compileall", "-q", f"/{site}")
+    run("chroot", tree, "python3", "-m", "venv", "--without-pip", VENV)
+    run(*images.pip_install(tree, "x86_64"))
+    run("chroot", tree, "python3", "-m", "compileall", "-q", SITE_PACKAGES)
 
     (tree / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
     (tree / "etc/hostname").write_text("rig\n")
@@ -139,13 +130,12 @@ def make_disk(out: Path, root: Path, tools: Path, requirements: list[str]) -> No
 
 
 def build() -> Image:
-    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     root = stage("root", PACKAGES, make_root)
     tools = stage("tools", (KUBELETS, NEW_RUNC), make_tools)
     disk = stage(
         "disk",
-        (root.name, tools.name, requirements, INIT),
-        lambda out: make_disk(out, root, tools, requirements),
+        (root.name, tools.name, images.requirements(), INIT),
+        lambda out: make_disk(out, root, tools),
     )
     [kernel], [initrd] = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")
     return Image(root, kernel, initrd, disk / "disk.img")

@@ -2,12 +2,12 @@
 
 import json
 
-from tests.qemu.gpus import GPUS
 from tests.qemu.machine import Machine, wait_for
 from tests.qemu.payload import PROBE_IMAGE
+from tests.rig.standins.driver import GPUS
+from tests.support.checkpoint import CHECKPOINT
 
 MANIFESTS = "/etc/kubernetes/manifests"
-CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 RECONCILE_PERIOD = 5
 
 CONTAINERD = """version = 2

@@ -3,23 +3,20 @@
 import json
 import socket
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tests.qemu.image import Image
+from tests.support.waiting import wait_until
 
 # Emulation on a busy host is slow and uneven, so every limit is generous.
 TIMEOUT = 300
 
 
 def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) -> Any:
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(0.5)
-    return result
+    """Each question costs the guest time, so it is asked less often than a rig."""
+    return wait_until(condition, what, timeout, longest_pause=0.5)
 
 
 class Machine:

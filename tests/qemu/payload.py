@@ -8,21 +8,14 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.qemu.image import CHECKOUT, HERE, Image, run, stage
+from tests.qemu.image import HERE, Image, run, stage
+from tests.support.images import CHECKOUT, GUEST_MODULES, SITE_PACKAGES
+from tests.support.product import LAUNCHER, UNIT, copy_package
 
 GUEST = HERE / "guest"
 STANDINS = CHECKOUT / "tests/rig/standins"
-UNIT = CHECKOUT / "systemd/gpu-cgroup-reconciler.service"
 MODULES = ("nvidia", "nvidia_uvm", "bystander")
 PROBE_IMAGE = "localhost/probe:1"
-
-LAUNCHER = """#!/opt/reconciler/bin/python3
-import sys
-
-from reconciler.cli import main
-
-sys.exit(main())
-"""
 
 
 def archive(files: dict[str, bytes]) -> bytes:
@@ -73,9 +66,8 @@ def install(source: Path, target: Path, mode: int = 0o755) -> None:
 
 
 def add_product(tree: Path, root: Path) -> None:
-    package = tree / "opt/reconciler/lib/python3.11/site-packages/reconciler"
-    shutil.copytree(CHECKOUT / "reconciler", package, ignore=shutil.ignore_patterns("__pycache__"))
-    install(UNIT, package / "data" / UNIT.name, 0o644)
+    package = tree / SITE_PACKAGES[1:] / "reconciler"
+    copy_package(package)
     install(UNIT, tree / "etc/systemd/system" / UNIT.name, 0o644)
     # Compiling under emulation would add many seconds to the first start.
     run("chroot", root, "python3", "-m", "compileall", "-q", f"/{package.relative_to(root)}")
@@ -88,7 +80,7 @@ def add_product(tree: Path, root: Path) -> None:
 def add_rig(tree: Path, root: Path) -> None:
     sources = root.name, PROBE_IMAGE, MODULES, [path.read_text() for path in sorted(GUEST.glob("*.c"))]
     binaries = stage("binaries", sources, lambda out: make_binaries(out, root))
-    for path in (*binaries.iterdir(), *GUEST.glob("*.py"), STANDINS / "driver.py"):
+    for path in (*binaries.iterdir(), *GUEST.glob("*.py"), *GUEST_MODULES, STANDINS / "driver.py"):
         install(path, tree / "opt/rig" / path.name)
     for unit in (GUEST / "units").iterdir():
         install(unit, tree / "etc/systemd/system" / unit.name, 0o644)

@@ -1,70 +1,71 @@
 """The installed reconciler, used as an operator would: its unit, its commands and its metrics."""
 
-import json
-import re
+import shlex
+import signal
+import subprocess
 
-from tests.qemu.container import Container
 from tests.qemu.machine import Machine, wait_for
+from tests.support import product
+from tests.support.daemon import Daemon
 
-UNIT = "gpu-cgroup-reconciler.service"
-CONFIG = "/etc/gpu-cgroup-reconciler/reconciler.toml"
-PORT = 19195
-
-# No sweep falls within a test, so events alone must do the work.
-SETTINGS = {"source_timeout": 60, "sweep_interval": 3600}
+UNIT = product.UNIT.name
 
 
-class Reconciler:
+class Reconciler(product.Installed, Daemon):
+    wait_until = staticmethod(wait_for)
+
     def __init__(self, machine: Machine):
+        # No sweep falls within a test, so events alone must do the work.
+        super().__init__(machine.write, source_timeout=60, sweep_interval=3600)
         self.machine = machine
         self.running = False
         self.configure()
 
-    def configure(self, **settings: object) -> None:
-        lines = [f"{key} = {json.dumps(value)}\n" for key, value in (SETTINGS | settings).items()]
-        self.machine.write(CONFIG, "".join(lines))
+    def __call__(self, *arguments: str) -> subprocess.CompletedProcess:
+        done = self.machine.attempt(shlex.join(["reconciler", *arguments]))
+        print(done.stdout, done.stderr)
+        return done
 
-    def start(self, **settings: object) -> None:
+    def start(self, **settings: object) -> "Reconciler":
         self.configure(**settings)
         self.running = True
         self.machine.run(f"systemctl start {UNIT}")
-        wait_for(lambda: self.machine.call("get", PORT, "/readyz") is not None, "the first pass")
+        self._wait_for_page("/readyz")
+        return self
 
-    def stop(self) -> None:
+    def send_signal(self, number: int) -> None:
+        self.machine.run(f"systemctl kill --kill-whom=main --signal={int(number)} {UNIT}")
+
+    def stop(self, number: int = signal.SIGTERM) -> int | None:
         """Also fails the test if the daemon crashed, which a restart would otherwise hide."""
         if not self.running:
-            return
+            return None
         self.running = False
         state = self.machine.run(f"systemctl show -p NRestarts -p ActiveState {UNIT}")
-        log = self.log()
+        log = self.log
+        if number != signal.SIGTERM:
+            self.send_signal(number)
         result = self.machine.run(f"systemctl stop {UNIT}; systemctl show --value -p Result {UNIT}")
-        assert {*state.split(), result} == {"NRestarts=0", "ActiveState=active", "success"}
+        assert set(state.split()) == {"NRestarts=0", "ActiveState=active"}
         assert "Traceback" not in log
+        if number != signal.SIGTERM:
+            # systemd may have begun a restart, which must not count against the next start.
+            self.machine.attempt(f"systemctl reset-failed {UNIT}")
+            return -number
+        assert result == "success"
+        return 0
 
+    @property
     def log(self) -> str:
         invocation = f"$(systemctl show --value -p InvocationID {UNIT})"
         return self.machine.run(f"journalctl -q -o cat _SYSTEMD_INVOCATION_ID={invocation}")
 
-    def metric(self, series: str) -> float | None:
-        text = wait_for(lambda: self.machine.call("get", PORT, "/metrics"), "the metrics")
-        found = re.search(rf"(?m)^gpu_cgroup_{re.escape(series)} (\S+)$", text)
-        return found and float(found[1])
+    def scrape(self) -> str:
+        return self._wait_for_page("/metrics")
 
-    def repairs(self, result: str = "repaired") -> float | None:
-        return self.metric(f'repairs_total{{result="{result}"}}')
+    def _wait_for_page(self, route: str) -> str:
+        def page() -> str | None:
+            status, body = self.machine.call("get", route)
+            return body if status == 200 else None
 
-    def once(self, options: str = "") -> dict:
-        """The JSON report, with the exit status under "status"."""
-        done = self.machine.attempt(f"reconciler once --output json {options}")
-        assert done.stdout, done.stderr
-        print(done.stdout, done.stderr)
-        return json.loads(done.stdout) | {"status": done.returncode}
-
-    def audit(self, container: Container) -> dict:
-        return entry(self.once("--dry-run"), container)
-
-
-def entry(report: dict, container: Container) -> dict:
-    found = [listed for listed in report["containers"] if listed["id"] == container.id]
-    assert len(found) == 1, f"{container.name} should be listed once"
-    return found[0]
+        return wait_for(page, route)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.qemu.gpus import GPUS
-from tests.qemu.product import entry
+from tests.rig.standins.driver import GPUS
 
 GPU = GPUS[2]
 
@@ -29,8 +28,8 @@ def test_at_risk_predicts_the_loss(node, cgroup_driver, runc, record):
 
     for phase in ("as started", "after `once`"):
         if phase == "after `once`":
-            assert entry(node.reconciler.once(), container)["state"] in ("ok", "repaired")
-        predicted = node.reconciler.audit(container)["at_risk"]
+            assert node.reconciler.once().of(container)["state"] in ("ok", "repaired")
+        predicted = node.reconciler.audit().of(container)["at_risk"]
         cause = loses_its_gpu()
         record(f"{phase}: at_risk {predicted}, {f'lost to {cause}' if cause else 'kept'}")
         assert predicted is bool(cause), phase

@@ -2,9 +2,8 @@
 
 import pytest
 
-from tests.qemu.container import NULL
-from tests.qemu.gpus import GPUS
-from tests.qemu.product import entry
+from tests.rig.standins.driver import GPUS
+from tests.support.container import NULL
 
 GPU = GPUS[3]
 
@@ -17,7 +16,7 @@ def test_crun_is_not_at_risk_by_itself(node):
     node.reload_systemd()
     container.assert_has_only(devices)
 
-    listed = entry(node.reconciler.once(), container)
+    listed = node.reconciler.once().of(container)
     assert (listed["state"], listed["at_risk"], set(listed["expected"])) == ("ok", False, devices)
     assert listed["evidence"].startswith("hook")
     # One entry would switch on a filter that knows nothing of the container's other devices.
@@ -30,15 +29,15 @@ def test_crun_is_not_at_risk_by_itself(node):
 def test_denying_program_on_the_parent_scope(node):
     devices = node.driver.devices_of(GPU)
     container = node.podman.run_with(GPU)
-    assert container.cgroup.endswith(f"/{container.scope}/container")
+    assert container.cgroup.endswith(f"/{container.unit}/container")
     container.assert_has_only(devices)
 
     # As crun 1.18 to 1.22 do by themselves.
     node.run(
-        f"systemctl set-property {container.scope} DevicePolicy=strict 'DeviceAllow=/dev/char/{NULL} rwm'"
+        f"systemctl set-property {container.unit} DevicePolicy=strict 'DeviceAllow=/dev/char/{NULL} rwm'"
     )
     container.assert_has_only(set())
-    listed = node.reconciler.audit(container)
+    listed = node.reconciler.audit().of(container)
     assert (listed["state"], set(listed["missing"])) == ("drifted", devices)
 
     node.reconciler.start(prevent=False)
@@ -47,7 +46,7 @@ def test_denying_program_on_the_parent_scope(node):
     node.reload_systemd()
     container.wait_until_has_only(devices)
     assert node.reconciler.repairs() > before
-    assert node.reconciler.audit(container)["at_risk"] is True
+    assert node.reconciler.audit().of(container)["at_risk"] is True
     node.reconciler.stop()
 
     node.reconciler.start()

@@ -4,9 +4,8 @@ import statistics
 
 import pytest
 
-from tests.qemu.gpus import GPUS
 from tests.qemu.machine import wait_for
-from tests.qemu.product import entry
+from tests.rig.standins.driver import GPUS
 
 GPU = GPUS[0]
 
@@ -35,8 +34,8 @@ def test_repair_follows_each_update_and_reload(node):
     container, devices = container_that_lost_its_gpu(node)
 
     report = node.reconciler.once("--dry-run")
-    listed = entry(report, container)
-    assert (report["status"], listed["state"], set(listed["missing"])) == (1, "drifted", devices)
+    listed = report.of(container)
+    assert (report.status, listed["state"], set(listed["missing"])) == (1, "drifted", devices)
     container.assert_has_only(set())
 
     node.reconciler.start(prevent=False)
@@ -151,7 +150,7 @@ def test_privileged_container_never_gets_a_filter(node):
         assert privileged.allowed(everything) == everything
     node.reconciler.stop()
 
-    listed = entry(node.reconciler.once(), privileged)
+    listed = node.reconciler.once().of(privileged)
     assert (listed["state"], listed["at_risk"]) == ("ok", False)
     assert unit() == before
     node.reload_systemd()

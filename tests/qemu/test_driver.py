@@ -4,9 +4,8 @@ import time
 
 import pytest
 
-from tests.qemu.gpus import GPUS
 from tests.qemu.machine import wait_for
-from tests.qemu.product import entry
+from tests.rig.standins.driver import GPUS
 
 GPU = GPUS[1]
 
@@ -55,7 +54,7 @@ def test_stale_nodes_are_reported(node):
 
     report = node.reconciler.once()
     assert stale(report) == {None, container.id}
-    assert set(entry(report, container)["restored"]) == node.driver.uvm()
+    assert set(report.of(container)["restored"]) == node.driver.uvm()
     assert not old & container.unit_devices()
     container.assert_has_only(node.driver.devices_of(GPU))
 

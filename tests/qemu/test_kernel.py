@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.qemu.gpus import GPUS
-from tests.qemu.product import entry
+from tests.rig.standins.driver import GPUS
 
 GPU = GPUS[0]
 
@@ -32,11 +31,11 @@ def test_hardened_jit_never_gives_a_wrong_result(node, kptr_restrict, record):
     node.docker.update(container)
     container.assert_has_only(set())
 
-    assert node.reconciler.audit(container)["state"] in ("drifted", "unknown")
+    assert node.reconciler.audit().of(container)["state"] in ("drifted", "unknown")
     node.reconciler.configure(prevent=False)
     report = node.reconciler.once()
-    state = entry(report, container)["state"]
-    assert (state, report["status"]) in (("repaired", 0), ("unknown", 2))
+    state = report.of(container)["state"]
+    assert (state, report.status) in (("repaired", 0), ("unknown", 2))
     container.assert_has_only(devices if state == "repaired" else set())
 
     # The unit has fewer capabilities than a root shell, and may be shown less.

@@ -51,7 +51,7 @@ def test_pod_keeps_its_gpu(node, version, cgroup_driver, runc, trigger, record):
     assert "/dev/nvidiactl" in init.proc("mountinfo"), "the hook did not run"
     trigger(kubelet)
     init.wait_until_has_only(set())
-    listed = reconciler.audit(init)
+    listed = reconciler.audit().of(init)
     assert (listed["state"], set(listed["missing"])) == ("drifted", devices)
     assert listed["evidence"].startswith("checkpoint")
     assert (listed["namespace"], listed["pod"], listed["container"]) == ("default", "train-rig", "init")

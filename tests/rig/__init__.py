@@ -20,16 +20,17 @@ toolkit. It needs root and mmdebstrap. The first use builds a Debian root in
 
 Anything else goes through rig.run(), rig.sh(), rig.spawn(), rig.write() and rig.read(). rig.kubelet lays
 out pods, rig.containerd and rig.podman run containers too, and rig.toolkit.configure() sets the toolkit's
-config. fixtures.py has the pytest fixtures; mark the tests that use them `kernel`.
+config. fixtures.py has the pytest fixtures, and tests/support/needs.py marks the tests that use them.
 """
+
+from tests.support.daemon import paused
+from tests.support.waiting import wait_until
 
 from .container import NVIDIA_DEVICES, Container, devices_of
 from .kubelet import Pod
 from .node import Rig
-from .product import paused
 from .sandbox import Unsupported
 from .standins.driver import CONTROL, GPUS, INSTANCES, MODESET, UVM, UVM_TOOLS
-from .waiting import wait_until
 
 __all__ = [
     "CONTROL",

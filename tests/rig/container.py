@@ -1,13 +1,14 @@
 """A running container, as the kernel sees it."""
 
-import contextlib
-import select
-import subprocess
-from dataclasses import dataclass
+import os
+
+from tests.support.container import cgroup_in, scope_of
+from tests.support.guest import syscalls
+from tests.support.probed import Probed
 
 from .standins.driver import CONTROL, GPUS, MODESET, UVM, UVM_TOOLS
-from .waiting import PATIENCE
 
+NODES = "/run/rig/nodes"
 NVIDIA_DEVICES = frozenset({CONTROL, MODESET, UVM, UVM_TOOLS, *(gpu.number for gpu in GPUS)})
 
 
@@ -16,84 +17,47 @@ def devices_of(*gpus):
     return {CONTROL, UVM, UVM_TOOLS, *(gpu.number for gpu in gpus)}
 
 
-@dataclass
-class Tally:
-    rounds: int = 0
-    allowed: int = 0
-    denied: int = 0
-
-
-class Prober:
+class Prober(Probed):
     """A process inside `directory`, a cgroup, that stays until `pid` exits."""
 
-    def __init__(self, rig, directory, pid):
-        self._rig = rig
-        self._process = subprocess.Popen(
-            rig.command("/opt/rig/probe.py", directory, pid),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self._ask("check")
+    NUMBERS = NVIDIA_DEVICES
 
-    def allowed(self, numbers=NVIDIA_DEVICES):
-        """Those of the "MAJOR:MINOR" character devices that the kernel lets it open read-write."""
-        return set(self._ask("check", numbers))
-
-    @contextlib.contextmanager
-    def watching(self, numbers):
-        """Tries the devices in a tight loop. The tally is filled in when the block ends."""
-        tally = Tally()
-        self._ask("watch", numbers)
-        try:
-            yield tally
-        finally:
-            tally.rounds, tally.allowed, tally.denied = map(int, self._ask("stop"))
-
-    def close(self):
-        if self._process.returncode is None:
-            self._process.communicate()
-
-    def _ask(self, verb, numbers=()):
-        self._rig.make_probe_nodes(numbers)
-        print(verb, *numbers, file=self._process.stdin, flush=True)
-        assert select.select([self._process.stdout], [], [], PATIENCE)[0], "the prober does not answer"
-        answer = self._process.stdout.readline()
-        assert answer, "the prober is gone, and probably its container"
-        return answer.split()
-
-
-class Container:
-    """`pid` is its first process inside the rig, and `cgroup` its path inside the hierarchy."""
-
-    def __init__(self, rig, id, name, pid, removal):
-        self._rig, self._removal = rig, removal
-        self.id, self.name, self.pid = id, name, int(pid)
-        lines = rig.path(f"/proc/{self.pid}/cgroup").read_text().splitlines()
-        seen_from_host = dict(line.split(":", 2)[1:] for line in lines)["devices" if rig.version == 1 else ""]
-        self.cgroup = seen_from_host.partition(rig.name)[2]
-        self.directory = ("/sys/fs/cgroup/devices" if rig.version == 1 else "/sys/fs/cgroup") + self.cgroup
-        self.unit = next((part for part in self.cgroup.split("/") if part.endswith(".scope")), None)
-        self._probers = [Prober(rig, self.directory, self.pid)]
-        rig.containers.append(self)
-
-    def allowed(self, numbers=NVIDIA_DEVICES):
-        return self._probers[0].allowed(numbers)
-
-    def watching(self, numbers):
-        return self._probers[0].watching(numbers)
-
-    def child_cgroup(self, name):
-        """Makes a cgroup below the container's, as a nested runtime would, and returns a prober in it."""
-        self._rig.run("mkdir", "-p", f"{self.directory}/{name}")
-        self._probers.append(Prober(self._rig, f"{self.directory}/{name}", self.pid))
-        return self._probers[-1]
+    def __init__(self, rig, directory, pid, name=None):
+        self._rig, self.directory, self.name = rig, directory, name or directory
+        probe = rig.command("python3", "-IS", "/opt/rig/probe.py", NODES, directory, pid)
+        self.start_probe(probe, rig.probe_nodes)
 
     def filter(self):
         """The ids of its programs on v2, or the lines of devices.list on v1."""
         if self._rig.version == 1:
-            return self._rig.read(f"{self.directory}/devices.list").splitlines()
-        return self._rig.run("/opt/rig/programs.py", self.directory).stdout.split()
+            return self._rig.path(f"{self.directory}/devices.list").read_text().splitlines()
+        return [str(number) for number in syscalls.attached(self._rig.path(self.directory))]
+
+    def attributes(self):
+        return os.listxattr(self._rig.path(self.directory))
+
+    def close(self):
+        if self.process.returncode is None:
+            self.process.communicate()
+
+
+class Container(Prober):
+    """`pid` is its first process inside the rig, and `cgroup` its path inside the hierarchy."""
+
+    def __init__(self, rig, id, name, pid, removal):
+        self.id, self.pid, self._removal, self._children = id, int(pid), removal, []
+        seen_from_host = cgroup_in(rig.path(f"/proc/{self.pid}/cgroup").read_text(), rig.version)
+        self.cgroup = seen_from_host.partition(rig.name)[2]
+        self.unit = scope_of(self.cgroup)
+        hierarchy = "/sys/fs/cgroup/devices" if rig.version == 1 else "/sys/fs/cgroup"
+        super().__init__(rig, hierarchy + self.cgroup, self.pid, name)
+        rig.containers.append(self)
+
+    def child_cgroup(self, name):
+        """Makes a cgroup below the container's, as a nested runtime would, and returns a prober in it."""
+        self._rig.run("mkdir", "-p", f"{self.directory}/{name}")
+        self._children.append(Prober(self._rig, f"{self.directory}/{name}", self.pid))
+        return self._children[-1]
 
     def unit_property(self, name):
         """The values of a property of its scope. DeviceAllow has one for each entry."""
@@ -104,8 +68,9 @@ class Container:
         self._rig.settle()
 
     def close(self):
-        for prober in self._probers:
-            prober.close()
+        super().close()
+        for child in self._children:
+            child.close()
 
     def remove(self):
         self.close()

@@ -4,8 +4,9 @@ import json
 import secrets
 import socket
 
+from tests.support.waiting import wait_until
+
 from .container import Container
-from .waiting import wait_until
 
 HOOK = "/usr/bin/nvidia-container-runtime-hook"
 RUNTIME = "/usr/bin/nvidia-container-runtime"

@@ -5,15 +5,32 @@ import hashlib
 import platform
 import shutil
 import subprocess
-import sys
 import tempfile
-import tomllib
-from pathlib import Path
 
-CHECKOUT = Path(__file__).resolve().parents[2]
-CACHE = Path("/var/cache/gpu-cgroup-reconciler-tests")
+from tests.support.images import (
+    CACHE,
+    CHECKOUT,
+    PYTHON,
+    SITE_PACKAGES,
+    SUITE,
+    VENV,
+    mirror,
+    pip_install,
+    requirements,
+)
 
-SUITE, PYTHON, GLIBC_MINOR = "bookworm", "3.11", 36
+__all__ = [
+    "CACHE",
+    "CHECKOUT",
+    "PYTHON",
+    "SITE_PACKAGES",
+    "VENV",
+    "dependencies",
+    "root",
+    "runc_rc93",
+    "systemd_247",
+]
+
 PACKAGES = (
     "busybox-static",
     "containerd",
@@ -27,8 +44,6 @@ PACKAGES = (
     "runc",
     "systemd",
 )
-VENV = "/opt/reconciler"
-SITE_PACKAGES = f"{VENV}/lib/python{PYTHON}/site-packages"
 
 
 def root(extra_packages=()):
@@ -62,15 +77,11 @@ def _from_bullseye(package, folder, files):
 
 def dependencies():
     """A layer with a virtual environment of the reconciler's dependencies, for the rig's own Python."""
-    requirements = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
     base = root()
 
     def build(target):
-        venv, site = target / VENV[1:], target / SITE_PACKAGES[1:]
-        tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
-        options = [f"--platform={tag}_{platform.machine()}" for tag in tags]
-        options += [f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile", f"--target={site}"]
-        _run(sys.executable, "-m", "pip", "install", *options, *requirements)
+        _run(*pip_install(target, platform.machine()))
+        venv = target / VENV[1:]
         (venv / "bin").mkdir()
         (venv / "bin/python3").symlink_to("/usr/bin/python3")
         (venv / "pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
@@ -79,7 +90,7 @@ def dependencies():
         )
         _run("unshare", "--mount", "sh", "-c", compile_all, "sh", target, base)
 
-    return _cached("dependencies", [PYTHON, *requirements], build)
+    return _cached("dependencies", [PYTHON, *requirements()], build)
 
 
 def _cached(kind, key, build):
@@ -99,13 +110,8 @@ def _cached(kind, key, build):
 def _bootstrap(suite, variant, packages, target):
     # In a mount namespace of its own, an interrupted build leaves nothing mounted in the cache.
     options = [f"--variant={variant}", f"--include={','.join(packages)}"]
-    _run("unshare", "--mount", "mmdebstrap", *options, suite, target, *_mirror())
-
-
-def _mirror():
-    """The host's Debian mirror, or nothing, which leaves the choice to mmdebstrap."""
-    query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian"]
-    return _run(*query).split()[:1]
+    # With no mirror, the choice is left to mmdebstrap.
+    _run("unshare", "--mount", "mmdebstrap", *options, suite, target, *filter(None, [mirror()]))
 
 
 def _run(*command):

@@ -1,15 +1,13 @@
 """What a kubelet leaves on a node: its checkpoint, and containers laid out as its runtimes do it."""
 
-import base64
-import json
 import secrets
 import uuid
 from dataclasses import dataclass, field
 
+from tests.support.checkpoint import CHECKPOINT, checkpoint, cri_annotations, encoded, entry
+
 from .engines import RUNTIME
 from .plugin import Answer
-
-CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
 
 @dataclass(frozen=True)
@@ -30,13 +28,7 @@ class Pod:
 
 def _entry(pod, form):
     answer = pod.answer or Answer.by_variable([gpu.uuid for gpu in pod.gpus])
-    return {
-        "PodUID": pod.uid,
-        "ContainerName": pod.container,
-        "ResourceName": answer.resource,
-        "DeviceIDs": {"list": answer.ids, "map": {"0": answer.ids}}[form],
-        "AllocResp": base64.b64encode(answer.message).decode(),
-    }
+    return entry(pod.uid, answer.ids, encoded(answer.message), pod.container, answer.resource, form)
 
 
 class Kubelet:
@@ -45,8 +37,7 @@ class Kubelet:
 
     def allocate(self, *pods, form="map"):
         """Replaces the checkpoint. `form` is "list" up to Kubernetes 1.19, then "map"."""
-        data = {"PodDeviceEntries": [_entry(pod, form) for pod in pods] or None, "RegisteredDevices": {}}
-        self._rig.write(CHECKPOINT + ".new", json.dumps({"Data": data, "Checksum": 1}), 0o600)
+        self._rig.write(CHECKPOINT + ".new", checkpoint(*(_entry(pod, form) for pod in pods)), 0o600)
         self._rig.run("mv", CHECKPOINT + ".new", CHECKPOINT)
 
     def cgroup_parent(self, pod):
@@ -76,14 +67,8 @@ class Kubelet:
     def run_cri(self, pod, *options, claims=None, kind="container"):
         """`claims` is another pod, whose identity goes in the annotations."""
         told, id = claims or pod, secrets.token_hex(32)
-        annotations = {
-            "container-type": kind,
-            "sandbox-uid": told.uid,
-            "sandbox-name": told.name,
-            "sandbox-namespace": told.namespace,
-        }
-        if kind == "container":
-            annotations["container-name"] = told.container
+        container = told.container if kind == "container" else None
+        annotations = cri_annotations(told.uid, told.name, told.namespace, container, kind)
         if self._rig.version == 1:
             cgroup = [f"--cgroup={self.cgroup_parent(pod)}/{id}"]
         else:
@@ -91,7 +76,7 @@ class Kubelet:
         return self._rig.containerd.run(
             f"--runc-binary={RUNTIME}",
             *cgroup,
-            *(f"--annotation=io.kubernetes.cri.{key}={value}" for key, value in annotations.items()),
+            *(f"--annotation={key}={value}" for key, value in annotations.items()),
             *(self._environment(pod) if kind == "container" else ()),
             *options,
             id=id,

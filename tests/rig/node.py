@@ -1,24 +1,20 @@
 """A GPU node: a sandbox with the stand-ins, the engines and the reconciler in it."""
 
-import os
 import shutil
-import stat
 from functools import cached_property
 
+from tests.support.images import GUEST_MODULES
+from tests.support.probed import Nodes
+from tests.support.waiting import wait_until
+
 from . import image, installed, libraries
+from .container import NODES
 from .engines import ROOTFS, Containerd, Docker, Podman
 from .kubelet import Kubelet
 from .product import Reconciler
 from .sandbox import HERE, Sandbox, own_cgroups
 from .standins.driver import UVM_MAJOR
 from .toolkit import Toolkit
-from .waiting import wait_until
-
-SCRIPTS = {
-    "standins/driver.py": "/opt/rig/driver.py",
-    "probe.py": "/opt/rig/probe.py",
-    "programs.py": "/opt/rig/programs.py",
-}
 
 
 class Rig(Sandbox):
@@ -64,6 +60,7 @@ class Rig(Sandbox):
             layers.append(image.systemd_247())
         super().__init__(version, [*layers, image.root(packages)], share or {})
         self.containers = []
+        self.probe_nodes = Nodes(self.path(NODES))
         self.kubelet = Kubelet(self)
         self.reconciler = Reconciler(self)
         try:
@@ -80,13 +77,13 @@ class Rig(Sandbox):
             raise
 
     def _furnish(self):
-        for folder in ("/opt/rig", "/run/rig/nodes"):
+        for folder in ("/opt/rig", NODES):
             self.path(folder).mkdir(parents=True)
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(HERE / "standins", self.path("/opt/rig/standins"), ignore=ignore)
-        for source, target in SCRIPTS.items():
-            shutil.copyfile(HERE / source, self.path(target))
-            self.path(target).chmod(0o755)
+        for source in (*GUEST_MODULES, HERE / "standins/driver.py"):
+            shutil.copy(source, self.path("/opt/rig"))
+        self.path("/opt/rig/driver.py").chmod(0o755)
         if self.version == 2:
             wait_until(self.path("/run/dbus/system_bus_socket").exists, "systemd")
             self.run("systemctl", "start", "rig.target")
@@ -124,9 +121,7 @@ class Rig(Sandbox):
 
     def make_probe_nodes(self, numbers):
         for number in numbers:
-            node = self.path(f"/run/rig/nodes/{number}")
-            if not node.exists():
-                os.mknod(node, stat.S_IFCHR | 0o600, os.makedev(*map(int, number.split(":"))))
+            self.probe_nodes.make("c", *number.split(":"))
 
     def systemctl(self, *arguments):
         """Returns its output, once systemd has also applied the change to the cgroups."""

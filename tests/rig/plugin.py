@@ -5,14 +5,15 @@ import shutil
 import struct
 from dataclasses import dataclass
 
+from tests.support import checkpoint
+from tests.support.checkpoint import ANNOTATIONS, CDI_DEVICES, DEVICES, ENVS, GPU, MOUNTS
+from tests.support.guest.protobuf import field, text, values
+
 from . import installed
 from .engines import wait_for_socket
-from .protobuf import field, text, values
 
 PROGRAM = "/usr/bin/nvidia-device-plugin"
 SOCKETS = "/var/lib/kubelet/device-plugins"
-GPU = "nvidia.com/gpu"
-ENVS, MOUNTS, DEVICES, ANNOTATIONS, CDI_DEVICES = 1, 2, 3, 4, 5
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,7 @@ class Answer:
     @classmethod
     def by_variable(cls, ids):
         """The plugin's default answer, less the variables that switch on other devices."""
-        variable = field(1, b"NVIDIA_VISIBLE_DEVICES") + field(2, ",".join(ids).encode())
-        return cls(GPU, tuple(ids), field(ENVS, variable))
+        return cls(GPU, tuple(ids), checkpoint.message(",".join(ids)))
 
     def ctr_options(self):
         """What the kubelet and the CRI plugin make of it."""

@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .image import CACHE
-from .waiting import PATIENCE, wait_until
+from tests.support import hierarchies
+from tests.support.images import CACHE
+from tests.support.waiting import PATIENCE, wait_until
 
 HERE = Path(__file__).parent
 V1_CONTROLLERS = {"devices", "freezer", "cpuset", "cpu", "cpuacct", "pids"}
@@ -21,17 +22,14 @@ class Unsupported(Exception):
 
 def own_cgroups(version):
     """Maps each hierarchy that a rig needs ("" for v2) to the directory of this process's cgroup."""
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
-    found = {}
+    if reason := hierarchies.lacking(version):
+        raise Unsupported(reason)
+    mounts, found = hierarchies.mounts(), {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, hierarchy, path = line.split(":", 2)
         first = hierarchy.split(",")[0]
-        for _, point, kind, options, *_ in mounts:
-            v1 = kind == "cgroup" and first in V1_CONTROLLERS and first in options.split(",")
-            if v1 if version == 1 else (kind == "cgroup2" and not hierarchy):
-                found.setdefault(hierarchy, Path(point + path))
-    if ("devices" if version == 1 else "") not in found:
-        raise Unsupported(f"this host has no cgroup v{version} hierarchy for devices")
+        if first in mounts and first in (V1_CONTROLLERS if version == 1 else {""}):
+            found[hierarchy] = Path(f"{mounts[first]}{path}")
     return found
 
 
@@ -98,8 +96,7 @@ class Sandbox:
 
     def spawn(self, *command):
         """Starts a background process, which ends with the rig at the latest."""
-        self.processes.append(Process(self, command))
-        return self.processes[-1]
+        return Process(self, command)
 
     def write(self, path, text, mode=0o644):
         self.sh('mkdir -p "${1%/*}"; cat >"$1"; chmod "$2" "$1"', path, f"{mode:o}", input=text)
@@ -127,6 +124,7 @@ class Process:
         )
         with self._nsenter.stdout as output:
             self.pid = int(output.readline())
+        sandbox.processes.append(self)
 
     @property
     def log(self):

@@ -1,7 +1,8 @@
 """The container toolkit in a rig: the stand-ins, or an installed copy of NVIDIA's."""
 
-import json
 import shutil
+
+from tests.support.product import toml
 
 from . import libraries
 from .engines import HOOK, RUNTIME
@@ -48,10 +49,7 @@ class Toolkit:
             },
             "[nvidia-container-runtime]": {"mode": mode, "runtimes": ["runc"]},
         }
-        lines = []
-        for header, settings in sections.items():
-            lines += [header, *(f"{key} = {json.dumps(value)}" for key, value in settings.items())]
-        self._rig.write(CONFIG, "\n".join(lines) + "\n")
+        self._rig.write(CONFIG, "".join(f"{header}\n{toml(table)}" for header, table in sections.items()))
 
     def generate_cdi_spec(self):
         """Only the real toolkit can."""

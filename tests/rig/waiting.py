@@ -1,18 +1,5 @@
-"""Tests wait for conditions, never for a length of time."""
+"""The name under which most tests import the shared wait."""
 
-import time
+from tests.support.waiting import PATIENCE, wait_until
 
-# Generous: it only decides how long a failure takes.
-PATIENCE = 30
-
-
-def wait_until(condition, what, timeout=PATIENCE):
-    """Returns the first true result of `condition()`. `what` is text, or a function that returns it."""
-    deadline = time.monotonic() + timeout
-    pause = 0.002
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what}")
-        time.sleep(pause)
-        pause = min(pause * 2, 0.1)
-    return result
+__all__ = ["PATIENCE", "wait_until"]

@@ -4,11 +4,6 @@ The rig runs real engines. This is for what they cannot be made to do: any progr
 Nothing here shares code with the product, so the kernel and these files are an independent oracle.
 """
 
-import os
+from tests.support import LONG, size
 
-# LONG_TESTS=1 runs the randomised and repeated tests at full size.
-LONG = os.environ.get("LONG_TESTS") == "1"
-
-
-def size(quick, long):
-    return long if LONG else quick
+__all__ = ["LONG", "size"]

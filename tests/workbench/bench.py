@@ -3,14 +3,11 @@
 import asyncio
 import json
 import os
-import re
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 import uuid
 from pathlib import Path
 
@@ -19,22 +16,22 @@ import pytest
 from reconciler import config
 from reconciler.commands.once import once
 from reconciler.reconcile.engine import Engine
-from tests.rig.waiting import wait_until
+from tests.support import checkpoint, hierarchies
+from tests.support.probed import Nodes
+from tests.support.product import toml
+from tests.support.report import Report
 
 from . import files, shapes
 from .cgroup import BASE, Cgroup, remove_tree
+from .daemon import Daemon
 
 CONTAINERD = "run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}"
-CHECKPOINT = "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+CHECKPOINT = checkpoint.CHECKPOINT.lstrip("/")
 TOOLKIT = "etc/nvidia-container-runtime/config.toml"
 
 
 def _mount_point(version):
-    for line in Path("/proc/self/mounts").read_text().splitlines():
-        _, point, kind, options, *_ = line.split()
-        if kind == "cgroup2" if version == 2 else kind == "cgroup" and "devices" in options.split(","):
-            return Path(point)
-    return pytest.skip(f"this host has no cgroup v{version} hierarchy for devices")
+    return hierarchies.mount_point(version) or pytest.skip(hierarchies.lacking(version))
 
 
 class Bench:
@@ -45,7 +42,8 @@ class Bench:
         self.proc, self.nodes, self.dev = self.root / "proc", self.root / "nodes", self.root / "dev"
         self.checkpoint = self.root / CHECKPOINT
         self.config = self.root / "reconciler.toml"
-        self.made, self.entries, self.cgroups, self._daemons = set(), [], [], []
+        self.probe_nodes = Nodes(self.nodes)
+        self.entries, self.cgroups, self._daemons = [], [], []
         self.tops = {v: point / f"workbench-{secrets.token_hex(6)}" for v, point in points.items()}
         (self.root / "sys/fs/cgroup").mkdir(parents=True)
         self.nodes.mkdir()
@@ -79,15 +77,11 @@ class Bench:
 
     def configure(self, tables="", paths=None, **keys):
         """The sweep is out of the way unless a test asks for it, so that events must do the work."""
-
-        def lines(table):
-            return "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in table.items())
-
         keys = {"listen": "127.0.0.1:0", "sweep_interval": 3600} | keys
         paths = {"root": self.root, "proc": self.proc, "nvml_library": self.root / "no-nvml.so"} | (
             paths or {}
         )
-        files.write(self.config, f"{lines(keys)}[paths]\n{lines(paths)}{tables}\n")
+        files.write(self.config, f"{toml(keys)}[paths]\n{toml(paths)}{tables}\n")
 
     def cgroup(self, name):
         self.cgroups.append(Cgroup(self, name))
@@ -191,71 +185,3 @@ class Bench:
     def daemon(self, *arguments, patch=""):
         self._daemons.append(Daemon(self.command("run", *arguments, patch=patch), self.root))
         return self._daemons[-1].ready()
-
-
-class Report(dict):
-    def __init__(self, fields, status):
-        super().__init__(fields)
-        self.status = status
-        self.codes = {finding["code"] for finding in self["findings"]}
-
-    def of(self, cgroup):
-        """Its entry, or None when it is not listed."""
-        return next((entry for entry in self["containers"] if entry["cgroup"] == cgroup.name), None)
-
-    def messages(self, cgroup):
-        """Its findings' messages, by code."""
-        return {f["code"]: f["message"] for f in self["findings"] if f["container"] == cgroup.id}
-
-    def state(self, cgroup):
-        return (self.of(cgroup) or {}).get("state")
-
-
-class Daemon:
-    def __init__(self, command, folder):
-        self._log = folder / f"daemon-{secrets.token_hex(4)}.log"
-        self._last_log = ""
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log)
-
-    @property
-    def log(self):
-        if self._log.exists():
-            self._last_log = self._log.read_text()
-        return self._last_log
-
-    def ready(self):
-        wait_until(
-            lambda: re.search(r'ready"?(}|$)', self.log, re.M) or self.process.poll() is not None, "readiness"
-        )
-        assert self.process.poll() is None, self.log
-        return self
-
-    @property
-    def port(self):
-        return int(
-            wait_until(lambda: re.findall(r"serving metrics on 127.0.0.1:(\d+)", self.log), "a port")[-1]
-        )
-
-    def get(self, path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as response:
-            return response.read().decode()
-
-    def metric(self, name):
-        """For a name with its labels, as in `source_up{source="docker"}`. None when it is absent."""
-        match = re.search(rf"^gpu_cgroup_{re.escape(name)} (\S+)$", self.get("/metrics"), re.M)
-        return match and float(match[1])
-
-    def reload(self):
-        """Returns once the config is applied."""
-        before = self.log.count("the config is reloaded")
-        self.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: self.log.count("the config is reloaded") > before, "the reload")
-
-    def wait_for(self, name, value):
-        wait_until(lambda: self.metric(name) == value, lambda: f"{name} = {value}, not {self.metric(name)}")
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()

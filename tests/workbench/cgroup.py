@@ -7,9 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from tests.rig.waiting import wait_until
+from tests.support.guest import syscalls
+from tests.support.probed import Probed
 
-from . import files, shapes, syscalls
+from . import files, shapes
 
 PROBER = Path(__file__).with_name("prober.py")
 BASE = shapes.allow("1:3", "1:5")
@@ -18,16 +19,22 @@ CAPS = [f"511:{minor}" for minor in (1, 2, *files.INSTANCES)]
 EVERY = [*NVIDIA, *CAPS, "234:3"]
 
 
-class Cgroup:
+class Cgroup(Probed):
+    NUMBERS = NVIDIA
+
     def __init__(self, bench, name):
-        self.bench, self.name, self.id = bench, name, name
+        self.bench = bench
+        self.name = self.id = self.cgroup = name
         self.paths = {version: top / name.lstrip("/") for version, top in bench.tops.items()}
         self.version = min(self.paths)
         self.path = self.paths[self.version]
-        self.process = None
         self._held = None
         for path in self.paths.values():
             path.mkdir(parents=True, exist_ok=True)
+
+    def is_entry(self, entry):
+        """By cgroup, because a test may give two containers one id."""
+        return entry["cgroup"] == self.name
 
     def child(self, name):
         return self.bench.cgroup(f"{self.name}/{name}")
@@ -36,8 +43,7 @@ class Cgroup:
         """`mounts` are (source, target) pairs made as the hook does, or (source, target, "plain")."""
         command = [program, "-IS", PROBER, self.bench.nodes, *self.paths.values(), "--"]
         command += [part for source, target, *how in mounts for part in (*(how or ["hook"]), source, target)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert self.process.stdout.readline() == "ready\n"
+        self.start_probe(command, self.bench.probe_nodes)
         (self.bench.proc / str(self.process.pid)).symlink_to(f"/proc/{self.process.pid}")
         return self
 
@@ -63,44 +69,8 @@ class Cgroup:
 
     def tell(self, action):
         """Has its process do one of the things that prober.py lists."""
-        print(action, file=self.process.stdin, flush=True)
-        assert self.process.stdout.readline() == "done\n"
+        assert self.ask(action) == "done"
         return self
-
-    def _ask(self, words):
-        for word in set(words) - self.bench.made - {"watch", "stop"}:
-            kind, major, minor, _ = word.split(":")
-            if not (node := self.bench.nodes / f"{kind}:{major}:{minor}").exists():
-                files.make_node(node, f"{major}:{minor}", kind)
-            self.bench.made.add(word)
-        print(*words, file=self.process.stdin, flush=True)
-        return self.process.stdout.readline().strip()
-
-    def verdicts(self, questions):
-        """For (kind, major, minor, access) tuples."""
-        answer = self._ask([":".join(map(str, question)) for question in questions])
-        return dict(zip(questions, (digit == "1" for digit in answer), strict=True))
-
-    def allowed(self, numbers=NVIDIA):
-        """Those of the "MAJOR:MINOR" that open for reading and writing."""
-        numbers = list(numbers)
-        return {
-            n for n, yes in zip(numbers, self._ask([f"c:{n}:rw" for n in numbers]), strict=True) if yes == "1"
-        }
-
-    def wait_for(self, wanted, numbers=NVIDIA):
-        wait_until(
-            lambda: self.allowed(numbers) == wanted,
-            lambda: f"{sorted(wanted)}, not {sorted(self.allowed(numbers))}",
-        )
-
-    @contextlib.contextmanager
-    def watching(self, numbers):
-        """Yields a dict that ends up with the number of rounds, and of opens that were allowed."""
-        assert self._ask(["watch", *(f"c:{number}:rw" for number in numbers)]) == "watching"
-        result = {}
-        yield result
-        result["rounds"], result["allowed"] = map(int, self._ask(["stop"]).split())
 
     def write(self, name, rule):
         (self.paths[1] / name).write_text(str(rule))
@@ -145,6 +115,9 @@ class Cgroup:
         return [
             self.programs() if v == 2 else (p / "devices.list").read_text() for v, p in self.paths.items()
         ]
+
+    def attributes(self):
+        return os.listxattr(self.path)
 
     def wipe(self, rules=BASE, name="sd_devices", detach_first=False):
         """Applies a policy as systemd does. Up to 249 its program is nameless, and is detached first."""

@@ -1,11 +1,14 @@
 """The files of a node: the driver's, the kubelet's and a runtime's."""
 
-import base64
 import json
 import os
 import shutil
 import stat
 from pathlib import Path
+
+# The tests take these from here, with a node's other files.
+from tests.support.checkpoint import checkpoint, cri_annotations, entry, response  # noqa: F401
+from tests.support.guest.protobuf import field  # noqa: F401
 
 # By minor. PCI order is 2, 0, 3, 1, so no index equals its minor.
 UUIDS = [f"GPU-{minor}a1b2c3d-0000-4000-8000-00000000000{minor}" for minor in range(4)]
@@ -75,39 +78,6 @@ def make_node(path, number, kind="c"):
     os.mknod(path, mode | 0o600, os.makedev(*map(int, number.split(":"))))
 
 
-def field(number, content):
-    content = content.encode() if isinstance(content, str) else content
-    length, varint = len(content), b""
-    while length > 127:
-        length, varint = length >> 7, varint + bytes([length & 127 | 128])
-    return bytes([number << 3 | 2]) + varint + bytes([length]) + content
-
-
-def response(visible=None, mounts=(), devices=(), annotations=None, cdi=(), access="rw"):
-    """A device plugin's AllocResp."""
-    parts = [field(1, field(1, "NVIDIA_VISIBLE_DEVICES") + field(2, visible))] if visible is not None else []
-    parts += [field(2, field(1, path) + field(2, "/dev/null") + b"\x18\x01") for path in mounts]
-    parts += [field(3, field(1, "/dev/x") + field(2, path) + field(3, access)) for path in devices]
-    parts += [field(4, field(1, key) + field(2, value)) for key, value in (annotations or {}).items()]
-    parts += [field(5, field(1, name)) for name in cdi]
-    return base64.b64encode(b"".join(parts)).decode()
-
-
-def entry(uid, ids, answer=None, container="main", resource="nvidia.com/gpu"):
-    answer = response(",".join(ids)) if answer is None else answer
-    return {
-        "PodUID": uid,
-        "ContainerName": container,
-        "ResourceName": resource,
-        "DeviceIDs": {"0": list(ids)},
-        "AllocResp": answer,
-    }
-
-
-def checkpoint(*entries):
-    return json.dumps({"Data": {"PodDeviceEntries": entries or None, "RegisteredDevices": {}}, "Checksum": 1})
-
-
 def spec(
     cgroup="",
     env=(),
@@ -143,9 +113,3 @@ def spec(
             },
         }
     )
-
-
-def cri_annotations(uid, name="trainer", namespace="ml", container="main", kind="container"):
-    keys = ("container-type", "container-name", "sandbox-uid", "sandbox-name", "sandbox-namespace")
-    values = (kind, container, uid, name, namespace)
-    return {f"io.kubernetes.cri.{key}": value for key, value in zip(keys, values, strict=True) if value}

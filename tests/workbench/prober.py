@@ -6,16 +6,19 @@ It bind-mounts each SOURCE on TARGET in a /dev of its own, and joins the cgroups
 flags that NVIDIA's hook uses, or "plain" for a runtime's. As a line of input, "userns" moves it to a user
 namespace of its own, "thread" ends its main thread, "unmount" takes its /dev away, and "chroot" gives it
 a root with no mounts, after which it cannot probe.
-Each line of input is a list of KIND:MAJOR:MINOR:ACCESS, answered with a 0 or 1 for each. A line that
-starts with "watch" is asked over and over until the next line, and answered "ROUNDS ALLOWED".
+Every other line is a request to the shared probe.
 """
 
 import ctypes
 import os
-import select
 import stat
 import sys
 import threading
+
+# By path, since this runs isolated from the checkout.
+sys.path.append(os.path.join(os.path.dirname(__file__), "../support/guest"))
+
+import probe
 
 CLONE_NEWNS, CLONE_NEWUSER, BIND, PRIVATE_TREE, DETACH = 0x20000, 0x10000000, 0x1000, 0x44000, 2
 AS_THE_HOOK = BIND | 0x20 | 0x1 | 0x2 | 0x8  # remounted ro,nosuid,noexec
@@ -51,7 +54,7 @@ def mount_all(words):
 
 
 def end_main_thread(nodes):
-    threading.Thread(target=serve, args=(nodes,)).start()
+    threading.Thread(target=probe.serve, args=(nodes, ACTIONS)).start()
     print("done", flush=True)
     libc.syscall(SYS_EXIT, 0)
 
@@ -64,48 +67,12 @@ ACTIONS = {
 }
 
 
-def verdict(nodes, question):
-    kind, major, minor, access = question.split(":")
-    if access == "m":
-        path = f"{nodes}/made-{os.getpid()}"
-        try:
-            os.mknod(path, stat.S_IFCHR if kind == "c" else stat.S_IFBLK, os.makedev(int(major), int(minor)))
-        except PermissionError:
-            return False
-        os.unlink(path)
-        return True
-    path = f"{nodes}/{kind}:{major}:{minor}"
-    os.stat(path)  # a missing node must not pass for a denial
-    return os.access(path, os.R_OK * ("r" in access) | os.W_OK * ("w" in access))
-
-
 def main(nodes, *arguments):
     split = arguments.index("--") if "--" in arguments else len(arguments)
     if arguments[split + 1 :]:
         mount_all(arguments[split + 1 :])
-    for cgroup in arguments[:split]:
-        with open(f"{cgroup}/cgroup.procs", "w") as procs:
-            procs.write("0")
-    print("ready", flush=True)
-    serve(nodes)
-
-
-def serve(nodes):
-    while words := sys.stdin.readline().split():
-        if words[0] in ACTIONS:
-            ACTIONS[words[0]](nodes)
-            print("done", flush=True)
-            continue
-        if words[0] != "watch":
-            print("".join(str(int(verdict(nodes, word))) for word in words), flush=True)
-            continue
-        print("watching", flush=True)
-        rounds = allowed = 0
-        while not select.select([sys.stdin], [], [], 0)[0]:
-            allowed += sum(verdict(nodes, word) for word in words[1:] * 10)
-            rounds += 10
-        sys.stdin.readline()
-        print(rounds, allowed, flush=True)
+    probe.join(*arguments[:split])
+    probe.serve(nodes, ACTIONS)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """Requests to the daemon, on the rig's own loopback."""
 
-import contextlib
 import os
-import socket
+import sys
 import time
 
-ADDRESS = ("127.0.0.1", 19195)
+sys.path.insert(0, "/opt/rig")
+
+import loopback
+
+ADDRESS = ("127.0.0.1", loopback.PORT)
 
 
 def get(route):
-    with socket.create_connection(ADDRESS, timeout=30) as connection:
-        connection.sendall(f"GET {route} HTTP/1.0\r\n\r\n".encode())
-        with connection.makefile("rb") as stream:
-            head, _, body = stream.read().partition(b"\r\n\r\n")
-    return head.split()[1:2] == [b"200"], body.decode()
+    status, body = loopback.get(route)
+    if not status:
+        raise ConnectionError(f"no answer to {route}")
+    return status == 200, body
 
 
 def metric(name):
@@ -25,8 +27,7 @@ def metric(name):
 def wait_until_ready(pid):
     deadline = time.monotonic() + 120
     while os.path.exists(f"/proc/{pid}") and time.monotonic() < deadline:
-        with contextlib.suppress(ConnectionError):
-            if get("/readyz")[0]:
-                return
+        if loopback.get("/readyz")[0] == 200:
+            return
         time.sleep(0.05)
     raise RuntimeError("the daemon did not become ready")

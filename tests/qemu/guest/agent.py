@@ -10,6 +10,9 @@ import time
 import traceback
 from pathlib import Path
 
+from loopback import get
+from syscalls import attached
+
 watches: dict[int, socket.socket] = {}
 
 
@@ -31,16 +34,6 @@ def write(path, text):
     draft = target.with_name(f".{target.name}")
     draft.write_text(text)
     draft.rename(target)
-
-
-def get(port, path):
-    """The body of a 200 answer on the guest's loopback, or None."""
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 30) as server:
-        server.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-        head, _, body = server.makefile(newline="").read().partition("\r\n\r\n")
-        if head.split()[1:2] == ["200"]:
-            return body
-    return None
 
 
 def now():
@@ -111,6 +104,8 @@ CALLS = {
         read,
         write,
         get,
+        attached,
+        os.listxattr,
         now,
         pin_everything,
         find_probe,

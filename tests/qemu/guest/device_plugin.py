@@ -1,7 +1,6 @@
 """Stands in for NVIDIA's device plugin with its default strategy: `device_plugin.py UUID...`.
 
-An allocation is only NVIDIA_VISIBLE_DEVICES, so the runtime never hears of the devices. The few
-protobuf messages have only length-delimited fields and are coded by hand.
+An allocation is only NVIDIA_VISIBLE_DEVICES, so the runtime never hears of the devices.
 """
 
 import sys
@@ -9,29 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from protobuf import field, values
 
 DIRECTORY = "/var/lib/kubelet/device-plugins"
 ENDPOINT = "nvidia-gpu.sock"
-
-
-def field(number, value):
-    head, length = [number << 3 | 2], len(value)
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*head, length]) + value
-
-
-def values(message):
-    """The values of a message that has one repeated field."""
-    stream = iter(message)
-    for _tag in stream:
-        length = 0
-        for index, byte in enumerate(stream):
-            length |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                break
-        yield bytes(next(stream) for _ in range(length))
 
 
 def list_and_watch(request, context):
@@ -41,8 +21,8 @@ def list_and_watch(request, context):
 
 def allocate(request, context):
     response = b""
-    for container in values(request):
-        variable = field(1, b"NVIDIA_VISIBLE_DEVICES") + field(2, b",".join(values(container)))
+    for container in values(request, 1):
+        variable = field(1, b"NVIDIA_VISIBLE_DEVICES") + field(2, b",".join(values(container, 1)))
         response += field(1, field(1, variable))
     return response
 

@@ -2,6 +2,7 @@
 
 
 def field(number, payload):
+    payload = payload.encode() if isinstance(payload, str) else payload
     length, varint = len(payload), b""
     while length > 127:
         length, varint = length >> 7, varint + bytes([length & 127 | 128])

@@ -1,0 +1,13 @@
+"""What the workbench, the namespace rig, the QEMU guest and the benchmarks have in common.
+
+Nothing here imports the product, so that the two cannot agree on a mistake.
+"""
+
+import os
+
+# LONG_TESTS=1 runs the randomised and repeated tests at full size.
+LONG = os.environ.get("LONG_TESTS") == "1"
+
+
+def size(quick, long):
+    return long if LONG else quick

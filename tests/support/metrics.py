@@ -1,0 +1,45 @@
+"""The daemon's metrics, as Prometheus's own parser reads them."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from .waiting import wait_until
+
+PREFIX = "gpu_cgroup_"
+
+
+def parse(page):
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
+class Metrics:
+    """A subclass gives scrape(), which returns the text of /metrics."""
+
+    wait_until = staticmethod(wait_until)
+
+    def samples(self):
+        return parse(self.scrape())
+
+    def metric(self, name, /, **labels):
+        """The sum of the gpu_cgroup_`name` series that have these labels, or None if there is none.
+
+        The labels may also be in the name, as in `source_up{source="docker"}`.
+        """
+        [wanted] = parse(f"{PREFIX}{name} 0")
+        labels |= wanted.labels
+        # Parsing is slow, and a large node's page is long.
+        starts = (wanted.name + " ", wanted.name + "{")
+        lines = "\n".join(line for line in self.scrape().split("\n") if line.startswith(starts))
+        values = [sample.value for sample in parse(lines) if labels.items() <= sample.labels.items()]
+        return sum(values) if values else None
+
+    def repairs(self, result="repaired"):
+        return self.metric("repairs_total", result=result)
+
+    def wait_for(self, name, value, **labels):
+        self.wait_until(
+            lambda: self.metric(name, **labels) == value,
+            lambda: f"{name}{labels or ''} to be {value}; it is {self.metric(name, **labels)}",
+        )
+
+    def wait_for_repairs(self, count):
+        self.wait_until(lambda: self.repairs() >= count, f"{count} repairs")

@@ -1,0 +1,40 @@
+"""The reconciler as it is installed in a rig or a guest, and as an operator drives it there."""
+
+import json
+import shutil
+
+from .images import CHECKOUT, VENV
+from .report import Report
+
+CONFIG = "/etc/gpu-cgroup-reconciler/reconciler.toml"
+UNIT = CHECKOUT / "systemd/gpu-cgroup-reconciler.service"
+LAUNCHER = f"#!{VENV}/bin/python3\nimport sys\nfrom reconciler.cli import main\nsys.exit(main())\n"
+
+
+def toml(table):
+    """The lines of one table whose values are strings, paths, numbers, booleans or lists of those."""
+    return "".join(f"{key} = {json.dumps(value, default=str)}\n" for key, value in table.items())
+
+
+def copy_package(package):
+    """Lays the checkout's code out as its wheel does."""
+    shutil.copytree(CHECKOUT / "reconciler", package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "data").mkdir(exist_ok=True)
+    shutil.copy(UNIT, package / "data")
+
+
+class Installed:
+    """Calling a subclass runs `reconciler` with those arguments, and returns the finished process."""
+
+    def __init__(self, write, **defaults):
+        self._write, self._defaults = write, defaults
+
+    def configure(self, text="", **settings):
+        """Replaces the default config file: top-level keys, then raw TOML."""
+        self._write(CONFIG, toml(self._defaults | settings) + text)
+
+    def once(self, *options):
+        return Report.printed_by(self("once", "--output", "json", *options))
+
+    def audit(self):
+        return self.once("--dry-run")
