@@ -147,6 +147,7 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, image):
     assert (damaged.allowed(), newcomer.allowed()) == (devices_of(GPUS[0]), devices_of(GPUS[1]))
 
 
+@pytest.mark.cgroup_v1
 def test_on_v1_it_repairs_after_an_update(boot, image):
     rig = boot(1, runc="rc93", product=False, share={image: "/image"})
     pod = Pod("train", (GPUS[0],))

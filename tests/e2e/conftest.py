@@ -1,11 +1,12 @@
 import pytest
 
 from tests.rig.fixtures import *  # noqa: F403
+from tests.support.needs import on
 
 pytest.register_assert_rewrite("tests.e2e.steps")
 
 
-@pytest.fixture(params=["rig", "rig_rc93"], ids=["v2", "v1"])
+@pytest.fixture(params=[on(2, "rig"), on(1, "rig_rc93")])
 def any_rig(request):
     """Each cgroup version, with a runc under which a routine operation takes the GPUs."""
     return request.getfixturevalue(request.param)

@@ -182,6 +182,7 @@ def test_at_risk_foretells_what_a_reload_does(rig):
     assert counted == 4
 
 
+@pytest.mark.cgroup_v1
 @pytest.mark.parametrize(("runc", "loses"), [("rc93", True), ("1.1.5", False)])
 def test_at_risk_foretells_what_an_update_does(boot, runc, loses):
     rig = boot(1, runc=runc)

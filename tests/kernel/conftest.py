@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.needs import on
 from tests.workbench.bench import Bench
 
 
-@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
+@pytest.fixture(params=[on(1), on(2)])
 def bench(request):
     with Bench(request.param) as made:
         yield made

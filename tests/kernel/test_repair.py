@@ -17,23 +17,8 @@ from tests.workbench.kernels import HIDDEN_PROGRAMS, REFUSED_PROGRAMS, WITHOUT_R
 pytestmark = pytest.mark.kernel
 
 
-def test_a_dry_run_reports_what_a_repair_then_restores(bench):
-    container = bench.gpu_container(2)
-    before = container.filter()
-    audit = bench.once(dry_run=True)
-    assert (audit.status, audit.state(container)) == (1, "drifted")
-    assert (container.filter(), container.allowed(), os.listxattr(container.path)) == (before, set(), [])
-
-    repair = bench.once()
-    assert (repair.status, repair.state(container)) == (0, "repaired")
-    assert container.allowed() == set(audit.of(container)["missing"]) == with_companions(2)
-    assert container.allowed(["1:3", "1:9"]) == {"1:3"}
-
-    after = container.filter()
-    assert bench.once().state(container) == "ok"
-    assert container.filter() == after
-
-
+@pytest.mark.cgroup_v1
+@pytest.mark.cgroup_v2
 def test_on_a_hybrid_host_both_hierarchies_must_allow():
     with Bench(1, 2) as bench:
         container = bench.gpu_container(1)

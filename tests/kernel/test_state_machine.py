@@ -15,6 +15,7 @@ from hypothesis.stateful import (
 )
 
 from tests.rig.waiting import wait_until
+from tests.support.needs import on
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import NVIDIA
@@ -119,7 +120,7 @@ def machine_for(version, owner, crowd, patch):
     return Machine
 
 
-@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("world", [on(version, name, id=name) for name, (version, *_) in WORLDS.items()])
 def test_the_owners_latest_policy_and_the_expected_devices_hold(world):
     descriptors = len(os.listdir("/proc/self/fd"))
     options = settings(

@@ -22,7 +22,10 @@ def _print_logs(rig):
 
 @pytest.fixture
 def boot():
-    """boot(...) takes Rig's arguments and returns a rig that ends with the test."""
+    """boot(...) takes Rig's arguments and returns a rig that ends with the test.
+
+    A test that boots v1 says so with a `version` parameter or the mark cgroup_v1.
+    """
     with contextlib.ExitStack() as stack:
 
         def boot(*arguments, **options):

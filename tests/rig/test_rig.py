@@ -52,6 +52,7 @@ def test_the_hook_reads_the_variables(boot):
         assert container.allowed() == expected, variables
 
 
+@pytest.mark.cgroup_v1
 def test_the_driver_can_move_and_go(boot):
     rig = boot(1, product=False)
     rig.load_driver(uvm_major=505)
@@ -60,6 +61,7 @@ def test_the_driver_can_move_and_go(boot):
     assert "nvidia" not in rig.sh("cat /proc/devices; ls /dev /proc/driver")
 
 
+@pytest.mark.cgroup_v1
 def test_a_folder_can_be_shared(boot, tmp_path):
     rig = boot(1, product=False, share={tmp_path: "/share"})
     rig.write("/share/note", "from inside")
@@ -67,6 +69,7 @@ def test_a_folder_can_be_shared(boot, tmp_path):
     assert rig.run("sh", "-c", "command -v reconciler", check=False).returncode != 0
 
 
+@pytest.mark.cgroup_v1
 def test_stopped_and_frozen_processes_do_not_outlive_the_rig(boot):
     rig = boot(1, product=False)
     rig.docker("pause", rig.docker.run().id)
@@ -76,6 +79,7 @@ def test_stopped_and_frozen_processes_do_not_outlive_the_rig(boot):
     assert not leftovers(rig.name)
 
 
+@pytest.mark.cgroup_v2
 def test_a_killed_test_run_leaves_nothing():
     script = (
         "from tests.rig import Rig; rig = Rig(product=False); rig.docker.run(); "
