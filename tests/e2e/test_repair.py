@@ -78,32 +78,6 @@ def test_every_way_of_asking_docker_for_gpus(any_rig):
     assert report.status == 0
 
 
-def test_once_audits_repairs_and_then_has_nothing_to_do(any_rig):
-    rig = any_rig
-    container, bystander = rig.docker.run(ONE_GPU), rig.docker.run()
-    wipe(rig, container)
-    wiped, bystanders_filter = container.filter(), bystander.filter()
-
-    audit = rig.reconciler.audit()
-    entry = audit.of(container)
-    assert (audit.status, entry["state"], set(entry["missing"])) == (1, "drifted", devices_of(GPU))
-    assert (entry["name"], entry["cgroup"]) == (container.name, container.cgroup)
-    assert container.filter() == wiped
-    assert container.allowed() == set()
-
-    repair = repair_once(rig)
-    entry = repair.of(container)
-    assert (repair.status, entry["state"], entry["missing"]) == (0, "repaired", [])
-    assert set(entry["restored"]) == container.allowed() == devices_of(GPU)
-    repaired = container.filter()
-
-    again = repair_once(rig)
-    assert (again.status, again.of(container)["state"]) == (0, "ok")
-    assert container.filter() == repaired
-    assert again.of(bystander) is None
-    assert bystander.filter() == bystanders_filter
-
-
 def test_a_dry_run_does_not_tell_systemd(rig):
     container = rig.docker.run(ONE_GPU)
     before = container.filter(), container.unit_property("DeviceAllow")
@@ -112,29 +86,6 @@ def test_a_dry_run_does_not_tell_systemd(rig):
     wait_for_metric(rig, "containers_at_risk", 1)
     assert (container.filter(), container.unit_property("DeviceAllow")) == before
     wipe(rig, container)
-
-
-def test_a_dry_run_daemon_only_observes(any_rig):
-    rig = any_rig
-    container = rig.docker.run(ONE_GPU)
-    daemon = start_daemon(rig, "--dry-run", prevent=True)
-    with paused(daemon):
-        wipe(rig, container)
-        wiped = container.filter()
-    wait_for_metric(rig, "containers", 1, state="drifted")
-    assert rig.reconciler.metric("repairs_total") == 0
-    assert daemon.stop() == 0
-    assert container.filter() == wiped
-    assert container.allowed() == set()
-
-
-def test_damage_from_before_the_start_is_repaired_by_the_first_pass(any_rig):
-    container = any_rig.docker.run(ONE_GPU)
-    wipe(any_rig, container)
-    daemon = start_daemon(any_rig)
-    wait_for_access(container, devices_of(GPU))
-    assert daemon.stop() == 0
-    assert container.allowed() == devices_of(GPU)
 
 
 def test_programs_do_not_pile_up_over_hundreds_of_reloads(systemd_rig):

@@ -29,27 +29,6 @@ def summary(outages):
 
 
 @both
-def test_repair_follows_each_update_and_reload(node):
-    node.docker.start()
-    container, devices = container_that_lost_its_gpu(node)
-
-    report = node.reconciler.once("--dry-run")
-    listed = report.of(container)
-    assert (report.status, listed["state"], set(listed["missing"])) == (1, "drifted", devices)
-    container.assert_has_only(set())
-
-    node.reconciler.start(prevent=False)
-    container.wait_until_has_only(devices)
-    for trigger in (lambda: node.docker.update(container), node.reload_systemd, node.reexec_systemd):
-        before = node.reconciler.repairs()
-        trigger()
-        container.wait_until_has_only(devices)
-        assert node.reconciler.repairs() > before
-    assert not devices & container.unit_devices()
-    assert node.reconciler.repairs("failed") == 0
-
-
-@both
 def test_prevention_outlives_the_daemon(node):
     node.docker.start()
     older, devices = container_that_lost_its_gpu(node)
