@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import stat
+import threading
 import tomllib
 import unicodedata
 from collections.abc import Callable
@@ -24,13 +25,17 @@ T = TypeVar("T")
 # A list that stops at its first bad item, so that a million of them are not a million errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
+_building = threading.Lock()
 _DEEP_KEY = re.compile(rf"^[^#=\n.]*(?:\.[^#=\n.]*){{{MAX_TOML_KEY_PARTS}}}", re.MULTILINE)
 
 
 class Document(BaseModel):
-    """The top of a JSON file. pydantic's string cache would fill with the ids of containers long gone."""
+    """A JSON file, or a part of one. Its parser is built on first use, to keep start-up short.
 
-    model_config = ConfigDict(cache_strings=False)
+    pydantic's string cache would fill with the ids of containers long gone.
+    """
+
+    model_config = ConfigDict(cache_strings=False, defer_build=True)
 
 
 def read_bytes(path: str, limit: int) -> bytes:
@@ -79,6 +84,9 @@ def parse_json(model: type[M], text: str) -> M:
         raise UnreadableError(
             f"it has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
         )
+    if not model.__pydantic_complete__:
+        with _building:  # pydantic's own first use is not safe in two threads
+            model.model_rebuild()
     try:
         return model.model_validate_json(text)
     except ValidationError as error:

@@ -82,6 +82,10 @@ class Ledger:
             memory.record, memory.data = self._with_notes(self._of_this_run(self._decode(data))), data
         return memory.record
 
+    def latest(self) -> Record:
+        """As last read, for the rest of a look that began by reading it."""
+        return self.read() if self.memory.data is None else self.memory.record
+
     def _get(self, name: str) -> bytes:
         try:
             return os.getxattr(self._path, name)

@@ -42,7 +42,8 @@ def plan(
 ) -> Plan:
     """`is_loaded` tells whether anybody still holds the program with that id."""
     ended, unsettled = _ended(programs, goal, is_loaded)
-    staying = [program for program in programs if program not in ended]
+    ended_ids = {program.id for program in ended}
+    staying = [program for program in programs if program.id not in ended_ids]
 
     replacements: list[Replace] = []
     twins = []
@@ -55,8 +56,10 @@ def plan(
         if (program.owner, program.body) in bodies:
             twins.append(program)
         elif (outlived := goal.ended(program.grants)) or denies:
-            kept = [each for grant in program.grants for each in outlived.get(grant, (grant,))]
-            grants = tuple(sorted({grant.number: grant for grant in (*kept, *goal.grants)}.values()))
+            grants = goal.grants
+            if program.grants:
+                kept = [each for grant in program.grants for each in outlived.get(grant, (grant,))]
+                grants = tuple(sorted({grant.number: grant for grant in (*kept, *grants)}.values()))
             replacements.append(Replace(program, program, grants, _is_fleeting(program) and not has_lineage))
         bodies.add((program.owner, program.body))
 

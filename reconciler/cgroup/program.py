@@ -24,8 +24,10 @@ COPY_NAME = "gpu_cgroup_fix"
 MAGIC = 0x47435247
 FORMAT = 1
 
-_MOV32, _MOV64, _AND32, _LDXW, _JNE = 0xB4, 0xB7, 0x54, 0x61, 0x55
+_MOV32, _MOV64, _AND32, _LDXW, _JEQ, _JNE = 0xB4, 0xB7, 0x54, 0x61, 0x15, 0x55
+_TYPE, _MAJOR, _MINOR = 0, 4, 8  # in struct bpf_cgroup_dev_ctx
 _FIXED_WORDS = 7
+_WORD = struct.Struct("<B3xI")
 
 
 def _insn(opcode: int, dst: int = 0, src: int = 0, offset: int = 0, immediate: int = 0) -> bytes:
@@ -33,11 +35,10 @@ def _insn(opcode: int, dst: int = 0, src: int = 0, offset: int = 0, immediate: i
 
 
 def _word(value: int) -> bytes:
-    return _insn(_MOV32, immediate=value)
+    return _WORD.pack(_MOV32, value & 0xFFFFFFFF)
 
 
 _START = _word(MAGIC) + _word(FORMAT)
-_ORIGIN = struct.Struct("<" + "B3xI" * 4)  # four words of the mark
 _ACCEPT = _insn(_MOV64, immediate=1) + _insn(EXIT)
 DENY_ALL = _insn(_MOV64) + _insn(EXIT)
 _SYSTEMD_TAIL = _insn(_MOV64) + _insn(JA, offset=1) + _ACCEPT
@@ -79,7 +80,8 @@ def recognise(program_id: int, name: str, load_time: int, code: bytes) -> Progra
         return _read_copy(program_id, code)
     owner = Owner.NAMELESS_SYSTEMD if not name and has_systemds_shape(code) else Owner.OTHER
     owner = Owner.SYSTEMD if name == "sd_devices" else owner
-    return Program(program_id, name, logic_of(code), code, owner, program_id, load_time)
+    logic = logic_of(code)
+    return Program(program_id, name, logic, logic.code, owner, program_id, load_time)
 
 
 def has_systemds_shape(code: bytes) -> bool:
@@ -89,17 +91,8 @@ def has_systemds_shape(code: bytes) -> bool:
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
     """The instructions of `source` behind allow rules. A copy of a copy does not grow."""
-    origin = _ORIGIN.pack(
-        _MOV32,
-        source.owner,
-        _MOV32,
-        source.origin,
-        _MOV32,
-        source.born & 0xFFFFFFFF,
-        _MOV32,
-        source.born >> 32,
-    )
-    return _START + origin + _granting(tuple(grants)) + source.body
+    words = (source.owner, source.origin, source.born, source.born >> 32)
+    return b"".join([_START, *map(_word, words), _granting(tuple(grants)), source.body])
 
 
 @lru_cache(maxsize=64)
@@ -109,16 +102,33 @@ def _granting(grants: tuple[Grant, ...]) -> bytes:
     # Tegra's come from the spec and never go stale, so its number serves for both.
     marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
     parts = [_word(word) for word in (len(grants), *(number for grant in marked for number in grant))]
-    for grant in grants:
-        # The minor is tested last. With hundreds of grants, any other order is slow to interpret.
-        tests = [(4, grant.major), (0, CHAR), *([] if grant.minor == ANY else [(8, grant.minor)])]
+    return b"".join([*parts, _prefix(grants), _word(MAGIC)])
+
+
+def _prefix(grants: Sequence[Grant]) -> bytes:
+    """Short, since the kernel's check of each instruction is the largest part of an outage.
+
+    The minor is tested last. With hundreds of grants, any other order is slow to interpret.
+    """
+    tests = b""
+    for major in sorted({grant.major for grant in grants}):
+        minors = sorted({grant.minor for grant in grants if grant.major == major})
         block = _ACCEPT
-        for offset, value in reversed(tests):
-            # Loading afresh tells the verifier nothing, so it prunes no block as dead code.
-            load = _insn(_LDXW, 2, 1, offset) + (b"" if offset else _insn(_AND32, 2, immediate=0xFFFF))
-            block = load + _insn(_JNE, 2, offset=len(block) // INSN.size, immediate=value) + block
-        parts.append(block)
-    return b"".join([*parts, _word(MAGIC)])
+        if ANY not in minors:
+            # Each minor but the last jumps to the accept, and the last one skips it unless it matches.
+            jumps = [
+                _insn(_JEQ, 2, offset=len(minors) - 1 - i, immediate=m) for i, m in enumerate(minors[:-1])
+            ]
+            block = b"".join(jumps) + _unless(minors[-1], _ACCEPT)
+        # A fresh load tells the verifier nothing, so it removes no later test as dead code.
+        tests += _insn(_LDXW, 2, 1, _MAJOR) + _unless(major, _insn(_LDXW, 2, 1, _MINOR) + block)
+    load_type = _insn(_LDXW, 2, 1, _TYPE) + _insn(_AND32, 2, immediate=0xFFFF)
+    return load_type + _unless(CHAR, tests) if tests else b""
+
+
+def _unless(value: int, block: bytes) -> bytes:
+    """Skips the block unless r2 holds that value."""
+    return _insn(_JNE, 2, offset=len(block) // INSN.size, immediate=value) + block
 
 
 def _read_copy(program_id: int, code: bytes) -> Program:

@@ -57,6 +57,7 @@ class V1Layer:
         """`chain` runs from the container's top cgroup to its processes'. With no ledger it is not ours."""
         self.chain = chain
         self.ledger = ledger
+        self.last_plan: tuple[object, Rules, list[Write]] | None = None  # with what it was made from
         self._devs = devs
         self._lists: list[int] = []
         self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
@@ -76,7 +77,9 @@ class V1Layer:
             if error.errno in REMOVED or not self.chain[-1].exists():
                 raise GoneError from error
             raise UnreadableError(f"cannot read the device list: {reason(error)}") from error
-        paths = list(self.chain[-1].descendants()) if self.ledger and goal.needed else []
+        paths = (
+            list(self.chain[-1].descendants()) if self.ledger and goal.needed and self.has_children() else []
+        )
         followers = self._followers(own[-1], paths, goal.needed) if paths else []
         return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
 
@@ -279,7 +282,7 @@ class V1View:
 
     @cached
     def _record(self) -> Record:
-        return self.layer.ledger.read() if self.layer.ledger else Record()
+        return self.layer.ledger.latest() if self.layer.ledger else Record()
 
     def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
         """The hook grants `rw`. A rule with `rwm` may be the first release's, which kept no record of it."""
@@ -306,10 +309,22 @@ class V1View:
         return set(self._ended)
 
     def plan(self) -> list[Write]:
-        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
-        ledger = self.layer.ledger
-        if not ledger:
+        """Every wipe leaves the same list, so the last plan to allow something usually serves again."""
+        layer = self.layer
+        if not layer.ledger:
             return []
+        if self.followers or self.own[-1].rules.allows_by_default:
+            return self._make_plan(layer.ledger)
+        basis = self.goal, self._record, self.own
+        if layer.last_plan and layer.last_plan[0] == basis and layer.last_plan[1] == self._parent:
+            return layer.last_plan[2]
+        writes = self._make_plan(layer.ledger)
+        if writes and all(isinstance(write, Allow) for write in writes) and not self._ended:
+            layer.last_plan = basis, self._parent, writes
+        return writes
+
+    def _make_plan(self, ledger: Ledger) -> list[Write]:
+        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
         additions = [(entry, grant) for entry in self.own + self.followers for grant in self._lacking(entry)]
         additions += self._narrowings()
         recorded = self._record.filter

@@ -32,6 +32,7 @@ class V2Layer:
         self._leaf = chain[-1]
         self._own = chain if own else ()
         self._known: dict[int, Program] = {}  # a loaded program never changes
+        self._last_ids: object = None
 
     def read(self, goal: Goal) -> "V2View":
         for _ in range(READ_ATTEMPTS):
@@ -39,7 +40,8 @@ class V2Layer:
                 effective, _ = bpf.query(self._leaf.fd, effective=True)
                 attached = [bpf.query(directory.fd) for directory in self._own]
                 # The queries are not one atomic read.
-                if effective and bpf.query(self._leaf.fd, effective=True)[0] != effective:
+                has_changed = (effective, attached) != self._last_ids
+                if effective and has_changed and bpf.query(self._leaf.fd, effective=True)[0] != effective:
                     continue
                 known = self._known = {i: self._known.get(i) or _read_program(i) for i in effective}
             except OSError as error:
@@ -48,6 +50,7 @@ class V2Layer:
                 if error.errno == errno.ENOENT:
                     continue
                 raise UnreadableError(f"cannot list the device programs: {reason(error)}") from error
+            self._last_ids = effective, attached
             attachments = [
                 Attachment(directory, flags, [known[i] for i in ids if i in known])
                 for directory, (ids, flags) in zip(self._own, attached, strict=True)

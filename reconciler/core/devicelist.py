@@ -36,6 +36,12 @@ class Rules(tuple[Rule, ...]):
         return listed[0].access if listed else 0
 
 
+@lru_cache(maxsize=64)
+def shared(rules: tuple[Rule, ...]) -> Rules:
+    """Most units list the same devices."""
+    return Rules(rules)
+
+
 @lru_cache(maxsize=256)
 def parse(data: bytes) -> Rules:
     """Shared, because every wipe leaves the same list."""

@@ -20,6 +20,8 @@ class Goal:
 
     def ended(self, ours: Iterable[Grant]) -> dict[Grant, tuple[Grant, ...]]:
         """Those of our grants whose reason has ended, each with the narrower ones that take its place."""
+        if ours == self.grants or not ours:
+            return {}
         unwanted = set(ours).difference(self.grants)
         if not unwanted:
             return {}

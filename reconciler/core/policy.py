@@ -10,9 +10,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
+from reconciler.core import devicelist
 from reconciler.core.actual import Actual
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import (
@@ -73,6 +75,17 @@ class Unit(NamedTuple):
         return self.policy != "auto" or bool(self.allow)
 
 
+@lru_cache(maxsize=256)
+def _numbered(entry: Entry) -> Rule | None:
+    """The meaning of an entry such as /dev/char/1:3, which most units share."""
+    match = _BY_NUMBER.fullmatch(entry[0])
+    return (
+        Rule(_KINDS[match[1]], int(match[2]), int(match[3]), access_bits(entry[1] or "rwm"))
+        if match
+        else None
+    )
+
+
 class ObstacleError(Exception):
     """Why the unit must be left as it is."""
 
@@ -95,12 +108,12 @@ class Policy:
     @cached
     def rules(self) -> Rules:
         listed = [rule for entry in self.unit.allow for rule in self._meaning(entry)]
-        return Rules(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY)
+        return devicelist.shared(tuple(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY))
 
     def _meaning(self, entry: Entry) -> list[Rule]:
+        if self.version >= NUMERIC_ENTRIES and (rule := _numbered(entry)):
+            return [rule]
         path, access = entry[0], access_bits(entry[1] or "rwm")
-        if (match := _BY_NUMBER.fullmatch(path)) and self.version >= NUMERIC_ENTRIES:
-            return [Rule(_KINDS[match[1]], int(match[2]), int(match[3]), access)]
         if not (match := _BY_CLASS.fullmatch(path)):
             node = self.node_at(path)
             return [Rule(*node[:3], access)] if node else []

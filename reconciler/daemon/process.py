@@ -29,6 +29,12 @@ STOP_TIME = 1.5
 # A background thread hands Python's lock to the event loop this soon. The default is 5 ms.
 SWITCH_INTERVAL = 0.00005
 
+# aiohttp only reads Docker's events from a Unix socket. Its C parts, and the CA certificates that it would
+# load as it is imported, cost 4 MiB.
+_SMALL_AIOHTTP = {
+    **{f"{name}_NO_EXTENSIONS": "1" for name in ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")},
+    "SSL_CERT_FILE": os.devnull,
+}
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -37,6 +43,7 @@ log = logging.getLogger(__name__)
 def serve(config: Config, reload: Callable[[], Config]) -> None:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
+    os.environ.update(_SMALL_AIOHTTP)
 
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(_log_loose_error)

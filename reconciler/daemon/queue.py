@@ -44,6 +44,11 @@ class WorkQueue(Generic[K]):
         self._all_done = asyncio.Event()
 
     def add(self, key: K, priority: Priority) -> None:
+        self.put(key, priority)
+        self.wake()
+
+    def put(self, key: K, priority: Priority) -> None:
+        """As `add`, for a caller who follows it with `run_urgent` or `wake`."""
         earlier = self._queued.get(key)
         if earlier is not None:
             if earlier <= priority:
@@ -52,6 +57,9 @@ class WorkQueue(Generic[K]):
         self._queued[key] = priority
         if key not in self._running:
             self._lanes[priority][key] = None
+
+    def wake(self) -> None:
+        if any(self._lanes):
             self._resume_at(0)
 
     def add_at(self, key: K, moment: float, priority: Priority) -> None:
@@ -64,7 +72,7 @@ class WorkQueue(Generic[K]):
 
     def _on_timer(self, key: K, priority: Priority) -> None:
         del self._timers[key]
-        self.add(key, priority)
+        self.put(key, priority)
         self.run_urgent()
 
     def is_waiting(self, key: K) -> bool:
@@ -88,8 +96,14 @@ class WorkQueue(Generic[K]):
             await self._all_done.wait()
 
     def run_urgent(self) -> None:
-        for key in list(self._lanes[Priority.URGENT]):
-            if key in self._lanes[Priority.URGENT]:
+        """Runs the urgent items now, and the others soon."""
+        self._run_urgent()
+        self.wake()
+
+    def _run_urgent(self) -> None:
+        lane = self._lanes[Priority.URGENT]
+        for key in list(lane):
+            if key in lane:
                 self._start(key, Priority.URGENT)
 
     def _resume_at(self, moment: float) -> None:
@@ -102,7 +116,7 @@ class WorkQueue(Generic[K]):
 
     def _run_slice(self) -> None:
         self._next_slice = None
-        self.run_urgent()
+        self._run_urgent()
         deadline = time.monotonic() + SLICE
         while lane := self._lanes[Priority.NORMAL] or self._lanes[Priority.BULK]:
             now = time.monotonic()
@@ -146,7 +160,7 @@ class WorkQueue(Generic[K]):
             self._lanes[again][key] = None
         error = task.exception()
         self._finish(key, error if isinstance(error, Exception) else None)
-        self._resume_at(0)
+        self.wake()
 
     def _finish(self, key: K, error: Exception | None) -> None:
         """The error boundary."""

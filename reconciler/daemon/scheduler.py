@@ -21,6 +21,9 @@ from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
 
+_MAY_DENY = (Sign.ATTACH, Sign.DENY)
+_WRITES = (Sign.DENY, Sign.ALLOW)
+
 log = logging.getLogger(__name__)
 
 
@@ -37,6 +40,7 @@ class _Pace:
     gate: WriterGate | None
     is_watched: bool = False
     backoff: Backoff = field(default_factory=Backoff)
+    was_written: bool = False  # its v1 list, since the last look
     touched_at: float | None = None  # the first sign of a loss since the last look
 
 
@@ -45,8 +49,9 @@ class _Turn(NamedTuple):
 
     pace: _Pace | None
     now: float
-    touched_at: float | None
     write: bool
+    touched_at: float | None = None
+    was_written: bool = False
 
 
 class Scheduler:
@@ -82,6 +87,15 @@ class Scheduler:
     async def look_at_all(self, containers: Iterable[Tracked]) -> None:
         await self._queue.run_all(containers)
 
+    def note_unit(self, tracked: Tracked) -> None:
+        """Tells its gate what has been learnt of its runtime and its unit."""
+        pace, state = self._paces.get(tracked), tracked.state
+        if pace and pace.gate:
+            is_crun = bool(state.description and state.description.subgroup)
+            pace.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
+            # Its unit may put the devices back, and a configured cgroup's owner may be choosing others.
+            pace.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or state.site.rule)
+
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
         self._queue.forget(tracked)
@@ -91,7 +105,7 @@ class Scheduler:
         pace = self._paces.get(tracked)
         if not pace or not pace.gate:
             return True
-        self._listener.drain()
+        self._drain()
         return pace.gate.is_idle(time.monotonic())
 
     def close(self) -> None:
@@ -104,29 +118,26 @@ class Scheduler:
             self._on_touch(event.tracked, event.sign, now)
         elif isinstance(event, TreeChanged | AncestorClosed):
             self._has_mattered |= isinstance(event, TreeChanged)
-            self._queue.add(_Change(type(event), event), Priority.NORMAL)
+            self._queue.put(_Change(type(event), event), Priority.NORMAL)
         else:
             self._counts["overflows"] += 1
             self.on_blind()
 
     def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
         pace = self._paces[tracked]
-        if sign in (Sign.ATTACH, Sign.DENY) and pace.touched_at is None:
+        if pace.touched_at is None and sign in _MAY_DENY:
             pace.touched_at = now
-        if gate := pace.gate:
-            state = tracked.state
-            is_crun = bool(state.description and state.description.subgroup)
-            gate.is_old_runc = False if is_crun else state.unit.is_old_runc
-            # Its unit may put the devices back, and a configured cgroup's owner may be choosing others.
-            gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or tracked.site.rule)
-            gate.see(sign, now)
-        if sign in (Sign.DENY, Sign.ALLOW):
-            if tracked.filter:
-                tracked.filter.was_written()
-            self.on_write(tracked)
-        elif sign != Sign.ATTACH and not self._queue.is_waiting(tracked):
+        if pace.gate:
+            pace.gate.see(sign, now)
+        if sign in _WRITES:
+            pace.was_written = True
+        elif sign is not Sign.ATTACH and not self._queue.is_waiting(tracked):
             return  # a read or a freeze matters only to a repair that is waiting
-        self._queue.add(tracked, Priority.URGENT)
+        self._queue.put(tracked, Priority.URGENT)
+
+    def _drain(self) -> None:
+        self._listener.drain()
+        self._queue.wake()
 
     def _on_batch(self) -> bool:
         self._queue.run_urgent()
@@ -145,6 +156,7 @@ class Scheduler:
         else:
             for tracked in self._listener.affected_by(item.event):
                 self._on_touch(tracked, Sign.ATTACH, time.monotonic())
+            self._queue.wake()
         return None
 
     def _on_failure(self, item: Tracked | _Change, error: Exception) -> None:
@@ -199,9 +211,9 @@ class Scheduler:
         """None if the look has to wait, in which case it is queued for later."""
         pace = self._watch(tracked)
         if not pace:
-            return _Turn(None, time.monotonic(), None, write=True)
-        if pace.gate:
-            self._listener.drain()  # as late as possible, since runc may have just begun
+            return _Turn(None, time.monotonic(), write=True)
+        if pace.gate and (pace.gate.is_old_runc is not False or pace.gate.needs_silence):
+            self._drain()  # as late as possible, since runc may have just begun
         now, backoff, status = time.monotonic(), pace.backoff, tracked.state.status
         moment = pace.gate.opens_at(now) if pace.gate else now
         if (
@@ -213,10 +225,12 @@ class Scheduler:
         if moment > now:
             self._queue.add_at(tracked, moment, Priority.URGENT)
             return None
-        touched_at, pace.touched_at = pace.touched_at, None
-        return _Turn(
-            pace, now, touched_at, backoff.may_write(now, is_loss_known=not status or bool(status.missing))
-        )
+        if pace.was_written and tracked.filter:
+            tracked.filter.was_written()
+        touched_at, was_written = pace.touched_at, pace.was_written
+        pace.touched_at, pace.was_written = None, False
+        write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
+        return _Turn(pace, now, write, touched_at, was_written)
 
     def _follow_up(self, tracked: Tracked, turn: _Turn, outcome: Outcome) -> bool:
         """Passes the outcome on, and sets the time of the next look. Returns whether that is at once."""
@@ -233,6 +247,8 @@ class Scheduler:
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
         if state.result.needs_description:
             self.request(tracked)
+        if turn.was_written:
+            self.on_write(tracked)
         self._on_look(tracked, outcome)
         # A container that has turned out to need watching is read again, so that no change falls between.
         return not turn.pace and self._watch(tracked) is not None
@@ -280,6 +296,7 @@ class Scheduler:
             if not pace or pace.places is not tracked.places:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
                 pace = self._paces[tracked] = _Pace(tracked.places, WriterGate() if has_list else None)
+                self.note_unit(tracked)
             pace.is_watched = self._listener.watch(tracked)
         return pace
 

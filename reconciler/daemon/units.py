@@ -35,6 +35,7 @@ class UnitFollower:
         await self._preventer.protect(asking, self._scheduler.request)
         async for tracked in in_slices(asking):
             if tracked in self._engine.registry:
+                self._scheduler.note_unit(tracked)
                 self._journal.note(tracked.state, Outcome())
                 self.consider(tracked)
 

@@ -11,7 +11,7 @@ from reconciler.reconcile.tracked import Tracked
 T = TypeVar("T")
 
 RETRY = 2.0  # seconds before a source that is down is asked again
-SLICE = 0.0005  # routine work gives way to events this often
+SLICE = 0.001  # routine work gives way to events this often
 
 
 class Wakeup(asyncio.Event):

@@ -1,10 +1,13 @@
-"""Reports for people. Every cell is a rich Text, so that nothing from a container is read as markup."""
+"""Reports for people. No cell is given to rich as a string, so nothing from a container is read as markup."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -27,6 +30,8 @@ _RISK = {True: "yes", False: "no", None: "?"}
 _ABSENT = ("no-kubelet", "no-docker")
 _UNBOUNDED = 10_000
 
+_Cell = tuple[str, str]  # its text and its style
+
 
 class _Console(Console):
     def __init__(self) -> None:
@@ -43,6 +48,27 @@ class _Console(Console):
             line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
             line.rstrip()
             self.print(line, soft_wrap=True)
+
+    def show_rows(self, rows: Sequence[Sequence[_Cell]]) -> None:
+        """The audit's table. rich's layout is slow, so it is used only when cells have to fold."""
+        widths = [max(cell_len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
+        if self.is_terminal and sum(widths) - 2 > self.width:
+            table = _table(*(text for text, _ in rows[0]))
+            for column in table.columns:
+                column.no_wrap = column.header not in ("CONTAINER", "GPUS")
+            for row in rows[1:]:
+                table.add_row(*(_text(*cell) for cell in row))
+            self.show(table)
+            return
+        segments = []
+        for row in rows:
+            for (text, style), width in zip(row, widths, strict=True):
+                segments += [
+                    Segment(text, Style.parse(style) if style else None),
+                    Segment(" " * (width - cell_len(text))),
+                ]
+            segments[-1] = Segment.line()
+        self.print(Segments(segments), crop=False)
 
 
 def _text(value: str, style: str = "") -> Text:
@@ -66,25 +92,27 @@ def _gpus(numbers: Iterable[str]) -> list[str]:
     return [minor for major, _, minor in minors if major == "195" and int(minor) < 254]
 
 
+_AUDIT_HEADER = [(word, "bold") for word in ("CONTAINER", "STATE", "GPUS", "MISSING", "AT RISK", "EVIDENCE")]
+
+
+def _audit_row(container: ContainerReport) -> list[_Cell]:
+    isolated = _gpus(device.number for device in container.devices if device.isolated)
+    gpus = ",".join(gpu + " (isolated)" * (gpu in isolated) for gpu in _gpus(container.expected))
+    was_read = container.state not in (State.UNKNOWN, State.IGNORED)
+    return [
+        (printable(container.label), ""),
+        (container.state, _STYLES[container.state]),
+        (gpus or "-", ""),
+        (f"{len(container.missing)} of {len(container.expected)}" if was_read else "?", ""),
+        (_RISK[container.at_risk], ""),
+        (container.evidence.partition(":")[0], ""),
+    ]
+
+
 def audit(report: Report) -> None:
     console = _Console()
     if report.containers:
-        table = _table("CONTAINER", "STATE", "GPUS", "MISSING", "AT RISK", "EVIDENCE")
-        for column in table.columns[1:]:
-            column.no_wrap = column.header != "GPUS"
-        for container in report.containers:
-            isolated = _gpus(device.number for device in container.devices if device.isolated)
-            gpus = ",".join(gpu + " (isolated)" * (gpu in isolated) for gpu in _gpus(container.expected))
-            was_read = container.state not in (State.UNKNOWN, State.IGNORED)
-            table.add_row(
-                _text(container.label),
-                _text(container.state, _STYLES[container.state]),
-                _text(gpus or "-"),
-                _text(f"{len(container.missing)} of {len(container.expected)}" if was_read else "?"),
-                _text(_RISK[container.at_risk]),
-                _text(container.evidence.partition(":")[0]),
-            )
-        console.show(table, whole_rows=True)
+        console.show_rows([_AUDIT_HEADER, *map(_audit_row, report.containers)])
         console.print()
     _findings(console, report.findings)
     console.print(_summary(report))

@@ -66,6 +66,7 @@ class Engine:
         """Reads their bundles and mounts, off the event loop."""
         for tracked, sighting in (await self.registry.sight(containers)).items():
             self.take_sighting(tracked, sighting)
+        self.host.refresh_majors()  # a new container may have been the first to load a module
 
     def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
         earlier = tracked.state
@@ -88,8 +89,6 @@ class Engine:
         if has_ended or not description:
             result = Result(losses=result.losses, revision=result.revision + 1)
         self._keep(tracked, result._replace(seen=seen, needs_description=False, is_met=False))
-        if description and (description.may_have_devices or tracked.site.rule):
-            self.host.refresh_majors()  # it may have been the first to load a module
 
     def inputs(self, tracked: Tracked) -> Inputs:
         return inputs_of(tracked, self.host, trust_mounts=tracked in self.vouched)

@@ -50,6 +50,7 @@ class Registry:
         self._sightings = BlockingCalls[Tracked, Sighting]()
         self._calls = BlockingCalls[str, Any]()
         self._by_cgroup: dict[str, Tracked] = {}
+        self._listings: dict[Hierarchy, tree.Listings] = {}
         self._strays: Strays = {}
         self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
         self._lookalikes: set[Tracked] = set()  # those that have turned out not to be
@@ -72,7 +73,8 @@ class Registry:
         """Walks the whole tree, a container at a time, so that the caller can give way to repairs."""
         seen = set()
         for hierarchy in self.host.hierarchies:
-            for site in tree.walk(hierarchy, "/", self.host.config.cgroups, self.on_enter):
+            listings = self._listings.setdefault(hierarchy, {})
+            for site in tree.walk(hierarchy, "/", self.host.config.cgroups, self.on_enter, listings=listings):
                 if site.cgroup not in seen:
                     seen.add(site.cgroup)
                     yield self._see(site)

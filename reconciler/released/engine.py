@@ -83,6 +83,7 @@ class Engine(current.Engine):
         self.take_sighting(tracked, self.registry.sighting(tracked))
         if tracked not in self.registry or not tracked.state.description:
             return
+        self.majors_moved()
         if "pod" in tracked.site.cgroup:
             self.refresh_files()
         with suppress(GoneError, UnreadableError, OSError), self.filters.of(tracked) as device_filter:

@@ -5,9 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
-
-from pydantic import BaseModel
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json, read_text
@@ -47,21 +46,21 @@ _ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME}
 _Strings = Items[str] | None
 
 
-class _Capabilities(BaseModel):
+class _Capabilities(Document):
     bounding: _Strings = None
 
 
-class _Process(BaseModel):
+class _Process(Document):
     env: _Strings = None
     capabilities: _Capabilities | None = None
 
 
-class _Mount(BaseModel):
+class _Mount(Document):
     destination: str
     source: str = ""
 
 
-class _Hook(BaseModel):
+class _Hook(Document):
     path: str
     args: _Strings = None
 
@@ -78,7 +77,7 @@ class _Hook(BaseModel):
         return tuple(dict.fromkeys(word for word in words if word.startswith(kept)))
 
 
-class _Device(BaseModel):
+class _Device(Document):
     """A node in linux.devices, or a rule in linux.resources.devices."""
 
     path: str = ""
@@ -89,7 +88,7 @@ class _Device(BaseModel):
     access: str | None = None
 
 
-class _Resources(BaseModel):
+class _Resources(Document):
     devices: Items[_Device] | None = None
 
 
@@ -206,7 +205,7 @@ def parse(text: str) -> Spec:
             and 0 < (node.major or 0) < 1 << 12
             and 0 <= (node.minor or 0) < 1 << 20
         ),
-        rules=tuple((rule.allow, _rule(rule)) for rule in rules),
+        rules=tuple(_rule(each.allow, each.type, each.major, each.minor, each.access) for each in rules),
         dev_mounts=tuple(m.destination for m in node_mounts if m.destination.startswith("/dev/nvidia")),
         node_mounts=node_mounts,
         listed_by_mount=tuple(
@@ -219,20 +218,26 @@ def parse(text: str) -> Spec:
     )
 
 
-def _rule(rule: _Device) -> Rule:
-    kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(rule.type, BLOCK)
-    major, minor = (ANY if number is None or number < 0 else number for number in (rule.major, rule.minor))
-    return Rule(kind, major, minor, access_bits(rule.access or ("" if rule.allow else "rwm")))
+@lru_cache(maxsize=256)
+def _rule(
+    allow: bool, type: str | None, major: int | None, minor: int | None, access: str | None
+) -> tuple[bool, Rule]:
+    """Shared, because most containers have the same rules."""
+    kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(type, BLOCK)
+    major, minor = (ANY if number is None or number < 0 else number for number in (major, minor))
+    return allow, Rule(kind, major, minor, access_bits(access or ("" if allow else "rwm")))
 
 
 def _node_mounts(mounts: Sequence[_Mount]) -> tuple[SpecMount, ...]:
     return tuple(
         SpecMount(_absolute(mount.source), _absolute(mount.destination))
         for mount in mounts
-        if _NODE_PATH.search(mount.destination)
-        or _NODE_PATH.search(mount.source)
-        or mount.source.startswith("/dev")
+        if mount.source.startswith("/dev") or _may_be_node(mount.destination) or _may_be_node(mount.source)
     )
+
+
+def _may_be_node(path: str) -> bool:
+    return ("nvidia" in path or "dri" in path or "gdrdrv" in path) and bool(_NODE_PATH.search(path))
 
 
 def _absolute(path: str) -> str:

@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterator, Mapping
 
-from pydantic import BaseModel, field_validator
+from pydantic import field_validator
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json
@@ -22,7 +22,7 @@ _ENVS, _MOUNTS, _DEVICES, _ANNOTATIONS, _CDI_DEVICES = range(1, 6)
 Allocations = Mapping[tuple[str, str], tuple[Allocation, ...]]  # by pod UID and container name
 
 
-class _Entry(BaseModel):
+class _Entry(Document):
     PodUID: str
     ContainerName: str
     ResourceName: str
@@ -38,7 +38,7 @@ class _Entry(BaseModel):
         return [] if value is None else value
 
 
-class _Data(BaseModel):
+class _Data(Document):
     PodDeviceEntries: Items[_Entry] | None
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from pydantic import BaseModel, RootModel
+from pydantic import RootModel
 
 from reconciler.base.errors import UnreadableError, reason
-from reconciler.base.files import MIB, WatchedFile, parse_json
+from reconciler.base.files import MIB, Document, WatchedFile, parse_json
 from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
@@ -49,7 +49,7 @@ class Description(NamedTuple):
         return bool(container.injection.has_mounts or container.spec.hook or container.spec.nodes)
 
 
-class _Stored(BaseModel):
+class _Stored(Document):
     id: str
     names: list[str] | None = None
 
@@ -166,11 +166,10 @@ def with_docker(container: Container, facts: DockerFacts) -> Container:
 
 def _identified(container: Container, labels: Mapping[str, str]) -> Container:
     opt_outs = (labels.get(key, "").strip().lower() for key in (OPT_OUT, f"annotation.{OPT_OUT}"))
-    container = replace(
-        container,
-        opted_out=container.opted_out or "true" in opt_outs,
-        sandbox=container.sandbox or pods.is_sandbox(container.runtime, labels),
-    )
+    if "true" in opt_outs:
+        container = replace(container, opted_out=True)
+    if pods.is_sandbox(container.runtime, labels):
+        container = replace(container, sandbox=True)
     claim = pods.claimed(container.runtime, labels)
     if not claim:
         return container

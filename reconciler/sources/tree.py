@@ -11,7 +11,11 @@ from reconciler.config import CgroupRule
 MAX_DEPTH = 32
 MAX_INSIDE = 256  # cgroups searched within one container, whose tenant can make any number
 
-_LEAF = re.compile(r"(?:([\w.:-]*)[-:])?([0-9a-f]{64})(?:\.scope)?")
+Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by its inode
+
+_FEW_CHILDREN = 8
+_ID = re.compile(r"[0-9a-f]{64}")
+_PREFIX = re.compile(r"([\w.:-]*[-:])?")
 _FOREIGN_PAYLOADS = ("lxc.payload", "systemd-nspawn@", "machine-")
 
 
@@ -29,12 +33,11 @@ class Site(NamedTuple):
 
 
 def site_at(cgroup: str, inode: int, rules: Sequence[CgroupRule], *, nested: bool) -> Site | None:
-    rule = next((rule for rule in rules if rule.matches(cgroup)), None)
-    match = _LEAF.fullmatch(cgroup.rpartition("/")[2])
-    if match and "conmon" in (match[1] or ""):
-        return None
-    if match:
-        return Site(cgroup, inode, match[2], match[1] or "", rule, nested)
+    rule = next((rule for rule in rules if rule.matches(cgroup)), None) if rules else None
+    name = cgroup.rpartition("/")[2].removesuffix(".scope")
+    prefix, container_id = name[:-64], name[-64:]
+    if _ID.fullmatch(container_id) and _PREFIX.fullmatch(prefix):
+        return None if "conmon" in prefix else Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
     return Site(cgroup, inode, rule=rule, nested=nested) if rule else None
 
 
@@ -45,13 +48,17 @@ def walk(
     enter: Callable[[Hierarchy, str], None],
     *,
     nested: bool = False,
+    listings: Listings | None = None,
 ) -> Iterator[Site]:
     """The sites at and below `start`, parents first.
 
     `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
+    `listings` carries the directories' contents over from one whole walk to the next.
     """
     stack: list[tuple[str, list[int] | None]] = [(start, [MAX_INSIDE] if nested else None)]
-    root = None
+    earlier, root = dict(listings or {}), None
+    listings = {} if listings is None else listings
+    listings.clear()
     while stack:
         cgroup, budget = stack.pop()
         directory = hierarchy.directory(cgroup)
@@ -75,7 +82,10 @@ def walk(
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:
             continue
-        for child in _children(directory):
+        children = _children(directory, earlier.get(status.st_ino, ()))
+        if 0 < len(children) <= _FEW_CHILDREN:
+            listings[status.st_ino] = children
+        for child in children:
             if budget is not None:
                 budget[0] -= 1
                 if budget[0] < 0:
@@ -89,11 +99,15 @@ def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupR
     return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
 
 
-def _children(directory: str) -> list[str]:
+def _children(directory: str, earlier: tuple[str, ...]) -> tuple[str, ...]:
+    """A listing reads dozens of files' names, so it is skipped if the earlier children are all there are."""
     try:
-        if os.stat(directory).st_nlink <= 2:
-            return []
+        count = os.stat(directory).st_nlink - 2
+        if count <= 0:
+            return ()
+        if count == len(earlier) and all(os.access(f"{directory}/{name}", os.F_OK) for name in earlier):
+            return earlier
         with os.scandir(directory) as entries:
-            return [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+            return tuple(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
     except OSError:
-        return []
+        return ()

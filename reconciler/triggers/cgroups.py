@@ -10,11 +10,14 @@ Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
 
 import errno
 import os
+import struct
+import sys
 from collections.abc import Iterator, Set
 from contextlib import suppress
+from io import FileIO
 from typing import NamedTuple
 
-from inotify_simple import INotify, flags, parse_events
+from inotify_simple import INotify, flags
 
 from reconciler.base.errors import reason
 from reconciler.cgroup.hierarchy import Hierarchy
@@ -24,7 +27,9 @@ from reconciler.triggers.pacing import Sign
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
 _OVERFLOW, _DELETE, _MASK_ADD = int(flags.Q_OVERFLOW), int(flags.DELETE), int(flags.MASK_ADD)
-_READ_SIZE = 65536
+_READ_SIZE = 16384
+_HEADER = struct.Struct("iIII")  # struct inotify_event: wd, mask, cookie, len
+_ENCODING = sys.getfilesystemencoding()
 _FREEZER = Hierarchy(0, "")
 
 
@@ -51,7 +56,7 @@ class Overflowed(NamedTuple):
 
 Event = Touched | TreeChanged | AncestorClosed | Overflowed
 Place = tuple[Hierarchy, str]
-_WRITES = {"devices.deny": Sign.DENY, "devices.allow": Sign.ALLOW}
+_WRITES = {b"devices.deny": Sign.DENY, b"devices.allow": Sign.ALLOW}
 
 
 class CgroupWatcher:
@@ -66,6 +71,7 @@ class CgroupWatcher:
         self._owned: dict[Tracked, list[Place]] = {}  # its entries in both
         self._tree: set[Place] = set()
         self._entered: set[Place] = set()
+        self._is_tree_current = self._has_overflowed = False
         self.error = ""  # why a watch was refused since the last `start_scan`
 
     def fileno(self) -> int:
@@ -73,13 +79,17 @@ class CgroupWatcher:
 
     def start_scan(self) -> None:
         self._entered, self.error = set(), ""
+        self._is_tree_current, self._has_overflowed = not self._has_overflowed, False
 
     def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         """Watches for children that come and go."""
+        place, parent = (hierarchy, cgroup), (hierarchy, cgroup.rpartition("/")[0] or "/")
+        # Had it been removed and made again, its parent's watch would have told us.
+        is_watched = self._is_tree_current and place in self._tree and parent in self._tree
         mask = _CREATED_OR_REMOVED | (_MODIFY if hierarchy.version == 1 else 0)
-        if self._add((hierarchy, cgroup), hierarchy.directory(cgroup), mask):
-            self._tree.add((hierarchy, cgroup))
-            self._entered.add((hierarchy, cgroup))
+        if is_watched or self._add(place, hierarchy.directory(cgroup), mask):
+            self._tree.add(place)
+            self._entered.add(place)
 
     def finish_scan(self) -> None:
         for place in self._tree - self._entered:
@@ -148,43 +158,52 @@ class CgroupWatcher:
             with suppress(OSError):
                 self._inotify.rm_watch(descriptor)
 
-    def read(self) -> Iterator[Event]:
-        try:
-            data = os.read(self.fileno(), _READ_SIZE)
-        except BlockingIOError:
-            return
-        for descriptor, mask, _, name in parse_events(data):
+    def read(self) -> list[Event]:
+        """Unpacks the events itself, since the library's parser would add a tenth to an outage."""
+        data = FileIO.read(self._inotify, _READ_SIZE) or b""
+        events: list[Event] = []
+        end = 0
+        while end < len(data):
+            descriptor, mask, _, size = _HEADER.unpack_from(data, end)
+            end += _HEADER.size + size
+            name = data[end - size : end].rstrip(b"\0")
             if mask & _OVERFLOW:
-                yield Overflowed()
+                self._is_tree_current, self._has_overflowed = False, True
+                events.append(Overflowed())
             elif place := self._places.get(descriptor):
                 if mask & _ISDIR:
                     if name:
-                        yield from self._of_child(place, mask, name)
+                        self._of_child(place, mask, name.decode(_ENCODING, "surrogateescape"), events)
                 elif place[0].version != 2:
-                    yield from self._of_file(place, mask, name)
+                    self._of_file(place, mask, name, events)
+        return events
 
-    def _of_child(self, parent: Place, mask: int, name: str) -> Iterator[Event]:
+    def _of_child(self, parent: Place, mask: int, name: str, events: list[Event]) -> None:
         place = hierarchy, cgroup = parent[0], f"{parent[1].rstrip('/')}/{name}"
         if mask & _CREATED_OR_REMOVED:
             if mask & _DELETE:
                 self._leave(place)
-            yield TreeChanged(hierarchy, cgroup)
+            events.append(TreeChanged(hierarchy, cgroup))
         elif hierarchy.version == 2:
             if tracked := self._owners.get(place):
-                yield Touched(tracked, Sign.ATTACH)
+                events.append(Touched(tracked, Sign.ATTACH))
             if place in self._below:
-                yield AncestorClosed(hierarchy, cgroup)
+                events.append(AncestorClosed(hierarchy, cgroup))
 
-    def _of_file(self, place: Place, mask: int, name: str) -> Iterator[Touched]:
+    def _of_file(self, place: Place, mask: int, name: bytes, events: list[Event]) -> None:
         tracked = self._owners.get(place)
-        sign = _WRITES.get(name) if mask & _MODIFY else Sign.READ if name == "devices.list" else None
-        if place[0] is _FREEZER and mask & _MODIFY:
-            sign = Sign.FREEZE
-        if tracked and sign:
-            yield Touched(tracked, sign)
-        if sign in (Sign.DENY, Sign.ALLOW):
+        write = _WRITES.get(name) if mask & _MODIFY else None
+        if write and place in self._below:
             # A parent's denial reaches its children without an event of theirs.
-            yield from (Touched(below, sign) for below in self.below(place) if below is not tracked)
+            events += [Touched(below, write) for below in self._below[place] if below is not tracked]
+        if not tracked:
+            return
+        if write:
+            events.append(Touched(tracked, write))
+        elif place[0] is _FREEZER and mask & _MODIFY:
+            events.append(Touched(tracked, Sign.FREEZE))
+        elif name == b"devices.list":
+            events.append(Touched(tracked, Sign.READ))
 
     def close(self) -> None:
         self._inotify.close()

@@ -1,16 +1,16 @@
 """Alibaba ACK's unhealthyDevices.json, which keeps new pods off a GPU."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import MIB, Items, parse_json
+from reconciler.base.files import MIB, Document, Items, parse_json
 from reconciler.core import ids
 from reconciler.core.inventory import Gpu, Inventory
 
 LIMIT = MIB
 
 
-class _Unhealthy(BaseModel):
+class _Unhealthy(Document):
     model_config = ConfigDict(coerce_numbers_to_str=True, extra="allow")
 
     index: Items[str] | None = None

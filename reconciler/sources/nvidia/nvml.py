@@ -3,11 +3,9 @@
 import os
 import sys
 
-from pydantic import BaseModel
-
 from reconciler.base import child
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import parse_json
+from reconciler.base.files import Document, parse_json
 from reconciler.config import Paths
 from reconciler.core.inventory import MigDevice, NvmlFacts
 
@@ -15,7 +13,7 @@ _LIBRARY = "libnvidia-ml.so.1"
 _CHILD = os.path.join(os.path.dirname(__file__), "nvml_child.py")
 
 
-class _Answer(BaseModel):
+class _Answer(Document):
     error: str = ""
     indices: tuple[tuple[int, int, str], ...] = ()
     mig: tuple[tuple[str, int, int, int, int], ...] = ()
