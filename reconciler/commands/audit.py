@@ -39,7 +39,7 @@ async def audit(
     """
     host, registry = engine.host, engine.registry
     await host.refresh_driver()
-    found = list(registry.walk())
+    found = list(filter(None, registry.walk()))
     await host.read_files()
     await registry.find_strays()
     for batch in _in_batches(found, "Reading containers"):

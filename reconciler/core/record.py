@@ -101,7 +101,7 @@ _DeviceRun = tuple[Driver, _Major, _Minor, _Minor]
 _GrantRun = tuple[Driver, _Major, Annotated[int, Field(ge=0, le=RWM)], _Minor, _Minor]
 
 
-class _StoredObservation(BaseModel, defer_build=True):
+class _StoredObservation(BaseModel):
     given: list[_DeviceRun]
     unproven: list[_DeviceRun]
     gpus: list[tuple[str, _Minor, str]]
@@ -111,7 +111,7 @@ class _StoredObservation(BaseModel, defer_build=True):
     vouched: bool
 
 
-class _Stored(BaseModel, defer_build=True):
+class _Stored(BaseModel):
     run: Run | None
     observation: _StoredObservation | None
     held: frozenset[str]

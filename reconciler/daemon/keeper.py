@@ -167,7 +167,7 @@ class Keeper:
         registry, is_thorough = self.engine.registry, self.engine.sweep % THOROUGH == 0
         await self.host.refresh_driver()
         self._scheduler.start_scan()
-        found = [tracked async for tracked in in_slices(registry.walk())]
+        found = [tracked async for tracked in in_slices(registry.walk()) if tracked]
         self._scheduler.finish_scan()
         await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
         # Children come before their parents, so that a shared cgroup is known as such.

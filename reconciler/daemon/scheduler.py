@@ -216,11 +216,8 @@ class Scheduler:
             self._drain()  # as late as possible, since runc may have just begun
         now, backoff, status = time.monotonic(), pace.backoff, tracked.state.status
         moment = pace.gate.opens_at(now) if pace.gate else now
-        if (
-            backoff.phase == Phase.FAILING
-            and pace.touched_at is None
-            and not self._engine.is_outdated(tracked)
-        ):
+        is_retry = backoff.phase == Phase.FAILING and pace.touched_at is None
+        if is_retry and not self._engine.is_outdated(tracked):
             moment = max(moment, backoff.not_before)
         if moment > now:
             self._queue.add_at(tracked, moment, Priority.URGENT)

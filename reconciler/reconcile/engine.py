@@ -77,9 +77,8 @@ class Engine:
             return
         self.registry.take_sighting(tracked, sighting)
         description, result = tracked.state.description, earlier.result
-        if tracked not in self.registry or (
-            description == earlier.description and not result.needs_description
-        ):
+        is_unchanged = description == earlier.description and not result.needs_description
+        if is_unchanged or tracked not in self.registry:
             return
         tracked.close()
         seen = result.seen._replace(rules=None)
@@ -104,11 +103,12 @@ class Engine:
             return False
         if state.tenants or self.registry.has_unchecked_cgroups(tracked):
             return False
+        if inputs.site.rule and not self.registry.has_same_rule(tracked):
+            return False
         init = inputs.description.init
-        # It may be starting again in the same cgroup, and an old major may now be another driver's.
-        return (not init or process.is_alive(proc, init)) and not procfs.moved_majors(
-            proc, inputs.node.inventory
-        )
+        if init and not process.is_alive(proc, init):
+            return False  # it may be starting again in the same cgroup
+        return not procfs.moved_majors(proc, inputs.node.inventory)  # an old one may now be another driver's
 
     def reconcile(self, tracked: Tracked, *, write: bool = True) -> Outcome:
         """Looks at a container now. With `write` off, drift is only recorded."""

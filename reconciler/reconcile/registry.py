@@ -69,15 +69,17 @@ class Registry:
     def with_id(self, container_id: str) -> list[Tracked]:
         return [tracked for tracked in self._by_cgroup.values() if tracked.site.id == container_id]
 
-    def walk(self) -> Iterator[Tracked]:
-        """Walks the whole tree, a container at a time, so that the caller can give way to repairs."""
-        seen = set()
+    def walk(self) -> Iterator[Tracked | None]:
+        """Walks the whole tree. It gives None for other cgroups, so that the caller can give way at each."""
+        seen, rules = set(), self.host.config.cgroups
         for hierarchy in self.host.hierarchies:
             listings = self._listings.setdefault(hierarchy, {})
-            for site in tree.walk(hierarchy, "/", self.host.config.cgroups, self.on_enter, listings=listings):
-                if site.cgroup not in seen:
+            for site in tree.visit(hierarchy, "/", rules, self.on_enter, listings=listings):
+                if site and site.cgroup not in seen:
                     seen.add(site.cgroup)
                     yield self._see(site)
+                else:
+                    yield None
         for cgroup in self._by_cgroup.keys() - seen:
             if (tracked := self._by_cgroup.get(cgroup)) and self._site_now(tracked.site) != tracked.site:
                 self.drop(tracked)
@@ -130,6 +132,11 @@ class Registry:
     def has_unchecked_cgroups(self, tracked: Tracked) -> bool:
         """Whether a cgroup below it may be another container, which must not get its devices."""
         return any(each.site.cgroup.startswith(f"{tracked.site.cgroup}/") for each in list(self._unchecked))
+
+    def has_same_rule(self, tracked: Tracked) -> bool:
+        """False between a reload that edits its [[cgroups]] entry and the sweep that follows."""
+        site = tracked.site
+        return tree.site_at(site.cgroup, site.inode, self.host.config.cgroups, nested=site.nested) == site
 
     def has_children(self, tracked: Tracked) -> bool:
         try:

@@ -54,21 +54,16 @@ def reconcile(
         result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
         result = evidence.saved(result, device_filter)
         before = device_filter.read(result.expectation.goal)
-        if result.expectation.awaits:
-            return _with_traces(result, before, device_filter), Outcome()
-        if result.is_met and before.fingerprint == result.fingerprint:
+        if result.expectation.awaits or (result.is_met and before.fingerprint == result.fingerprint):
             return _with_traces(result, before, device_filter), Outcome()
         if evidence.follows_holdings(inputs, result.expectation):
             seen = evidence.with_holdings(result.seen, inputs, device_filter, before)
             result = evidence.decided(result, inputs, seen)
             before = device_filter.read(result.expectation.goal)
-
-        if (
-            look.write
-            and not look.is_watched
-            and (first := _with_traces(result, before, device_filter)).is_watched
-        ):
-            return first, Outcome(unsettled=True)
+        if look.write and not look.is_watched:
+            result = _with_traces(result, before, device_filter)
+            if result.is_watched:
+                return result, Outcome(unsettled=True)  # the caller watches it first, and then comes back
 
         # The plan, the repair and the read-back.
         after, failure, plan = before, None, before.plan()
@@ -82,10 +77,8 @@ def reconcile(
         result, outcome = judged(result, before, after, failure, write=look.write, sweep=look.sweep)
     except (UnreadableError, OSError) as error:
         return unreadable(inputs, result, error), Outcome()
-    is_ok = result.status is not None and result.status.state == State.OK
-    result = _with_traces(result, after, device_filter)._replace(
-        is_met=is_ok and not (plan or outcome.unsettled)
-    )
+    is_met = bool(result.status and result.status.state == State.OK) and not (plan or outcome.unsettled)
+    result = _with_traces(result, after, device_filter)._replace(is_met=is_met)
     return result, outcome._replace(seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost)
 
 
@@ -125,22 +118,19 @@ def judged(
     status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
     status = drift.qualified(status, entitlement, ignored)
     is_new_loss = bool(lost) and not previous.missing
-    has_new_excess = not result.seen.excess.issuperset(status.excess)
+    if not result.seen.excess.issuperset(status.excess):
+        # Root may have put a GPU in the running container, which a restarted daemon would see.
+        seen = result.seen._replace(excess=result.seen.excess.union(status.excess))
+        result = result._replace(seen=seen, needs_description=result.status is not None)
     result = result._replace(
         status=status,
         fingerprint=after.fingerprint,
         losses=result.losses + (is_new_loss and previous.was_read),
         revision=result.revision + (has_changed or after is not before),
         sweep=sweep,
-        seen=result.seen._replace(excess=result.seen.excess.union(status.excess))
-        if has_new_excess
-        else result.seen,
-        # Root may have put a GPU in the running container, which a restarted daemon would see.
-        needs_description=result.needs_description or (has_new_excess and result.status is not None),
     )
-    return result, Outcome(
-        is_new_loss, tried and bool(lost), overtaken, unsettled=after.unsettled or overtaken
-    )
+    unsettled = after.unsettled or overtaken
+    return result, Outcome(is_new_loss, tried and bool(lost), overtaken, unsettled)
 
 
 def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:

@@ -124,7 +124,7 @@ class Registry(registry.Registry):
         super().__init__(host, Tracked)
 
     def scan(self) -> Iterator[current.Tracked]:
-        yield from self.walk()
+        yield from filter(None, self.walk())
         strays = {}
         for container_id, read in self._list_strays().items():
             with suppress(UnreadableError):

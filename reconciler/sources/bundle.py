@@ -181,7 +181,7 @@ def read(directory: str) -> Bundle | None:
 
 def parse(text: str) -> Spec:
     config = parse_json(_Config, text)
-    process = config.process or _Process()
+    process = config.process or _Process.model_construct()
     mounts = config.mounts or ()
     stages = config.hooks or {}
     hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)

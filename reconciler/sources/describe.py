@@ -54,10 +54,11 @@ class _Stored(Document):
     names: list[str] | None = None
 
 
+_Store = RootModel[list[_Stored]]
+
+
 def _stored_names(text: str) -> dict[str, str]:
-    return {
-        entry.id: entry.names[0] for entry in parse_json(RootModel[list[_Stored]], text).root if entry.names
-    }
+    return {entry.id: entry.names[0] for entry in parse_json(_Store, text).root if entry.names}
 
 
 class Describer:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from reconciler.cgroup.hierarchy import Hierarchy
@@ -48,16 +49,26 @@ def walk(
     enter: Callable[[Hierarchy, str], None],
     *,
     nested: bool = False,
-    listings: Listings | None = None,
 ) -> Iterator[Site]:
     """The sites at and below `start`, parents first.
 
     `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
-    `listings` carries the directories' contents over from one whole walk to the next.
     """
+    return filter(None, visit(hierarchy, start, rules, enter, listings={}, nested=nested))
+
+
+def visit(
+    hierarchy: Hierarchy,
+    start: str,
+    rules: Sequence[CgroupRule],
+    enter: Callable[[Hierarchy, str], None],
+    *,
+    listings: Listings,
+    nested: bool = False,
+) -> Iterator[Site | None]:
+    """As `walk`, with None for each other cgroup. `listings` is carried over from one visit to the next."""
     stack: list[tuple[str, list[int] | None]] = [(start, [MAX_INSIDE] if nested else None)]
-    earlier, root = dict(listings or {}), None
-    listings = {} if listings is None else listings
+    earlier, root = dict(listings), None
     listings.clear()
     while stack:
         cgroup, budget = stack.pop()
@@ -71,8 +82,7 @@ def walk(
         elif status.st_ino == root:
             continue  # kind mounts the hierarchy inside itself
         site = site_at(cgroup, status.st_ino, rules, nested=budget is not None) if cgroup != "/" else None
-        if site:
-            yield site
+        yield site
         name = cgroup.rpartition("/")[2]
         if budget is None and (site or (name.startswith(_FOREIGN_PAYLOADS) and not name.endswith(".slice"))):
             budget = [MAX_INSIDE]
@@ -82,7 +92,7 @@ def walk(
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:
             continue
-        children = _children(directory, earlier.get(status.st_ino, ()))
+        children = _children(directory, earlier.get(status.st_ino, ()), max(budget[0], 0) if budget else None)
         if 0 < len(children) <= _FEW_CHILDREN:
             listings[status.st_ino] = children
         for child in children:
@@ -99,7 +109,7 @@ def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupR
     return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
 
 
-def _children(directory: str, earlier: tuple[str, ...]) -> tuple[str, ...]:
+def _children(directory: str, earlier: tuple[str, ...], most: int | None) -> tuple[str, ...]:
     """A listing reads dozens of files' names, so it is skipped if the earlier children are all there are."""
     try:
         count = os.stat(directory).st_nlink - 2
@@ -108,6 +118,8 @@ def _children(directory: str, earlier: tuple[str, ...]) -> tuple[str, ...]:
         if count == len(earlier) and all(os.access(f"{directory}/{name}", os.F_OK) for name in earlier):
             return earlier
         with os.scandir(directory) as entries:
-            return tuple(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+            return tuple(
+                islice((entry.name for entry in entries if entry.is_dir(follow_symlinks=False)), most)
+            )
     except OSError:
         return ()
