@@ -15,32 +15,34 @@ from tests.workbench.files import with_companions
 
 pytestmark = pytest.mark.kernel
 
+BEFORE_CHECK, AFTER_CHECK = "/dev/./null", "/dev/../dev/null"
 MANY_RULES = [*BASE, *shapes.allow(*(f"240:{minor}" for minor in range(300)))]
 
 
-def planning_opens(container, path):
-    """Lets a Switch hold that container's look between its read of the filter and its writes."""
+def pause_in_last_check(container):
+    """Opens one file before the check that precedes that container's writes, and another after it."""
     return f"""
 import os
-from reconciler.cgroup.filter import DeviceFilter
-real_read = DeviceFilter.read
-def read(self, goal):
-    actual = real_read(self, goal)
-    if actual.denials(goal.needed) and self.own[0][1].cgroup == {container.name!r}:
-        os.close(os.open({str(path)!r}, os.O_RDONLY))
-    return actual
-DeviceFilter.read = read
+from reconciler.reconcile.engine import Engine
+real_check = Engine.still_holds
+def still_holds(self, tracked, inputs):
+    is_chosen = tracked.site.cgroup == {container.name!r}
+    is_chosen and os.close(os.open({BEFORE_CHECK!r}, os.O_RDONLY))
+    holds = real_check(self, tracked, inputs)
+    is_chosen and os.close(os.open({AFTER_CHECK!r}, os.O_RDONLY))
+    return holds
+Engine.still_holds = still_holds
 """
 
 
 @pytest.fixture
-def held(bench):
+def held(request, bench):
     """A daemon whose look at a large container, which has lost its GPU, hangs until the switch is off."""
-    switch, path = Switch(bench.root), "/dev/null"
+    switch = Switch(bench.root)
     large, neighbour = bench.gpu_container(1).wipe(MANY_RULES), bench.gpu_container(0)
-    daemon = bench.daemon(patch=switch.patch + planning_opens(large, path))
+    daemon = bench.daemon(patch=switch.patch + pause_in_last_check(large))
     large.wait_for(with_companions(1))
-    switch.on(HANG, path)
+    switch.on(HANG, getattr(request, "param", BEFORE_CHECK))
     large.wipe(MANY_RULES)
     switch.wait_until_reached()
     yield daemon, switch, large, neighbour
@@ -63,6 +65,7 @@ def test_a_reload_to_a_dry_run_calls_off_a_repair_that_has_begun(bench, held):
     assert large.allowed() == set()
 
 
+@pytest.mark.parametrize("held", [AFTER_CHECK], ids=["after the check"], indirect=True)
 def test_a_cgroup_that_is_removed_under_a_look_passes_nothing_on(bench, held):
     daemon, switch, large, _ = held
     large.stop()
@@ -72,6 +75,7 @@ def test_a_cgroup_that_is_removed_under_a_look_passes_nothing_on(bench, held):
     for other in others:
         other.wait_for(with_companions(2))
     switch.off()
+    time.sleep(0.2)  # its writes show nowhere, so there is nothing to wait for
     daemon.wait_for('containers{state="repaired"}', 4)
     assert [other.allowed() for other in others] == [with_companions(2)] * 3
     assert daemon.metric("check_failures_total") == 0

@@ -1,6 +1,7 @@
 """With the sweep out of the way, the daemon notices changes at once, and keeps nothing of what is gone."""
 
 import contextlib
+import time
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,7 @@ def test_a_repair_still_waits_for_the_read_back_of_an_old_runc(v1):
     daemon_that_knows_runc(v1, container, "1.0.0-rc93", at_risk=1)
     read_list(container)
     container.wipe()
+    time.sleep(0.1)  # far longer than the silence that any writer is given
     see_repair(neighbour, 1)
     assert container.allowed() == set()
     read_list(container)
