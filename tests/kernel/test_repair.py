@@ -128,8 +128,12 @@ def test_a_prober_never_opens_a_forbidden_device(bench):
     daemon = bench.daemon(patch="from reconciler.watch.pacing import Backoff\nBackoff.SHORT_LIFE = -1e9")
     repairs = size(200, 10_000)
     with witness.watching(["195:1", "195:2", "195:3", "195:254", "511:1", "1:9"]) as seen:
-        for _ in range(repairs):
-            container.wipe()
+        for number in range(repairs):
+            # A runtime's rewrite leaves one program, so that nothing would cover a gap in our swap.
+            if container.version == 2 and number % 2:
+                container.replace_programs()
+            else:
+                container.wipe()
             wait_until(lambda: container.allowed(["195:0", "508:1"]) == {"195:0", "508:1"}, "the repair")
     print(f"\n{repairs} repairs, {seen}")
     assert seen["allowed"] == 0

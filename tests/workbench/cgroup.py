@@ -105,7 +105,8 @@ class Cgroup(Probed):
         self.attach(shapes.runc(rules))
         self.detach()
         for number in set(earlier) & set(self.programs()):
-            syscalls.detach_by_id(self.paths[2], number)
+            with contextlib.suppress(FileNotFoundError):  # the daemon may drop its copy first
+                syscalls.detach_by_id(self.paths[2], number)
 
     def programs(self):
         return syscalls.attached(self.paths[2])
