@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 import click
@@ -108,13 +109,26 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> 
     return result
 
 
-def _show(report: "Report", output: str, layout: str) -> int:
-    if output == "json":
-        click.echo(json.dumps(report.model_dump(exclude=None if report.node else {"node"}), indent=2))
-    else:
-        from reconciler.output import table
+@contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        # Python would try again as it exits, and then change our exit status.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        hint = "Check the file or the disk that it goes to."
+        raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
-        getattr(table, layout)(report)
+
+def _show(report: "Report", output: str, layout: str) -> int:
+    with _writing():
+        if output == "json":
+            click.echo(json.dumps(report.model_dump(exclude=None if report.node else {"node"}), indent=2))
+        else:
+            from reconciler.output import table
+
+            getattr(table, layout)(report)
     return report.exit_status
 
 
@@ -190,7 +204,8 @@ def once(
     gc.freeze()  # Python would otherwise collect as it exits
     if not text:
         return _show(result, output, "audit")
-    click.echo(text.encode(), nl=False)
+    with _writing():
+        click.echo(text.encode(), nl=False)
     return result.exit_status
 
 

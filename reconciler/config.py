@@ -179,7 +179,7 @@ def load(path: str | None) -> Config:
         if path is None and isinstance(error, FileNotFoundError):
             return Config()
         hint = "Check the path given to --config, and that you may read it."
-        if isinstance(error, UnreadableError):
+        if isinstance(error, UnreadableError) and os.path.isfile(name):
             hint = 'The config is TOML: text goes in "straight quotes", and true and false are in lower case.'
         raise ReconcilerError(f"{name}: {reason(error)}", hint) from error
     try:

@@ -29,9 +29,14 @@ _import_lock = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Cancelling the future does not stop the call."""
+def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Future[T]:
+    """Cancelling the future does not stop the call. A pressing call runs at the event loop's priority."""
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    if is_pressing:
+        threading.Thread(
+            target=lambda: _settle(future, _attempt(call, future)), name="pressing", daemon=True
+        ).start()
+        return future
     try:
         jobs = _idle.pop()
     except IndexError:
@@ -64,16 +69,29 @@ def _serve(jobs: SimpleQueue[_Job]) -> None:
 def _serve_one(jobs: SimpleQueue[_Job]) -> bool:
     """Returns whether the thread stays for another job."""
     call, future = jobs.get()
-    try:
-        settle = partial(future.set_result, call())
-    except Exception as error:
-        settle = partial(future.set_exception, error)
+    outcome = _attempt(call, future)
     # It is free before the loop hears of the result, or the loop's next call would start another thread.
     if stays := len(_idle) < IDLE_THREADS:
         _idle.append(jobs)
-    with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or settle())
+    _settle(future, outcome)
     return stays
+
+
+def _attempt(call: Callable[[], T], future: asyncio.Future[T]) -> Callable[[], None]:
+    """Makes the call, and returns what gives the future its result or its exception."""
+    try:
+        return partial(future.set_result, call())
+    except Exception as error:
+        return partial(future.set_exception, error)
+
+
+def _settle(future: asyncio.Future[T], outcome: Callable[[], None]) -> None:
+    def report() -> None:
+        if not future.cancelled():
+            outcome()
+
+    with suppress(RuntimeError):  # the loop has closed
+        future.get_loop().call_soon_threadsafe(report)
 
 
 class BlockingCalls(Generic[K, T]):

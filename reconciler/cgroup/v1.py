@@ -28,6 +28,7 @@ from reconciler.core.record import Record
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
+READ_ATTEMPTS = 3
 LONG_LIST = 128  # rules
 
 _READ_SIZE = 16384
@@ -63,6 +64,20 @@ class V1Layer:
         self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
 
     def read(self, goal: Goal) -> "V1View":
+        for _ in range(READ_ATTEMPTS):
+            own = self._read_own(goal)
+            if not (self.ledger and goal.needed and self.has_children()):
+                return V1View(self, goal, own, [])
+            paths = list(self.chain[-1].descendants())
+            plain = [path for path in paths if not _NESTED_CONTAINER.search(path)]
+            children = list(_children(own[-1], plain))
+            # A denial that landed meanwhile would make the later children look narrowed on purpose.
+            if self._read_own(goal) == own:
+                followers = self._followers(own[-1], children, goal.needed)
+                return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
+        raise UnreadableError("the device list changes faster than its child cgroups can be read")
+
+    def _read_own(self, goal: Goal) -> list[DeviceList]:
         try:
             # Kept open, so that a close of devices.list always means another reader.
             for directory in self.chain[len(self._lists) :]:
@@ -77,11 +92,7 @@ class V1Layer:
             if error.errno in REMOVED or not self.chain[-1].exists():
                 raise GoneError from error
             raise UnreadableError(f"cannot read the device list: {reason(error)}") from error
-        paths = (
-            list(self.chain[-1].descendants()) if self.ledger and goal.needed and self.has_children() else []
-        )
-        followers = self._followers(own[-1], paths, goal.needed) if paths else []
-        return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
+        return own
 
     def has_children(self) -> bool:
         return os.fstat(self.chain[-1].fd).st_nlink > 2
@@ -98,7 +109,7 @@ class V1Layer:
         return self._probed[2]
 
     def _followers(
-        self, leaf: DeviceList, paths: Sequence[str], needed: Sequence[Device]
+        self, leaf: DeviceList, children: Sequence[tuple[int, DeviceList]], needed: Sequence[Device]
     ) -> list[DeviceList]:
         """The children that lack a device only because their parent lost it, and those that lack none."""
         assert self.ledger
@@ -106,7 +117,7 @@ class V1Layer:
         lost = set(leaf.lacks(needed))
         found: dict[str, DeviceList] = {}
         follows = {}
-        for inode, child in _children(leaf, [path for path in paths if not _NESTED_CONTAINER.search(path)]):
+        for inode, child in children:
             parent = os.path.dirname(child.child)
             if parent and parent not in found:
                 continue
@@ -123,7 +134,9 @@ class V1Layer:
             if follows[inode]:
                 found[child.child] = child
         # Written before the repair, so that whoever finishes it knows which children it was for.
-        self.ledger.update(children=follows, repairing=any(child.lacks(needed) for child in found.values()))
+        # The kernel may still be spreading the parent's loss to children that looked whole.
+        repairing = any(lost or child.lacks(needed) for child in found.values())
+        self.ledger.update(children=follows, repairing=repairing)
         return list(found.values())
 
     def allow(self, target: DeviceList, grant: Grant) -> None:

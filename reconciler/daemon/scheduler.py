@@ -1,11 +1,13 @@
 """The queue's worker. It describes a container, waits for a safe moment, reconciles it, and follows up."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, reason
@@ -17,6 +19,7 @@ from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
 from reconciler.triggers.listener import CgroupListener
 from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
+from reconciler.triggers.updates import UpdateGuard
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
@@ -49,6 +52,7 @@ class _Turn(NamedTuple):
 
     pace: _Pace | None
     now: float
+    is_slow: bool
     write: bool
     touched_at: float | None = None
     was_written: bool = False
@@ -149,7 +153,7 @@ class Scheduler:
             if item not in self._registry:
                 return None
             if self._engine.needs_description(item, verify=priority != Priority.URGENT):
-                return self._describe_and_look(item)
+                return self._look_after(item, partial(self._engine.describe, [item]))
             return self._look(item)
         if isinstance(item.event, TreeChanged):
             self._rescan(*item.event)
@@ -173,45 +177,48 @@ class Scheduler:
                 tracked.close()  # on a hybrid host its other half came late
             self.request(tracked)
 
-    async def _describe_and_look(self, tracked: Tracked) -> None:
-        await self._engine.describe([tracked])
-        if rest := self._look(tracked):
-            await rest
-
     def _look(self, tracked: Tracked) -> Rest:
         if tracked not in self._registry:
             return None
         engine = self._engine
         if engine.filters.is_lent(tracked):
-            return self._look_when_returned(tracked)
+            return self._look_after(tracked, partial(engine.filters.returned, tracked))
         if not (turn := self._take_turn(tracked)):
             return None
-        if tracked.state.description and engine.filters.is_slow(tracked):
+        if turn.is_slow:
             return self._look_in_thread(tracked, turn)
         outcome = engine.reconcile(tracked, write=turn.write)
-        return self._look(tracked) if self._follow_up(tracked, turn, outcome) else None
+        return self._look_again(tracked, outcome) if self._follow_up(tracked, turn, outcome) else None
 
-    async def _look_when_returned(self, tracked: Tracked) -> None:
-        await self._engine.filters.returned(tracked)
+    def _look_again(self, tracked: Tracked, first: Outcome) -> Rest:
+        """For a container that has just come under watch."""
+        gate = self._paces[tracked].gate
+        if gate and first.has_work and first.unsettled:
+            gate.read(time.monotonic())  # runc may have read the list just before we began to watch
+            return self._look_after(tracked, partial(asyncio.sleep, WriterGate.BETWEEN_READS))
+        return self._look(tracked)
+
+    async def _look_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
+        await wait()
         if rest := self._look(tracked):
             await rest
 
     async def _look_in_thread(self, tracked: Tracked, turn: _Turn) -> None:
-        gate = turn.pace and turn.pace.gate
-        updates = gate and gate.updates
-        outcome = await self._engine.reconcile_in_thread(
-            tracked, write=turn.write, is_clear=lambda: updates == (gate and gate.updates)
-        )
+        gate, guard = turn.pace and turn.pace.gate, None
+        if gate and gate.is_old_runc is not False:
+            guard = UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, gate)
+        outcome = await self._engine.reconcile_in_thread(tracked, write=turn.write, guard=guard)
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)
-        if self._follow_up(tracked, turn, outcome) and (rest := self._look(tracked)):
+        if self._follow_up(tracked, turn, outcome) and (rest := self._look_again(tracked, outcome)):
             await rest
 
     def _take_turn(self, tracked: Tracked) -> _Turn | None:
         """None if the look has to wait, in which case it is queued for later."""
         pace = self._watch(tracked)
+        is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
         if not pace:
-            return _Turn(None, time.monotonic(), write=True)
+            return _Turn(None, time.monotonic(), is_slow, write=True)
         if pace.gate and (pace.gate.is_old_runc is not False or pace.gate.needs_silence):
             self._drain()  # as late as possible, since runc may have just begun
         now, backoff, status = time.monotonic(), pace.backoff, tracked.state.status
@@ -227,7 +234,7 @@ class Scheduler:
         touched_at, was_written = pace.touched_at, pace.was_written
         pace.touched_at, pace.was_written = None, False
         write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
-        return _Turn(pace, now, write, touched_at, was_written)
+        return _Turn(pace, now, is_slow, write, touched_at, was_written)
 
     def _follow_up(self, tracked: Tracked, turn: _Turn, outcome: Outcome) -> bool:
         """Passes the outcome on, and sets the time of the next look. Returns whether that is at once."""
@@ -256,7 +263,7 @@ class Scheduler:
         if outcome.lost:
             backoff.lost(now if turn.touched_at is None else turn.touched_at)
         if outcome.tried and pace.gate:
-            pace.gate.repaired()
+            pace.gate.repaired(began=now)
         if outcome.overtaken:
             backoff.repaired(now)
             backoff.lost(now)

@@ -1,6 +1,6 @@
 """Gathers a container's inputs, lends its filter to `repair.reconcile`, and keeps the result."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Iterable, Set
 from functools import partial
 
 from reconciler.base.errors import GoneError, reason
@@ -13,7 +13,7 @@ from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
 from reconciler.reconcile.registry import Registry, Sighting
-from reconciler.reconcile.repair import Look, Outcome
+from reconciler.reconcile.repair import Guard, Look, Outcome
 from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import process
@@ -123,18 +123,19 @@ class Engine:
         return self._take(tracked, *found)
 
     async def reconcile_in_thread(
-        self, tracked: Tracked, *, write: bool, is_clear: Callable[[], bool] = lambda: True
+        self, tracked: Tracked, *, write: bool, guard: Guard | None = None
     ) -> Outcome:
-        """For a large container. `is_clear` may still call the write off."""
+        """For a large container."""
         await self.filters.returned(tracked)
         if not tracked.state.description:
             return Outcome()
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             self.filters.hold(tracked)
-            terms = self._terms(tracked, inputs, write)
-            look = terms._replace(is_current=lambda: terms.is_current() and is_clear())
-            found = await self.filters.lend(tracked, partial(repair.reconcile, inputs, result, look=look))
+            look = self._terms(tracked, inputs, write)._replace(guard=guard)
+            work = partial(repair.reconcile, inputs, result, look=look)
+            # A thread that loses the CPU between the guard's word and its write could still be in runc's way.
+            found = await self.filters.lend(tracked, work, is_pressing=guard is not None)
         except (GoneError, OSError) as error:
             return self._take_error(tracked, inputs, error)
         return self._take(tracked, *found)

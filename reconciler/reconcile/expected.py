@@ -116,7 +116,7 @@ def _given_the_sources(
 
     if inputs.can_ask_docker and (found.source or container.spec.hook or inputs.may_be_in_gpu_pod):
         awaits = "" if inputs.answers.has_asked_docker else "docker"
-        return doubtful("docker", "its name, labels and device request"), awaits
+        return doubtful("docker", "its name"), awaits
     # Events may lag, and a pod must not be judged by a checkpoint older than itself.
     if container.pod and not inputs.is_checkpoint_current:
         return doubtful("checkpoint", "its allocation"), "checkpoint"

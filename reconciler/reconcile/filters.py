@@ -77,11 +77,13 @@ class Filters:
         while lent := self._lent.get(tracked):
             await asyncio.wait([lent])
 
-    async def lend(self, tracked: Tracked, call: Callable[[DeviceFilter], T]) -> T:
+    async def lend(
+        self, tracked: Tracked, call: Callable[[DeviceFilter], T], *, is_pressing: bool = False
+    ) -> T:
         assert tracked not in self._lent
         device_filter = self._open(tracked)
         try:
-            running = in_thread(partial(call, device_filter))
+            running = in_thread(partial(call, device_filter), is_pressing=is_pressing)
         except BaseException:
             device_filter.close()
             raise

@@ -6,8 +6,10 @@ takes the same path and skips the writes.
 
 import errno
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from itertools import takewhile
+from typing import NamedTuple, Protocol
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
@@ -24,6 +26,16 @@ ATTEMPTS = 4
 MANY_DEVICES = 48
 
 
+class Guard(Protocol):
+    """Keeps a repair of many writes out of the runtime's way."""
+
+    def may_begin(self) -> bool: ...
+
+    def may_go_on(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
 class Look(NamedTuple):
     """The terms of one look."""
 
@@ -32,6 +44,7 @@ class Look(NamedTuple):
     is_shared: bool
     is_current: Callable[[], bool]  # the last check before a write
     sweep: int
+    guard: Guard | None = None
 
 
 class Outcome(NamedTuple):
@@ -63,16 +76,17 @@ def reconcile(
         if look.write and not look.is_watched:
             result = _with_traces(result, before, device_filter)
             if result.is_watched:
-                return result, Outcome(unsettled=True)  # the caller watches it first, and then comes back
+                # The caller watches it first, and then comes back.
+                return result, Outcome(unsettled=True, has_work=bool(before.plan()))
 
         # The plan, the repair and the read-back.
         after, failure, plan = before, None, before.plan()
         if plan and look.is_shared:
             failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
         elif plan and look.write:
-            if not look.is_current():
+            if not (written := _write(device_filter, result.expectation.goal, plan, look)):
                 return result, Outcome(unsettled=True)
-            after, failure = carry_out(device_filter, result.expectation.goal, plan)
+            after, failure = written
 
         result, outcome = judged(result, before, after, failure, write=look.write, sweep=look.sweep)
     except (UnreadableError, OSError) as error:
@@ -82,8 +96,23 @@ def reconcile(
     return result, outcome._replace(seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost)
 
 
+def _write(
+    device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], look: Look
+) -> tuple[Actual, Finding | None] | None:
+    """As `carry_out`, or None if the repair was called off, before its first write or after any."""
+    if not look.is_current():
+        return None
+    if not look.guard:
+        return carry_out(device_filter, goal, plan)
+    with closing(look.guard) as guard:
+        if not guard.may_begin():
+            return None
+        after, failure = carry_out(device_filter, goal, takewhile(lambda _: guard.may_go_on(), plan))
+        return (after, failure) if guard.may_go_on() or not after.plan() else None
+
+
 def carry_out(
-    device_filter: DeviceFilter, goal: Goal, steps: Sequence[Write]
+    device_filter: DeviceFilter, goal: Goal, steps: Iterable[Write]
 ) -> tuple[Actual, Finding | None]:
     """Returns the filter as read back."""
     for _ in range(ATTEMPTS):

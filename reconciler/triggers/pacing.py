@@ -127,7 +127,9 @@ class WriterGate:
     def froze(self, now: float) -> None:
         self.see(Sign.FREEZE, now)
 
-    def repaired(self) -> None:
+    def repaired(self, began: float = inf) -> None:
+        if self._since > began:
+            return  # the next writer came while a thread was repairing
         self._misses += self.state in _MID_UPDATE
         self._last_denial = -inf
         self.state = WRITER_TRANSITIONS[self.state].get(Sign.REPAIR, self.state)
@@ -137,6 +139,14 @@ class WriterGate:
             return self._since + self._patience
         is_opening = self.state == Writer.LIST_READ and self._reads < self.POLLING
         return self._since + self.BETWEEN_READS if is_opening else -inf
+
+    def may_have_begun(self, now: float) -> bool:
+        """Whether the list has just been read, as it is when an update begins."""
+        return (
+            self.state == Writer.LIST_READ
+            and self._misses < self.MISSES
+            and now < self._awaits_reader_until()
+        )
 
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()

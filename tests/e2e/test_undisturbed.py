@@ -32,6 +32,19 @@ def test_every_update_succeeds(rig_rc93):
     assert rig.reconciler.metric("repairs_total", result="failed") == 0
 
 
+@pytest.mark.cgroup_v1
+def test_updates_in_a_row_succeed_on_a_container_with_hundreds_of_devices(boot):
+    rig = boot(1, runc="rc93", mig=True)
+    asks = ("--env=NVIDIA_VISIBLE_DEVICES=all", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
+    container = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks)
+    given = container.allowed()
+    start_daemon(rig, prevent=True)
+    for number in range(100 if LONG else 12):
+        rig.docker("update", f"--cpu-shares={100 + number}", container.id)
+    container.wait_for(given)
+    assert rig.reconciler.metric("fights_total") == 0
+
+
 def test_once_disturbs_no_update_either(rig_rc93):
     rig = rig_rc93
     container = rig.docker.run("--gpus=device=0")

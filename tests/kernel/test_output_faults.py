@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import subprocess
 
 import pytest
 
@@ -173,3 +174,13 @@ def test_a_record_that_cannot_be_saved_is_reported_and_saved_later(bench):
     bench.healthy(2)
     daemon.wait_for(not_kept, 1)
     see_clean_exit(daemon)
+
+
+@pytest.mark.parametrize("output", ["table", "json"])
+def test_a_report_that_cannot_be_written_is_an_error_with_its_cause(v2, output):
+    v2.gpu_container(0)
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            v2.command("once", "-o", output), stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, "cannot write the output: No space left" in done.stderr) == (2, True)

@@ -177,6 +177,23 @@ class TestV1:
         parent.write("devices.allow", "c 195:0 rwm")
         wait_until(lambda: container.allowed() == with_companions(0), "the repair")
 
+    def test_a_wipe_while_the_children_are_read_does_not_pass_for_narrowing(self, v1):
+        container = v1.healthy(0)
+        child = container.child("a").start()
+        patch = f"""
+from pathlib import Path
+from reconciler.cgroup import v1
+real_children, wipes = v1._children, ["c 195:0 rwm"]
+def children(*arguments):
+    if wipes:
+        Path({str(container.path / "devices.deny")!r}).write_text(wipes.pop())
+    return real_children(*arguments)
+v1._children = children
+"""
+        v1.cli("once", patch=patch)
+        v1.once()
+        assert container.allowed() == child.allowed() == with_companions(0)
+
     def test_children_follow_unless_the_container_narrowed_them(self, v1):
         container = v1.gpu_container(0).wipe([*BASE, *shapes.allow(*with_companions(0), access="rw")])
         follower, narrowed, nested = (container.child(name).start() for name in ("a", "b", "d" * 64))

@@ -32,6 +32,15 @@ def test_runc_is_awaited_until_it_has_read_back():
     assert gate.opens_at(10.11) <= 10.11
 
 
+def test_an_update_that_began_during_a_slow_repair_is_still_awaited():
+    gate = WriterGate()
+    gate.read(10.01)
+    assert gate.may_have_begun(10.011)
+    gate.wrote(10.012, denial=True)
+    gate.repaired(began=10)
+    assert gate.opens_at(10.1) > 10.1
+
+
 def test_a_freeze_announces_both_of_runcs_reads():
     gate = WriterGate()
     gate.froze(10)

@@ -27,8 +27,7 @@ class DriverSource:
         proc = self._paths.proc
         listing = await self._calls.run({"gpus": partial(procfs.read_addresses, proc)}, seconds)
         if isinstance(addresses := listing["gpus"], Exception):
-            self.health.down(f"cannot list the GPUs: {_cause(addresses)}")
-            self.refresh_majors()
+            self._give_up(_cause(addresses))
             return
         calls: dict[str, Callable[[], object]] = {a: partial(procfs.read_gpu, proc, a) for a in addresses}
         try:
@@ -41,6 +40,9 @@ class DriverSource:
         if not (is_same_load and previous.mig_minors):
             calls["mig-minors"] = partial(procfs.read_mig_minors, proc)
         read = await self._calls.run(calls, seconds)
+        if addresses and all(isinstance(read[address], TimeoutError) for address in addresses):
+            self._give_up(_cause(TimeoutError()))
+            return
 
         # A GPU that is only slow to answer is still the one that we knew.
         known = {gpu.address: gpu for gpu in previous.gpus} if is_same_load else {}
@@ -62,6 +64,10 @@ class DriverSource:
             self.inventory = inventory
         self.stale_nodes = list(hostnodes.stale(self._paths, self.inventory))
         self.health.report("; ".join(problems))
+
+    def _give_up(self, why: str) -> None:
+        self.refresh_majors()
+        self.health.down(why)
 
     def refresh_majors(self) -> None:
         """Reads only /proc/devices, which never waits for the driver."""

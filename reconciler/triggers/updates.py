@@ -1,0 +1,50 @@
+"""Warns a long v1 repair that an old runc is about to read the list, so that it can stop in time."""
+
+import select
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from inotify_simple import INotify, flags
+
+from reconciler.triggers.cgroups import Place
+from reconciler.triggers.pacing import WriterGate
+
+
+class UpdateGuard:
+    """runc opens freezer.state a moment before it reads the list, to learn whether the container is paused.
+
+    The repair's thread has an inotify instance of its own, since the event loop would tell it too late.
+    """
+
+    def __init__(self, mount: str, places: Iterable[Place], gate: WriterGate) -> None:
+        self._gate, self._updates = gate, gate.updates
+        self._paths = [
+            path
+            for hierarchy, cgroup in places
+            if hierarchy.version == 1
+            for path in (
+                f"{mount}/freezer{cgroup}/freezer.state",
+                f"{hierarchy.directory(cgroup)}/devices.list",
+            )
+        ]
+        self._inotify: INotify | None = None
+        self._poller = select.poll()
+
+    def may_begin(self) -> bool:
+        """Whether runc has kept away since the gate opened."""
+        with suppress(OSError):  # without inotify the repair matters more
+            self._inotify = INotify()
+            self._poller.register(self._inotify)
+            for path in self._paths:
+                with suppress(FileNotFoundError):
+                    self._inotify.add_watch(path, flags.OPEN)
+        return self._gate.updates == self._updates and not self._gate.may_have_begun(time.monotonic())
+
+    def may_go_on(self) -> bool:
+        return not self._poller.poll(0)
+
+    def close(self) -> None:
+        """Takes milliseconds, so it too belongs in the thread."""
+        if self._inotify:
+            self._inotify.close()
