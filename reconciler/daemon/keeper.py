@@ -84,6 +84,7 @@ class Keeper:
                         tasks.create_task(self._keep_running(job))
 
                 start(self._files.answer, self._follow_host)
+                # The first pass takes the slow sources in turn, so that "ready" means that all are judged.
                 await self._sweep()
                 await self._docker.catch_up()
                 await self._look_at_outdated()

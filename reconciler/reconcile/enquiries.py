@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from reconciler.base.errors import UnreadableError
+from reconciler.base.threads import in_thread
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import Answers
 from reconciler.reconcile.tracked import Tracked
@@ -47,7 +49,8 @@ async def survey_gpus(engine: Engine) -> list[Tracked]:
         return []
     load, facts = host.facts.driver_load, None
     try:
-        facts = await nvml.query(nvml.library(host.config.paths), host.config.source_timeout)
+        library = await in_thread(partial(nvml.library, host.config.paths))
+        facts = await nvml.query(library, host.config.source_timeout)
         host.health["nvml"].up()
     except UnreadableError as error:
         host.health["nvml"].down(str(error))

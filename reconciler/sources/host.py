@@ -104,6 +104,7 @@ class Host:
         before = self.inventory
         await self.driver.refresh(self.config.source_timeout)
         self._publish()
+        await self.driver.check_nodes(self.config.source_timeout)
         return self.inventory is not before
 
     def refresh_majors(self) -> bool:

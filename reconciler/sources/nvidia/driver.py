@@ -62,8 +62,14 @@ class DriverSource:
         inventory = procfs.inventory_of(registered, gpus, mig_minors, previous)
         if inventory != self.inventory:
             self.inventory = inventory
-        self.stale_nodes = list(hostnodes.stale(self._paths, self.inventory))
+        self.refresh_majors()  # one may have moved while a GPU kept us waiting
         self.health.report("; ".join(problems))
+
+    async def check_nodes(self, seconds: float) -> None:
+        """The driver's root is a container's file system, which may hang."""
+        stale = hostnodes.stale(self._paths, self.inventory)
+        found = (await self._calls.run({"nodes": lambda: list(stale)}, seconds))["nodes"]
+        self.stale_nodes = [] if isinstance(found, Exception) else found
 
     def _give_up(self, why: str) -> None:
         self.refresh_majors()
