@@ -173,7 +173,7 @@ class Keeper:
         await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
         # Children come before their parents, so that a shared cgroup is known as such.
         await self._scheduler.look_at_all(t for t in reversed(found) if is_thorough or _is_of_interest(t))
-        guarded = [tracked async for tracked in in_slices(found) if tracked.state.is_guarded]
+        guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
         self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.risk.at_risk is None))
         self._journal.note_node(self.host.inventory, self.host.findings())
         self.swept_at, self.alive_at = time.time(), time.monotonic()

@@ -92,7 +92,9 @@ def visit(
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:
             continue
-        children = _children(directory, earlier.get(status.st_ino, ()), max(budget[0], 0) if budget else None)
+        children = earlier.get(status.st_ino, ())
+        if not _are_all(children, directory, status):
+            children = _children(directory, max(budget[0], 0) if budget else None)
         if 0 < len(children) <= _FEW_CHILDREN:
             listings[status.st_ino] = children
         for child in children:
@@ -109,14 +111,16 @@ def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupR
     return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
 
 
-def _children(directory: str, earlier: tuple[str, ...], most: int | None) -> tuple[str, ...]:
+def _are_all(children: tuple[str, ...], directory: str, status: os.stat_result) -> bool:
     """A listing reads dozens of files' names, so it is skipped if the earlier children are all there are."""
+    has_as_many = 0 < len(children) == status.st_nlink - 2
+    return has_as_many and all(os.access(f"{directory}/{name}", os.F_OK) for name in children)
+
+
+def _children(directory: str, most: int | None) -> tuple[str, ...]:
     try:
-        count = os.stat(directory).st_nlink - 2
-        if count <= 0:
+        if os.stat(directory).st_nlink <= 2:
             return ()
-        if count == len(earlier) and all(os.access(f"{directory}/{name}", os.F_OK) for name in earlier):
-            return earlier
         with os.scandir(directory) as entries:
             return tuple(
                 islice((entry.name for entry in entries if entry.is_dir(follow_symlinks=False)), most)
