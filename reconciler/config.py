@@ -64,6 +64,7 @@ class Paths(_Table):
     toolkit_config: Path = "/etc/nvidia-container-runtime/config.toml"
     docker_socket: Path = "/run/docker.sock"
     dbus_socket: Path = "/run/dbus/system_bus_socket"
+    history: Path = "/var/lib/gpu-cgroup-reconciler"
     cdi: Annotated[tuple[Path, ...], Many] = ("/etc/cdi", "/run/cdi")
     bundles: Annotated[tuple[Path, ...], Many] = ()
     nvml_library: Path | None = None

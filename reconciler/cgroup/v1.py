@@ -19,7 +19,7 @@ from reconciler.cgroup import probe
 from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.ledger import Ledger
 from reconciler.core import devicelist
-from reconciler.core.actual import MAX_CHILDREN, Write
+from reconciler.core.actual import MAX_CHILDREN, DenyingProgram, Write
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
 from reconciler.core.evidence import RuleSet
@@ -273,6 +273,9 @@ class V1View:
                 cgroup = "the parent cgroup " + os.path.dirname(self.own[0].cgroup)
             return f"no rule gives rw in the devices.list of {cgroup}"
         return None
+
+    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
+        return []
 
     def beyond_reach(self, device: Device) -> bool:
         if self.allows(device.request):

@@ -12,6 +12,7 @@ from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
+from reconciler.core.actual import DenyingProgram
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
@@ -151,6 +152,13 @@ class V2View:
             for program in programs
             if not program.logic.allows(request)
         )
+
+    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
+        return [
+            DenyingProgram(program.born / 1e9, program.owner != Owner.OTHER)
+            for program in self._programs
+            if not all(program.logic.allows(device.request) for device in devices)
+        ]
 
     def beyond_reach(self, device: Device) -> bool:
         return any(not program.logic.allows(device.request) for program in self.inherited)

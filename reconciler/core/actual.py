@@ -2,13 +2,18 @@
 
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from reconciler.core.devices import Device, Grant, Request
 from reconciler.core.evidence import RuleSet
 
 # How many of a container's child cgroups we look at. A tenant can make them without end.
 MAX_CHILDREN = 2048
+
+
+class DenyingProgram(NamedTuple):
+    loaded_at: float  # in seconds since boot
+    is_systemds: bool
 
 
 class Write(Protocol):
@@ -55,6 +60,9 @@ class View(Protocol):
 
     def denier(self, device: Device) -> str | None:
         """What keeps the container from opening the device, in words."""
+
+    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
+        """The v2 programs that deny any of the devices."""
 
     def beyond_reach(self, device: Device) -> bool:
         """A cgroup that is not the container's denies the device."""
@@ -114,6 +122,9 @@ class Actual:
                 if denier := view.denier(device):
                     found[device] = f"{found[device]}; {denier}" if device in found else denier
         return found
+
+    def denying_programs(self, devices: Sequence[Device]) -> tuple[DenyingProgram, ...]:
+        return tuple(program for view in self.views for program in view.denying_programs(devices))
 
     def beyond_reach(self, device: Device) -> bool:
         return any(view.beyond_reach(device) for view in self.views)
