@@ -18,6 +18,8 @@ from reconciler.base.errors import ReconcilerError, reason
 from reconciler.base.text import printable
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from reconciler.config import Config
     from reconciler.output.report import Report
     from reconciler.reconcile.engine import Engine
@@ -53,6 +55,7 @@ def examples(*lines: str) -> str:
         "reconciler once --dry-run   audit this node",
         "reconciler explain trainer  see why a container lost its GPU",
         "reconciler once             give it back",
+        "reconciler history          see what happened, and which processes to restart",
     )
     + "\n\nExit status: 0 no drift remains, 1 drift remains, 2 could not tell, or bad usage or config.",
 )
@@ -121,15 +124,20 @@ def _writing() -> Iterator[None]:
         raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
 
-def _show(report: "Report", output: str, layout: str) -> int:
+def _show(report: "Report", output: str, layout: str, *advice: str) -> int:
     with _writing():
         if output == "json":
-            click.echo(json.dumps(report.model_dump(exclude=None if report.node else {"node"}), indent=2))
+            absent = {"node"} if not report.node else set()
+            _print_json(report, absent | ({"incidents"} if report.incidents is None else set()))
         else:
             from reconciler.output import table
 
-            getattr(table, layout)(report)
+            getattr(table, layout)(report, *advice)
     return report.exit_status
+
+
+def _print_json(report: "BaseModel", exclude: set[str] | None = None) -> None:
+    click.echo(json.dumps(report.model_dump(exclude=exclude), indent=2))
 
 
 @cli.command(epilog=examples("reconciler run", "reconciler run --dry-run --config ./reconciler.toml"))
@@ -152,6 +160,7 @@ def run(config_path: str | None, dry_run: bool) -> int:
         "reconciler once --dry-run",
         "reconciler once --dry-run --output json | jq '.containers[].state'",
         "reconciler once",
+        "reconciler once trainer --no-dry-run",
         "reconciler once trainer --trust-mounts",
     )
 )
@@ -197,9 +206,14 @@ def once(
         result, text = _with_engine(
             config.model_copy(update={"dry_run": False}) if no_dry_run else config, work
         )
-    except ReconcilerError as error:
+    except Exception as error:
+        # A monitor reads only the output, and would take none for good news.
         if output == "npd":
-            click.echo(npd.fit(f"cannot tell: {error}"))
+            click.echo(npd.fit(f"cannot tell: {reason(error)}"))
+        elif output == "prometheus":
+            from reconciler.output import metrics
+
+            click.echo(metrics.as_textfile(None), nl=False)
         raise
     gc.freeze()  # Python would otherwise collect as it exits
     if not text:
@@ -216,11 +230,67 @@ def once(
 @config_option
 @output_option()
 def explain(target: str, config_path: str | None, output: str) -> int:
-    """Show one container's devices, and what denies them."""
+    """Show one container's devices, what denies them, and its last incidents."""
     from reconciler.commands.explain import explain
+    from reconciler.output import advice, table
 
     config = _start(config_path, dry_run=True, quiet=True)
-    return _show(_with_engine(config, lambda engine: explain(engine, target)), output, "explanation")
+    report = _with_engine(config, lambda engine: explain(engine, target))
+    return _show(report, output, "explanation", advice.tailored(table.PROTECT, config))
+
+
+@cli.command(
+    epilog=examples(
+        "reconciler history --since 2h",
+        "reconciler history ml/bert-0 --since yesterday",
+        "reconciler history --output json | jq '.incidents[].processes'",
+    )
+)
+@click.argument("target", metavar="[NAME|ID|NAMESPACE/POD]", required=False)
+@click.option("--since", "-S", metavar="TIME", help='As for journalctl: 2h, yesterday, "2026-03-14 09:30".')
+@config_option
+@output_option()
+def history(target: str | None, since: str | None, config_path: str | None, output: str) -> int:
+    """List past losses, their causes, and whom they hurt."""
+    import time
+
+    from reconciler.commands.history import history
+    from reconciler.commands.since import parse
+
+    earliest = float("-inf") if since is None else parse(since, time.time())
+    report, notes = history(_load(config_path), target, earliest)
+    for note in notes:
+        click.echo(f"note: {printable(note)}", err=True)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    with _writing():
+        if output == "json":
+            _print_json(report)
+        else:
+            from reconciler.output import timeline
+
+            timeline.history(report)
+    return 0
+
+
+@cli.command(epilog=examples("reconciler status", "reconciler status --output json | jq .totals"))
+@config_option
+@output_option()
+def status(config_path: str | None, output: str) -> int:
+    """Show what the running daemon knows."""
+    import asyncio
+
+    from reconciler.commands.status import status
+
+    report = asyncio.run(status(_load(config_path)))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    with _writing():
+        if output == "json":
+            _print_json(report)
+        else:
+            from reconciler.output import table
+
+            table.status(report)
+    return report.exit_status
 
 
 @cli.command(epilog=examples("reconciler doctor", "reconciler doctor --output json"))
@@ -287,7 +357,7 @@ def _fail(message: str, hint: str) -> NoReturn:
     for line in message.split("\n"):
         click.echo(f"error: {printable(line)}", err=True)
     if hint:
-        click.echo(f"hint: {hint}", err=True)
+        click.echo(f"hint: {printable(hint)}", err=True)
     sys.exit(CANNOT_TELL)
 
 

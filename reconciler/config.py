@@ -5,7 +5,7 @@ import ipaddress
 import os
 import re
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationError,
     field_validator,
     model_validator,
@@ -38,7 +39,7 @@ def _trimmed(value: object) -> object:
 
 def _not_a_flag(value: object) -> object:
     if isinstance(value, bool):
-        raise ValueError("must be a number of seconds")
+        raise ValueError("must be a number")
     return value
 
 
@@ -132,6 +133,13 @@ class CgroupRule(_Table):
         return all(map(fnmatchcase, cgroup.split("/"), self.match.split("/")))
 
 
+class Origin(NamedTuple):
+    """Where a config came from, before any flag overrode it."""
+
+    path: str | None = None  # as given to --config
+    sets_dry_run: bool = False
+
+
 class Config(_Table):
     dry_run: Flag = False
     prevent: Flag = True
@@ -141,10 +149,14 @@ class Config(_Table):
     exclude: Annotated[tuple[str, ...], Many] = ()
     repair_isolated: Flag = True
     source_timeout: Seconds = 5
+    history_days: Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=36500)] = 90
+    history_megabytes: Annotated[float, BeforeValidator(_not_a_flag), Field(ge=1, le=100_000)] = 128
+    public_status: Annotated[Literal["summary", "full"], Word] = "summary"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
     log_format: Annotated[Literal["text", "json"], Word] = "text"
     paths: Paths = Paths()
     cgroups: Annotated[tuple[CgroupRule, ...], Many] = ()
+    _origin: Origin = PrivateAttr(Origin())
 
     @field_validator("listen")
     @classmethod
@@ -155,6 +167,17 @@ class Config(_Table):
     @property
     def address(self) -> tuple[str, int] | None:
         return _address(self.listen)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def __eq__(self, other: object) -> bool:
+        """Two files with the same settings give equal configs."""
+        return isinstance(other, Config) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
 
 
 def _address(listen: str) -> tuple[str, int] | None:
@@ -184,11 +207,13 @@ def load(path: str | None) -> Config:
             hint = 'The config is TOML: text goes in "straight quotes", and true and false are in lower case.'
         raise ReconcilerError(f"{name}: {reason(error)}", hint) from error
     try:
-        return Config.model_validate(table)
+        config = Config.model_validate(table)
     except ValidationError as error:
         problems = [_describe(name, text, dict(problem)) for problem in error.errors(include_url=False)[:10]]
         hint = "Correct the file, then run `reconciler check-config`. docs/configuration.md lists every key."
         raise ReconcilerError("\n".join(problems), hint) from None
+    config._origin = Origin(path, config.dry_run)
+    return config
 
 
 def _describe(name: str, text: str, problem: dict[str, Any]) -> str:

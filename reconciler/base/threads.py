@@ -100,6 +100,9 @@ class BlockingCalls(Generic[K, T]):
     def __init__(self) -> None:
         self._running: set[K] = set()
 
+    async def run_one(self, key: K, call: Callable[[], T], seconds: float) -> T | Exception:
+        return (await self.run({key: call}, seconds))[key]
+
     async def run(self, calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
         """Gives each key its result, its exception, or TimeoutError. One thread serves, unless it stalls."""
         waiting = deque(calls.items())

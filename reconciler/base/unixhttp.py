@@ -1,15 +1,17 @@
-"""One HTTP GET over a Unix socket."""
+"""One HTTP GET on this machine, over a Unix socket or a port."""
 
 import asyncio
 
 from reconciler.base.errors import UnreadableError
 
 
-async def get(socket: str, path: str, limit: int) -> tuple[int, bytes]:
+async def get(socket: str | tuple[str, int], path: str, limit: int) -> tuple[int, bytes]:
     """The status and the body. Raises OSError or UnreadableError, and leaves the deadline to the caller."""
     import h11
 
-    reader, writer = await asyncio.open_unix_connection(socket)
+    reader, writer = await (
+        asyncio.open_unix_connection(socket) if isinstance(socket, str) else asyncio.open_connection(*socket)
+    )
     try:
         connection = h11.Connection(h11.CLIENT)
         request = h11.Request(

@@ -1,12 +1,14 @@
 """One pass over the node, for `once`, `explain` and `doctor`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 
 from reconciler.base.errors import GoneError
 from reconciler.commands.writers import WriterWait
-from reconciler.output.journal import ChangeLog
+from reconciler.history.recorder import Recorder
+from reconciler.output import journal
 from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
@@ -37,7 +39,7 @@ async def audit(
     `name_all` asks Docker even about containers that have nothing to do with GPUs. `choose` limits the pass,
     and is called once every container has been described.
     """
-    host, registry = engine.host, engine.registry
+    host, registry, recorder = engine.host, engine.registry, Recorder(engine)
     await host.refresh_driver()
     found = list(filter(None, registry.walk()))
     await host.read_files()
@@ -54,7 +56,7 @@ async def audit(
     await ask_docker(registry)
     chosen = list(choose() if choose else registry)
     has_work = {
-        tracked: _look(engine, tracked, write=False).has_work
+        tracked: _look(engine, recorder, tracked, write=False).has_work
         for batch in _in_batches(chosen, "Checking devices")
         for tracked in batch
     }
@@ -62,7 +64,7 @@ async def audit(
     def catch_up() -> None:
         for tracked in chosen:
             if tracked in registry and engine.is_outdated(tracked):
-                has_work[tracked] = _look(engine, tracked, write=False).has_work
+                has_work[tracked] = _look(engine, recorder, tracked, write=False).has_work
 
     # The filter and the record are evidence too, so only now is it known who needs the slow sources.
     await ask_docker(chosen)
@@ -71,30 +73,53 @@ async def audit(
         await enquiries.survey_gpus(engine)
         catch_up()
     if not host.config.dry_run:
-        await _repair(engine, [tracked for tracked in chosen if has_work[tracked]])
+        await _repair(engine, recorder, [tracked for tracked in chosen if has_work[tracked]])
 
     preventer = Preventer(engine)
     with closing(preventer.systemd):
         unprotected = chosen
         for _ in range(ROUNDS):
             changed = await preventer.protect(tracked for tracked in unprotected if tracked in registry)
-            await _repair(engine, changed)
+            await _repair(engine, recorder, changed)
             unprotected = [tracked for tracked in changed if tracked.state.unit.revision < 0]
-    return [tracked for tracked in chosen if tracked in registry]
+    chosen = [tracked for tracked in chosen if tracked in registry]
+    await _use_history(recorder, chosen if choose else [], may_write=not host.config.dry_run)
+    return chosen
 
 
-def _look(engine: Engine, tracked: Tracked, *, write: bool) -> Outcome:
+async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
+    await recorder.load(named, may_recover=may_write)
+    if may_write and (recorder.close_earlier() or recorder.has_news):
+        recorder.on_news = journal.say_incidents
+        await recorder.record()
+        if named and recorder.health.is_up:
+            await recorder.load(named)
+
+
+def _look(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) -> Outcome:
     try:
-        return engine.reconcile(tracked, write=write)
+        outcome = engine.reconcile(tracked, write=write)
     except Exception as error:  # whatever one container does to us, the others are still checked
         engine.mark_failed(tracked, error)
         return Outcome()
+    incident = recorder.note(tracked, outcome)
+    if outcome.tried:
+        journal.ChangeLog().note(tracked.state, outcome, incident)
+        _announce(tracked)
+    return outcome
 
 
-async def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
+def _announce(tracked: Tracked) -> None:
+    """Our v2 repair raises no event. Opening the cgroup does, so that a daemon beside us looks at it now."""
+    for hierarchy, cgroup in tracked.places:
+        if hierarchy.version == 2:
+            with suppress(OSError):
+                os.close(os.open(hierarchy.directory(cgroup), os.O_RDONLY | os.O_DIRECTORY))
+
+
+async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Tracked]) -> None:
     if not containers:
         return
-    journal = ChangeLog()
     with closing(WriterWait(engine.host)) as writers:
         for tracked in containers:
             for _ in range(ROUNDS):
@@ -103,8 +128,5 @@ async def _repair(engine: Engine, containers: Sequence[Tracked]) -> None:
                 with suppress(GoneError, OSError):  # the look that follows reports these
                     engine.filters.hold(tracked)
                 writers.wait(tracked)
-                outcome = _look(engine, tracked, write=True)
-                if not outcome.unsettled:
+                if not _look(engine, recorder, tracked, write=True).unsettled:
                     break
-            if outcome.tried:
-                journal.note(tracked.state, outcome)

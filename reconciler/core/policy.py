@@ -163,6 +163,11 @@ class Policy:
             if prior.get(path, RWM)
         )
 
+    def without(self, ours: Mapping[Grant, int]) -> "Policy":
+        """As it would be without those entries of ours. With any entry, `auto` means `closed`."""
+        policy = "closed" if self.unit.policy == "auto" and self.unit.allow else self.unit.policy
+        return replace(self, unit=self.unit._replace(allow=self._without(ours), policy=policy))
+
     def withdrawal(self, stale: Set[Grant], addition: Change | None) -> Change | None:
         """The list without our entries for those grants. None when it has none. It checks nothing else."""
         kept = self._without(dict.fromkeys(stale, 0))
@@ -184,9 +189,7 @@ class Policy:
         A narrowed grant leaves exact entries in its place. With `adding`, so does every needed device.
         """
         ended = goal.ended(ours)
-        kept = self._without({grant: ours[grant] for grant in ended})
-        policy = "closed" if self.unit.policy == "auto" else self.unit.policy  # the same, once it has entries
-        rest = replace(self, unit=self.unit._replace(allow=kept, policy=policy))
+        rest = self.without({grant: ours[grant] for grant in ended})
         narrower = {grant for grants in ended.values() for grant in grants}
         paths = {
             grant: device.path
@@ -196,7 +199,7 @@ class Policy:
         if adding:
             paths |= {grant: device.path for grant, device in goal.grants_of(rest.omits(goal.needed)).items()}
         carried = rest._carried(goal, spec, actual, [*ended, *narrower])
-        if not (change := self._whole_list(kept, rest._adding(paths, carried))):
+        if not (change := self._whole_list(rest.unit.allow, rest._adding(paths, carried))):
             raise ObstacleError("without them the list would be empty, which switches the filter off")
         return change._replace(withdrawn=tuple(sorted(ended)))
 

@@ -47,7 +47,7 @@ class FileFollower:
                 self._watcher = FileWatcher([files.checkpoint.path, files.isolation.path], armed=False)
                 asyncio.get_running_loop().add_reader(self._watcher.fileno(), self._on_readable)
         if self._watcher:
-            await self._arming.run({"arm": self._watcher.arm}, self._host.config.source_timeout)
+            await self._arming.run_one("arm", self._watcher.arm, self._host.config.source_timeout)
 
     def _on_readable(self) -> None:
         if self._watcher and self._watcher.has_events():

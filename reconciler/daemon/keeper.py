@@ -15,6 +15,8 @@ from reconciler.core.findings import Code
 from reconciler.daemon.docker import DockerFollower
 from reconciler.daemon.driver import DriverFollower
 from reconciler.daemon.files import FileFollower
+from reconciler.daemon.incidents import IncidentFollower
+from reconciler.daemon.pulse import Pulse
 from reconciler.daemon.queue import Priority
 from reconciler.daemon.scheduler import Scheduler
 from reconciler.daemon.units import UnitFollower
@@ -42,6 +44,9 @@ class Keeper:
         counts: Counter[str],
         on_repair: Callable[[float], None],
         engine: Engine | None = None,
+        *,
+        on_outage: Callable[[float], None] = lambda seconds: None,
+        pulse: Pulse | None = None,
     ) -> None:
         self.engine = engine or Engine(config, records_dry_runs=True)
         self.host = self.engine.host
@@ -58,6 +63,7 @@ class Keeper:
         self._docker = DockerFollower(self.engine, scheduler.request)
         self._driver = DriverFollower(self.engine, self._sweep_due.set, scheduler.request)
         self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
+        self._incidents = IncidentFollower(self.engine, counts, on_outage, pulse or Pulse())
         scheduler.on_blind = self._sweep_due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
@@ -95,11 +101,14 @@ class Keeper:
                 start(self._docker.answer, self._driver.answer, self._units.answer)
                 start(self._docker.listen, self._driver.listen, self._driver.poll, self._sweeps)
                 await self._load_libraries()
+                await self._incidents.catch_up()
+                start(self._incidents.answer, self._incidents.watch_hurt)
                 self.ready.set()
         finally:
             self._scheduler.close()
             self._units.close()
             self._files.close()
+            await self._incidents.finish()
             await self.engine.close()
             await self.finish_writes()
 
@@ -125,7 +134,7 @@ class Keeper:
         if outcome.tried and state.status:
             self._counts["repairs failed" if state.status.missing else "repairs"] += 1
             self._on_repair(outcome.seconds)
-        if self._journal.note(state, outcome):
+        if self._journal.note(state, outcome, self._incidents.note(tracked, outcome)):
             doubts = (state.entitlement.doubt, *state.entitlement.partial_doubts)
             if any(doubt and doubt.code in _ABOUT_THE_DRIVER for doubt in doubts):
                 self._sweep_due.set()  # the driver may have changed unannounced
@@ -135,6 +144,7 @@ class Keeper:
     def _forget(self, tracked: Tracked) -> None:
         self._scheduler.forget(tracked)
         self._journal.note_exit(tracked.site.cgroup)
+        self._incidents.forget(tracked)
         self._docker.forget(tracked)
         self._files.backlog.waiting.discard(tracked)
         self._units.backlog.waiting.discard(tracked)
@@ -176,6 +186,7 @@ class Keeper:
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
         self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.risk.at_risk is None))
         self._journal.note_node(self.host.inventory, self.host.findings())
+        self._incidents.after_sweep()
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 
 

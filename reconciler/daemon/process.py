@@ -10,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 from reconciler import __version__
@@ -17,11 +18,13 @@ from reconciler.base.errors import ReconcilerError, reason
 from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup import hierarchy
 from reconciler.config import Config
-from reconciler.daemon import http
+from reconciler.daemon import http, rootsocket
 from reconciler.daemon.keeper import Keeper
+from reconciler.daemon.pulse import Pulse
 from reconciler.daemon.waiting import Wakeup
 from reconciler.output import logs
 from reconciler.output.metrics import MetricsPage
+from reconciler.output.page import Page
 from reconciler.sources.host import Settings
 from reconciler.systemd.notify import notify, watchdog_seconds
 
@@ -47,7 +50,9 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
 
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(_log_loose_error)
-        await Daemon(config, reload).run(on_stop_signal=_set_deadline)
+        daemon = Daemon(config, reload)
+        signal.signal(signal.SIGCONT, daemon.pulse.note_resumed)
+        await daemon.run(on_stop_signal=_set_deadline)
 
     asyncio.run(run())
     for number in (*_STOP_SIGNALS, signal.SIGHUP):
@@ -81,8 +86,17 @@ class Daemon:
         self._metrics = MetricsPage(
             self._counts, lambda: (self._keeper.engine.snapshot(), self._keeper.swept_at)
         )
-        self._keeper = Keeper(config, self._counts, self._metrics.observe_repair)
+        self._started_at = time.time()
+        self._status = {is_full: Page(partial(self._prepare_status, is_full)) for is_full in (False, True)}
+        self.pulse = Pulse()
+        self._keeper = self._new_keeper(config)
         self._reload_due = Wakeup()
+
+    def _new_keeper(self, config: Config) -> Keeper:
+        metrics = self._metrics
+        return Keeper(
+            config, self._counts, metrics.observe_repair, on_outage=metrics.observe_outage, pulse=self.pulse
+        )
 
     async def run(self, *, on_stop_signal: Callable[..., None] | None = None) -> None:
         """`on_stop_signal` is called from the signal's handler, so even while the event loop is blocked."""
@@ -105,6 +119,8 @@ class Daemon:
         async with asyncio.TaskGroup() as self._tasks:
             self._keeping = self._tasks.create_task(self._keeper.run())
             self._serving = self._tasks.create_task(self._serve(None))
+            self._serving_root = self._tasks.create_task(self._serve_root())
+            self._tasks.create_task(self.pulse.run())
             self._tasks.create_task(self._report_to_systemd())
             while True:
                 await self._reload_due.wait_at_most(None)
@@ -116,7 +132,7 @@ class Daemon:
             settings = await self._read_config()
             config, keeper = settings.config, self._keeper
             if config.paths != self._config.paths:
-                keeper = Keeper(config, self._counts, self._metrics.observe_repair)
+                keeper = self._new_keeper(config)
             is_moving = config.address != self._config.address
             listener = await self._listen(config.address) if is_moving and config.address else None
         except Exception as error:
@@ -136,6 +152,8 @@ class Daemon:
             await _stop(self._keeping)
             keeper.swept_at, keeper.ready = self._keeper.swept_at, self._keeper.ready
             self._keeper, self._keeping = keeper, self._tasks.create_task(keeper.run())
+            await _stop(self._serving_root)
+            self._serving_root = self._tasks.create_task(self._serve_root())
         if is_moving:
             await _stop(self._serving)
             self._serving = self._tasks.create_task(self._serve(listener))
@@ -143,14 +161,13 @@ class Daemon:
         log.info("the config is reloaded", extra=self._settings())
 
     async def _read_config(self) -> Settings:
-        read = await self._reading.run(
-            {"config": lambda: Settings.of(self._reload())}, max(self._config.source_timeout, 1)
-        )
-        if isinstance(read["config"], TimeoutError):
+        seconds = max(self._config.source_timeout, 1)
+        read = await self._reading.run_one("config", lambda: Settings.of(self._reload()), seconds)
+        if isinstance(read, TimeoutError):
             raise ReconcilerError("reading the file hangs", "Check the disk that it is on, and reload again.")
-        if isinstance(read["config"], Exception):
-            raise read["config"]
-        return read["config"]
+        if isinstance(read, Exception):
+            raise read
+        return read
 
     async def _listen(self, address: tuple[str, int]) -> socket.socket:
         """Raises ReconcilerError, and then the old address is still served."""
@@ -190,7 +207,25 @@ class Daemon:
         elif address := self._config.address:
             await http.serve(address, self._answer)
 
-    async def _answer(self, path: str) -> http.Response:
+    async def _serve_root(self) -> None:
+        await rootsocket.serve(self._config.paths.history, partial(self._answer, is_root=True))
+
+    def _prepare_status(self, is_full: bool) -> Callable[[], bytes]:
+        keeper = self._keeper
+        snapshot, times = keeper.engine.snapshot(), (self._started_at, keeper.swept_at, keeper.ready.is_set())
+
+        def render() -> bytes:
+            from reconciler.output import status  # its models take memory, and many nodes are never asked
+
+            report = status.from_snapshot(snapshot, status.Times(*times), is_full=is_full)
+            return f"{report.model_dump_json()}\n".encode()
+
+        return render
+
+    async def _answer(self, path: str, *, is_root: bool = False) -> http.Response:
+        if path == "/status":
+            page = self._status[is_root or self._config.public_status == "full"]
+            return http.Response(200, await page.render(), "application/json")
         if path == "/metrics":
             return http.Response(200, await self._metrics.render(), MetricsPage.CONTENT_TYPE)
         if path == "/healthz":
@@ -198,7 +233,7 @@ class Daemon:
         if path == "/readyz":
             is_ready = self._keeper.ready.is_set()
             return http.Response(200, b"ok\n") if is_ready else http.Response(503, b"starting\n")
-        return http.Response(404, b"try /metrics, /healthz or /readyz\n")
+        return http.Response(404, b"try /metrics, /status, /healthz or /readyz\n")
 
 
 async def _stop(task: asyncio.Task[None]) -> None:

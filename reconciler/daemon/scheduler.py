@@ -253,7 +253,7 @@ class Scheduler:
             self.request(tracked)
         if turn.was_written:
             self.on_write(tracked)
-        self._on_look(tracked, outcome)
+        self._on_look(tracked, outcome._replace(touched_at=turn.touched_at, was_written=turn.was_written))
         # A container that has turned out to need watching is read again, so that no change falls between.
         return not turn.pace and self._watch(tracked) is not None
 

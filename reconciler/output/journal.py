@@ -1,13 +1,17 @@
 """One log line for each change, and none for a look that found the same as the last."""
 
 import logging
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
+from reconciler.base.clock import rfc3339
 from reconciler.core import drift
 from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
+from reconciler.core.incident import Ending, Incident, Subject, TriggerKind, hurt_by, restart_findings
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import State, Status
+from reconciler.output.advice import tailored
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import ContainerState
 
@@ -32,8 +36,8 @@ class ChangeLog:
         self._node: set[Finding] = set()
         self._driver: object = None
 
-    def note(self, container: ContainerState, outcome: Outcome) -> bool:
-        """Returns whether the container's state changed."""
+    def note(self, container: ContainerState, outcome: Outcome, incident: Incident | None = None) -> bool:
+        """Returns whether the container's state changed. `incident` is one that this look had news of."""
         status, cgroup = container.status, container.site.cgroup
         if not status or not (container.is_reported or container.entitlement.notes):
             self.note_exit(cgroup)
@@ -46,12 +50,14 @@ class ChangeLog:
         self._summaries[cgroup] = summary
         findings = [finding for finding in container.own_findings() if finding.code not in _SAID_ELSEWHERE]
         if outcome.tried and not status.missing:
-            _say_change(container, status, State.REPAIRED, outcome)
+            _say_change(container, status, State.REPAIRED, outcome, incident)
         elif changed and (container.is_guarded or state != State.OK):
-            _say_change(container, status, state, outcome)
+            _say_change(container, status, state, outcome, incident)
         for finding in findings:
             if finding.code not in self._codes.get(cgroup, ()):
-                _say(finding, container.log_fields)
+                inputs = container.result.inputs
+                hint = tailored(finding.hint, inputs.node.config) if inputs else finding.hint
+                _say(finding._replace(hint=hint), container.log_fields)
         self._codes[cgroup] = {finding.code for finding in findings}
         return changed
 
@@ -70,7 +76,9 @@ class ChangeLog:
         self._codes.pop(cgroup, None)
 
 
-def _say_change(container: ContainerState, status: Status, state: State, outcome: Outcome) -> None:
+def _say_change(
+    container: ContainerState, status: Status, state: State, outcome: Outcome, incident: Incident | None
+) -> None:
     devices = status.missing or (status.restored if state == State.REPAIRED else container.goal.needed)
     fields = {
         "devices": drift.names(devices),
@@ -78,13 +86,44 @@ def _say_change(container: ContainerState, status: Status, state: State, outcome
         "result": state.value,
         "reason": container.ignored,
     }
+    if incident and not incident.is_open:
+        fields |= _outage_fields(incident)
     if outcome.tried:
-        fields["seconds"] = f"{outcome.seconds:.4f}"
+        fields["repair_seconds"] = fields["seconds"] = (
+            f"{outcome.seconds:.4f}"  # the second is the older name
+        )
     level, message = _CHANGES[state]
     if state == State.REPAIRED and status.is_partial:
         level, message = logging.WARNING, "restored some of its devices"
         fields["result"] = State.UNKNOWN.value
     log.log(level, message, extra=container.log_fields | fields)
+
+
+def _outage_fields(incident: Incident) -> dict[str, str]:
+    fields = {"outage_seconds": f"{incident.shortest:.4f}"}
+    if incident.longest > incident.shortest:
+        fields["outage_seconds_at_most"] = f"{incident.longest:.4f}"
+    return fields
+
+
+def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+    """What is known only a moment after a repair. One trigger gets one line, however many it hit."""
+    triggers = Counter(each.trigger for each in begun if each.trigger.kind != TriggerKind.UNKNOWN)
+    for trigger, count in triggers.items():
+        fields = {"trigger": trigger.kind.value, "at": rfc3339(trigger.at or 0), "containers": count}
+        log.info("devices were lost because %s", trigger.detail, extra=fields)
+    for incident in ended:
+        if incident.ending == Ending.EXITED:
+            extra = _subject_fields(incident.subject) | {"outage_seconds": f"{incident.shortest:.4f}"}
+            log.warning("it exited without its devices", extra=extra)
+        for finding in restart_findings(hurt_by(incident)):
+            _say(finding, _subject_fields(incident.subject))
+
+
+def _subject_fields(subject: Subject) -> dict[str, object]:
+    pod = {"pod": f"{subject.namespace}/{subject.pod}"} if subject.pod else {}
+    short_id = {"id": subject.id[:12]} if subject.init_pid else {}
+    return {"container": subject.container or subject.name, **pod, **short_id}
 
 
 def _say(finding: Finding, fields: dict[str, object]) -> None:

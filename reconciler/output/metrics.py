@@ -1,6 +1,5 @@
 """Prometheus metrics. docs/metrics.md is the reference."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,10 +11,11 @@ from prometheus_client.registry import Collector
 
 from reconciler import __version__
 from reconciler.base.text import printable
-from reconciler.base.threads import in_thread
 from reconciler.core.findings import Code
+from reconciler.core.incident import TriggerKind
 from reconciler.core.model import Container, State
 from reconciler.output import logs
+from reconciler.output.page import Page
 from reconciler.reconcile.state import Snapshot
 
 PREFIX = "gpu_cgroup_"
@@ -35,12 +35,15 @@ _COUNTERS: tuple[tuple[str, str, Mapping[str, str]], ...] = (
     ("inotify_overflows", "Times that events were lost and a sweep made up for them.", {"": "overflows"}),
     ("check_failures", "Unexpected errors, each of which is retried.", {"": "failures"}),
     ("log_lines_dropped", "Log lines that stderr did not take in time.", {"": "lines dropped"}),
+    (
+        "incidents_dropped",
+        "Incidents lost while the history could not be written.",
+        {"": "incidents dropped"},
+    ),
     ("config_reloads", "Reloads of the config.", {"applied": "reloads", "refused": "reloads refused"}),
 )
 _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
-
-# Rendering may take this share of the time, however many scrapers there are.
-_RENDER_SHARE = 0.02
+_OUTAGE_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200, 86400)
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:
@@ -71,8 +74,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     node = snapshot.node
     reported = [state for state in snapshot.containers if state.is_reported]
     states = Counter(state.status.state for state in reported if state.status)
-    codes = Counter(finding.code for finding in snapshot.findings)
-    codes.update(finding.code for state in snapshot.containers for finding in state.own_findings())
+    codes = snapshot.finding_counts()
     judged = [
         (_labels(s.container), s, s.status)
         for s in reported
@@ -95,6 +97,17 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _labelled("source_up", "Whether a source could be read when last needed.", ["source"], sources)
     at_risk = sum(risk for _, risk in risks)
     yield _gauge("containers_at_risk", "Containers that the next reload or update would harm.", at_risk)
+    needs = [(labels, s.needs_reconciler) for labels, s, _ in judged if s.needs_reconciler is not None]
+    yield _gauge(
+        "containers_needing_reconciler",
+        "Containers that would be at risk if they were started the same way without us.",
+        sum(need for _, need in needs),
+    )
+    yield _gauge(
+        "processes_needing_restart",
+        "Processes that started during an outage and still run.",
+        sum(len(state.aftermath.needs_restart) for state in reported),
+    )
     yield _gauge("containers_fighting", "Containers in a repair fight.", sum(s.fighting for s in reported))
     yield _gauge("gpus", "GPUs that the driver lists.", len(node.inventory.gpus))
     yield _gauge("gpus_isolated", "GPUs listed in unhealthyDevices.json.", len(node.isolated))
@@ -111,6 +124,12 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
         ((labels, len(state.excess)) for labels, state, _ in judged),
     )
     yield _per_container("container_at_risk", "Whether the next reload or update would take its GPUs.", risks)
+    yield _per_container("container_needs_reconciler", "Whether it would be at risk without us.", needs)
+    yield _per_container(
+        "container_processes_needing_restart",
+        "Its processes that started during an outage and still run.",
+        ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in judged),
+    )
 
 
 class _Families(Collector):
@@ -121,30 +140,36 @@ class _Families(Collector):
         return self._families()
 
 
-def as_textfile(snapshot: Snapshot) -> str:
-    """For node_exporter's textfile collector. One pass has no history, so there are no counters."""
-    return generate_latest(_Families(lambda: node_gauges(snapshot, time.time()))).decode()
+def as_textfile(snapshot: Snapshot | None) -> str:
+    """For node_exporter's textfile collector, with no counters. None says that the check could not run."""
+    error = _gauge("check_error", "Whether the check could not run at all.", snapshot is None)
+    families = [*node_gauges(snapshot, time.time()), error] if snapshot else [error]
+    return generate_latest(_Families(lambda: families)).decode()
 
 
-class MetricsPage:
+class MetricsPage(Page):
     """The daemon's /metrics. `current` gives the node's snapshot and the time of the last sweep."""
 
     CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, counts: Mapping[str, int], current: Callable[[], tuple[Snapshot, float]]) -> None:
+        super().__init__(lambda: partial(self._render, *current(), [*self._counters()]))
         self._counts = counts
-        self._current = current
         self._durations = Histogram(
             PREFIX + "repair_duration_seconds",
             "From reading a filter to having read the repair back.",
             buckets=_BUCKETS,
             registry=None,
         )
+        self._outages = Histogram(
+            PREFIX + "outage_duration_seconds",
+            "From a loss of devices to its end.",
+            buckets=_OUTAGE_BUCKETS,
+            registry=None,
+        )
         self.observe_repair = self._durations.observe
+        self.observe_outage = self._outages.observe
         self._process = ProcessCollector(registry=None)
-        self._rendering = asyncio.Lock()
-        self._page = b""
-        self._rendered_at = self._next_at = 0.0
 
     def _counters(self) -> Iterator[Metric]:
         counts = Counter({**self._counts, "lines dropped": logs.dropped_lines()})
@@ -153,28 +178,17 @@ class MetricsPage:
             for result, key in keys.items():
                 family.add_metric([result] if result else [], counts[key])
             yield family
-        for histogram in self._durations.collect():
+        incidents = CounterMetricFamily(PREFIX + "incidents", "Incidents, by trigger.", labels=["trigger"])
+        for kind in TriggerKind:
+            incidents.add_metric([kind.value], counts[f"incidents {kind}"])
+        yield incidents
+        for histogram in (*self._durations.collect(), *self._outages.collect()):
             histogram.samples = [
                 sample for sample in histogram.samples if not sample.name.endswith("_created")
             ]
             yield histogram
 
-    async def render(self) -> bytes:
-        """Never older than the request. Scrapers that come too fast wait, and share one rendering."""
-        asked_at = time.monotonic()
-        async with self._rendering:
-            if self._rendered_at < asked_at:
-                await asyncio.sleep(min(self._next_at - time.monotonic(), 1.0))
-                started = time.monotonic()
-                self._page, seconds = await in_thread(
-                    partial(self._render, *self._current(), [*self._counters()])
-                )
-                self._rendered_at, self._next_at = started, started + seconds / _RENDER_SHARE
-        return self._page
-
-    def _render(self, snapshot: Snapshot, swept_at: float, counters: list[Metric]) -> tuple[bytes, float]:
-        """Returns the page, and the CPU time that it took."""
-        started = time.thread_time()
+    def _render(self, snapshot: Snapshot, swept_at: float, counters: list[Metric]) -> bytes:
         interval = snapshot.node.config.sweep_interval
         families = [
             *node_gauges(snapshot, swept_at),
@@ -182,4 +196,4 @@ class MetricsPage:
             *counters,
             *self._process.collect(),
         ]
-        return generate_latest(_Families(lambda: families)), time.thread_time() - started
+        return generate_latest(_Families(lambda: families))

@@ -1,22 +1,24 @@
 """The report that every output is made from. Its JSON form is a public interface."""
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+from collections.abc import Iterable, Mapping, Set
+from typing import Literal
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import BaseModel
 
-from reconciler.base.text import encodable
-from reconciler.core.devices import Device
+from reconciler.base import clock
+from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
+from reconciler.core.inventory import Inventory
 from reconciler.core.model import State
+from reconciler.output.advice import tailored
+from reconciler.output.fields import Text
+from reconciler.output.incidents import IncidentReport, ProcessReport, incident_report, process_report
 from reconciler.reconcile.state import ContainerState, Snapshot
 
 OK, DRIFT, CANNOT_TELL = 0, 1, 2
 
 # While one of these is down, a container may be missing from the report altogether.
 _ESSENTIAL = ("driver", "checkpoint", "docker")
-
-Text = Annotated[str, AfterValidator(encodable)]
 
 
 class DeviceReport(BaseModel):
@@ -26,6 +28,8 @@ class DeviceReport(BaseModel):
     denied_by: Text | None
     evidence: str
     isolated: bool
+    uuid: Text | None = None  # these two are a GPU's
+    pci_address: Text | None = None
 
 
 class ContainerReport(BaseModel):
@@ -47,6 +51,9 @@ class ContainerReport(BaseModel):
     pod: Text | None
     container: Text | None
     devices: list[DeviceReport]
+    needs_reconciler: bool | None = None
+    needs_restart: list[ProcessReport] = []
+    may_need_restart: list[ProcessReport] = []
 
     @property
     def label(self) -> str:
@@ -67,21 +74,27 @@ class Report(BaseModel):
     findings: list[FindingReport]
     sources: dict[str, bool]
     node: dict[str, Text] = {}  # what `doctor` found out
+    incidents: list[IncidentReport] | None = None  # the last ones of the containers that were named
 
     @property
     def exit_status(self) -> int:
-        states = {container.state for container in self.containers}
-        if states & {State.DRIFTED, State.FAILED}:
-            return DRIFT
-        is_blind = any(self.sources.get(source) is False for source in _ESSENTIAL)
-        return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
+        return exit_status({container.state for container in self.containers}, self.sources)
+
+
+def exit_status(states: Set[State], sources: Mapping[str, bool]) -> int:
+    if states & {State.DRIFTED, State.FAILED}:
+        return DRIFT
+    is_blind = any(sources.get(source) is False for source in _ESSENTIAL)
+    return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
 
 
 def from_snapshot(snapshot: Snapshot, more: Iterable[Finding] = (), *, lists_all: bool = False) -> Report:
     """Without `lists_all`, only the containers that have to do with GPUs are listed."""
     isolated = snapshot.node.inventory.devices(gpu.node for gpu in snapshot.node.isolated)
     containers = [
-        _container(s, isolated) for s in snapshot.containers if s.status and (lists_all or s.is_reported)
+        _container(s, snapshot.node.inventory, isolated)
+        for s in snapshot.containers
+        if s.status and (lists_all or s.is_reported)
     ]
     findings = [
         *more,
@@ -91,16 +104,29 @@ def from_snapshot(snapshot: Snapshot, more: Iterable[Finding] = (), *, lists_all
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),
-        findings=[FindingReport(**finding._asdict()) for finding in findings],
+        findings=[
+            FindingReport(**finding._replace(hint=tailored(finding.hint, snapshot.node.config))._asdict())
+            for finding in findings
+        ],
         sources=dict(snapshot.sources),
+        incidents=_incidents(snapshot) if lists_all else None,
     )
 
 
-def _container(state: ContainerState, isolated: list[Device]) -> ContainerReport:
+def _incidents(snapshot: Snapshot) -> list[IncidentReport]:
+    now = clock.since_boot()
+    return [
+        incident_report(incident, {process[:2] for process in state.aftermath.hurt}, now)
+        for state in snapshot.containers
+        for incident in state.aftermath.incidents
+    ]
+
+
+def _container(state: ContainerState, inventory: Inventory, isolated: list[Device]) -> ContainerReport:
     container, status, entitlement = state.container, state.status, state.entitlement
     assert container
     assert status
-    pod = container.pod
+    pod, booted_at = container.pod, clock.booted_at()
     was_read = status.was_read
     expected = {**entitlement.devices, **dict.fromkeys(entitlement.absent, "not confirmed by the driver")}
     at_risk, risk = state.unit.risk[:2]
@@ -134,10 +160,21 @@ def _container(state: ContainerState, isolated: list[Device]) -> ContainerReport
                 denied_by=status.missing.get(device),
                 evidence=why,
                 isolated=device in isolated,
+                **_identity(device, inventory) if device in entitlement.devices else {},
             )
             for device, why in sorted(expected.items())
         ],
+        needs_reconciler=state.needs_reconciler,
+        needs_restart=[process_report(each, booted_at) for each in state.aftermath.needs_restart],
+        may_need_restart=[process_report(each, booted_at) for each in state.aftermath.may_need_restart],
     )
+
+
+def _identity(device: Device, inventory: Inventory) -> dict[str, str | None]:
+    gpu = inventory.by_minor(device.minor) if device.driver == Driver.GPU else None
+    if not gpu:
+        return {}
+    return {"uuid": inventory.uuid_of(gpu).replace("gpu-", "GPU-", 1) or None, "pci_address": gpu.address}
 
 
 def _numbers(devices: Iterable[Device]) -> list[str]:

@@ -22,7 +22,7 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.unitplan import Review, UnitPlan
-from reconciler.sources import versions
+from reconciler.sources import rewrites, versions
 from reconciler.systemd.bus import RefusedError, Systemd
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Preventer:
     @property
     def has_systemd(self) -> bool:
         paths = self._host.config.paths
-        return os.path.exists(paths.dbus_socket) or os.path.isdir(paths.on_host("/run/systemd/system"))
+        return os.path.exists(paths.dbus_socket) or rewrites.has_systemd(paths)
 
     async def protect(
         self, containers: Iterable[Tracked], look: Callable[[Tracked], None] = lambda tracked: None
@@ -107,7 +107,10 @@ class Preventer:
         if not unit:
             is_old_runc, runc_risk = await self._runtime_risk(tracked.state)
             risk = runc_risk or _risk_without_unit(tracked.state, knows_runtime=is_old_runc is not None)
-            _keep(tracked, UnitState(risk, is_old_runc=is_old_runc, revision=revision))
+            _keep(
+                tracked,
+                UnitState(risk, is_old_runc=is_old_runc, revision=revision, needs_reconciler=risk.at_risk),
+            )
             return False
         version = await self.systemd.version()
         recorded = await self._engine.filters.use(tracked, lambda opened: opened.ledger.read().unit)
@@ -132,19 +135,30 @@ class Preventer:
                 plan = await self._carry_out(tracked, state, unit, plan, found, recorded)
             except _NotNowError:
                 plan, is_put_off = plan._replace(change=None), True
+        ours = found.ours
         if plan.change:
             policy = replace(policy, unit=await self._own_unit(tracked) or unit)
+            ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
 
         is_old_runc, runc_risk = await self._runtime_risk(state)
-        risk, protected, listed_excess = await _compute(
-            state, partial(unitplan.assess, state, policy, runc_risk)
+        risk, protected, listed_excess, needs_reconciler = await _compute(
+            state, partial(unitplan.assess, state, policy, runc_risk, ours)
         )
         risk = risk._replace(obstacle=plan.obstacle if risk.at_risk else "")
         is_lifted = not policy.unit.filters
         revision = -1 if is_put_off else revision
         _keep(
             tracked,
-            UnitState(risk, protected, listed_excess, plan.stale_entries, is_lifted, is_old_runc, revision),
+            UnitState(
+                risk,
+                protected,
+                listed_excess,
+                plan.stale_entries,
+                is_lifted,
+                is_old_runc,
+                revision,
+                needs_reconciler,
+            ),
         )
         return bool(plan.change) or is_put_off or is_lifted != state.unit.is_lifted
 

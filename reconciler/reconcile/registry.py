@@ -66,6 +66,9 @@ class Registry:
     def states(self) -> tuple[ContainerState, ...]:
         return tuple([tracked.state for tracked in list(self._by_cgroup.values())])
 
+    def at(self, cgroup: str) -> Tracked | None:
+        return self._by_cgroup.get(cgroup)
+
     def with_id(self, container_id: str) -> list[Tracked]:
         return [tracked for tracked in self._by_cgroup.values() if tracked.site.id == container_id]
 
@@ -147,7 +150,7 @@ class Registry:
     async def find_strays(self) -> None:
         """A container can be told to run in another's cgroup, which then has two tenants."""
         seconds = self.host.config.source_timeout
-        listing = (await self._calls.run({"listing": self._list_strays}, seconds))["listing"]
+        listing = await self._calls.run_one("listing", self._list_strays, seconds)
         if not isinstance(listing, Exception):
             read = await self._calls.run(listing, seconds) if listing else {}
             self._take_strays(

@@ -14,7 +14,8 @@ from typing import NamedTuple, Protocol
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core import drift
-from reconciler.core.actual import Actual, Write
+from reconciler.core.actual import Actual, DenyingProgram, Write
+from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import State, Status
@@ -54,6 +55,12 @@ class Outcome(NamedTuple):
     unsettled: bool = False  # look again soon
     has_work: bool = False  # there was something to repair or to tidy
     seconds: float = 0.0  # how long it took, read-back included
+    # What an incident is made from. The times are those of time.monotonic.
+    read_at: float | None = None  # None if the filter was not judged
+    denied: tuple[Device, ...] = ()  # before any repair
+    programs: tuple[DenyingProgram, ...] = ()  # those that denied them
+    touched_at: float | None = None  # the first event that could mean a loss
+    was_written: bool = False  # somebody wrote its v1 list
 
 
 def reconcile(
@@ -67,8 +74,10 @@ def reconcile(
         result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
         result = evidence.saved(result, device_filter)
         before = device_filter.read(result.expectation.goal)
-        if result.expectation.awaits or (result.is_met and before.fingerprint == result.fingerprint):
+        if result.expectation.awaits:
             return _with_traces(result, before, device_filter), Outcome()
+        if result.is_met and before.fingerprint == result.fingerprint:
+            return _with_traces(result, before, device_filter), Outcome(read_at=started)
         if evidence.follows_holdings(inputs, result.expectation):
             seen = evidence.with_holdings(result.seen, inputs, device_filter, before)
             result = evidence.decided(result, inputs, seen)
@@ -93,7 +102,9 @@ def reconcile(
         return unreadable(inputs, result, error), Outcome()
     is_met = bool(result.status and result.status.state == State.OK) and not (plan or outcome.unsettled)
     result = _with_traces(result, after, device_filter)._replace(is_met=is_met)
-    return result, outcome._replace(seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost)
+    return result, outcome._replace(
+        seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost, read_at=started
+    )
 
 
 def _write(
@@ -159,7 +170,11 @@ def judged(
         sweep=sweep,
     )
     unsettled = after.unsettled or overtaken
-    return result, Outcome(is_new_loss, tried and bool(lost), overtaken, unsettled)
+    denied = tuple(lost)
+    programs = before.denying_programs(denied) if denied else ()
+    return result, Outcome(
+        is_new_loss, tried and bool(lost), overtaken, unsettled, denied=denied, programs=programs
+    )
 
 
 def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:

@@ -1,5 +1,6 @@
 """What we know about a container, as frozen values. All of it can be rebuilt after a restart."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from reconciler.core.drift import names
 from reconciler.core.evidence import RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
+from reconciler.core.incident import Hurt, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
 from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status
 from reconciler.core.record import Observation
@@ -99,6 +101,22 @@ class UnitState(NamedTuple):
     is_lifted: bool = False  # its unit has no device policy
     is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
     revision: int = -1  # of the result that this was worked out for
+    needs_reconciler: bool | None = None  # started the same way without us, it would be at risk
+
+
+class Aftermath(NamedTuple):
+    """What its incidents have left behind."""
+
+    hurt: tuple[Hurt, ...] = ()
+    incidents: tuple[Incident, ...] = ()  # the last few, and only when an operator has named it
+
+    @property
+    def needs_restart(self) -> list[Hurt]:
+        return [process for process in self.hurt if process.is_certain]
+
+    @property
+    def may_need_restart(self) -> list[Hurt]:
+        return [process for process in self.hurt if not process.is_certain]
 
 
 class ContainerState(NamedTuple):
@@ -111,6 +129,7 @@ class ContainerState(NamedTuple):
     result: Result = Result()  # reconcile.engine
     unit: UnitState = UnitState()  # reconcile.prevent
     fighting: bool = False  # daemon.scheduler
+    aftermath: Aftermath = Aftermath()  # reconcile.aftermath
 
     @property
     def container(self) -> Container | None:
@@ -175,16 +194,25 @@ class ContainerState(NamedTuple):
         return sorted({*(self.status.excess if self.status else ()), *self.unit.listed_excess})
 
     @property
+    def needs_reconciler(self) -> bool | None:
+        if self.is_guarded:
+            return self.unit.needs_reconciler
+        return False if self.status and self.status.state == State.OK else None
+
+    @property
     def log_fields(self) -> dict[str, object]:
         container = self.container
         if not container:
             return {"cgroup": self.site.cgroup}
         pod = {"pod": f"{container.pod.namespace}/{container.pod.name}"} if container.pod else {}
-        return {"container": container.name, **pod, **({"id": container.id[:12]} if self.site.id else {})}
+        name = container.pod.container if container.pod else container.name  # as in the metrics
+        return {"container": name, **pod, **({"id": container.id[:12]} if self.site.id else {})}
 
     def own_findings(self) -> list[Finding]:
         status, unit = self.status, self.unit
         found = [*self.entitlement.notes, *(status.findings if status else ())]
+        if named := restart_findings(self.aftermath.hurt):
+            found = [each for each in found if each.code != Code.RESTART_APPLICATION.code] + named
         if self.fighting:
             found.append(
                 Code.REPAIR_FIGHT("another writer undoes each repair at once, so we are backing off")
@@ -192,7 +220,7 @@ class ContainerState(NamedTuple):
         if unit.risk.obstacle and self.is_guarded:
             found.append(Code.NOT_PREVENTED(unit.risk.obstacle))
         if status and (closed := [gpu for gpu in unit.listed_excess if gpu not in status.excess]):
-            message = f"its unit lists {names(closed)}, which is not among its expected devices"
+            message = f"its unit lists {names(closed)}, beyond its expected devices"
             found.append(Code.EXCESS_ACCESS(message))
         if unit.stale_entries:
             found.append(Code.STALE_GRANT(unit.stale_entries))
@@ -216,3 +244,8 @@ class Snapshot(NamedTuple):
     sources: Mapping[str, bool]  # those in use, and whether each is up
     findings: tuple[Finding, ...]  # about the node
     containers: tuple[ContainerState, ...]
+
+    def finding_counts(self) -> Counter[str]:
+        """By code."""
+        own = (finding for state in self.containers for finding in state.own_findings())
+        return Counter(finding.code for finding in (*self.findings, *own))

@@ -78,9 +78,12 @@ class Assessment(NamedTuple):
     risk: Risk
     protected: tuple[Device, ...]
     listed_excess: tuple[Device, ...]
+    needs_reconciler: bool | None
 
 
-def assess(state: ContainerState, policy: Policy, update_risk: Risk | None) -> Assessment:
+def assess(
+    state: ContainerState, policy: Policy, update_risk: Risk | None, ours: Mapping[Grant, int]
+) -> Assessment:
     assert state.container
     goal, spec, unit = state.goal, state.container.spec, policy.unit
     name = f"its systemd {unit.name.rpartition('.')[2]}"
@@ -99,4 +102,16 @@ def assess(state: ContainerState, policy: Policy, update_risk: Risk | None) -> A
     others = goal.gpus if unit.filters and goal.reports_excess else ()
     unexpected = (gpu for gpu in others if gpu not in goal.needed and not spec.allows(gpu.request))
     listed_excess = tuple(gpu for gpu in unexpected if policy.rules.allows(gpu.request))
-    return Assessment(risk, () if omitted else goal.needed, listed_excess)
+    needs_reconciler = True if _is_kept_by_additions(state, policy, ours) else risk.at_risk
+    return Assessment(risk, () if omitted else goal.needed, listed_excess, needs_reconciler)
+
+
+def _is_kept_by_additions(state: ContainerState, policy: Policy, ours: Mapping[Grant, int]) -> bool:
+    """Whether its unit lists its devices only because somebody added them after it started."""
+    assert state.container
+    needed, unit = state.goal.needed, policy.unit
+    # A runtime's scope starts with the spec's devices at most, whoever added the others.
+    is_runtimes = unit.name.endswith(".scope") and bool(state.description and state.description.has_bundle)
+    if is_runtimes and unit.filters and not all(state.container.spec.allows(d.request) for d in needed):
+        return True
+    return bool(ours and policy.without(ours).omits(needed))

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import RootModel
 
+from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, WatchedFile, parse_json
 from reconciler.cgroup.directory import Directory
@@ -118,7 +118,7 @@ class Describer:
         if runtime == "podman":
             name, unnamed_because = self._podman_name(found, site.id)
         container = Container(site.id, site.cgroup, runtime, name or site.id[:12], spec)
-        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        boot = clock.booted_at()
         created_at = found.created_at()
         try:
             # The pid file's time still holds if the clock has been set forward since.

@@ -21,9 +21,21 @@ from reconciler.sources.nodefiles import NodeFiles
 from reconciler.sources.nvidia import isolation
 from reconciler.sources.nvidia.driver import DriverSource
 
-SOURCES = ("cgroups", "checkpoint", "docker", "driver", "inotify", "isolation", "nvml", "systemd", "uevents")
+SOURCES = (
+    "cgroups",
+    "checkpoint",
+    "docker",
+    "driver",
+    "history",
+    "inotify",
+    "isolation",
+    "nvml",
+    "systemd",
+    "uevents",
+)
 # While one of these is down, what a container should have may be in doubt.
 _DECIDING = ("checkpoint", "docker", "driver", "isolation")
+_HINTS = {"history": "Repairs do not depend on it. Check the disk and the permissions of paths.history."}
 
 
 class Settings(NamedTuple):
@@ -159,7 +171,7 @@ class Host:
     def findings(self) -> Iterator[Finding]:
         for health in self.health.values():
             if health.is_down:
-                yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}")
+                yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}", _HINTS.get(health.source, ""))
         if not self.inventory.loaded and not self.driver.health.is_down:
             yield Code.NO_DRIVER("no NVIDIA driver is loaded")
         if not self.health["checkpoint"].is_used:

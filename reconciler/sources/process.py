@@ -3,10 +3,10 @@
 import errno
 import os
 import re
-import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from reconciler.base import clock
 from reconciler.base.errors import is_exhaustion
 from reconciler.cgroup.hierarchy import Hierarchy
 
@@ -21,6 +21,12 @@ class Process(NamedTuple):
     started: int  # in ticks since boot; with the pid, it outlasts pid reuse
     name: str
     has_executed: bool
+    is_zombie: bool = False  # every thread has ended
+
+    @property
+    def started_at(self) -> float:
+        """The earliest moment at which it can have started, in seconds since boot."""
+        return self.started / _TICKS
 
     @property
     def started_by(self) -> float:
@@ -34,8 +40,7 @@ class Process(NamedTuple):
             return True
         if not _RUNTIME_NAMES.fullmatch(self.name):
             return False
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / _TICKS
-        return not self.has_executed or age < _RUNTIME_SECONDS
+        return not self.has_executed or clock.since_boot() - self.started_at < _RUNTIME_SECONDS
 
 
 def read(proc: str, pid: int) -> Process | None:
@@ -48,7 +53,8 @@ def read(proc: str, pid: int) -> Process | None:
             os.close(fd)
         fields = tail.split(maxsplit=20)
         name = head.partition(b"(")[2].decode(errors="replace")
-        return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC)
+        is_zombie = fields[0] == b"Z" and int(fields[17]) <= 1
+        return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC, is_zombie)
     except (FileNotFoundError, ProcessLookupError):
         return None
     except (ValueError, IndexError) as error:

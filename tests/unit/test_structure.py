@@ -31,6 +31,7 @@ def test_each_piece_of_a_containers_state_has_one_writer():
         "result": {"reconcile.engine"},
         "unit": {"reconcile.prevent"},
         "fighting": {"daemon.scheduler"},
+        "aftermath": {"reconcile.aftermath"},
     }
 
 

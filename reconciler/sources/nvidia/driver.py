@@ -25,8 +25,8 @@ class DriverSource:
     async def refresh(self, seconds: float) -> None:
         """The last good inventory outlives an unreadable one."""
         proc = self._paths.proc
-        listing = await self._calls.run({"gpus": partial(procfs.read_addresses, proc)}, seconds)
-        if isinstance(addresses := listing["gpus"], Exception):
+        addresses = await self._calls.run_one("gpus", partial(procfs.read_addresses, proc), seconds)
+        if isinstance(addresses, Exception):
             self._give_up(_cause(addresses))
             return
         calls: dict[str, Callable[[], object]] = {a: partial(procfs.read_gpu, proc, a) for a in addresses}
@@ -68,7 +68,7 @@ class DriverSource:
     async def check_nodes(self, seconds: float) -> None:
         """The driver's root is a container's file system, which may hang."""
         stale = hostnodes.stale(self._paths, self.inventory)
-        found = (await self._calls.run({"nodes": lambda: list(stale)}, seconds))["nodes"]
+        found = await self._calls.run_one("nodes", lambda: list(stale), seconds)
         self.stale_nodes = [] if isinstance(found, Exception) else found
 
     def _give_up(self, why: str) -> None:

@@ -1,0 +1,62 @@
+"""Reads a time as journalctl's users type it."""
+
+import re
+from contextlib import suppress
+from datetime import UTC, datetime, time, timedelta
+
+from reconciler.base.errors import ReconcilerError
+
+_DAY = 86400
+# As in systemd.time(7), where "m" is minutes and "M" is months.
+_UNITS = {
+    name: seconds
+    for names, seconds in (
+        ("ms msec", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", _DAY),
+        ("w week weeks", 7 * _DAY),
+        ("M month months", 30.44 * _DAY),
+        ("y year years", 365.25 * _DAY),
+    )
+    for name in names.split()
+}
+_SPAN = r"([0-9]+(?:\.[0-9]+)?) ?([a-zA-Z]+) ?"
+_DAYS_BACK = {"today": 0, "yesterday": 1, "tomorrow": -1}
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]* ")
+_HINT = (
+    'Give a span such as 2h or "30 min ago", today, yesterday, 2026-03-14, "2026-03-14 09:30" or RFC 3339.'
+)
+
+
+def parse(text: str, now: float) -> float:
+    """A Unix time. Without a zone, a time is local. Raises ReconcilerError."""
+    words = " ".join(text.split())
+    with suppress(ValueError, KeyError, OverflowError, OSError):
+        if span := re.fullmatch(rf"-?((?:{_SPAN})+)", re.sub(r"(?i) ago$", "", words[:200])):
+            parts = re.findall(_SPAN, span[1])
+            return now - sum(
+                float(count) * (_UNITS.get(unit) or _UNITS[unit.lower()]) for count, unit in parts
+            )
+        if re.fullmatch(r"@[0-9]+(\.[0-9]+)?", words):
+            return float(words[1:])
+        return now if words.lower() == "now" else _moment(words.lower(), now).timestamp()
+    raise ReconcilerError(f"--since: {text[:60]!r} is not a time", _HINT)
+
+
+def _moment(words: str, now: float) -> datetime:
+    zone = UTC if words.endswith(" utc") else None
+    words = _WEEKDAY.sub("", words.removesuffix(" utc"))
+    today = datetime.fromtimestamp(now, zone).date()
+    day, _, clock = words.partition(" ")
+    if day in _DAYS_BACK:
+        words = f"{today - timedelta(days=_DAYS_BACK[day])} {clock or time()}"
+    elif re.match(r"[0-9]{1,2}:", words):
+        words = f"{today} {words}"
+    if not re.match(r"[0-9]{4}-", words):
+        raise ValueError("a date begins with its year")
+    # journalctl takes an hour of one digit, and a space before an offset.
+    words = re.sub(r" (?=[+-][0-9])", "", re.sub(r"(?<= )(?=[0-9]:)", "0", words))
+    moment = datetime.fromisoformat(words.upper())
+    return moment.replace(tzinfo=moment.tzinfo or zone)

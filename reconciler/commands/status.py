@@ -1,0 +1,51 @@
+"""`reconciler status`: asks the running daemon what it knows."""
+
+import asyncio
+import os
+from contextlib import suppress
+from http import HTTPStatus
+
+from pydantic import ValidationError
+
+from reconciler.base import unixhttp
+from reconciler.base.errors import ReconcilerError, UnreadableError, reason
+from reconciler.base.files import MIB
+from reconciler.config import Config
+from reconciler.history import file
+from reconciler.output.status import StatusReport
+
+LIMIT = 256 * MIB
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_NO_DAEMON = "Check `systemctl status gpu-cgroup-reconciler`. `reconciler once --dry-run` needs no daemon."
+
+
+async def status(config: Config) -> StatusReport:
+    """Root gets the full report from the daemon's socket. Anybody else gets what its port tells."""
+    seconds, failures = config.source_timeout + 5, []
+    with suppress(FileNotFoundError, PermissionError), file.socket_path(config.paths.history) as path:
+        try:
+            return await _ask(path, seconds)
+        except UnreadableError as error:
+            failures.append(f"{config.paths.history}/{file.SOCKET} ({error})")
+    if address := config.address:
+        host, port = _LOOPBACK.get(address[0], address[0]), address[1]
+        try:
+            return await _ask((host, port), seconds)
+        except UnreadableError as error:
+            failures.append(f"{host}:{port} ({error})")
+    places = " or ".join(failures) or f"{config.paths.history}/{file.SOCKET}, and `listen` is off"
+    raise ReconcilerError(f"no daemon answers at {places}", _NO_DAEMON)
+
+
+async def _ask(place: str | tuple[str, int], seconds: float) -> StatusReport:
+    try:
+        async with asyncio.timeout(seconds):
+            code, body = await unixhttp.get(place, "/status", LIMIT)
+    except OSError as error:
+        raise UnreadableError(os.strerror(error.errno) if error.errno else reason(error)) from error
+    if code == HTTPStatus.NOT_FOUND:
+        raise UnreadableError("it has no /status; a daemon from before an upgrade needs a restart")
+    try:
+        return StatusReport.model_validate_json(body)
+    except ValidationError as error:
+        raise UnreadableError(f"its answer, with status {code}, is not a report") from error

@@ -1,0 +1,122 @@
+"""Names what triggered a loss, from the traces that systemd and runc leave. Pure.
+
+`unknown` is better than a wrong culprit, so each trigger needs a trace of its own at the right time.
+Traces have Unix times, as files and the journal do.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from reconciler.core.incident import Incident, Trigger, TriggerKind
+
+# How long after its trace each one can still rewrite a filter.
+RELOAD_TIME = 20.0
+CHANGE_TIME = 2.0
+SLACK = 0.05  # file times lag, and an event is heard a moment after it happened
+
+
+class Reload(NamedTuple):
+    at: float  # when it began
+    is_reexec: bool = False
+    may_name_caller: bool = False
+
+
+class PropertyChange(NamedTuple):
+    at: float
+    unit: str
+    name: str
+
+
+class Traces(NamedTuple):
+    reloads: Sequence[Reload] = ()
+    changes: Sequence[PropertyChange] = ()  # the last one of each property, on its unit and its slices
+    saved_at: float | None = None  # when runc last saved its state, as it does after an update
+
+
+class Circumstances(NamedTuple):
+    """What was known about the container when its loss was found."""
+
+    since: float = (
+        0.0  # seconds from boot to its start or its last rewrite, which accounts for earlier traces
+    )
+    is_timed: bool = False  # `lost_at` is the time of a rewrite, and not merely when we looked
+    by_systemd: bool = False  # as far as can be told, systemd wrote what denies the devices
+    is_old_runc: bool = False  # it rewrites the device rules by itself
+
+
+class Verdict(NamedTuple):
+    trigger: Trigger
+    lost_by: float | None = None  # the Unix time by which the loss had begun
+    reload: Reload | None = None
+
+
+class _Candidate(NamedTuple):
+    at: float
+    reach: float
+    verdict: Verdict
+
+    def explains(self, moment: float) -> bool:
+        return self.at - SLACK <= moment <= self.at + self.reach
+
+
+NO_TRACE = Trigger(detail="no trace of a reload, a unit change or a runtime update was found")
+
+
+def earliest_trace(incident: Incident, known: Circumstances) -> float:
+    return incident.booted_at + max(known.since, incident.earliest_start - RELOAD_TIME)
+
+
+def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict:
+    since, earliest, lost_at = (
+        incident.booted_at + moment for moment in (known.since, incident.earliest_start, incident.lost_at)
+    )
+    found = (*_reloads(traces, known, since, lost_at), *_updates(traces, known, since, lost_at))
+    candidates = sorted((c for c in found if c.at + c.reach >= earliest), key=lambda candidate: candidate.at)
+    if not candidates or (known.is_timed and not any(each.explains(lost_at) for each in candidates)):
+        return Verdict(NO_TRACE)
+    if incident.is_exact:
+        # It came through the earlier ones unharmed. A trace from just after the loss counts last.
+        before = [each for each in candidates if each.at <= lost_at]
+        return (before or candidates)[-1].verdict._replace(lost_by=None)
+    kinds = dict.fromkeys(candidate.verdict.trigger.kind for candidate in candidates)
+    if len(kinds) > 1:
+        return Verdict(Trigger(detail=f"nothing was watching, and it may have been {' or '.join(kinds)}"))
+    # The first one took the devices, and the others only renewed the loss.
+    is_only = known.is_timed and len(candidates) == 1
+    return candidates[0].verdict._replace(lost_by=None) if is_only else candidates[0].verdict
+
+
+def _reloads(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
+    for reload in traces.reloads if known.by_systemd else ():
+        if since < reload.at <= lost_at:
+            yield _Candidate(reload.at, RELOAD_TIME, Verdict(reload_trigger(reload), reload.at, reload))
+
+
+def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
+    """With the systemd driver runc sets the unit's properties too. It then saves its state."""
+    changes = [change for change in traces.changes if since < change.at <= lost_at + SLACK]
+    saved_at = traces.saved_at if traces.saved_at and traces.saved_at > since else None
+    # A later change has its own claim to the saved state, unless it is our prevention.
+    later = (c.at for c in traces.changes if c.at > lost_at + SLACK and c.name != "DeviceAllow")
+    if saved_at and any(at <= saved_at for at in later):
+        saved_at = None
+    by_runc = [c for c in changes if saved_at and c.at <= saved_at <= c.at + CHANGE_TIME]
+    if saved_at and (by_runc or (known.is_old_runc and saved_at <= lost_at + CHANGE_TIME)):
+        at = max(change.at for change in by_runc) if by_runc else min(saved_at, lost_at)
+        trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "runc updated the container's resources", saved_at)
+        yield _Candidate(at, CHANGE_TIME if by_runc else SLACK, Verdict(trigger, saved_at))
+
+    if others := [change for change in changes if change not in by_runc]:
+        last = max(others)
+        names = sorted({c.name for c in others if c.unit == last.unit and last.at - c.at < SLACK})
+        # A device policy takes effect even where the container's own unit lists its devices.
+        if known.by_systemd or any(name.startswith("Device") for name in names):
+            unit = last.unit if last.unit.endswith(".slice") else "the container's unit"
+            trigger = Trigger(TriggerKind.UNIT_CHANGE, f"{', '.join(names)} was set on {unit}", last.at)
+            yield _Candidate(last.at, CHANGE_TIME, Verdict(trigger, last.at))
+
+
+def reload_trigger(reload: Reload, client: str = "", caller: str | None = None) -> Trigger:
+    detail = "systemd was re-executed" if reload.is_reexec else "systemd was reloaded"
+    detail += (f" by {client}" if client else "") + (f" in {caller}" if caller else "")
+    return Trigger(TriggerKind.DAEMON_RELOAD, detail, reload.at, caller)

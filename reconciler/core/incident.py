@@ -1,0 +1,206 @@
+"""An incident is one loss of devices, from its beginning to its end. Pure.
+
+Its times are seconds since boot, so that setting the clock changes no outage's length.
+"""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from math import inf
+from typing import NamedTuple
+
+from reconciler.core.findings import Code, Finding
+
+TICK = 0.01  # the kernel rounds a process's start time down to this
+MOST_PROCESSES = 100
+_MOST_NAMED = 10
+
+
+class TriggerKind(StrEnum):
+    DAEMON_RELOAD = "daemon-reload"
+    UNIT_CHANGE = "unit-change"
+    RUNTIME_UPDATE = "runtime-update"
+    UNKNOWN = "unknown"
+
+
+class Trigger(NamedTuple):
+    kind: TriggerKind = TriggerKind.UNKNOWN
+    detail: str = ""
+    at: float | None = None  # Unix time, and the same for every container that it hit
+    caller: str | None = None  # the unit that asked for a reload
+
+
+class Ending(StrEnum):
+    ONGOING = "ongoing"
+    REPAIRED = "repaired"
+    RECOVERED = "recovered"  # the devices came back without a repair that we know of
+    EXITED = "exited"
+    NOT_EXPECTED = "not-expected"  # it was excluded, or is no longer expected to have those devices
+
+
+class Subject(NamedTuple):
+    """One run of a container."""
+
+    id: str
+    name: str
+    namespace: str | None
+    pod: str | None
+    container: str | None
+    cgroup: str
+    boot: str
+    inode: int  # of its cgroup
+    init_pid: int  # 0 for a configured cgroup
+    init_started_at: float
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.id, self.boot, self.inode
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
+
+
+class Suspect(NamedTuple):
+    """A process that may have started during an outage. With its start time, a reused PID is another."""
+
+    pid: int
+    started_at: float
+    command: str
+    has_gpu_open: bool = False
+
+
+class Incident(NamedTuple):
+    subject: Subject
+    booted_at: float  # the Unix time from which the others count
+    devices: tuple[str, ...]
+    good_at: float  # it is known to have had its devices then
+    lost_at: float  # unless exact, the latest moment at which the loss can have begun
+    is_exact: bool
+    found_at: float  # first seen without them
+    seen_at: float  # last seen without them
+    ending: Ending = Ending.ONGOING
+    ended_at: float = inf  # unless exact, the latest moment at which it can have ended
+    is_end_exact: bool = False
+    repair_seconds: float | None = None
+    trigger: Trigger = Trigger()
+    suspects: tuple[Suspect, ...] = ()
+    unlisted: int = 0  # suspects beyond MOST_PROCESSES
+    repeats: int = 0  # other losses that were folded into this one
+    number: int = 0  # 0 until it is stored
+
+    @property
+    def is_open(self) -> bool:
+        return self.ending == Ending.ONGOING
+
+    @property
+    def is_restored(self) -> bool:
+        return self.ending in (Ending.REPAIRED, Ending.RECOVERED)
+
+    @property
+    def earliest_start(self) -> float:
+        return self.lost_at if self.is_exact else self.good_at
+
+    @property
+    def earliest_end(self) -> float:
+        return self.ended_at if self.is_end_exact else self.seen_at
+
+    @property
+    def shortest(self) -> float:
+        """The outage lasted at least this many seconds."""
+        return max(self.earliest_end - self.lost_at, 0.0)
+
+    @property
+    def longest(self) -> float:
+        return self.ended_at - self.earliest_start
+
+    def is_certain(self, suspect: Suspect) -> bool:
+        return self.lost_at <= suspect.started_at <= self.earliest_end - TICK
+
+    def may_have_hurt(self, suspect: Suspect) -> bool:
+        """A process that has a GPU open, and may have started outside the outage, did start outside it."""
+        overlaps = self.earliest_start - TICK < suspect.started_at <= self.ended_at
+        is_init = (suspect.pid, suspect.started_at) == (self.subject.init_pid, self.subject.init_started_at)
+        return self.is_certain(suspect) or (overlaps and not suspect.has_gpu_open and not is_init)
+
+    def with_suspects(self, suspects: Iterable[Suspect]) -> "Incident":
+        """Keeps the certain ones first, and among those the oldest, which are the parents of the rest."""
+        found = {suspect[:2]: suspect for suspect in suspects if self.may_have_hurt(suspect)}.values()
+        ranked = sorted(found, key=lambda each: (not self.is_certain(each), each.started_at, each.pid))
+        unlisted = max(self.unlisted, len(ranked) - MOST_PROCESSES)
+        return self._replace(suspects=tuple(ranked[:MOST_PROCESSES]), unlisted=unlisted)
+
+    def ended(self, ending: Ending, at: float, *, is_exact: bool = False) -> "Incident":
+        return self._replace(ending=ending, ended_at=max(at, self.seen_at), is_end_exact=is_exact)
+
+    def lost_again(self, after: float) -> "Incident":
+        """For an observer who missed that the devices were back for a while."""
+        seen = self.seen_at
+        again = self._replace(good_at=after, lost_at=seen, found_at=seen, is_exact=False, trigger=Trigger())
+        return again.with_suspects(self.suspects)
+
+
+def is_same_loss(one: Incident, other: Incident) -> bool:
+    """Two observers saw the same loss unless one of them knows that the devices were back in between."""
+    found = one.found_at, other.found_at
+    return (
+        one.subject.key == other.subject.key
+        and max(one.good_at, other.good_at) <= min(found)
+        and max(found) <= min(one.ended_at, other.ended_at)
+    )
+
+
+def merged(first: Incident, second: Incident) -> Incident:
+    """What two accounts of one loss say together."""
+    start = min(first, second, key=lambda each: (not each.is_exact, each.lost_at))
+    end = min(
+        first, second, key=lambda each: (each.ending != Ending.REPAIRED, not each.is_end_exact, each.ended_at)
+    )
+    # Whoever saw the loss begin knows its cause best, even if that is `unknown`.
+    triggers = [each.trigger for each in (start, first, second) if each.trigger.detail]
+    good_at = max(first.good_at, second.good_at)
+    both = end._replace(
+        subject=second.subject if second.subject.name != second.subject.id[:12] else first.subject,
+        booted_at=first.booted_at,
+        devices=tuple(dict.fromkeys(first.devices + second.devices)),
+        good_at=good_at,
+        lost_at=max(start.lost_at, good_at),
+        is_exact=start.is_exact,
+        found_at=min(first.found_at, second.found_at),
+        seen_at=min(max(first.seen_at, second.seen_at), end.ended_at),
+        trigger=triggers[0] if triggers else Trigger(),
+        unlisted=max(first.unlisted, second.unlisted),
+        repeats=max(first.repeats, second.repeats),
+        number=first.number,
+    )
+    return both.with_suspects(first.suspects + second.suspects)
+
+
+class Hurt(NamedTuple):
+    """A process that started during an outage, or may have, and that still runs."""
+
+    pid: int
+    started_at: float
+    command: str
+    is_certain: bool
+
+
+def hurt_by(incident: Incident) -> list[Hurt]:
+    return [Hurt(*suspect[:3], incident.is_certain(suspect)) for suspect in incident.suspects]
+
+
+def process_names(processes: Sequence[Hurt]) -> str:
+    more = f" and {len(processes) - _MOST_NAMED} more" if len(processes) > _MOST_NAMED else ""
+    return ", ".join(f"PID {each.pid} ({each.command})" for each in processes[:_MOST_NAMED]) + more
+
+
+def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:
+    found = []
+    if certain := [process for process in hurt if process.is_certain]:
+        message = f"started while it had no GPUs, and still running: {process_names(certain)}"
+        hint = "Restart each one that uses a GPU. It has failed or runs on the CPU. The PIDs are the host's."
+        found.append(Code.RESTART_APPLICATION(message, hint)._replace(severity="warning"))
+    if possible := [process for process in hurt if not process.is_certain]:
+        message = f"perhaps started while it had no GPUs, and still running: {process_names(possible)}"
+        hint = "Restart each one that should use a GPU and that `nvidia-smi` on the host does not list."
+        found.append(Code.RESTART_APPLICATION(message, hint))
+    return found

@@ -1,0 +1,103 @@
+"""Keeps the history, a moment after each repair, and follows the processes that need a restart."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from reconciler.core.incident import Incident
+from reconciler.daemon.pulse import Pulse
+from reconciler.daemon.waiting import Wakeup, in_slices
+from reconciler.history.recorder import Recorder
+from reconciler.output import journal
+from reconciler.reconcile import aftermath
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.repair import Outcome
+from reconciler.reconcile.tracked import Tracked
+
+DELAY = 0.25  # lets a reload finish, so that its repairs come first and its incidents share one write
+GAP = 0.75  # after a write, so that a fight costs one write a second
+RETRY = (1.0, 30.0)  # the first and the longest wait while the history cannot be written
+UPKEEP = 3600.0  # old incidents expire this often
+HURT_POLL = 2.0
+STOP_TIME = 0.8
+
+
+class IncidentFollower:
+    def __init__(
+        self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], pulse: Pulse
+    ) -> None:
+        self._engine = engine
+        self._counts = counts
+        self._on_outage = on_outage
+        self._pulse = pulse
+        self._recorder = Recorder(engine, counts)
+        self._recorder.on_news = self._tell
+        self._due = Wakeup()
+        self._may_hurt = Wakeup()
+        self._is_loaded = False
+
+    def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
+        heard_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
+        incident = self._recorder.note(tracked, outcome, heard_at and self._pulse.deaf_since(heard_at))
+        if incident:
+            self._due.set()
+        return incident
+
+    def forget(self, tracked: Tracked) -> None:
+        is_listening = self._engine.host.health["inotify"].is_up and not self._pulse.deaf_since(
+            time.monotonic()
+        )
+        if self._recorder.note_exit(tracked, is_exact=is_listening):
+            self._due.set()
+
+    def after_sweep(self) -> None:
+        if self._recorder.close_earlier():
+            self._due.set()
+
+    async def catch_up(self) -> None:
+        await self._recorder.record(verify=True)
+        if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load():
+            self._is_loaded = True
+            self.after_sweep()
+        self._may_hurt.set()
+
+    async def answer(self) -> NoReturn:
+        retry = RETRY[0]
+        while True:
+            is_down = self._recorder.health.is_down
+            if await self._due.wait_at_most(retry if is_down else UPKEEP):
+                await asyncio.sleep(DELAY)
+                self._due.clear()
+            retry = min(2 * retry, RETRY[1]) if is_down else RETRY[0]
+            await self.catch_up()
+            await asyncio.sleep(GAP)
+
+    async def watch_hurt(self) -> NoReturn:
+        proc = self._engine.host.config.paths.proc
+        while True:
+            await self._may_hurt.wait_at_most(None)
+            hurt = [
+                tracked async for tracked in in_slices(self._engine.registry) if tracked.state.aftermath.hurt
+            ]
+            while hurt and not self._may_hurt.is_set():
+                await asyncio.sleep(HURT_POLL)
+                async for tracked in in_slices(hurt):
+                    aftermath.drop_ended(tracked, proc)
+                hurt = [tracked for tracked in hurt if tracked.state.aftermath.hurt]
+
+    async def finish(self) -> None:
+        """Stores what it can in the time that a stop allows."""
+        if self._recorder.has_news:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(STOP_TIME):
+                    await self._recorder.record(may_wait=False)
+
+    def _tell(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+        for incident in begun:
+            self._counts[f"incidents {incident.trigger.kind}"] += 1
+        for incident in ended:
+            self._on_outage(incident.shortest)
+        journal.say_incidents(begun, ended)

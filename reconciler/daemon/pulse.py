@@ -1,0 +1,37 @@
+"""Notices when the daemon has been held up. An event carries no time, so one heard then may be an old one."""
+
+import asyncio
+import time
+from math import inf
+from typing import NoReturn
+
+PERIOD = 2.0
+LATE = 0.25
+
+
+class Pulse:
+    def __init__(self) -> None:
+        self._beat_at = inf
+        self._held_from = self._held_until = -inf
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._check()
+            self._beat_at = time.monotonic()
+            await asyncio.sleep(PERIOD)
+
+    def note_resumed(self, *_: object) -> None:
+        """The handler for SIGCONT, which tells of a stop however short."""
+        now = time.monotonic()
+        if now > self._held_until:
+            self._held_from = min(self._beat_at, now)
+        self._held_until = now + LATE  # the events that piled up take a moment to read
+
+    def _check(self) -> None:
+        if time.monotonic() > self._beat_at + PERIOD + LATE:
+            self.note_resumed()
+
+    def deaf_since(self, heard_at: float) -> float | None:
+        """If an event heard at that moment may have waited, when we were last known to be listening."""
+        self._check()
+        return self._held_from if self._held_from <= heard_at <= self._held_until else None

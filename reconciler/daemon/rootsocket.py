@@ -1,0 +1,47 @@
+"""Serves the routes on a Unix socket that only root can reach, where /status may tell everything."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from reconciler.base.errors import reason
+from reconciler.base.threads import BlockingCalls
+from reconciler.daemon import http
+from reconciler.history import file
+
+RETRY = (1.0, 30.0)  # the first and the longest wait
+
+log = logging.getLogger(__name__)
+
+
+async def serve(directory: str, answer: http.Answer) -> NoReturn:
+    calls, pause = BlockingCalls[str, socket.socket](), RETRY[0]
+    # The history's health already tells of a directory that cannot be written.
+    while isinstance(
+        listener := await calls.run_one("listen", partial(_listen, directory), RETRY[1]), Exception
+    ):
+        log.debug("cannot listen on %s/%s: %s", directory, file.SOCKET, reason(listener))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, RETRY[1])
+    await http.serve_on(listener, answer)
+
+
+def _listen(directory: str) -> socket.socket:
+    file.make_directory(directory)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with file.socket_path(directory) as path:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            listener.bind(path)
+            os.chmod(path, 0o600)  # nobody can connect before `listen`
+        listener.listen()
+        listener.setblocking(False)
+    except BaseException:
+        listener.close()
+        raise
+    return listener

@@ -1,0 +1,60 @@
+"""Keeps the history within its age and size, and keeps one container from filling it."""
+
+import sqlite3
+from itertools import pairwise
+
+from reconciler.core.incident import Incident
+from reconciler.history import schema
+
+PER_CONTAINER = 500
+FOLDED_AT_ONCE = 50
+NEWEST = 100  # of a container's incidents, which are never folded
+LONG_OUTAGE = 1.0
+
+
+def fold(database: sqlite3.Connection, container_id: str) -> None:
+    """Past a container's share, a brief incident that came close behind another is counted in that one."""
+    count = database.execute("SELECT count(*) FROM incidents WHERE id = ?", (container_id,)).fetchone()[0]
+    if count <= PER_CONTAINER:
+        return
+    incidents = list(schema.select(database, "WHERE id = ? ORDER BY number", container_id))[:-NEWEST]
+
+    def worth(pair: tuple[Incident, Incident]) -> tuple[bool, bool, bool, float]:
+        before, incident = pair
+        has_hurt = any(map(incident.is_certain, incident.suspects))
+        gap = incident.booted_at + incident.lost_at - before.booted_at - before.lost_at
+        return incident.is_open, incident.shortest >= LONG_OUTAGE, has_hurt, gap
+
+    least = sorted(pairwise(incidents), key=worth)[: count - PER_CONTAINER + FOLDED_AT_ONCE]
+    folded, kept = {incident.number for _, incident in least}, incidents[0]
+    for incident in incidents:
+        if incident.number not in folded:
+            kept = incident
+            continue
+        database.execute("DELETE FROM incidents WHERE number = ?", (incident.number,))
+        more = 1 + incident.repeats
+        database.execute("UPDATE incidents SET repeats = repeats + ? WHERE number = ?", (more, kept.number))
+
+
+def expire(database: sqlite3.Connection, before: float) -> int:
+    return database.execute("DELETE FROM incidents WHERE until < ?", (before,)).rowcount
+
+
+def shrink(database: sqlite3.Connection, limit: int) -> int:
+    """Removes those that ended first. It leaves some room, so that the next incident need not do the same."""
+    removed = 0
+    if _size(database) > limit:
+        oldest = (
+            "DELETE FROM incidents WHERE number IN (SELECT number FROM incidents ORDER BY until LIMIT 32)"
+        )
+        while _size(database) > 0.95 * limit and (count := database.execute(oldest).rowcount):
+            removed += count
+    return removed
+
+
+def _size(database: sqlite3.Connection) -> int:
+    pages, free, size = (
+        database.execute(f"PRAGMA {name}").fetchone()[0]
+        for name in ("page_count", "freelist_count", "page_size")
+    )
+    return int((pages - free) * size)

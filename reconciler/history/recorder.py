@@ -1,0 +1,149 @@
+"""Takes incidents from the looks at containers to the history, for the daemon and for `once`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from reconciler.base.errors import UnreadableError
+from reconciler.base.threads import BlockingCalls
+from reconciler.core.incident import Incident, merged
+from reconciler.history import file, reader, writer
+from reconciler.history.backlog import Backlog, key_of
+from reconciler.reconcile import aftermath
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.investigation import Investigator
+from reconciler.reconcile.outages import Account, Outages, is_run_of
+from reconciler.reconcile.repair import Outcome
+from reconciler.reconcile.tracked import Tracked
+from reconciler.sources import suspects
+
+T = TypeVar("T")
+
+LAST_INCIDENTS = 5
+
+
+class Recorder:
+    """No method raises for a fault of the history's. Its health says what is wrong."""
+
+    def __init__(self, engine: Engine, counts: Counter[str] | None = None) -> None:
+        # Called with the incidents that have begun and those that have ended, stored or not.
+        self.on_news: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: None
+        self.health = engine.host.health["history"]
+        self._engine = engine
+        self._counts = Counter[str]() if counts is None else counts
+        self._outages = Outages()
+        self._investigator = Investigator(engine.host)
+        self._calls = BlockingCalls[str, Any]()
+        self._noted: list[Account] = []
+        self._backlog = Backlog()
+        self._open: dict[int, Incident] = {}  # those that the history has as open, by number
+        self._is_verified = False
+
+    def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Incident | None:
+        """Uses only memory. Returns the incident, if there is news of one."""
+        return self._take(self._outages.note(tracked, outcome, deaf_since))
+
+    def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Incident | None:
+        return self._take(self._outages.note_exit(tracked, is_exact=is_exact))
+
+    def _take(self, account: Account | None) -> Incident | None:
+        if account:
+            self._noted.append(account)
+        return account and account.incident
+
+    def close_earlier(self) -> bool:
+        """Ends the stored incidents that are over. Returns whether there may be any."""
+        if self.health.is_down:
+            return False
+        accounts = list(self._outages.close_earlier(self._open.values(), self._engine.registry.at))
+        self._noted += accounts
+        return bool(accounts)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._noted)
+
+    async def load(self, named: Sequence[Tracked] = (), *, may_recover: bool = False) -> bool:
+        """Reads what is still open or still hurts, and the last incidents of the named containers."""
+        paths = self._engine.host.config.paths
+
+        def still_hurts(incident: Incident) -> bool:
+            return any(suspects.still_runs(paths.proc, *suspect[:2]) for suspect in incident.suspects)
+
+        def read() -> tuple[list[Incident], list[Incident], list[list[Incident]]]:
+            with reader.reading(paths.history, may_recover=may_recover) as history:
+                hurting = list(filter(still_hurts, history.with_processes(suspects.boot_id())))
+                return (
+                    history.still_open(),
+                    hurting,
+                    [history.last_of(t.site.key, LAST_INCIDENTS) for t in named],
+                )
+
+        if not (found := await self._call(read)):
+            return False
+        still_open, hurting, last = found
+        self._open = {incident.number: incident for incident in still_open}
+        self._add_hurt(hurting)
+        for tracked, incidents in zip(named, last, strict=True):
+            aftermath.keep_incidents(tracked, incidents)
+        return True
+
+    async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
+        """Completes and stores what has been noted. With `verify`, the file is checked the first time."""
+        count = len(self._noted)
+        accounts = await self._investigator.complete(self._noted[:count], may_wait=may_wait)
+        del self._noted[:count]  # only now, so that a cancelled call loses nothing
+        news: dict[object, Incident] = {}
+        for account in accounts:
+            key = key_of(account.incident)
+            news[key] = merged(news[key], account.incident) if key in news else account.incident
+            if not self._backlog.add(account.incident):
+                self._counts["incidents dropped"] += bool(account.circumstances)
+        begun = [key_of(account.incident) for account in accounts if account.circumstances]
+
+        stored = await self._store(verify=verify)
+        latest = {key: stored.get(key, own.with_suspects(own.suspects)) for key, own in news.items()}
+        # Two accounts may turn out to be of one incident, and somebody else may have told of its beginning.
+        ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
+        self._add_hurt(ended)
+        self.on_news(
+            [latest[key] for key in begun if latest[key].found_at >= news[key].found_at], list(ended)
+        )
+
+    async def _store(self, *, verify: bool) -> dict[object, Incident]:
+        """Returns the backlog's incidents as they are now stored, or none."""
+        waiting = self._backlog.waiting()
+        stored = await self._call(partial(self._save, waiting, verify=verify))
+        if stored is None:
+            return {}
+        self._backlog.clear()
+        self.health.up()
+        for incident in stored:
+            self._open.pop(incident.number, None)
+            if incident.is_open:
+                self._open[incident.number] = incident
+        return dict(zip(map(key_of, waiting), stored, strict=True))
+
+    def _save(self, incidents: Sequence[Incident], *, verify: bool) -> list[Incident]:
+        stored = writer.save(self._engine.host.config, incidents, verify=verify and not self._is_verified)
+        self._is_verified |= verify
+        return stored
+
+    async def _call(self, call: Callable[[], T]) -> T | None:
+        config = self._engine.host.config
+        found = await self._calls.run_one("file", call, config.source_timeout + file.LOCK_WAIT)
+        if isinstance(found, TimeoutError):
+            self.health.down(f"{config.paths.history} does not answer in time")
+        elif isinstance(found, Exception):
+            self.health.down(str(found) if isinstance(found, UnreadableError) else repr(found))
+        else:
+            return found  # type: ignore[no-any-return]
+        return None
+
+    def _add_hurt(self, incidents: Iterable[Incident]) -> None:
+        for incident in incidents:
+            tracked = self._engine.registry.at(incident.subject.cgroup) if incident.suspects else None
+            if tracked and is_run_of(incident.subject, tracked):
+                aftermath.add_hurt(tracked, [incident])
+                aftermath.drop_ended(tracked, self._engine.host.config.paths.proc)

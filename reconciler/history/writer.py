@@ -1,0 +1,85 @@
+"""Stores incidents. The daemon and `once` may both tell of one loss, and it stays one incident."""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Sequence
+
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.text import encodable
+from reconciler.config import Config
+from reconciler.core.incident import Ending, Incident, is_same_loss, merged
+from reconciler.history import bounds, file, schema
+from reconciler.history.schema import DamagedError
+
+log = logging.getLogger(__name__)
+
+
+def save(config: Config, incidents: Sequence[Incident], *, verify: bool = False) -> list[Incident]:
+    """Returns each as it is now stored. It is safe to save the same again. Raises UnreadableError.
+
+    `verify` first reads the whole file for damage.
+    """
+    directory = config.paths.history
+    try:
+        file.make_directory(directory)
+        file.create(directory)
+        try:
+            return _save(config, incidents, verify=verify)
+        except DamagedError as error:
+            aside, count = file.set_aside(directory)
+            log.error(
+                "the history was damaged (%s); a new one begins with the %d incidents that could be read",
+                error,
+                count,
+                extra={"hint": f"The old file is kept as {aside}."},
+            )
+            return _save(config, incidents, verify=False)
+    except (OSError, sqlite3.Error, DamagedError, UnreadableError) as error:
+        raise UnreadableError(f"cannot write {directory}/{file.NAME}: {reason(error)}") from error
+
+
+def _save(config: Config, incidents: Sequence[Incident], *, verify: bool) -> list[Incident]:
+    oldest = time.time() - config.history_days * 86400
+    with file.opened(f"{config.paths.history}/{file.NAME}", "rw") as database:
+        if verify:
+            _verify(database)
+        with database:
+            database.execute("BEGIN IMMEDIATE")
+            stored = [_add(database, incident) for incident in incidents]
+            for container_id in {incident.subject.id for incident in stored}:
+                bounds.fold(database, container_id)
+            expired = bounds.expire(database, oldest)
+            evicted = bounds.shrink(database, int(config.history_megabytes * 2**20))
+    if expired:
+        log.info("removed %d incidents that are older than history_days", expired)
+    if evicted:
+        log.warning("removed the oldest %d incidents, to keep the history within history_megabytes", evicted)
+    file.remove_old_damaged(config.paths.history, oldest)
+    return stored
+
+
+def _verify(database: sqlite3.Connection) -> None:
+    if (problem := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise DamagedError(" ".join(problem.split()))
+    for _ in schema.select(database, ""):
+        pass  # a row can be sound to SQLite, and still not an incident
+
+
+def _add(database: sqlite3.Connection, news: Incident) -> Incident:
+    subject = news.subject._replace(id=encodable(news.subject.id))
+    news = news._replace(subject=subject, number=0)
+    clause = "WHERE id = ? AND ended_at >= ? AND boot = ? AND inode = ? ORDER BY ended_at"
+    for known in list(
+        schema.select(database, clause, subject.id, news.found_at, subject.boot, subject.inode)
+    ):
+        if is_same_loss(known, news):
+            if news.seen_at <= known.ended_at:
+                return schema.put(database, merged(known, news))
+            news = news.lost_again(after=known.ended_at)
+        elif known.is_open and known.found_at < news.good_at:
+            is_same_run = known.subject.init_started_at == subject.init_started_at
+            schema.put(
+                database, known.ended(Ending.RECOVERED if is_same_run else Ending.EXITED, news.good_at)
+            )
+    return schema.put(database, news.with_suspects(news.suspects))

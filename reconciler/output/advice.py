@@ -1,0 +1,29 @@
+"""Fits the commands in a hint to the way that this node is configured."""
+
+import re
+import shlex
+
+from reconciler.config import Config
+
+_COMMAND = re.compile(r"`reconciler (once|explain|doctor|selftest|history|status|check-config)\b([^`]*)`")
+
+
+def tailored(hint: str, config: Config) -> str:
+    """Each command keeps the operator's config file, and one that should repair overrides its `dry_run`."""
+    path, overridden = config.origin.path, []
+
+    def fit(match: re.Match[str]) -> str:
+        words = [f"reconciler {match[1]}{match[2]}"]
+        if match[1] == "once" and config.origin.sets_dry_run and "dry-run" not in match[2]:
+            overridden.append(match)
+            words.append("--no-dry-run")
+        if path and "--config" not in match[2]:
+            words.append(f"--config {shlex.quote(path)}")
+        return f"`{' '.join(words)}`"
+
+    hint = _COMMAND.sub(fit, hint)
+    return (
+        f"{hint} The config sets dry_run = true, so nothing is repaired without that flag."
+        if overridden
+        else hint
+    )

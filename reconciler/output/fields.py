@@ -1,0 +1,9 @@
+"""What the JSON outputs share."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from reconciler.base.text import encodable
+
+Text = Annotated[str, AfterValidator(encodable)]

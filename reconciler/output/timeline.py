@@ -1,0 +1,100 @@
+"""Incidents as tables, for `history` and `explain`. Times are local, as journalctl's are."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from reconciler.base.text import printable
+from reconciler.core.incident import Ending, TriggerKind
+from reconciler.output.incidents import HistoryReport, IncidentReport, ProcessReport
+from reconciler.output.screen import Cell, Screen, grid, header, plain
+
+_STYLES = {Ending.ONGOING: "red", Ending.EXITED: "yellow"}
+_MOST_NAMED = 3
+
+
+def local(rfc3339: str) -> str:
+    return f"{datetime.fromisoformat(rfc3339).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def duration(seconds: float) -> str:
+    for limit, unit, length in ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600)):
+        if seconds < limit:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds / 86400:.1f} days"
+
+
+def _outage(incident: IncidentReport) -> str:
+    shortest, longest = duration(incident.outage_seconds), incident.outage_seconds_at_most
+    if incident.state == Ending.ONGOING:
+        return f"{shortest} so far"
+    if longest is None:
+        return f"{shortest} or more"
+    return shortest if duration(longest) == shortest else f"{shortest} to {duration(longest)}"
+
+
+def _lost(incident: IncidentReport) -> str:
+    return local(incident.lost_at) if incident.lost_at_is_exact else f"by {local(incident.lost_at)}"
+
+
+def _state(incident: IncidentReport) -> Cell:
+    repeats = f" (+{incident.repeats})" if incident.repeats else ""
+    return incident.state + repeats, _STYLES.get(incident.state, "")
+
+
+def _to_restart(incident: IncidentReport) -> str:
+    def named(processes: Sequence[ProcessReport], doubt: str) -> list[str]:
+        return [f"{each.pid} ({printable(each.command)}){doubt}" for each in processes if each.is_running]
+
+    names = named(incident.processes, "") + named(incident.possible_processes, "?")
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more or "-"
+
+
+def history(report: HistoryReport) -> None:
+    """One row for each incident, and then one line for each cause."""
+    console = Screen()
+    if not report.incidents:
+        console.print("No incidents.")
+        return
+    causes: dict[object, tuple[int, list[IncidentReport]]] = {}
+    rows = []
+    for incident in report.incidents:
+        trigger = incident.trigger
+        number, hit = causes.setdefault((trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, []))
+        hit.append(incident)
+        rows.append(
+            [
+                (_lost(incident), ""),
+                (printable(incident.label), ""),
+                (_outage(incident), ""),
+                _state(incident),
+                (f"{trigger.kind} [{number}]", ""),
+                (_to_restart(incident), ""),
+            ]
+        )
+    console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "RESTART"), *rows])
+    console.print()
+    lines = (f"[{number}] {_cause(hit)}" for number, hit in causes.values())
+    console.print(plain("").join(plain(line) + "\n" for line in lines), soft_wrap=True, end="")
+
+
+def _cause(hit: Sequence[IncidentReport]) -> str:
+    trigger, containers = hit[0].trigger, len({incident.id for incident in hit})
+    if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
+        return f"For {len(hit)} incident(s), {trigger.detail}."
+    return f"At {local(trigger.at)}, {trigger.detail}. It hit {containers} container(s)."
+
+
+def last_incidents(console: Screen, incidents: Sequence[IncidentReport]) -> None:
+    if not incidents:
+        return
+    table = grid("LOST", "OUTAGE", "STATE", "TRIGGER")
+    for incident in incidents:
+        trigger = f"{incident.trigger.kind}: {incident.trigger.detail}"
+        table.add_row(
+            plain(_lost(incident)), plain(_outage(incident)), plain(*_state(incident)), plain(trigger)
+        )
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    console.show(table, 2, whole_rows=True)
+    console.print()

@@ -1,0 +1,147 @@
+"""Completes incidents from what is slow to read: the trigger, and the processes that were hurt."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from reconciler.base import clock
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.threads import BlockingCalls
+from reconciler.core import cause
+from reconciler.core.cause import Reload, Traces, Verdict
+from reconciler.core.incident import TICK, Ending, Subject, Suspect, Trigger, TriggerKind
+from reconciler.reconcile.outages import Account
+from reconciler.sources import rewrites, suspects
+from reconciler.sources.host import Host
+
+# runc saves its state, and journald stores systemd's lines, up to this long after a loss.
+TRACE_TIME = 1.0
+MOST_CALLERS = 4  # looked up for one batch, since each takes a run of journalctl
+
+log = logging.getLogger(__name__)
+
+
+class Investigator:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._calls = BlockingCalls[str, Any]()
+
+    async def complete(self, accounts: Sequence[Account], *, may_wait: bool = True) -> list[Account]:
+        """In the same order, without those that say a container has exited when it has not."""
+        if not accounts:
+            return []
+        found = await self._calls.run_one("processes", partial(self._with_processes, accounts), self._seconds)
+        if isinstance(found, Exception):
+            log.warning("cannot list the processes that an outage may have hurt: %s", reason(found))
+            found = [account for account in accounts if account.incident.ending != Ending.EXITED]
+        new = [account for account in found if account.circumstances]
+        verdicts = iter(await self._verdicts(new, may_wait=may_wait))
+        return [_with_verdict(each, next(verdicts)) if each.circumstances else each for each in found]
+
+    @property
+    def _seconds(self) -> float:
+        return self._host.config.source_timeout
+
+    def _with_processes(self, accounts: Sequence[Account]) -> list[Account]:
+        proc, within = self._host.config.paths.proc, self._host.hierarchies
+        running: dict[Subject, list[Suspect]] = {}
+        found = []
+        for account in accounts:
+            incident, subject = account.incident, account.incident.subject
+            if incident.ending == Ending.EXITED and not suspects.has_exited(proc, within, subject):
+                continue
+            if incident.is_restored:
+                if subject not in running:
+                    since = min(a.incident.earliest_start for a in accounts if a.incident.subject == subject)
+                    running[subject] = suspects.started_since(proc, within, subject, since)
+                first, last = incident.earliest_start - TICK, incident.ended_at
+                started = tuple(each for each in running[subject] if first < each.started_at <= last)
+                account = account._replace(incident=incident._replace(suspects=started))
+            found.append(account)
+        return found
+
+    async def _verdicts(self, accounts: Sequence[Account], *, may_wait: bool) -> list[Verdict]:
+        if not accounts:
+            return []
+        verdicts, is_final = await self._judge(accounts)
+        pause = max(account.incident.lost_at for account in accounts) + TRACE_TIME - clock.since_boot()
+        if not is_final and may_wait and pause > 0:
+            await asyncio.sleep(pause)
+            again, _ = await self._judge(accounts)
+            # A later update overwrites the traces of an earlier one.
+            verdicts = [
+                old if new.trigger.kind == TriggerKind.UNKNOWN else new
+                for old, new in zip(verdicts, again, strict=True)
+            ]
+        reloads = dict.fromkeys(v.reload for v in verdicts if v.reload and v.reload.may_name_caller)
+        named = {reload: await self._trigger_with_caller(reload) for reload in list(reloads)[:MOST_CALLERS]}
+        return [v._replace(trigger=named.get(v.reload, v.trigger)) if v.reload else v for v in verdicts]
+
+    async def _judge(self, accounts: Sequence[Account]) -> tuple[list[Verdict], bool]:
+        """Also returns whether no trace is still to come."""
+        subjects = {account.incident.subject for account in accounts}
+        read = await self._calls.run_one("traces", partial(self._read_traces, subjects), self._seconds)
+        if isinstance(read, Exception):
+            return [Verdict(Trigger(detail=f"its traces cannot be read: {reason(read)}"))] * len(
+                accounts
+            ), True
+        has_systemd, last_reload, traces = read
+        known = [(account.incident, _circumstances(account)) for account in accounts]
+        since = [cause.earliest_trace(incident, facts) for incident, facts in known if facts.by_systemd]
+        reloads, is_final = (
+            await self._reloads(min(since), last_reload) if since and has_systemd else ([], True)
+        )
+        verdicts = []
+        for incident, facts in known:
+            own = traces[incident.subject]._replace(reloads=reloads)
+            verdicts.append(cause.verdict(incident, facts, own))
+            is_settled = verdicts[-1].trigger.kind in (TriggerKind.DAEMON_RELOAD, TriggerKind.RUNTIME_UPDATE)
+            is_final &= is_settled or own.saved_at is None
+        return verdicts, is_final
+
+    def _read_traces(self, subjects: set[Subject]) -> tuple[bool, Reload | None, dict[Subject, Traces]]:
+        paths = self._host.config.paths
+        traces = {
+            each: Traces(
+                (), rewrites.property_changes(paths, each.cgroup), rewrites.runc_saved_at(paths, each.id)
+            )
+            for each in subjects
+        }
+        return rewrites.has_systemd(paths), rewrites.last_reload(paths), traces
+
+    async def _reloads(self, since: float, last: Reload | None) -> tuple[list[Reload], bool]:
+        """Also returns whether the journal has caught up."""
+        if last and last.at < since:
+            return [], True
+        try:
+            logged = await rewrites.logged_reloads(self._host.config.paths, since, self._seconds)
+        except UnreadableError as error:
+            log.debug("%s", error)
+            return [last] if last else [], True
+        if not last or (logged and logged[-1].at > last.at - cause.SLACK):
+            return logged, True
+        return [*logged, last], False
+
+    async def _trigger_with_caller(self, reload: Reload) -> Trigger:
+        caller = None
+        with suppress(UnreadableError):
+            caller = await rewrites.caller_of(self._host.config.paths, reload, self._seconds)
+        return cause.reload_trigger(reload, *caller or ())
+
+
+def _circumstances(account: Account) -> cause.Circumstances:
+    """Its runtime's version is learnt only after the first look."""
+    assert account.circumstances
+    is_old_runc = bool(account.tracked and account.tracked.state.unit.is_old_runc)
+    return account.circumstances._replace(is_old_runc=is_old_runc)
+
+
+def _with_verdict(account: Account, verdict: Verdict) -> Account:
+    incident = account.incident._replace(trigger=verdict.trigger)
+    if verdict.lost_by:
+        lost_at = min(incident.lost_at, verdict.lost_by - incident.booted_at)
+        incident = incident._replace(lost_at=max(lost_at, incident.good_at))
+    return account._replace(incident=incident)

@@ -1,0 +1,127 @@
+"""The traces that systemd and runc leave when they rewrite a container's cgroup."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from reconciler.base import child
+from reconciler.base.errors import UnreadableError
+from reconciler.config import Paths
+from reconciler.core.cause import PropertyChange, Reload
+
+# From 250 systemd gives this file the time of its UnitsLoadTimestamp, and reading it cannot hang on D-Bus.
+_RELOAD_STAMP = "/run/systemd/systemd-units-load"
+_DROP_INS = ("/run/systemd/transient", "/run/systemd/system.control", "/etc/systemd/system.control")
+_RUNC_ROOTS = (
+    "/run/containerd/runc/*",
+    "/run/docker/runtime-*/*",
+    "/run/snap.docker/runtime-*/*",
+    "/run/runc",
+)
+_NEW_RELOAD, _REEXEC = "Reloading...", "Reexecuting."
+_STARTS = ("Reloading.", _NEW_RELOAD, _REEXEC)
+# The client chooses its own name, which cannot pass for a unit because a quote follows it.
+_REQUEST = re.compile(
+    r"Re(?:load|exec)\w* requested from client PID (\d+)(?: \('(.*?)'\))?(?: \(unit ([\w:.@\\-]+)\))?\.*",
+    re.S,
+)
+_MOST_ENTRIES = 500
+
+
+class Caller(NamedTuple):
+    client: str
+    unit: str | None
+
+
+def has_systemd(paths: Paths) -> bool:
+    return os.path.isdir(paths.on_host("/run/systemd/system"))
+
+
+def last_reload(paths: Paths) -> Reload | None:
+    unix_time = _modified(paths.on_host(_RELOAD_STAMP))
+    return Reload(unix_time) if unix_time else None
+
+
+def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
+    """systemd keeps each property that is set at run time in a drop-in of its own."""
+    found = []
+    for unit in cgroup.split("/"):
+        if not unit.endswith((".slice", ".scope", ".service")):
+            continue
+        # Other properties of a slice leave the filters below it alone.
+        pattern = "50-Device*.conf" if unit.endswith(".slice") else "50-*.conf"
+        for folder in _DROP_INS:
+            for path in glob.glob(f"{glob.escape(paths.on_host(f'{folder}/{unit}.d'))}/{pattern}"):
+                if unix_time := _modified(path):
+                    name = os.path.basename(path).removeprefix("50-").removesuffix(".conf")
+                    found.append(PropertyChange(unix_time, unit, name))
+    return found
+
+
+def runc_saved_at(paths: Paths, container_id: str) -> float | None:
+    for root in _RUNC_ROOTS if container_id.isalnum() else ():
+        for path in glob.glob(f"{glob.escape(paths.on_host(''))}{root}/{container_id}/state.json"):
+            if unix_time := _modified(path):
+                return unix_time
+    return None
+
+
+def _modified(path: str) -> float | None:
+    try:
+        return os.stat(path).st_mtime
+    except OSError:
+        return None
+
+
+async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Reload]:
+    """Those of this boot, from the journal. Raises UnreadableError."""
+    matches = [f"--since=@{int(since)}", *(f"MESSAGE={message}" for message in _STARTS)]
+    return [
+        Reload(unix_time, message == _REEXEC, message in (_NEW_RELOAD, _REEXEC))
+        for unix_time, message in await _journal(paths, matches, seconds)
+    ]
+
+
+async def caller_of(paths: Paths, reload: Reload, seconds: float) -> Caller | None:
+    """From 253 the journal names who asked. Raises UnreadableError."""
+    second = int(reload.at)
+    return requester(
+        await _journal(paths, [f"--since=@{second - 2}", f"--until=@{second + 2}"], seconds), reload
+    )
+
+
+def requester(entries: list[tuple[float, str]], reload: Reload) -> Caller | None:
+    """The last request before the reload began, unless an earlier reload answered that one."""
+    caller = None
+    for unix_time, message in entries:
+        if unix_time >= reload.at:
+            break
+        if message in _STARTS:
+            caller = None
+        elif match := _REQUEST.fullmatch(message):
+            caller = Caller(f"{match[2] or 'a client'} (PID {match[1]})", match[3])
+    return caller
+
+
+async def _journal(paths: Paths, arguments: list[str], seconds: float) -> list[tuple[float, str]]:
+    """What systemd itself logged. journald sets _PID, so no other process can speak for it."""
+    command = ["journalctl", "--quiet", "--boot", "--output=json", f"--lines={_MOST_ENTRIES}", "_PID=1"]
+    root = [f"--root={paths.root}"] if paths.root != "/" else []
+    try:
+        output = await child.output([*command, *root, *arguments], seconds)
+    except UnreadableError as error:
+        raise UnreadableError(f"cannot read the journal: {error}") from error
+    return sorted(_entries(output))
+
+
+def _entries(output: bytes) -> Iterator[tuple[float, str]]:
+    for line in output.splitlines():
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            entry = json.loads(line)
+            stamp = entry.get("_SOURCE_REALTIME_TIMESTAMP") or entry["__REALTIME_TIMESTAMP"]
+            if isinstance(entry["MESSAGE"], str):
+                yield int(stamp) / 1e6, entry["MESSAGE"]

@@ -1,0 +1,73 @@
+"""The processes that an outage may have hurt. Their arguments and environment are never read."""
+
+import os
+from contextlib import closing, suppress
+from functools import cache
+from itertools import islice
+
+from reconciler.base.errors import GoneError
+from reconciler.cgroup import hierarchy as hierarchies
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.core.incident import TICK, Subject, Suspect
+from reconciler.sources import process
+
+# A tenant can have any number of both.
+_MOST_SEARCHED = 512  # processes whose descriptors we look at
+_MOST_DESCRIPTORS = 1024
+
+
+@cache
+def boot_id() -> str:
+    """Empty if it cannot be read. A PID with its start time is then all that tells two boots apart."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def started_since(proc: str, within: tuple[Hierarchy, ...], subject: Subject, since: float) -> list[Suspect]:
+    """Those that run in its cgroup now. Raises OSError."""
+    running = filter(None, (process.read(proc, pid) for pid in _pids(within, subject) if pid))
+    found = [each for each in running if each.started_at > since - TICK and not each.is_zombie]
+    return [
+        Suspect(
+            each.pid, each.started_at, each.name, index < _MOST_SEARCHED and _has_gpu_open(proc, each.pid)
+        )
+        for index, each in enumerate(found)
+    ]
+
+
+def _pids(within: tuple[Hierarchy, ...], subject: Subject) -> list[int]:
+    for hierarchy in within:
+        path = hierarchy.directory(subject.cgroup)
+        with suppress(GoneError), closing(Directory.open(subject.cgroup, path)) as directory:
+            if os.fstat(directory.fd).st_ino == subject.inode:
+                return directory.pids()
+    return []
+
+
+def _has_gpu_open(proc: str, pid: int) -> bool:
+    """By the links' names alone, since following one could hang on its file system."""
+    with suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as descriptors:
+        for descriptor in islice(descriptors, _MOST_DESCRIPTORS):
+            with suppress(OSError):
+                if os.readlink(descriptor.path).startswith("/dev/nvidia"):
+                    return True
+    return False
+
+
+def still_runs(proc: str, pid: int, started_at: float) -> bool:
+    """When we cannot tell, it counts as running."""
+    try:
+        found = process.read(proc, pid)
+    except OSError:
+        return True
+    return bool(found and found.started_at == started_at and not found.is_zombie)
+
+
+def has_exited(proc: str, within: tuple[Hierarchy, ...], subject: Subject) -> bool:
+    if subject.boot != boot_id() or hierarchies.identity(within, subject.cgroup) != subject.inode:
+        return True
+    return bool(subject.init_pid) and not still_runs(proc, subject.init_pid, subject.init_started_at)
