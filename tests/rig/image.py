@@ -29,6 +29,7 @@ __all__ = [
     "root",
     "runc_rc93",
     "systemd_247",
+    "systemd_254",
 ]
 
 PACKAGES = (
@@ -62,6 +63,23 @@ def systemd_247():
     return _from_bullseye(
         "systemd", "usr/lib/systemd", ["lib/systemd/systemd", "lib/systemd/libsystemd-shared-247.so"]
     )
+
+
+def systemd_254():
+    """A layer that replaces PID 1 with one whose journal names the caller of a reload."""
+    backports = f"{SUITE}-backports"
+    libraries = f"usr/lib/{platform.machine()}-linux-gnu/systemd"
+
+    def build(target):
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            packages = [f"{name}/{backports}" for name in ("systemd", "libsystemd-shared", "libsystemd0")]
+            _bootstrap(SUITE, "extract", packages, scratch, backports)
+            (target / "usr/lib/systemd").mkdir(parents=True)
+            shutil.copy(f"{scratch}/lib/systemd/systemd", target / "usr/lib/systemd")
+            # Their names carry the version, so the root's systemctl and journald keep their own.
+            shutil.copytree(f"{scratch}/{libraries}", target / libraries)
+
+    return _cached("systemd", [backports, libraries], build)
 
 
 def _from_bullseye(package, folder, files):
@@ -107,9 +125,13 @@ def _cached(kind, key, build):
     return layer
 
 
-def _bootstrap(suite, variant, packages, target):
+def _bootstrap(suite, variant, packages, target, extra_suite=None):
     # In a mount namespace of its own, an interrupted build leaves nothing mounted in the cache.
     options = [f"--variant={variant}", f"--include={','.join(packages)}"]
+    if extra_suite:
+        # The first source is the suite's own, and the same archive has the other.
+        copy = f"1{{p;s/ {suite} / {extra_suite} /}}"
+        options.append(f'--setup-hook=sed -i "{copy}" "$1/etc/apt/sources.list"')
     # With no mirror, the choice is left to mmdebstrap.
     _run("unshare", "--mount", "mmdebstrap", *options, suite, target, *filter(None, [mirror()]))
 

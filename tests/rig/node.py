@@ -22,7 +22,7 @@ class Rig(Sandbox):
 
     version      2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
     runc         "1.1.5" or "rc93".
-    systemd      252 or 247.
+    systemd      252, 247 or 254.
     product      False leaves the reconciler and its dependencies out.
     driver       False boots a node with no GPU driver.
     share        {host folder: folder in the rig}, mounted read-write.
@@ -56,8 +56,8 @@ class Rig(Sandbox):
             assert runc == "rc93", f"no runc {runc}"
             layers.append(image.runc_rc93())
         if systemd != 252:
-            assert systemd == 247, f"no systemd {systemd}"
-            layers.append(image.systemd_247())
+            assert systemd in (247, 254), f"no systemd {systemd}"
+            layers.append(image.systemd_247() if systemd == 247 else image.systemd_254())
         super().__init__(version, [*layers, image.root(packages)], share or {})
         self.containers = []
         self.probe_nodes = Nodes(self.path(NODES))

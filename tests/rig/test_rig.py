@@ -1,5 +1,6 @@
 """The rig itself: a test of a repair means nothing unless the stand-ins and the prober are right."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,6 +51,22 @@ def test_the_hook_reads_the_variables(boot):
     for variables, expected in cases:
         container = rig.docker.run("--runtime=nvidia", *(f"--env={variable}" for variable in variables))
         assert container.allowed() == expected, variables
+
+
+def test_systemd_254_takes_the_gpus_and_names_who_asked_for_the_reload(boot):
+    rig = boot(systemd=254, product=False)
+    assert rig.systemctl("show", "--property=Version", "--value").startswith("254")
+    container = rig.docker.run("--gpus=device=0")
+    assert container.allowed() == devices_of(GPUS[0])
+    rig.run("systemd-run", "--wait", "--unit=culprit", "systemctl", "daemon-reload")
+    rig.settle()
+    assert container.allowed() == set()
+
+    def journal():
+        return rig.sh("journalctl --output=cat _PID=1")
+
+    line = r"Reloading requested from client PID \d+ .*\(unit culprit\.service\)"
+    wait_until(lambda: re.search(line, journal()), journal)
 
 
 @pytest.mark.cgroup_v1
