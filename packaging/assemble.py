@@ -71,7 +71,7 @@ def stage(directory: Path, arch: str) -> str:
     shutil.copy(PROJECT / "config/reconciler.toml", directory)
     # A bare name would prefer whatever /usr/local/bin holds.
     unit = (PROJECT / "systemd" / UNIT).read_text()
-    (directory / UNIT).write_text(unit.replace("ExecStart=reconciler ", "ExecStart=/usr/bin/reconciler "))
+    (directory / UNIT).write_text(unit.replace("=reconciler ", "=/usr/bin/reconciler "))
     # The checkout's file modes must not decide who can run the command.
     subprocess.run(["chmod", "-R", "u=rwX,go=rX", directory / "home", directory / "doc"], check=True)
     return wheel.name.split("-")[1]

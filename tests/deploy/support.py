@@ -12,6 +12,7 @@ from tests.rig.image import CHECKOUT
 MONITORING = CHECKOUT / "deploy/monitoring"
 KUBERNETES = CHECKOUT / "deploy/kubernetes"
 UNIT = "gpu-cgroup-reconciler.service"
+HISTORY = "/var/lib/gpu-cgroup-reconciler"
 
 
 def run(*command, **options):
@@ -29,3 +30,10 @@ def need(program, debian_package):
 
 def unit_property(rig, name):
     return rig.systemctl("show", "--value", f"--property={name}", UNIT)
+
+
+def service_can_write(rig, directory):
+    """Whether a file made in the service's mount namespace shows on the node."""
+    mark = f"{directory}/mark"
+    rig.run("nsenter", f"--target={unit_property(rig, 'MainPID')}", "--mount", "touch", mark, check=False)
+    return rig.run("rm", mark, check=False).returncode == 0

@@ -47,7 +47,8 @@ def test_pip_installs_a_command_that_runs(make, source, wheelhouse, tmp_path):
 
     assert reconciler.__version__ in command("--version")
     command("install-unit", "--directory", tmp_path)
-    assert f"\nExecStart={venv}/bin/" in (tmp_path / UNIT).read_text()
+    for line in (f"ExecStart={venv}/bin/reconciler run", f"ExecReload={venv}/bin/reconciler check-config"):
+        assert line in (tmp_path / UNIT).read_text().splitlines()
 
     (tmp_path / "config.toml").write_text("dry_run = true\n")
     command("check-config", "--config=config.toml")

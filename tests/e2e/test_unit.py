@@ -2,8 +2,10 @@
 
 import pytest
 
+from tests.deploy.support import HISTORY, service_can_write
 from tests.rig import GPUS, Pod, devices_of, wait_until
 from tests.rig.product import UNIT
+from tests.support.product import toml
 
 from .steps import reload, wait_for_access, wait_for_metric, wait_for_prevention, wait_for_repairs, wipe
 
@@ -16,7 +18,11 @@ DEVICES = devices_of(GPUS[0])
 def rig(rig):
     rig.write(f"/etc/systemd/system/{UNIT.name}", UNIT.read_text())
     yield rig
-    print(rig.sh(f"journalctl --no-pager --lines=60 --unit={UNIT.name}"))
+    print(journal(rig))
+
+
+def journal(rig):
+    return rig.sh(f"journalctl --no-pager --lines=60 --unit={UNIT.name}")
 
 
 def show(rig, name):
@@ -64,15 +70,69 @@ def test_a_reload_applies_a_good_config_and_refuses_a_bad_one(rig):
     pid = show(rig, "MainPID")
 
     rig.reconciler.configure(dry_rum=False)
-    rig.systemctl("reload", UNIT.name)
-    wait_for_metric(rig, "config_reloads_total", 1, result="refused")
+    assert rig.run("systemctl", "reload", UNIT.name, check=False).returncode != 0
+    wait_until(lambda: "did you mean dry_run?" in journal(rig), "the reason in the journal")
+    assert show(rig, "ActiveState") == "active"
+    assert rig.reconciler.metric("dry_run") == 1
+    assert rig.reconciler.metric("config_reloads_total") == 0
     assert container.allowed() == set()
+
+    # A bare signal skips the check, and the daemon refuses by itself.
+    rig.run("kill", "-HUP", pid)
+    wait_for_metric(rig, "config_reloads_total", 1, result="refused")
 
     rig.reconciler.configure(dry_run=False)
     rig.systemctl("reload", UNIT.name)
     wait_for_access(container, DEVICES)
     wait_for_metric(rig, "config_reloads_total", 1, result="applied")
     assert show(rig, "MainPID") == pid
+
+
+def test_it_can_write_its_history_and_nothing_beside_it(rig):
+    rig.systemctl("start", UNIT.name)
+    assert rig.sh('stat --format="%U %a" "$1"', HISTORY) == "root 700"
+    assert service_can_write(rig, HISTORY)
+    assert not service_can_write(rig, "/var/lib")
+
+
+def test_it_starts_and_repairs_with_its_history_on_a_read_only_disk(rig):
+    container = rig.docker.run("--gpus=device=0")
+    wipe(rig, container)
+    rig.sh('mkdir "$1"; mount -t tmpfs -o ro,mode=700 tmpfs "$1"', HISTORY)
+    rig.systemctl("start", UNIT.name)
+    wait_for_access(container, DEVICES)
+    rig.systemctl("reload", UNIT.name)
+    assert not service_can_write(rig, HISTORY)
+
+
+@pytest.mark.parametrize("history", ['/srv/new/it\'s "100%n" ${HOME} a\\b', "/var/tmp/a:b"])
+def test_an_installed_unit_follows_the_config_that_it_was_given(rig, history):
+    config = "/etc/my ${HOME} 100%n.toml"
+    rig.write(config, f"[paths]\n{toml({'history': history})}")
+    rig.run("reconciler", "install-unit", "--config", config)
+    rig.systemctl("start", UNIT.name)
+    assert rig.sh('stat --format="%U %a" "$1"', history) == "root 700"
+    assert service_can_write(rig, history)
+
+    rig.reconciler.configure(not_the_services_config=True)
+    rig.systemctl("reload", UNIT.name)
+    wait_for_metric(rig, "config_reloads_total", 1, result="applied")
+    rig.reconciler.configure()
+    rig.write(config, "dry_rum = true\n")
+    assert rig.run("systemctl", "reload", UNIT.name, check=False).returncode != 0
+    assert show(rig, "ActiveState") == "active"
+
+
+def test_a_history_directory_that_cannot_be_made_does_not_stop_the_service(rig):
+    rig.reconciler.configure('[paths]\nhistory = "/sys/history"')
+    rig.run("reconciler", "install-unit")
+    assert "/sys/history" in show(rig, "ReadWritePaths")
+    rig.systemctl("start", UNIT.name)
+    assert show(rig, "ActiveState") == "active"
+
+    rig.reconciler.configure('[paths]\nhistory = "/srv/two\\nlines"')
+    refused = rig.reconciler("install-unit")
+    assert (refused.returncode, "line break" in refused.stderr) == (2, True)
 
 
 def test_it_is_restarted_after_a_crash_and_finishes_the_job(rig):
