@@ -5,9 +5,10 @@ import re
 import pytest
 
 import reconciler
+from tests import released
 from tests.rig import GPUS, devices_of, wait_until
 
-from .support import CHECKOUT, UNIT, need, run, unit_property
+from .support import CHECKOUT, HISTORY, UNIT, need, run, service_can_write, unit_property
 
 NAME = "gpu-cgroup-reconciler"
 HOME = f"/usr/lib/{NAME}"
@@ -31,8 +32,28 @@ def node(boot, packages):
 
 
 def install(rig, *options, package="/packages/*.deb"):
-    rig.sh(f'dpkg "$@" --install {package}', *options)
+    """Returns what the operator sees."""
+    output = rig.sh(f'dpkg "$@" --install {package} 2>&1', *options)
     rig.settle()
+    return output
+
+
+def first_release(rig):
+    """The package with the first release's code, unit and scripts. Its unit is the newer file of the two."""
+    rig.sh("dpkg-deb --raw-extract /packages/*.deb /tmp/first; rm -r /tmp/first$1/site/reconciler", HOME)
+    released.unpack(rig.path(f"/tmp/first{HOME}/site"))
+
+    def text(path):
+        return run(
+            "git", "-c", f"safe.directory={CHECKOUT}", "show", f"{released.COMMIT}:{path}", cwd=CHECKOUT
+        )
+
+    unit = text(f"systemd/{UNIT}").replace("=reconciler ", "=/usr/bin/reconciler ")
+    rig.write(f"/tmp/first/usr/lib/systemd/system/{UNIT}", unit)
+    for name, script in {"postinst": "postinstall", "prerm": "preremove", "postrm": "postremove"}.items():
+        rig.write(f"/tmp/first/DEBIAN/{name}", text(f"packaging/scripts/{script}"), 0o755)
+    rig.sh("cd /tmp/first; sed -i '/^Version:/s/-1$/-0/' DEBIAN/control; dpkg-deb -Znone -b . /tmp/first.deb")
+    return "/tmp/first.deb"
 
 
 def next_release(rig):
@@ -80,16 +101,78 @@ def test_a_container_keeps_its_gpu_through_install_upgrade_and_removal(node):
     wait_until(lambda: exposed.allowed() == devices_of(GPUS[1]), "the repair after the upgrade")
     assert container.allowed() == OWN
 
+    node.write(f"{HISTORY}/kept", "")
     node.run("dpkg", "--remove", NAME)
     assert unit_property(node, "ActiveState") == "inactive"
+    assert node.path(f"{HISTORY}/kept").exists()
     assert (container.allowed(), exposed.allowed()) == (OWN, devices_of(GPUS[1]))
     assert [node.path(p).exists() for p in (HOME, "/usr/bin/reconciler", CONFIG)] == [False, False, True]
 
     node.run("dpkg", TRIGGER, "--purge", NAME)
     node.settle()
     assert node.sh(f"find /etc /usr/lib/systemd /usr/share/doc -name '{NAME}*'") == ""
+    assert not node.path(HISTORY).exists()
     assert container.allowed() == OWN
     assert exposed.allowed() == set(), "the reload was no real trigger, so the line above proves nothing"
+
+
+@pytest.mark.kernel
+def test_an_upgrade_with_a_typo_keeps_the_first_releases_daemon_until_the_config_is_right(node):
+    node.write(CONFIG, "prevent = false\n")
+    install(node, "--force-confold", package=first_release(node))
+    assert unit_property(node, "StateDirectory") == ""
+    old_pid = unit_property(node, "MainPID")
+
+    node.write(CONFIG, "prevnt = false\n")
+    said = install(node, "--force-confold")
+    assert "did you mean prevent?" in said
+    assert f"then run: systemctl restart {UNIT}" in said
+    assert node.sh(f"dpkg-query --show --showformat='${{db:Status-Status}}' {NAME}") == "installed"
+    assert list(node.path(f"{HOME}/site/reconciler/__pycache__").glob("cli.*.pyc"))
+    assert node.run("systemctl", "reload", UNIT, check=False).returncode != 0
+
+    # Docker starts only now, so the old daemon meets it with its own files gone.
+    container = node.docker.run("--gpus", f"device={GPUS[0].uuid}")
+    node.systemctl("daemon-reload")
+    wait_until(lambda: container.allowed() == OWN, "a repair by the old daemon")
+    assert (unit_property(node, "MainPID"), unit_property(node, "NRestarts")) == (old_pid, "0")
+
+    node.write(CONFIG, "prevent = false\n")
+    node.systemctl("restart", UNIT)
+    assert unit_property(node, "MainPID") != old_pid
+    assert service_can_write(node, HISTORY)
+
+
+@pytest.mark.kernel
+def test_an_upgrade_from_the_first_release_ends_with_a_history_that_can_be_written(node):
+    install(node, package=first_release(node))
+    container = node.docker.run("--gpus", f"device={GPUS[0].uuid}")
+    assert "StateDirectory" not in install(node)
+    assert state(node) == ("enabled", "active")
+    assert service_can_write(node, HISTORY)
+    wait_until(lambda: container.allowed() == OWN, "the container to have its GPU")
+
+
+@pytest.mark.kernel
+def test_the_scripts_go_by_the_unit_that_the_operator_wrote(node):
+    config = "/etc/my config.toml"
+    own_unit = f"/etc/systemd/system/{UNIT}"
+    start = f'ExecStart=/usr/bin/reconciler run --config "{config}" --dry-run'
+    node.write(own_unit, f"[Service]\nType=notify\n{start}\n[Install]\nWantedBy=multi-user.target\n")
+    node.write(config, "prevnt = false\n")
+    container = node.docker.run("--gpus", f"device={GPUS[0].uuid}")
+
+    said = install(node)
+    assert f"{config}, line 1" in said
+    assert f"then run: systemctl daemon-reload && systemctl restart {UNIT}" in said
+    assert state(node) == ("enabled", "inactive")
+    assert container.allowed() == OWN, "it reloaded systemd with no daemon to repair"
+
+    node.write(config, "prevent = false\n")
+    node.write(CONFIG, "not_the_services_config = true\n")
+    said = node.sh(f"/var/lib/dpkg/info/{NAME}.postinst configure 0 2>&1")
+    assert f"runs from {own_unit} without StateDirectory=" in said
+    assert state(node) == ("enabled", "active")
 
 
 @pytest.mark.kernel
