@@ -74,6 +74,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/gpu-cgroup-reconciler, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
+            - {name: history, mountPath: /host/var/lib/gpu-cgroup-reconciler}
             # Without propagation the pod would pin the mounts of containers that are gone.
             - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: dev, mountPath: /host/dev, readOnly: true}
@@ -86,6 +87,9 @@ spec:
           configMap: {name: gpu-cgroup-reconciler}
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        # On the node, so that the incident history outlives the pod.
+        - name: history
+          hostPath: {path: /var/lib/gpu-cgroup-reconciler, type: DirectoryOrCreate}
         # All of /run, because a socket mounted alone goes stale when its server restarts.
         - name: run
           hostPath: {path: /run, type: Directory}

@@ -9,7 +9,7 @@ import yaml
 from tests.rig import GPUS, Pod, Rig, Unsupported, devices_of, wait_until
 from tests.support.metrics import Metrics
 
-from .support import KUBERNETES
+from .support import HISTORY, KUBERNETES
 
 pytestmark = pytest.mark.kernel
 
@@ -41,7 +41,7 @@ def mount_options(rig):
     for mount in CONTAINER["volumeMounts"]:
         host = volumes[mount["name"]].get("hostPath", {"path": "/run/configmap", "type": "Directory"})
         if host["type"] == "DirectoryOrCreate":
-            rig.run("mkdir", "-p", host["path"])
+            rig.run("mkdir", "-p", "-m", "755", host["path"])
         propagation = PROPAGATION[mount.get("mountPropagation")]
         yield (
             f"--mount=type=bind,src={host['path']},dst={mount['mountPath']},"
@@ -145,6 +145,14 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, image):
     assert rig.docker("inspect", "--format={{.State.ExitCode}}", "daemon") == "0"
     rig.systemctl("daemon-reload")
     assert (damaged.allowed(), newcomer.allowed()) == (devices_of(GPUS[0]), devices_of(GPUS[1]))
+
+    rig.docker("rm", "daemon")
+    next_pod = ("run", "--rm", *security_options(rig), *mount_options(rig), CONTAINER["image"])
+    incidents = json.loads(rig.docker(*next_pod, "history", "--output=json"))["incidents"]
+    assert {"early", "exporter"} <= {incident["pod"] for incident in incidents}
+    # The kubelet makes the directory with mode 0755.
+    as_nobody = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
+    assert "Permission denied" in rig.run(*as_nobody, "wc", f"{HISTORY}/history.db", check=False).stderr
 
 
 @pytest.mark.cgroup_v1

@@ -6,6 +6,7 @@ import tomllib
 import yaml
 
 import reconciler
+from reconciler.config import Paths, load
 
 from .support import CHECKOUT, KUBERNETES, MONITORING, run
 
@@ -28,13 +29,20 @@ def test_the_config_is_valid_and_listens_on_the_declared_port():
     assert tomllib.loads(config.read_text())["listen"].endswith(f":{port['containerPort']}")
 
 
-def test_the_pod_has_no_capability_that_the_unit_lacks_and_can_write_only_cgroups():
+def test_the_pod_has_no_capability_that_the_unit_lacks_and_can_write_only_cgroups_and_its_history():
     unit = (CHECKOUT / "systemd/gpu-cgroup-reconciler.service").read_text()
     allowed = unit.partition("\nCapabilityBoundingSet=")[2].partition("\n")[0].split()
     context = CONTAINER["securityContext"]
     assert (context["privileged"], context["capabilities"]["drop"]) == (False, ["ALL"])
     assert {f"CAP_{name}" for name in context["capabilities"]["add"]} <= set(allowed)
-    assert [m["name"] for m in CONTAINER["volumeMounts"] if not m.get("readOnly")] == ["cgroup"]
+    assert [m["name"] for m in CONTAINER["volumeMounts"] if not m.get("readOnly")] == ["cgroup", "history"]
+
+
+def test_the_history_is_where_the_nodes_own_command_looks_for_it():
+    (mount,) = (m for m in CONTAINER["volumeMounts"] if m["name"] == "history")
+    (volume,) = (v for v in TEMPLATE["spec"]["volumes"] if v["name"] == "history")
+    assert mount["mountPath"] == load(str(KUBERNETES / "reconciler.toml")).paths.history
+    assert volume["hostPath"] == {"path": Paths().history, "type": "DirectoryOrCreate"}
 
 
 def test_the_podmonitor_finds_the_pod_and_labels_it_as_the_scrape_config_does():
