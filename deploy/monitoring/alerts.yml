@@ -25,6 +25,66 @@ groups:
           description: "{{ $value }} container(s) on {{ $labels.instance }} lose their GPUs again after each repair."
           runbook_url: docs/runbook.md#repair-fight
 
+      - alert: GpuCgroupProcessesNeedRestart
+        # A restart is no use while the devices are still missing. The wait lets probes and short jobs end.
+        expr: >-
+          gpu_cgroup_container_processes_needing_restart > 0
+          unless gpu_cgroup_container_missing_devices > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Processes that started without their GPUs are still running.
+          description: >-
+            {{ $value }} process(es) in
+            {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
+            on {{ $labels.instance }} started during an outage, and may be running on the CPU.
+          runbook_url: docs/incidents.md#find-the-processes-to-restart
+
+      - alert: GpuCgroupLongOutage
+        # Outages over 5 s so far, less those of 15 minutes ago, which is none for a daemon younger than that.
+        # increase() would miss an outage that the daemon's start ended, and would take a burst of short ones
+        # for a long one, because it extrapolates each series differently.
+        expr: >-
+          gpu_cgroup_outage_duration_seconds_count
+          - ignoring (le) gpu_cgroup_outage_duration_seconds_bucket{le=~"5|5.0"}
+          - (
+          0 * (time() - process_start_time_seconds < 900)
+          or gpu_cgroup_outage_duration_seconds_count offset 15m
+          - ignoring (le) gpu_cgroup_outage_duration_seconds_bucket{le=~"5|5.0"} offset 15m
+          ) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: A container was without its GPUs for more than 5 seconds.
+          description: "{{ $value }} such outage(s) on {{ $labels.instance }} ended in the last 15 minutes."
+          runbook_url: docs/incidents.md#see-what-happened
+
+      - alert: GpuCgroupRepeatedIncidents
+        # One reload is an incident for each container, so count the ten-minute periods that had any.
+        # A counter that has fallen, and is not zero, has counted some since a restart.
+        expr: >-
+          count_over_time(
+          (gpu_cgroup_incidents_total != gpu_cgroup_incidents_total offset 10m > 0)[1h:10m]
+          ) >= 4
+        labels:
+          severity: warning
+        annotations:
+          summary: Containers on one node keep losing their GPUs.
+          description: >-
+            {{ $labels.instance }} had incidents with the trigger {{ $labels.trigger }}
+            in {{ $value }} ten-minute periods of the last hour.
+          runbook_url: docs/incidents.md#find-the-cause
+
+      - alert: GpuCgroupIncidentsDropped
+        expr: increase(gpu_cgroup_incidents_dropped_total[1h]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The history is missing incidents, because it could not be written.
+          description: "{{ $labels.instance }} dropped incidents in the last hour. Repairs are not affected."
+          runbook_url: docs/incidents.md#when-the-history-cannot-be-written
+
       - alert: GpuCgroupExcessAccess
         expr: gpu_cgroup_container_excess_devices > 0
         for: 10m
@@ -79,3 +139,14 @@ groups:
           summary: The reconciler does not answer scrapes.
           description: Prometheus cannot scrape {{ $labels.instance }}.
           runbook_url: docs/runbook.md#stalled-daemon
+
+      - alert: GpuCgroupCheckError
+        # Such a textfile has no other series, so no other rule can fire for its node.
+        expr: gpu_cgroup_check_error == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The command that writes the textfile cannot run.
+          description: Nothing checks the containers on {{ $labels.instance }}.
+          runbook_url: docs/monitoring.md#when-the-check-cannot-run

@@ -171,3 +171,171 @@ tests:
               description: Prometheus cannot scrape a.
               runbook_url: docs/runbook.md#stalled-daemon
       - {alertname: GpuCgroupDaemonDown, eval_time: 7m}
+
+  - name: a process that stays fires once its GPUs are back, and a probe does not
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_container_processes_needing_restart{instance="a",namespace="ml",pod="train-0",container="main"}
+        values: 2x9 0
+      - series: gpu_cgroup_container_missing_devices{instance="a",namespace="ml",pod="train-0",container="main"}
+        values: 4x2 0x7
+      - series: gpu_cgroup_container_processes_needing_restart{instance="a",container="probed"}
+        values: 0x6 1 1 0 0
+    alert_rule_test:
+      - {alertname: GpuCgroupProcessesNeedRestart, eval_time: 7m}
+      - alertname: GpuCgroupProcessesNeedRestart
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, namespace: ml, pod: train-0, container: main}
+            exp_annotations:
+              summary: Processes that started without their GPUs are still running.
+              description: 2 process(es) in ml/train-0/main on a started during an outage, and may be running on the CPU.
+              runbook_url: docs/incidents.md#find-the-processes-to-restart
+      - {alertname: GpuCgroupProcessesNeedRestart, eval_time: 10m}
+
+  - name: a long outage fires for 15 minutes, and 64 short ones after an old long one do not
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="long"}
+        values: 3x19 5x20
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="long",le="5.0"}
+        values: 3x40
+      - series: process_start_time_seconds{instance="long"}
+        values: -9000x40
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="relabelled"}
+        values: 0x19 1x20
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="relabelled",le="5"}
+        values: 0x40
+      - series: process_start_time_seconds{instance="relabelled"}
+        values: -9000x40
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="routine"}
+        values: 1x19 65x20
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="routine",le="5.0"}
+        values: 0x19 64x20
+      - series: process_start_time_seconds{instance="routine"}
+        values: -9000x40
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="routine",le="0.5"}
+        values: 0x19 60x20
+    alert_rule_test:
+      - {alertname: GpuCgroupLongOutage, eval_time: 19m}
+      - alertname: GpuCgroupLongOutage
+        eval_time: 20m
+        exp_alerts: &long
+          - exp_labels: {severity: warning, instance: long}
+            exp_annotations:
+              summary: A container was without its GPUs for more than 5 seconds.
+              description: 2 such outage(s) on long ended in the last 15 minutes.
+              runbook_url: docs/incidents.md#see-what-happened
+          - exp_labels: {severity: warning, instance: relabelled}
+            exp_annotations:
+              summary: A container was without its GPUs for more than 5 seconds.
+              description: 1 such outage(s) on relabelled ended in the last 15 minutes.
+              runbook_url: docs/incidents.md#see-what-happened
+      - {alertname: GpuCgroupLongOutage, eval_time: 34m, exp_alerts: *long}
+      - {alertname: GpuCgroupLongOutage, eval_time: 35m}
+
+  - name: a long outage that the daemon's start ends fires, and a restart alone does not
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="same-count"}
+        values: 1x40
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="same-count",le="5.0"}
+        values: 0x40
+      - series: process_start_time_seconds{instance="same-count"}
+        values: -9000x19 1200x20
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="new"}
+        values: _x20 1x20
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="new",le="5.0"}
+        values: _x20 0x20
+      - series: process_start_time_seconds{instance="new"}
+        values: _x20 1200x20
+      - series: gpu_cgroup_outage_duration_seconds_count{instance="restarted"}
+        values: 9x19 64x20
+      - series: gpu_cgroup_outage_duration_seconds_bucket{instance="restarted",le="5.0"}
+        values: 2x19 64x20
+      - series: process_start_time_seconds{instance="restarted"}
+        values: -9000x19 1200x20
+    alert_rule_test:
+      - {alertname: GpuCgroupLongOutage, eval_time: 19m}
+      - alertname: GpuCgroupLongOutage
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: same-count}
+            exp_annotations:
+              summary: A container was without its GPUs for more than 5 seconds.
+              description: 1 such outage(s) on same-count ended in the last 15 minutes.
+              runbook_url: docs/incidents.md#see-what-happened
+          - exp_labels: {severity: warning, instance: new}
+            exp_annotations:
+              summary: A container was without its GPUs for more than 5 seconds.
+              description: 1 such outage(s) on new ended in the last 15 minutes.
+              runbook_url: docs/incidents.md#see-what-happened
+      - {alertname: GpuCgroupLongOutage, eval_time: 35m}
+
+  - name: incidents that keep coming fire, also across a restart, and bursts of any size do not
+    interval: 5m
+    input_series:
+      - series: gpu_cgroup_incidents_total{instance="a",trigger="runtime-update"}
+        values: 0+1x8 8x8
+      - series: gpu_cgroup_incidents_total{instance="a",trigger="daemon-reload"}
+        values: 0 64 640x14
+      - series: gpu_cgroup_incidents_total{instance="half-hourly",trigger="daemon-reload"}
+        values: 0 64x5 128x5 192x3
+      - series: gpu_cgroup_incidents_total{instance="restarted",trigger="unknown"}
+        values: 50 51 52 53 54 1 2 3 4x8
+      - series: gpu_cgroup_incidents_total{instance="quiet-restart",trigger="unknown"}
+        values: 0 1 1 2 2 3 3 0x9
+    alert_rule_test:
+      - {alertname: GpuCgroupRepeatedIncidents, eval_time: 39m}
+      - alertname: GpuCgroupRepeatedIncidents
+        eval_time: 41m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, trigger: runtime-update}
+            exp_annotations:
+              summary: Containers on one node keep losing their GPUs.
+              description: a had incidents with the trigger runtime-update in 4 ten-minute periods of the last hour.
+              runbook_url: docs/incidents.md#find-the-cause
+          - exp_labels: {severity: warning, instance: restarted, trigger: unknown}
+            exp_annotations:
+              summary: Containers on one node keep losing their GPUs.
+              description: restarted had incidents with the trigger unknown in 4 ten-minute periods of the last hour.
+              runbook_url: docs/incidents.md#find-the-cause
+      - {alertname: GpuCgroupRepeatedIncidents, eval_time: 71m}
+
+  - name: dropped incidents fire for an hour, and a restart does not
+    interval: 5m
+    input_series:
+      - series: gpu_cgroup_incidents_dropped_total{instance="a"}
+        values: 0 0 3x14
+      - series: gpu_cgroup_incidents_dropped_total{instance="restarted"}
+        values: 7 7 0x14
+    alert_rule_test:
+      - {alertname: GpuCgroupIncidentsDropped, eval_time: 9m}
+      - alertname: GpuCgroupIncidentsDropped
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The history is missing incidents, because it could not be written.
+              description: a dropped incidents in the last hour. Repairs are not affected.
+              runbook_url: docs/incidents.md#when-the-history-cannot-be-written
+      - {alertname: GpuCgroupIncidentsDropped, eval_time: 70m}
+
+  - name: a textfile check that keeps failing fires, and one failure does not
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_check_error{instance="a"}
+        values: 1x6 0
+      - series: gpu_cgroup_check_error{instance="b"}
+        values: 0x4 1 0 0
+    alert_rule_test:
+      - {alertname: GpuCgroupCheckError, eval_time: 4m}
+      - alertname: GpuCgroupCheckError
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The command that writes the textfile cannot run.
+              description: Nothing checks the containers on a.
+              runbook_url: docs/monitoring.md#when-the-check-cannot-run
+      - {alertname: GpuCgroupCheckError, eval_time: 7m}

@@ -67,7 +67,8 @@ def scrape_config():
         "metrics_path": "/metrics.txt",
         "static_configs": [{"targets": ["127.0.0.1:9400"]}],
     }
-    config["scrape_configs"].append(dcgm)
+    node_exporter = dcgm | {"job_name": "node", "metrics_path": "/textfile.txt"}
+    config["scrape_configs"] += [dcgm, node_exporter]
     return config
 
 
@@ -100,6 +101,9 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     rig.systemctl("daemon-reload")
     assert container.allowed() == set()
     rig.kubelet.run_cri(replace(GREEDY, gpus=GPUS[1:3]))
+    rig.write("/run/typo.toml", "dry_rum = true\n")
+    textfile = rig.reconciler("once", "--dry-run", "--output=prometheus", "--config=/run/typo.toml").stdout
+    rig.write("/run/dcgm/textfile.txt", textfile)
 
     def alerts(name):
         return [a["labels"] for a in prometheus.api("alerts")["alerts"] if a["labels"]["alertname"] == name]
@@ -110,6 +114,10 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     rig.reconciler.configure(dry_run=True, prevent=False, sweep_interval=1)
     daemon = rig.reconciler.start()
     wait_until(lost, "a pending alert that names the workload")
+    latecomer = rig.spawn("sh", "-c", f"echo 0 >{container.directory}/cgroup.procs; exec sleep infinity")
+    long_enough = 'count_over_time(gpu_cgroup_container_missing_devices{pod="train-0"}[1m]) > 6'
+    wait_until(lambda: prometheus.now(long_enough), "the outage to outlast the alert's threshold")
+    assert alerts("GpuCgroupLongOutage") == alerts("GpuCgroupProcessesNeedRestart") == []
 
     rig.reconciler.configure(prevent=False, sweep_interval=1)
     daemon.send_signal(signal.SIGHUP)
@@ -119,6 +127,10 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     wait_until(lambda: prometheus.now("DCGM_FI_DEV_GPU_UTIL"), "a scrape of dcgm-exporter's stand-in")
     wait_until(lambda: alerts("GpuCgroupExcessAccess"), "a pending alert on excess access")
     assert [labels["pod"] for labels in alerts("GpuCgroupExcessAccess")] == ["greedy"]
+    wait_until(lambda: alerts("GpuCgroupLongOutage"), "an alert on the outage")
+    wait_until(lambda: alerts("GpuCgroupCheckError"), "a pending alert on the textfile")
+    (labels,) = wait_until(lambda: alerts("GpuCgroupProcessesNeedRestart"), "a pending alert on the process")
+    assert WORKLOAD.items() <= labels.items()
 
     shown = {
         panel["title"]: [prometheus.ever(expand(target["expr"])) for target in panel["targets"]]
@@ -130,6 +142,12 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     assert ({"instance": "127.0.0.1:19195", **WORKLOAD}, 4) in shown["Missing devices"][0]
     repairs = {labels["result"]: value for labels, value in shown["Losses and repairs"][1]}
     assert repairs["repaired"] > 0 == repairs["failed"]
+    assert shown["Processes to restart"] == [[({}, 1)]]
+    assert shown["Processes to restart, by container"] == [[({"instance": "127.0.0.1:19195", **WORKLOAD}, 1)]]
+    assert shown["Need the reconciler"] == [[({}, 2)]]
+    assert all(seconds > 5 for ((_, seconds),) in shown["Outage length"])
+    triggers = {labels["trigger"] for labels, _ in shown["Incidents by trigger"][0]}
+    assert triggers == {"daemon-reload", "unit-change", "runtime-update", "unknown"}
     ((labels, utilization),) = shown["GPU utilization of affected containers"][0]
     assert (labels["pod"], utilization) == ("train-0", 7)
 
@@ -139,6 +157,9 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     (group,) = prometheus.api("rules")["groups"]
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     assert alerts("GpuCgroupDaemonStalled") == alerts("GpuCgroupSourceDown") == []
+    assert alerts("GpuCgroupRepeatedIncidents") == alerts("GpuCgroupIncidentsDropped") == []
 
+    latecomer.stop()
+    wait_until(lambda: not alerts("GpuCgroupProcessesNeedRestart"), "the alert on the process to clear")
     daemon.stop()
     wait_until(lambda: alerts("GpuCgroupDaemonDown"), "a pending alert on the stopped daemon")
