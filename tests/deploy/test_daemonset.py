@@ -134,6 +134,7 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, image):
     wait_until(lambda: daemon.metric("containers_at_risk") == 0, daemon.log)
 
     assert "early" in rig.docker("exec", "daemon", "reconciler", "explain", "default/early")
+    assert "early" in rig.docker("exec", "daemon", "reconciler", "status")
     samples = daemon.samples()
     sources = {s.labels["source"]: s.value for s in samples if s.name == "gpu_cgroup_source_up"}
     assert set(sources.values()) == {1}, sources

@@ -89,9 +89,12 @@ def test_a_reload_applies_a_good_config_and_refuses_a_bad_one(rig):
 
 
 def test_it_can_write_its_history_and_nothing_beside_it(rig):
+    container = rig.docker.run("--gpus=device=0")
+    wipe(rig, container)
     rig.systemctl("start", UNIT.name)
+    wait_until(lambda: container.name in rig.reconciler("history", "--output=json").stdout, "the incident")
+    assert container.name in rig.reconciler("status", "--output=json").stdout
     assert rig.sh('stat --format="%U %a" "$1"', HISTORY) == "root 700"
-    assert service_can_write(rig, HISTORY)
     assert not service_can_write(rig, "/var/lib")
 
 
@@ -102,7 +105,7 @@ def test_it_starts_and_repairs_with_its_history_on_a_read_only_disk(rig):
     rig.systemctl("start", UNIT.name)
     wait_for_access(container, DEVICES)
     rig.systemctl("reload", UNIT.name)
-    assert not service_can_write(rig, HISTORY)
+    wait_for_metric(rig, "source_up", 0, source="history")
 
 
 @pytest.mark.parametrize("history", ['/srv/new/it\'s "100%n" ${HOME} a\\b', "/var/tmp/a:b"])
@@ -128,7 +131,7 @@ def test_a_history_directory_that_cannot_be_made_does_not_stop_the_service(rig):
     rig.run("reconciler", "install-unit")
     assert "/sys/history" in show(rig, "ReadWritePaths")
     rig.systemctl("start", UNIT.name)
-    assert show(rig, "ActiveState") == "active"
+    wait_for_metric(rig, "source_up", 0, source="history")
 
     rig.reconciler.configure('[paths]\nhistory = "/srv/two\\nlines"')
     refused = rig.reconciler("install-unit")
