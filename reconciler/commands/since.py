@@ -1,8 +1,9 @@
 """Reads a time as journalctl's users type it."""
 
 import re
+import time
 from contextlib import suppress
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, datetime, timedelta
 
 from reconciler.base.errors import ReconcilerError
 
@@ -22,7 +23,7 @@ _UNITS = {
     )
     for name in names.split()
 }
-_SPAN = r"([0-9]+(?:\.[0-9]+)?) ?([a-zA-Z]+) ?"
+_SPAN = r"([0-9]++(?:\.[0-9]+)?) ?([a-zA-Z]++) ?"
 _DAYS_BACK = {"today": 0, "yesterday": 1, "tomorrow": -1}
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]* ")
 _HINT = (
@@ -34,7 +35,7 @@ def parse(text: str, now: float) -> float:
     """A Unix time. Without a zone, a time is local. Raises ReconcilerError."""
     words = " ".join(text.split())
     with suppress(ValueError, KeyError, OverflowError, OSError):
-        if span := re.fullmatch(rf"-?((?:{_SPAN})+)", re.sub(r"(?i) ago$", "", words[:200])):
+        if span := re.fullmatch(rf"-?((?:{_SPAN})+)", re.sub(r"(?i) ago$", "", words)):
             parts = re.findall(_SPAN, span[1])
             return now - sum(
                 float(count) * (_UNITS.get(unit) or _UNITS[unit.lower()]) for count, unit in parts
@@ -46,12 +47,14 @@ def parse(text: str, now: float) -> float:
 
 
 def _moment(words: str, now: float) -> datetime:
-    zone = UTC if words.endswith(" utc") else None
-    words = _WEEKDAY.sub("", words.removesuffix(" utc"))
+    start, _, last = words.rpartition(" ")
+    zone = UTC if last == "utc" else None
+    # systemctl prints times with the weekday and the local zone's name.
+    words = _WEEKDAY.sub("", start if zone or last.upper() in time.tzname else words)
     today = datetime.fromtimestamp(now, zone).date()
     day, _, clock = words.partition(" ")
     if day in _DAYS_BACK:
-        words = f"{today - timedelta(days=_DAYS_BACK[day])} {clock or time()}"
+        words = f"{today - timedelta(days=_DAYS_BACK[day])} {clock or '00:00'}"
     elif re.match(r"[0-9]{1,2}:", words):
         words = f"{today} {words}"
     if not re.match(r"[0-9]{4}-", words):

@@ -10,7 +10,6 @@ from reconciler.config import Paths, load
 
 NAME = "gpu-cgroup-reconciler.service"
 _COMMANDS = {"ExecStart": "run", "ExecReload": "check-config"}
-_STATE_MODE = "StateDirectoryMode=0700\n"
 
 
 def install(directory: str, config: str | None) -> Path:
@@ -39,15 +38,11 @@ def _unit(config: str | None) -> str:
     text = source.read_text()
     for key, command in _COMMANDS.items():
         text = text.replace(f"{key}=reconciler {command}\n", f"{key}={program} {command}{options}\n")
-    return text.replace(_STATE_MODE, _STATE_MODE + _history_settings(load(config).paths.history))
+    return text.replace(_history_settings(Paths().history), _history_settings(load(config).paths.history))
 
 
 def _history_settings(history: str) -> str:
-    if history == Paths().history:
-        return ""
-    # With "-", a directory that cannot be made costs the history and not the repairs.
     lines = [
-        "# paths.history in the config. It has to exist before the sandbox can make it writable.",
         f"ExecStartPre=-+mkdir -p -m 0700 {_argument(history)}",
         f"ReadWritePaths={_quoted('-' + history)}",
     ]

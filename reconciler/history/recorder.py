@@ -41,7 +41,7 @@ class Recorder:
         self._is_verified = False
 
     def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Incident | None:
-        """Uses only memory. Returns the incident, if there is news of one."""
+        """It never waits. Returns the incident, if there is news of one."""
         return self._take(self._outages.note(tracked, outcome, deaf_since))
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Incident | None:

@@ -86,7 +86,7 @@ def _say_change(
         "result": state.value,
         "reason": container.ignored,
     }
-    if incident and not incident.is_open:
+    if incident and incident.is_restored:
         fields |= _outage_fields(incident)
     if outcome.tried:
         fields["repair_seconds"] = fields["seconds"] = (

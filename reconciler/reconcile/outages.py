@@ -1,4 +1,4 @@
-"""Turns the looks at each container into incidents. It uses only memory, so it can follow every repair."""
+"""Turns the looks at each container into incidents. It never waits, so it can follow every repair."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -60,13 +60,16 @@ class Outages:
         run.touched_at = touched_at if outcome.read_at is None and outcome.unsettled else None
         if outcome.read_at is None or not status or not (status.was_read or status.state == State.IGNORED):
             return None
+        is_prompt = bool(touched_at or outcome.was_written) and deaf_since is None
+        # The filter of a container that has exited is taken apart, which is neither a loss nor a recovery.
+        if bool(status.missing) != bool(run.incident) and not outcome.tried and _has_exited(tracked, run):
+            return self.note_exit(tracked, is_exact=is_prompt)
         read_at, account = clock.since_boot(outcome.read_at), None
         if outcome.denied and status.was_read and not run.incident:
             account = _begin(tracked, run, outcome, read_at, touched_at, deaf_since)
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
         if run.incident:
-            is_prompt = bool(touched_at or outcome.was_written) and deaf_since is None
             news = _go_on(tracked, run, outcome, read_at, is_prompt=is_prompt)
             account = account._replace(incident=news.incident) if account and news else account or news
         if state.is_guarded and status.was_read and not status.missing:
@@ -114,6 +117,13 @@ def is_run_of(subject: Subject, tracked: Tracked) -> bool:
         return False
     now = subject_of(tracked)
     return (now.key, now.init_started_at) == (subject.key, subject.init_started_at)
+
+
+def _has_exited(tracked: Tracked, run: _Run) -> bool:
+    inputs, init = tracked.state.result.inputs, run.init
+    return bool(
+        inputs and init and not suspects.still_runs(inputs.node.config.paths.proc, init.pid, init.started_at)
+    )
 
 
 def _begin(

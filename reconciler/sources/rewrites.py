@@ -103,7 +103,7 @@ def requester(entries: list[tuple[float, str]], reload: Reload) -> Caller | None
         if message in _STARTS:
             caller = None
         elif match := _REQUEST.fullmatch(message):
-            caller = Caller(f"{match[2] or 'a client'} (PID {match[1]})", match[3])
+            caller = Caller(f"{match[2]} (PID {match[1]})" if match[2] else f"PID {match[1]}", match[3])
     return caller
 
 

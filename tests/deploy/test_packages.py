@@ -120,7 +120,7 @@ def test_a_container_keeps_its_gpu_through_install_upgrade_and_removal(node):
 def test_an_upgrade_with_a_typo_keeps_the_first_releases_daemon_until_the_config_is_right(node):
     node.write(CONFIG, "prevent = false\n")
     install(node, "--force-confold", package=first_release(node))
-    assert unit_property(node, "StateDirectory") == ""
+    assert unit_property(node, "ReadWritePaths") == ""
     old_pid = unit_property(node, "MainPID")
 
     node.write(CONFIG, "prevnt = false\n")
@@ -147,7 +147,7 @@ def test_an_upgrade_with_a_typo_keeps_the_first_releases_daemon_until_the_config
 def test_an_upgrade_from_the_first_release_ends_with_a_history_that_can_be_written(node):
     install(node, package=first_release(node))
     container = node.docker.run("--gpus", f"device={GPUS[0].uuid}")
-    assert "StateDirectory" not in install(node)
+    assert "ReadWritePaths" not in install(node)
     assert state(node) == ("enabled", "active")
     assert service_can_write(node, HISTORY)
     wait_until(lambda: container.allowed() == OWN, "the container to have its GPU")
@@ -171,7 +171,7 @@ def test_the_scripts_go_by_the_unit_that_the_operator_wrote(node):
     node.write(config, "prevent = false\n")
     node.write(CONFIG, "not_the_services_config = true\n")
     said = node.sh(f"/var/lib/dpkg/info/{NAME}.postinst configure 0 2>&1")
-    assert f"runs from {own_unit} without StateDirectory=" in said
+    assert f"runs from {own_unit} without ReadWritePaths=" in said
     assert state(node) == ("enabled", "active")
 
 

@@ -98,10 +98,11 @@ def test_it_can_write_its_history_and_nothing_beside_it(rig):
     assert not service_can_write(rig, "/var/lib")
 
 
-def test_it_starts_and_repairs_with_its_history_on_a_read_only_disk(rig):
+@pytest.mark.parametrize("read_only", [HISTORY, "/var/lib"])
+def test_it_starts_and_repairs_with_its_history_on_a_read_only_disk(rig, read_only):
     container = rig.docker.run("--gpus=device=0")
     wipe(rig, container)
-    rig.sh('mkdir "$1"; mount -t tmpfs -o ro,mode=700 tmpfs "$1"', HISTORY)
+    rig.sh('mkdir -p "$1"; mount --rbind "$1" "$1"; mount -o remount,bind,ro "$1"', read_only)
     rig.systemctl("start", UNIT.name)
     wait_for_access(container, DEVICES)
     rig.systemctl("reload", UNIT.name)

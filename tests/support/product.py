@@ -3,6 +3,7 @@
 import json
 import shutil
 
+from .history import History, printed_by
 from .images import CHECKOUT, VENV
 from .report import Report
 
@@ -28,6 +29,7 @@ class Installed:
 
     def __init__(self, write, **defaults):
         self._write, self._defaults = write, defaults
+        self.history = History(lambda *name: printed_by(self("history", "--output=json", *name)))
 
     def configure(self, text="", **settings):
         """Replaces the default config file: top-level keys, then raw TOML."""

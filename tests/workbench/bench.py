@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 from reconciler import config
+from reconciler.commands.history import history
 from reconciler.commands.once import once
 from reconciler.reconcile.engine import Engine
 from tests.support import checkpoint, hierarchies
+from tests.support.history import History
 from tests.support.probed import Nodes
 from tests.support.product import toml
 from tests.support.report import Report
@@ -24,6 +26,7 @@ from tests.support.report import Report
 from . import files, shapes
 from .cgroup import BASE, Cgroup, remove_tree
 from .daemon import Daemon
+from .processes import Processes
 
 CONTAINERD = "run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}"
 CHECKPOINT = checkpoint.CHECKPOINT.lstrip("/")
@@ -42,6 +45,9 @@ class Bench:
         self.proc, self.nodes, self.dev = self.root / "proc", self.root / "nodes", self.root / "dev"
         self.checkpoint = self.root / CHECKPOINT
         self.config = self.root / "reconciler.toml"
+        self.history = History(self._incidents)
+        self.history_file = self.root / "var/lib/gpu-cgroup-reconciler/history.db"
+        self.processes = Processes(self)
         self.probe_nodes = Nodes(self.nodes)
         self.entries, self.cgroups, self._daemons = [], [], []
         self.tops = {v: point / f"workbench-{secrets.token_hex(6)}" for v, point in points.items()}
@@ -66,6 +72,7 @@ class Bench:
         for daemon in self._daemons:
             daemon.kill()
             print(daemon.log[-4000:])
+        self.processes.close()
         for cgroup in self.cgroups:
             cgroup.stop()
         for cgroup in self.cgroups:
@@ -168,6 +175,9 @@ class Bench:
 
         result = asyncio.run(run())
         return Report(json.loads(result.model_dump_json()), result.exit_status)
+
+    def _incidents(self, name=None):
+        return json.loads(history(config.load(str(self.config)), name).report.model_dump_json())["incidents"]
 
     def command(self, *arguments, patch=""):
         """`patch` is Python that runs before the command line does, to stand in for another kernel."""

@@ -1,0 +1,89 @@
+"""The orders of events that a real node cannot be made to produce on demand."""
+
+import pytest
+
+from reconciler.core.cause import Circumstances, PropertyChange, Reload, Traces, verdict
+from reconciler.daemon import pulse
+from reconciler.sources.rewrites import requester
+
+from .incidents import incident
+
+LOST = 1000.0
+SYSTEMDS = Circumstances(since=100, is_timed=True, by_systemd=True)
+
+
+def weight(at):
+    return PropertyChange(at, "docker-1.scope", "CPUWeight")
+
+
+@pytest.mark.parametrize(
+    ("known", "traces", "kind"),
+    [
+        (SYSTEMDS, Traces([Reload(999.5)]), "daemon-reload"),
+        (SYSTEMDS, Traces([Reload(900)]), "unknown"),
+        (SYSTEMDS, Traces([Reload(1000.01)]), "unknown"),
+        (SYSTEMDS._replace(since=999.7), Traces([Reload(999.5)]), "unknown"),
+        (SYSTEMDS._replace(by_systemd=False), Traces([Reload(999.5)], [weight(999.9)]), "unknown"),
+        (SYSTEMDS, Traces([Reload(995)], [weight(999.99)]), "unit-change"),
+        (SYSTEMDS, Traces([Reload(999.5)], [weight(999)]), "daemon-reload"),
+        (SYSTEMDS, Traces([Reload(999.5)], [weight(1000.01)], 1000.02), "daemon-reload"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 1000.2), "runtime-update"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 999.8), "unit-change"),
+        (
+            SYSTEMDS,
+            Traces([], [weight(999.99), PropertyChange(1000.3, "u", "CPUQuota")], 1000.4),
+            "unit-change",
+        ),
+        (SYSTEMDS, Traces([], [], 1000.01), "unknown"),
+        (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 1000.01), "runtime-update"),
+        (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 999), "unknown"),
+    ],
+)
+def test_a_trigger_needs_its_own_trace_at_the_right_time(known, traces, kind):
+    assert verdict(incident(LOST, booted_at=0), known, traces).trigger.kind == kind
+
+
+def test_a_list_that_was_found_without_devices_is_dated_by_the_first_reload():
+    found = incident(LOST, booted_at=0, good_at=100, is_exact=False)
+    answer = verdict(found, SYSTEMDS._replace(is_timed=False), Traces([Reload(50), Reload(300), Reload(600)]))
+    assert (answer.trigger.kind, answer.trigger.at, answer.lost_by) == ("daemon-reload", 300, 300)
+
+
+@pytest.mark.parametrize(
+    ("request_line", "caller"),
+    [
+        (
+            "Reload requested from client PID 7 ('systemctl') (unit a@b.service)...",
+            ("systemctl (PID 7)", "a@b.service"),
+        ),
+        ("Reexecution requested from client PID 7 ('systemctl')...", ("systemctl (PID 7)", None)),
+        ("Reloading requested from client PID 7 ('') (unit x.y)')...", ("') (unit x.y) (PID 7)", None)),
+        ("Reloading nginx.service - requested from client PID 7...", None),
+    ],
+)
+def test_the_caller_of_a_reload(request_line, caller):
+    entries = [(1.0, request_line), (1.001, "Reloading..."), (1.5, "Reloading...")]
+    assert requester(entries, Reload(1.001)) == caller
+    assert requester(entries, Reload(1.5)) is None  # a SIGHUP, which names nobody
+
+
+def test_an_event_after_a_freeze_may_be_an_old_one(monkeypatch):
+    now = 100.0
+    monkeypatch.setattr(pulse.time, "monotonic", lambda: now)
+    monkeypatch.setattr(pulse.asyncio, "sleep", lambda seconds: Sleep())
+
+    class Sleep:
+        def __await__(self):
+            yield
+
+    watch = pulse.Pulse()
+    beating = watch.run()
+    beating.send(None)
+    now = 101.9
+    assert watch.deaf_since(now) is None
+    now = 109.0
+    beating.send(None)
+    assert (watch.deaf_since(now), watch.deaf_since(99.0)) == (100.0, None)
+    now = 110.0
+    assert watch.deaf_since(now) is None
+    beating.close()
