@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, is_exhaustion
@@ -26,6 +27,15 @@ class Directory(NamedTuple):
 
     def child(self, name: str) -> "Directory":
         return self.open(f"{self.cgroup}/{name}", name, self.fd)
+
+    def lineage(self) -> Iterator["Directory"]:
+        """Itself and then its ancestors, up to the root. Each ancestor is open until the next is taken."""
+        yield self
+        cgroup, path = self.cgroup, "."
+        while cgroup != "/":
+            cgroup, path = os.path.dirname(cgroup) or "/", f"{path}/.."
+            with closing(self.open(cgroup, path, self.fd)) as ancestor:
+                yield ancestor
 
     def read(self, name: str) -> bytes:
         fd = os.open(name, os.O_RDONLY, dir_fd=self.fd)

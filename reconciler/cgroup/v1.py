@@ -5,6 +5,7 @@ spreads to the children, a grant does not, and a grant beyond the parent's is re
 writes from the top down, to the container's own cgroups and to the children that follow them.
 """
 
+import errno
 import os
 import re
 import time
@@ -21,7 +22,7 @@ from reconciler.cgroup.ledger import Ledger
 from reconciler.core import devicelist
 from reconciler.core.actual import MAX_CHILDREN, DenyingProgram, Write
 from reconciler.core.devicelist import Rules
-from reconciler.core.devices import CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
+from reconciler.core.devices import ANY, CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
 from reconciler.core.record import Record
@@ -62,19 +63,22 @@ class V1Layer:
         self._devs = devs
         self._lists: list[int] = []
         self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
+        self._refused: frozenset[Request] = frozenset()  # by the parent, since the last read
 
     def read(self, goal: Goal) -> "V1View":
+        # Only the read-back hears of a refusal. The next look tries again, as nothing shows when it ends.
+        refused, self._refused = self._refused, frozenset()
         for _ in range(READ_ATTEMPTS):
             own = self._read_own(goal)
             if not (self.ledger and goal.needed and self.has_children()):
-                return V1View(self, goal, own, [])
+                return V1View(self, goal, own, [], refused=refused)
             paths = list(self.chain[-1].descendants())
             plain = [path for path in paths if not _NESTED_CONTAINER.search(path)]
             children = list(_children(own[-1], plain))
             # A denial that landed meanwhile would make the later children look narrowed on purpose.
             if self._read_own(goal) == own:
                 followers = self._followers(own[-1], children, goal.needed)
-                return V1View(self, goal, own, followers, is_crowded=len(paths) >= MAX_CHILDREN)
+                return V1View(self, goal, own, followers, len(paths) >= MAX_CHILDREN, refused)
         raise UnreadableError("the device list changes faster than its child cgroups can be read")
 
     def _read_own(self, goal: Goal) -> list[DeviceList]:
@@ -144,7 +148,20 @@ class V1Layer:
             self._write(target, "devices.allow", grant.rule)
         except PermissionError:
             # The parent may have only the hook's `rw` to give.
+            self._allow_rw(target, grant)
+
+    def _allow_rw(self, target: DeviceList, grant: Grant) -> None:
+        """A parent that allows by default hides its denials, so the kernel's refusal is the only sign."""
+        request = Request(CHAR, grant.major, grant.minor)
+        try:
             self._write(target, "devices.allow", grant.rule._replace(access=RW))
+        except PermissionError as error:
+            # The refusal of a whole major does not say which of its devices the parent denies.
+            is_telling = error.errno == errno.EPERM and grant.minor != ANY
+            is_top = (target.directory, target.child) == (self.chain[0], ".")
+            if request not in self._refused and not (is_telling and is_top and _may_write(target.directory)):
+                raise
+            self._refused |= {request}
 
     def withdraw(self, targets: Sequence[DeviceList], grant: Grant, prior: int = 0) -> None:
         """Leaves the access that the rule had before we added to it."""
@@ -162,6 +179,15 @@ class V1Layer:
     def close(self) -> None:
         for fd in self._lists:
             os.close(fd)
+
+
+def _may_write(directory: Directory) -> bool:
+    """EPERM may also mean that we lack CAP_SYS_ADMIN, which the kernel checks before it parses a rule."""
+    try:
+        directory.write("devices.allow", "?")
+    except OSError as error:
+        return error.errno == errno.EINVAL
+    return False
 
 
 def _read_list(fd: int) -> Rules:
@@ -237,6 +263,7 @@ class V1View:
     own: list[DeviceList]
     followers: list[DeviceList]
     is_crowded: bool = False
+    refused: frozenset[Request] = frozenset()  # by the parent, in the repair that this view reads back
     unsettled = False
     has_copies = False
 
@@ -266,11 +293,11 @@ class V1View:
         for entry in (self.own[-1], *self.followers):
             if entry.allows(request):
                 continue
+            if request in self.refused and self._parent.allows_by_default:
+                return f"a hidden denial in {self._parent_name}, which otherwise allows everything"
             if request in entry.hidden:
                 return f"a hidden denial in {entry.cgroup}, which otherwise allows everything"
-            cgroup = entry.cgroup
-            if self.layer.ledger and self.beyond_reach(device):
-                cgroup = "the parent cgroup " + os.path.dirname(self.own[0].cgroup)
+            cgroup = self._parent_name if self.layer.ledger and self.beyond_reach(device) else entry.cgroup
             return f"no rule gives rw in the devices.list of {cgroup}"
         return None
 
@@ -280,7 +307,13 @@ class V1View:
     def beyond_reach(self, device: Device) -> bool:
         if self.allows(device.request):
             return False
-        return not self.layer.ledger or not self._parent.allows(device.request)
+        return (
+            not self.layer.ledger or device.request in self.refused or not self._parent.allows(device.request)
+        )
+
+    @property
+    def _parent_name(self) -> str:
+        return "the parent cgroup " + os.path.dirname(self.own[0].cgroup)
 
     @cached
     def _parent(self) -> Rules:
@@ -329,7 +362,7 @@ class V1View:
         layer = self.layer
         if not layer.ledger:
             return []
-        if self.followers or self.own[-1].rules.allows_by_default:
+        if self.followers or self.refused or self.own[-1].rules.allows_by_default:
             return self._make_plan(layer.ledger)
         basis = self.goal, self._record, self.own
         if layer.last_plan and layer.last_plan[0] == basis and layer.last_plan[1] == self._parent:
@@ -361,7 +394,7 @@ class V1View:
     def _lacking(self, entry: DeviceList) -> Iterable[Grant]:
         """The grants that a list needs, and that the container's parent can give."""
         devices = entry.lacks(self.goal.needed)
-        if devices and not self._parent.allows_by_default:
+        if devices and (self.refused or not self._parent.allows_by_default):
             devices = [device for device in devices if not self.beyond_reach(device)]
         return self.goal.grants_of(devices) if devices else ()
 

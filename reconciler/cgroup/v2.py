@@ -3,6 +3,7 @@
 import errno
 import time
 from collections.abc import Hashable, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from reconciler.core.goal import Goal
 
 READ_ATTEMPTS = 20
 SETTLING_NS = 2 * 10**9  # after that the sweep notices a late close
+
+_UNSEEN = "a cgroup that is not the container's"  # one above the root of our mount, or removed meanwhile
 
 
 class Attachment(NamedTuple):
@@ -61,7 +64,7 @@ class V2Layer:
                 for program in attachment.programs:
                     if program.id in inherited:
                         inherited.remove(program.id)
-            return V2View(goal, effective, attachments, [known[i] for i in inherited])
+            return V2View(goal, effective, attachments, [known[i] for i in inherited], self._leaf)
         raise UnreadableError("the device programs change faster than they can be read")
 
     def close(self) -> None:
@@ -92,6 +95,7 @@ class V2View:
     effective: tuple[int, ...]
     attachments: list[Attachment]
     inherited: list[Program]
+    leaf: Directory | None = None
     has_list = False
     is_crowded = False
 
@@ -144,14 +148,29 @@ class V2View:
         request = device.request
         if self.allows(request):
             return None
-        places = [("a cgroup that is not the container's", self.inherited)]
-        places += [(each.directory.cgroup, each.programs) for each in self.attachments]
-        return "; ".join(
-            f"{program} on {place}"
-            for place, programs in places
-            for program in programs
+        above = [
+            f"{program} on {self._places.get(program.id, _UNSEEN)}"
+            for program in self.inherited
             if not program.logic.allows(request)
-        )
+        ]
+        own = [
+            f"{program} on {each.directory.cgroup}"
+            for each in self.attachments
+            for program in each.programs
+            if not program.logic.allows(request)
+        ]
+        return "; ".join(above + own)
+
+    @cached
+    def _places(self) -> dict[int, str]:
+        """The cgroup of each inherited program. Only a denial that no repair can lift makes us look."""
+        places: dict[int, str] = {}
+        own = {each.directory.cgroup for each in self.attachments}
+        with suppress(GoneError, OSError):
+            for directory in self.leaf.lineage() if self.leaf else ():
+                if directory.cgroup not in own:
+                    places = dict.fromkeys(bpf.query(directory.fd)[0], directory.cgroup) | places
+        return places
 
     def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
         return [

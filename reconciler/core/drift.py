@@ -29,7 +29,9 @@ def compare(
 
     findings = []
     if unreachable := [device for device in missing if actual.beyond_reach(device)]:
-        findings.append(Code.PARENT_DENIES(f"{names(unreachable)}: {missing[unreachable[0]]}"))
+        deniers = dict.fromkeys(missing[device] for device in unreachable)
+        denials = (f"{names(d for d in unreachable if missing[d] == by)}: {by}" for by in deniers)
+        findings.append(Code.PARENT_DENIES("; ".join(denials)))
     if failure:
         findings.append(failure)
     elif len(missing) > len(unreachable):
