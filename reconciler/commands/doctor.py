@@ -10,13 +10,15 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.program import DENY_ALL
-from reconciler.commands import lookalikes
+from reconciler.commands import lookalikes, unmatched
 from reconciler.commands.audit import audit
 from reconciler.core.findings import Code, Finding
 from reconciler.core.policy import NUMERIC_ENTRIES
 from reconciler.output import report
+from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
+from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import versions
 from reconciler.sources.host import Host
 
@@ -28,11 +30,14 @@ async def doctor(engine: Engine) -> report.Report:
     host = engine.host
     blockers = list(_blockers(host))
     findings = [*blockers, *await lookalikes.on_node(host)]
+    # Taken first, so that questions which only serve the notes change no exit status.
+    snapshot = engine.snapshot()
     if host.inventory.loaded:
-        findings += [
-            finding for state in engine.registry.states() for finding in lookalikes.never_hooked(state)
-        ]
-    result = report.from_snapshot(engine.snapshot(), findings)
+        findings += [finding for state in snapshot.containers for finding in lookalikes.never_hooked(state)]
+    if host.config.exclude or host.config.cgroups:
+        has_names = bool(host.config.exclude) and await _name_all(engine)
+        findings += unmatched.patterns(host.config, engine.registry.states(), has_names=has_names)
+    result = report.from_snapshot(snapshot, findings)
 
     systemd, prevention = await _systemd(engine)
     runtimes = await _runtimes(host)
@@ -53,6 +58,17 @@ async def doctor(engine: Engine) -> report.Report:
         "lasting_cure": _cure(engine, runtimes),
     }
     return result
+
+
+async def _name_all(engine: Engine) -> bool:
+    """Asks Docker about the containers that the audit passed over. Returns whether all have their names."""
+
+    def unnamed() -> list[Tracked]:
+        return [t for t in engine.registry if enquiries.wants_docker(engine, t, regardless=True)]
+
+    if not engine.host.docker.health.is_down:
+        await enquiries.inspect_all(engine, unnamed())
+    return not unnamed()
 
 
 def _blockers(host: Host) -> Iterator[Finding]:

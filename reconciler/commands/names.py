@@ -1,12 +1,16 @@
 """Finds the containers that an operator means by a name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from reconciler.base.errors import GoneError, ReconcilerError
+from reconciler.base.suggest import similar
+from reconciler.base.text import printable
 from reconciler.core.model import Container
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.tracked import Tracked
+
+_LONGEST_NAME = 384  # more than Kubernetes allows for NAMESPACE/POD/CONTAINER
 
 
 def find(engine: Engine, target: str) -> list[Tracked]:
@@ -16,7 +20,7 @@ def find(engine: Engine, target: str) -> list[Tracked]:
     def matching(test: Callable[[Container], object]) -> list[Tracked]:
         return [t for t in engine.registry if (c := t.state.container) and not c.sandbox and test(c)]
 
-    if in_pod := matching(lambda c: c.pod and f"{c.pod.namespace}/{c.pod.name}" == target):
+    if in_pod := matching(lambda c: c.pod and pod_of(c) == target):
         return in_pod
     found = (
         matching(lambda c: target in (c.name, f"/{c.name}", c.id, c.label, c.cgroup))
@@ -30,9 +34,25 @@ def find(engine: Engine, target: str) -> list[Tracked]:
         down = [source for source, health in engine.host.health.items() if health.is_down]
         raise ReconcilerError(
             f"no running container matches {target!r}" + (f" (down: {', '.join(down)})" if down else ""),
-            "Give a name, an id prefix, a host PID or NAMESPACE/POD. `reconciler once --dry-run` lists them.",
+            did_you_mean(target, (c for t in engine.registry if (c := t.state.container)))
+            + "Give a name, an id prefix, a host PID or NAMESPACE/POD. `reconciler once --dry-run` lists "
+            "them, and `reconciler history NAME` finds containers that are gone.",
         )
     return found
+
+
+def pod_of(container: Container) -> str:
+    """NAMESPACE/POD, or an empty string."""
+    return f"{container.pod.namespace}/{container.pod.name}" if container.pod else ""
+
+
+def did_you_mean(target: str, containers: Iterable[Container]) -> str:
+    """The start of a hint, with names that `find` accepts. It is empty if none is close."""
+    pods = {c.label: pod_of(c) for c in containers if not c.sandbox and len(c.label) <= _LONGEST_NAME}
+    close = similar(target, filter(None, (*pods, *pods.values())))
+    # A pod's name stands for all of its containers.
+    close = [name for index, name in enumerate(close) if pods.get(name) not in close[:index]]
+    return f"Did you mean {' or '.join(map(printable, close))}? " if close else ""
 
 
 def _holding(engine: Engine, target: str) -> list[Tracked]:

@@ -28,6 +28,10 @@ class Code(Enum):
         "Remove the node, then run `nvidia-modprobe -u -c 0`. Never hard-code its major.",
     )
     GPU_ISOLATED = "info", "Remove it from unhealthyDevices.json once it is healthy."
+    UNMATCHED_PATTERN = (
+        "info",
+        "Nothing to do if it is for something that starts later. Otherwise correct it.",
+    )
 
     # A container's entitlement
     NO_BUNDLE = (
