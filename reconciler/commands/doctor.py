@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -10,8 +9,9 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.program import DENY_ALL
-from reconciler.commands import lookalikes, unmatched
+from reconciler.commands import advice, lookalikes, unmatched
 from reconciler.commands.audit import audit
+from reconciler.commands.cure import lasting_cure
 from reconciler.core.findings import Code, Finding
 from reconciler.core.policy import NUMERIC_ENTRIES
 from reconciler.output import report
@@ -23,6 +23,7 @@ from reconciler.sources import versions
 from reconciler.sources.host import Host
 
 _PROGRAMS = ("crun", "containerd", "crio", "podman", "nvidia-ctk")
+_NOT_RUNNING = "not running"
 
 
 async def doctor(engine: Engine) -> report.Report:
@@ -32,21 +33,23 @@ async def doctor(engine: Engine) -> report.Report:
     findings = [*blockers, *await lookalikes.on_node(host)]
     # Taken first, so that questions which only serve the notes change no exit status.
     snapshot = engine.snapshot()
-    if host.inventory.loaded:
-        findings += [finding for state in snapshot.containers for finding in lookalikes.never_hooked(state)]
+    findings += await lookalikes.in_containers(host, snapshot.containers)
     if host.config.exclude or host.config.cgroups:
         has_names = bool(host.config.exclude) and await _name_all(engine)
         findings += unmatched.patterns(host.config, engine.registry.states(), has_names=has_names)
     result = report.from_snapshot(snapshot, findings)
+    advice.tailor(result, host, snapshot.containers)
 
     systemd, prevention = await _systemd(engine)
     runtimes = await _runtimes(host)
     driver = lookalikes.driver_version(host.config.paths) or "loaded"
     at_risk = sum(bool(container.at_risk) for container in result.containers)
+    cgroup_driver = _cgroup_driver(engine)
+    uses_systemd = systemd != _NOT_RUNNING and cgroup_driver != "cgroupfs"
     result.node = {
         "kernel": os.uname().release,
         "cgroup_mode": hierarchy.mode(host.hierarchies),
-        "cgroup_driver": _cgroup_driver(engine),
+        "cgroup_driver": cgroup_driver,
         "systemd": systemd,
         "runtimes": ", ".join(f"{name} {version}" for name, version in runtimes.items()) or "none found",
         "nvidia_driver": f"{driver}, {len(host.inventory.gpus)} GPUs"
@@ -55,7 +58,7 @@ async def doctor(engine: Engine) -> report.Report:
         "repair": f"cannot work: {blockers[0].message}" if blockers else "can work",
         "prevention": prevention,
         "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",
-        "lasting_cure": _cure(engine, runtimes),
+        "lasting_cure": lasting_cure(host, snapshot.containers, runtimes, uses_systemd=uses_systemd),
     }
     return result
 
@@ -104,7 +107,7 @@ async def _systemd(engine: Engine) -> tuple[str, str]:
     """Its version, and whether prevention can work."""
     preventer = Preventer(engine)
     if not preventer.has_systemd:
-        return "not running", "not needed: only systemd can be told about devices"
+        return _NOT_RUNNING, "not needed: only systemd can be told about devices"
     try:
         version = await preventer.systemd.version()
     except UnreadableError as error:
@@ -136,23 +139,3 @@ def _cgroup_driver(engine: Engine) -> str:
     cgroups = [tracked.site.cgroup for tracked in engine.registry if tracked.site.id]
     drivers = {"systemd" if cgroup.endswith(".scope") else "cgroupfs" for cgroup in cgroups}
     return " and ".join(sorted(drivers)) or "unknown: no container is running"
-
-
-def _cure(engine: Engine, runtimes: dict[str, str]) -> str:
-    host = engine.host
-    if not host.inventory.loaded:
-        return "none needed without a GPU driver"
-    steps = []
-    if versions.runc_rewrites_on_update(runtimes.get("runc", "")):
-        steps.append("upgrade runc, as this one rewrites the device rules on every update")
-    elif re.match(r"1\.1\.[3-6](?![0-9])", runtimes.get("runc", "")):
-        steps.append(
-            "upgrade runc to 1.1.7 or later, or run `nvidia-ctk system create-dev-char-symlinks --create-all`"
-        )
-    if not lookalikes.cdi_specs(host.config.paths):
-        steps.append("run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`")
-    if host.files.checkpoint.present:
-        steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
-    else:
-        steps.append("start containers through CDI, with `--device nvidia.com/gpu=ID`")
-    return "; ".join(steps) + ". That helps only containers created afterwards."

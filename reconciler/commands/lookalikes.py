@@ -2,23 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from reconciler.base.errors import UnreadableError
 from reconciler.commands.cdi import cdi_specs, stale_specs
-from reconciler.commands.nodefacts import VERSION, driver_version, small_file
+from reconciler.commands.nodefacts import VERSION, driver_version, has_uvm, small_file
 from reconciler.config import Paths
-from reconciler.core import ids, nodes
+from reconciler.core import diagnosis, ids
 from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
 from reconciler.core.requests import asked_of_hook
 from reconciler.reconcile.state import ContainerState
 from reconciler.sources.host import Host
-from reconciler.sources.nvidia import hostnodes, nvml
+from reconciler.sources.nvidia import nvml
 from reconciler.sources.nvidia.toolkit import read_toolkit
 
-__all__ = ["cdi_specs", "driver_version", "never_hooked", "on_node", "small_file"]
+__all__ = ["cdi_specs", "driver_version", "in_containers", "never_hooked", "on_node", "small_file"]
 
 
 def never_hooked(state: ContainerState) -> Iterator[Finding]:
@@ -30,16 +30,18 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
         message = (
             f"{container.label}: it asks for GPUs, but its OCI spec has neither NVIDIA's hook nor their nodes"
         )
-        yield Code.HOOK_NEVER_RAN(message)._replace(container=container.id)
+        yield Code.HOOK_NEVER_RAN(message, diagnosis.how_to_ask(container))._replace(container=container.id)
+
+
+async def in_containers(host: Host, states: Sequence[ContainerState]) -> list[Finding]:
+    if not host.inventory.loaded:
+        return []
+    return [found for state in states for found in never_hooked(state)]
 
 
 async def on_node(host: Host) -> list[Finding]:
     paths, inventory = host.config.paths, host.inventory
-    found = [*_toolkit(paths)]
-    if small_file(paths.on_host("/sys/fs/selinux/enforce")) == "1":
-        found.append(
-            Code.SELINUX("SELinux is enforcing: it can deny a GPU that the cgroup allows, or hide a program")
-        )
+    found = [*_toolkit(paths), *_selinux(host)]
     if inventory.loaded:
         found += [*_uvm(paths, inventory), *stale_specs(paths, inventory), *await _mismatch(host)]
     return found
@@ -55,10 +57,26 @@ def _toolkit(paths: Paths) -> Iterator[Finding]:
         yield Code.SOURCE_DOWN(str(error))
 
 
+def _selinux(host: Host) -> Iterator[Finding]:
+    folder = host.config.paths.on_host("/sys/fs/selinux")
+    if small_file(f"{folder}/enforce") != "1":
+        return
+    cures = {}
+    if not small_file(f"{folder}/booleans/container_use_devices").startswith("1"):
+        cures["deny a GPU that the cgroup allows"] = "run `setsebool -P container_use_devices on`"
+    if any(each.version == 2 for each in host.hierarchies):
+        cures["hide a device program"] = "allow our domain bpf prog_run"
+    if cures:
+        yield Code.SELINUX(
+            f"SELinux is enforcing: it can {', or '.join(cures)}",
+            f"If `ausearch -m avc` shows denials, {', or '.join(cures.values())}.",
+        )
+
+
 def _uvm(paths: Paths, inventory: Inventory) -> Iterator[Finding]:
     if Driver.UVM not in inventory.majors:
         yield Code.MISSING_UVM("the nvidia-uvm module is not loaded: nvidia-smi works, but CUDA does not")
-    elif not any(hostnodes.number_at(hostnodes.place(dev, nodes.UVM)) for dev in paths.dev_directories):
+    elif not has_uvm(paths, inventory):
         yield Code.MISSING_UVM("/dev/nvidia-uvm does not exist: nvidia-smi works, but CUDA does not")
 
 

@@ -8,7 +8,9 @@ from reconciler.base.errors import UnreadableError
 from reconciler.base.files import MIB, read_text
 from reconciler.config import Paths
 from reconciler.core import nodes
+from reconciler.core.inventory import Inventory
 from reconciler.sources.host import Host
+from reconciler.sources.nvidia import hostnodes
 
 VERSION = r"[0-9]{3,}\.[0-9]+(?:\.[0-9]+)?"
 
@@ -35,6 +37,12 @@ def small_file(path: str) -> str:
 def driver_version(paths: Paths) -> str | None:
     match = re.search(VERSION, small_file(f"{paths.proc}/driver/nvidia/version").partition("\n")[0])
     return match[0] if match else None
+
+
+def has_uvm(paths: Paths, inventory: Inventory) -> bool:
+    """Whether the module is loaded, and the host has its node."""
+    places = (hostnodes.place(dev, nodes.UVM) for dev in paths.dev_directories)
+    return bool(inventory.device(nodes.UVM)) and any(map(hostnodes.number_at, places))
 
 
 def has_char_links(host: Host) -> bool:

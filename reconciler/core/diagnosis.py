@@ -1,17 +1,19 @@
 """Why a container lacks what it asked for, and why we doubt what it has."""
 
 from collections.abc import Iterable, Iterator, Set
+from dataclasses import replace
 
-from reconciler.core import nodes, requests
+from reconciler.core import ids, nodes, requests
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
+from reconciler.core.devices import Driver
 from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Container, Node
 from reconciler.core.traces import Given
 
+DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
 _HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
-_HOOK_DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
 _MOST_NAMED = 8
 
 
@@ -20,13 +22,76 @@ def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Fin
         yield finding
     inventory = evidence.inventory
     carried = {**specs.stale_nodes(evidence.container.spec, inventory), **given.nodes}
-    stale = [
-        f"{device.path} ({major}, now {device.major})"
+    stale = {
+        node: f"{device.path} ({major}, now {device.major})"
         for node, major in sorted(carried.items())
         if (device := inventory.device(node)) and device.major != major
-    ]
+    }
     if stale:
-        yield Code.STALE_CONTAINER_NODE(f"its nodes carry a stale major: {', '.join(stale[:4])}")
+        message = f"its nodes carry a stale major: {', '.join(list(stale.values())[:4])}"
+        yield Code.STALE_CONTAINER_NODE(message, stale_node_hint(evidence.container, stale.keys()))
+
+
+def stale_node_hint(container: Container, stale: Set[Node]) -> str:
+    """mknod helps only with uvm, whose new major we grant, and only where no mount is in the way."""
+    is_mounted = stale & (container.injection.nodes | container.injection.other_nodes)
+    if is_mounted or any(node.driver != Driver.UVM for node in stale):
+        return "Recreate the container, once `reconciler doctor` finds no stale node or spec on the host."
+    return Code.STALE_CONTAINER_NODE.hint
+
+
+def how_to_ask(container: Container) -> str:
+    """For a container that asks for GPUs, and that NVIDIA's toolkit never saw."""
+    if container.pod:
+        return "Give the pod the nvidia runtime class, or have the device plugin use CDI. Then recreate it."
+    if container.requests:
+        return "Check that Docker finds NVIDIA's container toolkit, then recreate the container."
+    return {
+        "docker": "Start it with --gpus, with --runtime=nvidia, or through CDI.",
+        "podman": "Start it through CDI, with `--device nvidia.com/gpu=ID`.",
+        "containerd": "Start it with --gpus, or through CDI.",
+    }.get(container.runtime, "Start it with the nvidia runtime, or through CDI.")
+
+
+def would_be_refused(container: Container) -> bool:
+    """Whether the toolkit is set to ignore its request, even if no hook is there to show it."""
+    return requests.is_refused(replace(container, spec=replace(container.spec, hook="any")))
+
+
+def refusal(container: Container, *, is_promised: bool) -> Finding:
+    ways = "CDI or a volume mount" if container.injection.toolkit.accepts_mounts else "CDI"
+    if not container.pod:
+        hint = f"If it should have a GPU, recreate it and ask through {ways}, not the variable or --gpus."
+    elif is_promised:
+        hint = f"Have the device plugin pass GPUs through {ways} (deviceListStrategy), then recreate the pod."
+    else:
+        hint = "If it should have a GPU, request one in the container's resources, and recreate the pod."
+    finding = Code.TOOLKIT_REFUSED(f"the toolkit refused it GPUs, because its config has {_HARDENING}", hint)
+    # Every CUDA image asks, and keeping those out is what the setting is for.
+    return finding if is_promised else finding._replace(severity="info")
+
+
+def _no_cgroups_hint(container: Container) -> str:
+    toolkit = container.injection.toolkit
+    if "--no-cgroups" in container.spec.hook_options:
+        return "Its engine runs the hook with --no-cgroups. Recreate it through CDI, or with --device."
+    if not (toolkit.no_cgroups or toolkit.error):
+        return "The toolkit's config does not set no-cgroups now, so recreate the container."
+    return Code.NO_CGROUPS.hint
+
+
+def _not_given_hint(container: Container) -> str:
+    """A pod's own variable can override the plugin's only if that is how the toolkit was asked."""
+    spec = container.spec
+    is_by_mount = container.injection.toolkit.accepts_mounts and spec.listed_by_mount
+    if "NVIDIA_VISIBLE_DEVICES" in spec.env and not is_by_mount:
+        if ids.VOID not in ids.split(spec.env["NVIDIA_VISIBLE_DEVICES"]):
+            return Code.ALLOCATION_NOT_GIVEN.hint
+        return (
+            "If the pod sets NVIDIA_VISIBLE_DEVICES itself, remove that. Otherwise check the device plugin's "
+            "CDI spec. Then recreate the pod."
+        )
+    return "Its allocation may have changed since it started. Recreate the pod."
 
 
 def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Finding | None:
@@ -34,24 +99,26 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
     possible = {*given.nodes, *given.unproven}
     if withheld := nodes.gpus_among(given.withheld) or (given.withheld if not possible else None):
         return Code.NO_CGROUPS(
-            f"the hook mounted {_paths(withheld)} but granted no access, as it does under no-cgroups"
+            f"the hook mounted {_paths(withheld)} but granted no access, as it does under no-cgroups",
+            _no_cgroups_hint(container),
         )
     if nodes.gpus_among(possible):
         lacking = set() if nodes.ALL_CAPS in possible else allotted.nodes - possible
         if lacking:
-            return Code.ALLOCATION_NOT_GIVEN(f"it was allocated {_paths(lacking)}, which it was never given")
+            message = f"it was allocated {_paths(lacking)}, which it was never given"
+            return Code.ALLOCATION_NOT_GIVEN(message, _not_given_hint(container))
         return None
     is_promised = bool(allotted or container.requests)
     if requests.is_refused(container) and not possible:
-        finding = Code.TOOLKIT_REFUSED(f"the toolkit refused it GPUs, because its config has {_HARDENING}")
-        # Every CUDA image asks, and keeping those out is what the setting is for.
-        return finding if is_promised else finding._replace(severity="info")
+        return refusal(container, is_promised=is_promised)
     if is_promised:
         asker = "the kubelet allocated it" if allotted else "it asked Docker for"
-        hint = _HOOK_DECLINED if container.spec.hook else ""
+        hint = DECLINED if container.spec.hook else how_to_ask(container)
         return Code.HOOK_NEVER_RAN(f"{asker} GPUs, but none was put in the container", hint)
     if container.spec.hook and requests.asked_of_hook(container) and not possible:
-        return Code.HOOK_NEVER_RAN("it asked NVIDIA's hook for GPUs, but no device node is mounted")
+        can_use_flag = container.runtime in ("docker", "containerd") and not container.pod
+        hint = DECLINED.removesuffix(".") + ", or ask with --gpus." if can_use_flag else DECLINED
+        return Code.HOOK_NEVER_RAN("it asked NVIDIA's hook for GPUs, but no device node is mounted", hint)
     return None
 
 

@@ -4,12 +4,30 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from reconciler.core.actual import MAX_CHILDREN, Actual
-from reconciler.core.devices import Device
+from reconciler.core.devices import (
+    CHAR,
+    FIXED_MAJORS,
+    OTHER_MAJOR,
+    OTHER_MINOR,
+    Device,
+    Driver,
+    Grant,
+    Request,
+)
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import Entitlement, State, Status
 
 MOST_NAMED = 32  # a container that manages MIG has hundreds of devices
+
+# Only a wildcard allows these.
+_ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
+_ANY_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
+
+_NOT_ALLOCATED = (
+    "The kubelet's allocation leaves that out: it has changed since the pod started, or the pod got GPUs "
+    "in another way. We take back only our own grants, so recreate the pod."
+)
 
 
 def compare(
@@ -40,11 +58,11 @@ def compare(
     if restored:
         message = "its GPUs are back, but a process that started without them failed or fell back to the CPU"
         findings.append(Code.RESTART_APPLICATION(message))
+    outlived = sorted(actual.outlived())
     if excess:
-        findings.append(
-            Code.EXCESS_ACCESS(f"it can open {names(excess)}, which is not among its expected devices")
-        )
-    if outlived := sorted(actual.outlived()):
+        hint = _excess_hint(goal, actual, excess, outlived)
+        findings.append(Code.EXCESS_ACCESS(f"it can open {unexpected(excess)}", hint))
+    if outlived:
         rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MOST_NAMED])
         findings.append(
             Code.STALE_GRANT(f"its filter still has {rules} from us, for which the reason has ended")
@@ -62,6 +80,18 @@ def compare(
     return status
 
 
+def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived: Sequence[Grant]) -> str:
+    if actual.allows(_ANY_DEVICE):
+        return (
+            "It may open every device, as a privileged container may. Restrict it, or list it in `exclude`."
+        )
+    if all(any(grant.rule.covers(gpu.request) for grant in outlived) for gpu in excess):
+        return "A grant of ours allows it, and its reason has ended: see stale-grant."
+    if goal.whole_major and goal.needed and actual.allows(_ANY_GPU):
+        return 'That is what grant = "major" does. With grant = "exact" we narrow our grants again.'
+    return Code.EXCESS_ACCESS.hint
+
+
 def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
     """What the filter says, set against what we doubt and what we leave alone."""
     if ignored and not status.excess:
@@ -69,6 +99,12 @@ def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
         return Status(State.IGNORED, findings=tuple(stale))
     if entitlement.doubt:
         return Status(findings=(entitlement.doubt,))
+    if status.excess and entitlement.source == "checkpoint":
+        findings = (
+            each._replace(hint=_NOT_ALLOCATED) if each.hint == Code.EXCESS_ACCESS.hint else each
+            for each in status.findings
+        )
+        status = replace(status, findings=tuple(findings))
     doubts = [doubt for doubt in entitlement.partial_doubts if doubt not in status.findings]
     has_no_gpu_left = entitlement.is_stranded and not status.excess
     return _in_part(status, doubts) if doubts or has_no_gpu_left else status
@@ -78,6 +114,10 @@ def _in_part(status: Status, doubts: Sequence[Finding]) -> Status:
     """With some devices in doubt, a container is never called ok or repaired."""
     state = status.state if status.missing else State.UNKNOWN
     return replace(status, state=state, findings=(*status.findings, *doubts), is_partial=status.was_read)
+
+
+def unexpected(devices: Sequence[Device]) -> str:
+    return f"{names(devices)}, which {'is' if len(devices) == 1 else 'are'} not among its expected devices"
 
 
 def names(devices: Iterable[Device]) -> str:

@@ -25,7 +25,7 @@ class Code(Enum):
     WIDE_GRANT = "warning", 'Use grant = "exact" unless one tenant owns this node.'
     STALE_HOST_NODE = (
         "warning",
-        "Remove the node, then run `nvidia-modprobe -u -c 0`. Never hard-code its major.",
+        "Remove the node and make it again: for uvm, run `nvidia-modprobe -u -c 0`. Never hard-code a major.",
     )
     GPU_ISOLATED = "info", "Remove it from unhealthyDevices.json once it is healthy."
     UNMATCHED_PATTERN = (
@@ -44,7 +44,10 @@ class Code(Enum):
         "Compare the id with `nvidia-smi -L`. If the GPU is gone, recreate the container.",
     )
     POD_MISMATCH = "warning", "Its labels are not believed. Find out who started it with another pod's UID."
-    NO_CGROUPS = "warning", "Set no-cgroups = false in the toolkit's config, then recreate the container."
+    NO_CGROUPS = (
+        "warning",
+        "Recreate it through CDI. `reconciler doctor` says whether this node can do without no-cgroups.",
+    )
     HOOK_NEVER_RAN = "warning", "Start it with --gpus, the nvidia runtime or runtime class, or CDI."
     TOOLKIT_REFUSED = (
         "warning",
@@ -66,7 +69,10 @@ class Code(Enum):
         "warning",
         "Repairs go on, but a restarted daemon may know less. Check that it has CAP_SYS_ADMIN.",
     )
-    STALE_CONTAINER_NODE = "warning", "Recreate the container, or make the node again inside it with mknod."
+    STALE_CONTAINER_NODE = (
+        "warning",
+        "Make the node again inside it with mknod. Or recreate it, after correcting any stale CDI spec.",
+    )
 
     # A container's filter
     DRIFT = "warning", "Run `reconciler once`. Then restart any process that fell back to the CPU."
@@ -83,9 +89,9 @@ class Code(Enum):
     )
     STALE_GRANT = "warning", "Run `reconciler once`. If the grant stays, recreate the container."
     TOO_MANY_CGROUPS = "error", "Have the container remove the cgroups that it does not use."
-    NOT_PREVENTED = "info", "Repair still covers it. CDI is the lasting cure: see `reconciler doctor`."
+    NOT_PREVENTED = "info", "Repair still covers it. `reconciler doctor` names the lasting cure."
 
-    # Look-alike faults that only `doctor` searches for
+    # Look-alike faults that `doctor` searches for on the node
     MISSING_UVM = "warning", "Run `nvidia-modprobe -u -c 0`, then recreate the containers that need CUDA."
     STALE_CDI_SPEC = "warning", "Run `nvidia-ctk cdi generate --output=FILE`, then recreate the containers."
     DRIVER_MISMATCH = "error", "Reboot, or stop all GPU work and reload the nvidia modules."

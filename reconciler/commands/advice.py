@@ -1,0 +1,83 @@
+"""Fits hints to this node, for `explain` and `doctor`. `once` and the daemon read too little for that."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from reconciler.base.cached import cached
+from reconciler.base.errors import UnreadableError
+from reconciler.commands import nodefacts
+from reconciler.core import diagnosis
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import Container
+from reconciler.output.report import FindingReport, Report
+from reconciler.reconcile.state import ContainerState
+from reconciler.sources.host import Host
+from reconciler.sources.nvidia.toolkit import read_toolkit
+
+_TURN_OFF = "Set no-cgroups = false in the toolkit's config, then recreate the GPU containers."
+_LEAVE_ON = (
+    "Leave the setting as it is: a rootless engine on this node needs it. Give containers that root starts "
+    "their GPUs through CDI, or name each node with --device."
+)
+
+
+def tailor(report: Report, host: Host, states: Iterable[ContainerState]) -> None:
+    advisor = _Advisor(host)
+    by_id = {state.container.id: state for state in states if state.container}
+    found = [Finding(**each.model_dump()) for each in report.findings]
+    found = [advisor.fit(finding, by_id.get(finding.container or "")) for finding in found]
+    found.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
+    report.findings = [FindingReport(**finding._asdict()) for finding in found]
+
+
+class _Advisor:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @cached
+    def _is_rootless(self) -> bool:
+        return nodefacts.has_rootless_engine(self._host)
+
+    def fit(self, finding: Finding, state: ContainerState | None) -> Finding:
+        container = state.container if state else None
+        if state and container and finding.code == Code.HOOK_NEVER_RAN.code and not container.spec.hook:
+            return self._unserved(finding, state, container)
+        return finding._replace(hint=self._hint(finding, container) or finding.hint)
+
+    def _hint(self, finding: Finding, container: Container | None) -> str:
+        is_configured = bool(container and container.runtime == "config")
+        match finding.code:
+            case Code.NO_CGROUPS.code if finding.hint == Code.NO_CGROUPS.hint:
+                return _LEAVE_ON if self._is_rootless else _TURN_OFF
+            case Code.SHARED_CGROUP.code if is_configured:
+                return "Narrow the [[cgroups]] match, so that it has neither a slice nor other containers."
+            case Code.SHARED_CGROUP.code if not self._host.config.cgroups:
+                return "Give each container a cgroup of its own."
+            case Code.UNRESOLVED_ID.code if is_configured:
+                return "Compare `gpus` in its [[cgroups]] entry with `nvidia-smi -L`, and correct it."
+            case Code.GPU_MISSING.code if is_configured:
+                return "Check `nvidia-smi -L` and `dmesg` on the host."
+            case Code.NOT_PREVENTED.code if is_configured:
+                return "Repair still covers it. The lasting cure is for its owner to declare the devices."
+            case Code.UNREADABLE_FILTER.code if all(each.version == 1 for each in self._host.hierarchies):
+                return "Check that we have CAP_SYS_ADMIN and CAP_MKNOD, and the security module's log."
+        return ""
+
+    def _unserved(self, finding: Finding, state: ContainerState, container: Container) -> Finding:
+        """In CDI mode NVIDIA's runtime leaves no hook in the spec, so a refusal leaves no trace there."""
+        runtime = state.description.runtime_binary if state.description else ""
+        is_nvidias = "nvidia" in runtime
+        with suppress(UnreadableError):
+            toolkit = read_toolkit(self._host.config.paths, runtime if runtime.startswith("/") else "")
+            container = replace(container, injection=container.injection._replace(toolkit=toolkit))
+        if is_nvidias and diagnosis.would_be_refused(container):
+            refusal = diagnosis.refusal(
+                container, is_promised=bool(state.entitlement.source or container.requests)
+            )
+            return refusal._replace(message=f"{container.label}: {refusal.message}", container=container.id)
+        if is_nvidias:
+            return finding._replace(hint=diagnosis.DECLINED)
+        if diagnosis.would_be_refused(container) and not container.pod:
+            return finding._replace(hint=diagnosis.refusal(container, is_promised=False).hint)
+        return finding

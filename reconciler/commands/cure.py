@@ -1,0 +1,82 @@
+"""What would make this node's GPU containers keep their devices without us."""
+
+import re
+from collections.abc import Iterator, Mapping, Set
+
+from reconciler.commands import cdi, nodefacts
+from reconciler.core.model import Container
+from reconciler.reconcile.state import ContainerState
+from reconciler.sources import versions
+from reconciler.sources.host import Host
+
+_CREATE_LINKS = "nvidia-ctk system create-dev-char-symlinks --create-all"
+_POD, _CONFIGURED = "pod", "config"
+_ENGINES = {"docker", "podman", "containerd"}
+_DOCKER_WITH_CDI, _DOCKER_WITH_CDI_ON, _PODMAN_WITH_CDI = (25, 0), (28, 2), (4, 1)
+
+
+def lasting_cure(
+    host: Host, states: tuple[ContainerState, ...], runtimes: Mapping[str, str], *, uses_systemd: bool
+) -> str:
+    """`uses_systemd` says that systemd has, or may get, a unit for a container."""
+    if not host.inventory.loaded:
+        return "none needed without a GPU driver"
+    kinds = {cdi.kind_of(text) for text in cdi.cdi_specs(host.config.paths).values()}
+    holders = [(state, state.container) for state in states if state.entitlement.devices and state.container]
+    if holders:
+        starters = {_starter(c) for state, c in holders if not _has_all_in_spec(state, c)}
+    elif host.files.checkpoint.present:
+        starters = set() if cdi.DEVICE_PLUGIN in kinds else {_POD}
+    else:
+        starters = _ENGINES & runtimes.keys() or {_CONFIGURED if host.config.cgroups else "containerd"}
+
+    steps: list[str] = []
+    if not holders or any(container.runtime != _CONFIGURED for _, container in holders):
+        steps += _for_runc(host, runtimes.get("runc", ""), uses_systemd=uses_systemd)
+    if engines := starters - {_POD, _CONFIGURED}:
+        steps += _for_engines(engines, runtimes, has_spec=cdi.GENERATED in kinds)
+    if _POD in starters and cdi.DEVICE_PLUGIN in kinds:
+        steps.append("the device plugin has a CDI spec already, so recreate the pods that do not use it")
+    elif _POD in starters:
+        steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
+    if _CONFIGURED in starters:
+        steps.append(
+            "have the owner of each [[cgroups]] cgroup declare its GPUs, as with DeviceAllow= in a unit"
+        )
+    if steps:
+        return "; ".join(steps) + ". That helps only containers created afterwards."
+    if holders:
+        return "none needed: each GPU container has its devices in its OCI spec"
+    return "none needed: the device plugin has a CDI spec already"
+
+
+def _starter(container: Container) -> str:
+    return _POD if container.pod else container.runtime
+
+
+def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
+    return all(container.spec.allows(device.request) for device in state.entitlement.devices)
+
+
+def _for_runc(host: Host, version: str, *, uses_systemd: bool) -> Iterator[str]:
+    if versions.runc_rewrites_on_update(version):
+        yield "upgrade runc, as this one rewrites the device rules on every update"
+    # These leave a device out of the unit when its link in /dev/char is missing.
+    elif re.match(r"1\.1\.[3-6](?![0-9])", version) and uses_systemd and not nodefacts.has_char_links(host):
+        yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
+
+
+def _for_engines(engines: Set[str], runtimes: Mapping[str, str], *, has_spec: bool) -> Iterator[str]:
+    def is_before(engine: str, release: tuple[int, int]) -> bool:
+        match = re.match(r"([0-9]+)\.([0-9]+)", runtimes.get(engine, ""))
+        return bool(engine in engines and match and (int(match[1]), int(match[2])) < release)
+
+    if is_before("docker", _DOCKER_WITH_CDI):
+        yield "upgrade Docker to 28.2 or later, as this one lacks CDI"
+    elif is_before("docker", _DOCKER_WITH_CDI_ON):
+        yield "have features.cdi on in Docker's daemon.json"
+    if is_before("podman", _PODMAN_WITH_CDI):
+        yield "upgrade Podman to 4.1 or later, as this one lacks CDI"
+    if not has_spec:
+        yield "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+    yield "start containers through CDI, with `--device nvidia.com/gpu=ID`"
