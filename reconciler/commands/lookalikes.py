@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.base.errors import UnreadableError
 from reconciler.commands.cdi import cdi_specs, stale_specs
+from reconciler.commands.inside import look_inside
 from reconciler.commands.nodefacts import VERSION, driver_version, has_uvm, small_file
 from reconciler.config import Paths
 from reconciler.core import diagnosis, ids
@@ -36,7 +37,7 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
 async def in_containers(host: Host, states: Sequence[ContainerState]) -> list[Finding]:
     if not host.inventory.loaded:
         return []
-    return [found for state in states for found in never_hooked(state)]
+    return [*(found for state in states for found in never_hooked(state)), *await look_inside(host, states)]
 
 
 async def on_node(host: Host) -> list[Finding]:

@@ -91,6 +91,18 @@ class Code(Enum):
     TOO_MANY_CGROUPS = "error", "Have the container remove the cgroups that it does not use."
     NOT_PREVENTED = "info", "Repair still covers it. `reconciler doctor` names the lasting cure."
 
+    # What `explain` and `doctor` see from the container's side
+    MISSING_NODE = "warning", "Something in the container removed or hid it. Recreate the container."
+    NODE_PERMISSIONS = (
+        "warning",
+        "Give the host's nodes mode 0666 (NVreg_DeviceFileMode), and generate any CDI spec again. Then "
+        "recreate the container.",
+    )
+    NOT_INSPECTED = (
+        "warning",
+        "Repair does not depend on this. Check that we have CAP_SYS_PTRACE, and the security module's log.",
+    )
+
     # Look-alike faults that `doctor` searches for on the node
     MISSING_UVM = "warning", "Run `nvidia-modprobe -u -c 0`, then recreate the containers that need CUDA."
     STALE_CDI_SPEC = "warning", "Run `nvidia-ctk cdi generate --output=FILE`, then recreate the containers."

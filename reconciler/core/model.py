@@ -54,6 +54,9 @@ class Spec:
     other_hook: bool = False  # it has a hook that is not NVIDIA's
     hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
     node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
+    # The tenant chooses these too. They serve only the diagnosis.
+    driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
+    library_path: str = ""
 
     @property
     def has_hook(self) -> bool:

@@ -36,6 +36,10 @@ _HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
 CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, with no hook of NVIDIA's between
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
+_CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
+_READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
+_DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
+_LONGEST_VALUE = 4096
 _PID_FILES = ("init.pid", "pidfile")
 # It leaves out the driver's libraries and programs, of which CDI mounts dozens.
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
@@ -187,10 +191,14 @@ def parse(text: str) -> Spec:
     hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)
     rules = (config.linux.resources and config.linux.resources.devices) or ()
     node_mounts = _node_mounts(mounts)
+    env = dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_READ))
+    capabilities, library_path = (
+        env.pop(name, "")[:_LONGEST_VALUE] for name in (_CAPABILITIES, _LIBRARY_PATH)
+    )
     return Spec(
         cgroups_path=config.linux.cgroupsPath,
         annotations={key: value for key, value in (config.annotations or {}).items() if key in _ANNOTATIONS},
-        env=dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_VARIABLES)),
+        env=env,
         hook=hook.path if hook else "",
         hook_options=hook.options if hook else (),
         other_hook=any(
@@ -215,7 +223,18 @@ def parse(text: str) -> Spec:
             for device_id in listed_by_mount(mount.destination)
         ),
         sys_admin="CAP_SYS_ADMIN" in ((process.capabilities and process.capabilities.bounding) or ()),
+        driver_capabilities=_driver_capabilities(capabilities, hook),
+        library_path=library_path,
     )
+
+
+def _driver_capabilities(variable: str, hook: _Hook | None) -> tuple[str, ...]:
+    """Where the engine runs nvidia-container-cli itself, they are its flags and not the variable."""
+    if hook and CLI in hook.options:
+        words = [word.removeprefix("--") for word in hook.args or ()]
+    else:
+        words = [word.strip() for word in variable.split(",")]
+    return tuple(name for name in _DRIVER_CAPABILITIES if name in words)
 
 
 @lru_cache(maxsize=256)

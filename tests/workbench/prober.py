@@ -5,13 +5,17 @@
 It bind-mounts each SOURCE on TARGET in a /dev of its own, and joins the cgroups. HOW is "hook" for the
 flags that NVIDIA's hook uses, or "plain" for a runtime's. As a line of input, "userns" moves it to a user
 namespace of its own, "thread" ends its main thread, "unmount" takes its /dev away, and "chroot" gives it
-a root with no mounts, after which it cannot probe.
+a root with no mounts, after which it cannot probe. "enter" gives it the root NODES/../image, with its /dev
+and /proc. "become" gives it the credentials in NODES/../user: UID GID [GROUP...]. "drop" takes its
+capabilities, "nodev" remounts /dev/nvidia0 so, and "hang" mounts a FUSE server that never answers on /hung
+in that image.
 Every other line is a request to the shared probe.
 """
 
 import ctypes
 import os
 import stat
+import struct
 import sys
 import threading
 
@@ -21,6 +25,7 @@ sys.path.append(os.path.join(os.path.dirname(__file__), "../support/guest"))
 import probe
 
 CLONE_NEWNS, CLONE_NEWUSER, BIND, PRIVATE_TREE, DETACH = 0x20000, 0x10000000, 0x1000, 0x44000, 2
+RECURSIVE, NODEV, CAPABILITY_VERSION = 0x4000, 0x4, 0x20080522
 AS_THE_HOOK = BIND | 0x20 | 0x1 | 0x2 | 0x8  # remounted ro,nosuid,noexec
 SYS_EXIT = {"x86_64": 60, "aarch64": 93}[os.uname().machine]
 
@@ -32,8 +37,8 @@ def check(result, what):
         raise OSError(ctypes.get_errno(), what)
 
 
-def mount(source, target, kind, flags):
-    check(libc.mount(os.fsencode(source), os.fsencode(target), kind, flags, None), target)
+def mount(source, target, kind, flags, options=None):
+    check(libc.mount(os.fsencode(source), os.fsencode(target), kind, flags, options), target)
 
 
 def mount_all(words):
@@ -59,11 +64,51 @@ def end_main_thread(nodes):
     libc.syscall(SYS_EXIT, 0)
 
 
+def enter(nodes):
+    image = os.path.normpath(f"{nodes}/../image")
+    for folder in ("/dev", "/proc", nodes):
+        os.makedirs(image + folder, exist_ok=True)
+        mount(folder, image + folder, None, BIND | RECURSIVE)
+    os.chroot(image)
+
+
+def become(nodes):
+    with open(f"{nodes}/../user") as file:
+        uid, gid, *groups = map(int, file.read().split())
+    os.setgroups(groups)
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def drop_capabilities(_):
+    check(libc.capset((ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()), "capset")
+
+
+def hang(nodes):
+    """It takes each request, after which not even SIGKILL ends the caller's wait."""
+    fuse, place = os.open("/dev/fuse", os.O_RDWR), f"{nodes}/../image/hung"
+    os.makedirs(place)
+    mount("hung", place, b"fuse", 0, b"fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other" % fuse)
+    unique = os.read(fuse, 1 << 20)[8:16]
+    os.write(fuse, struct.pack("=Ii8sII56x", 80, 0, unique, 7, 31))  # the answer to FUSE_INIT
+
+    def take_requests():
+        while os.read(fuse, 1 << 20):
+            pass
+
+    threading.Thread(target=take_requests, daemon=True).start()
+
+
 ACTIONS = {
     "userns": lambda _: check(libc.unshare(CLONE_NEWUSER | CLONE_NEWNS), "unshare"),
     "thread": end_main_thread,
     "unmount": lambda _: check(libc.umount2(b"/dev", DETACH), "umount"),
     "chroot": os.chroot,
+    "enter": enter,
+    "become": become,
+    "drop": drop_capabilities,
+    "nodev": lambda _: mount("none", "/dev/nvidia0", None, AS_THE_HOOK | NODEV),
+    "hang": hang,
 }
 
 

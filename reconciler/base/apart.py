@@ -1,0 +1,65 @@
+"""Runs calls that may hang for good in a child process.
+
+A thread that waits for a FUSE server cannot be killed, and its process never exits. This way that is the
+child, which has answered by then and holds none of our output.
+"""
+
+import asyncio
+import os
+import pickle
+import sys
+from collections.abc import Callable, Hashable, Mapping
+from subprocess import DEVNULL, PIPE, Popen
+from typing import TypeVar
+
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.threads import STALL, BlockingCalls, in_thread
+
+K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+_START = 10.0  # seconds for Python to start on a busy node
+_EXIT = 0.5
+
+
+async def run(calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
+    """As `BlockingCalls.run`. The keys, the calls and their results must pickle."""
+    if not calls:
+        return {}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    try:
+        command = [sys.executable, "-P", "-m", __name__]
+        child = await in_thread(lambda: Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env))
+    except OSError as error:
+        return dict.fromkeys(calls, UnreadableError(f"cannot start {sys.executable}: {reason(error)}"))
+
+    def exchange() -> dict[K, T | Exception]:
+        assert child.stdin
+        assert child.stdout
+        with child.stdout:
+            with child.stdin:
+                pickle.dump((dict(calls), seconds), child.stdin)
+            results: dict[K, T | Exception] = pickle.load(child.stdout)
+        return results
+
+    try:
+        async with asyncio.timeout(_START + 2 * STALL * len(calls) + seconds):
+            return await in_thread(exchange)
+    except TimeoutError as error:
+        return dict.fromkeys(calls, error)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return dict.fromkeys(calls, UnreadableError("the process that reads it ended without an answer"))
+    finally:
+        child.kill()
+        await asyncio.wait([in_thread(child.wait)], timeout=_EXIT)
+
+
+def _serve() -> None:
+    calls, seconds = pickle.load(sys.stdin.buffer)
+    pickle.dump(asyncio.run(BlockingCalls[Hashable, object]().run(calls, seconds)), sys.stdout.buffer)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,233 @@
+"""Faults that show only from the container's side: its nodes and its libraries. Pure."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from reconciler.core import diagnosis, nodes, permissions
+from reconciler.core.devices import DYNAMIC_DRIVERS, Device, Driver
+from reconciler.core.findings import Code, Finding
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Container, Entitlement, Node
+from reconciler.core.permissions import R_OK, W_OK, Permissions, User
+
+_VERSION = re.compile(r"\.so\.([0-9]{3,4}(?:\.[0-9]{1,4}){1,2})$")
+_NEED_UVM = {"all", "compute", "video"}  # of NVIDIA_DRIVER_CAPABILITIES
+_MOST_NAMED = 8
+_LONGEST_PATH = 200
+
+
+class NodeFile(NamedTuple):
+    major: int
+    minor: int
+    permissions: Permissions
+    is_nodev: bool = False
+
+
+class NodeView(NamedTuple):
+    user: User
+    files: Mapping[str, NodeFile]  # by path, for those that are character devices
+
+
+class Library(NamedTuple):
+    name: str  # that the loader is asked for
+    path: str  # of the file that it picks, with links resolved
+    is_compat: bool = False  # it comes from CUDA's forward-compatibility package
+
+
+class Libraries(NamedTuple):
+    picked: tuple[Library, ...] = ()
+
+
+class Subject(NamedTuple):
+    """A container with NVIDIA's devices, and its node."""
+
+    container: Container
+    entitlement: Entitlement
+    inventory: Inventory
+    driver_version: str | None
+    host_has_uvm: bool
+
+    @property
+    def places(self) -> dict[Device, str]:
+        """Where it should find each device. A path that its spec covers with /dev/null is left out."""
+        spec = self.container.spec
+        devices = [d for d in self.entitlement.devices if d.driver in (Driver.GPU, *DYNAMIC_DRIVERS)]
+        devices += self.inventory.devices((nodes.CONTROL, nodes.UVM))
+        listed = {(node.major, node.minor): node.path for node in spec.nodes}
+        masked = {mount.destination for mount in spec.node_mounts if mount.source == "/dev/null"}
+        paths = {device: listed.get((device.major, device.minor), device.path) for device in devices}
+        return {device: path for device, path in paths.items() if path not in masked}
+
+    @property
+    def is_incidental(self) -> bool:
+        """It has GPUs only because a privileged container gets every device."""
+        container, entitlement = self.container, self.entitlement
+        if (
+            entitlement.source in ("checkpoint", "config")
+            or container.requests
+            or container.injection.has_mounts
+        ):
+            return False
+        return not any(container.spec.allows(d.request, by_number=True) for d in entitlement.devices)
+
+    @property
+    def wants_cuda(self) -> bool:
+        asked = self.container.spec.driver_capabilities
+        is_tegra = any(device.driver == Driver.TEGRA for device in self.entitlement.devices)  # it has no uvm
+        return not is_tegra and (not asked or not _NEED_UVM.isdisjoint(asked))
+
+
+def findings(subject: Subject, view: NodeView | None, libraries: Libraries | None) -> Iterator[Finding]:
+    """Each of the two is None if it could not be read."""
+    if subject.is_incidental and not (libraries and libraries.picked):
+        return  # an agent that never uses a GPU
+    if view:
+        places = subject.places
+        present = {device: view.files[path] for device, path in places.items() if path in view.files}
+        yield from _missing(subject, places, present)
+        yield from _stale(subject, present)
+        yield from _closed(subject, view.user, present)
+    if libraries and subject.driver_version and (not view or view.files):
+        for library in libraries.picked:
+            yield from _mismatch(subject, library, subject.driver_version)
+
+
+def _node(device: Device) -> Node:
+    return Node(device.driver, device.minor)
+
+
+def _is_vital(subject: Subject, device: Device) -> bool:
+    """Most programs do without the others, such as modeset and uvm-tools."""
+    node = _node(device)
+    if nodes.is_instance(node):
+        return (
+            not subject.container.injection.all_caps
+        )  # a manager of MIG may open hundreds that have no node
+    return nodes.is_gpu(node) or node == nodes.CONTROL or (node == nodes.UVM and subject.wants_cuda)
+
+
+def _missing(
+    subject: Subject, places: Mapping[Device, str], present: Mapping[Device, NodeFile]
+) -> Iterator[Finding]:
+    container, spec = subject.container, subject.container.spec
+    has_gpu = any(nodes.is_gpu(_node(device)) for device in present)
+
+    def was_put_there(device: Device) -> bool:
+        """A rule alone, as from --device-cgroup-rule, promises no node."""
+        is_listed = any(node.path == places[device] for node in spec.nodes)
+        is_by_hook = _node(device) in container.injection.nodes or not spec.allows(device.request)
+        return device in subject.entitlement.devices and (is_listed or is_by_hook)
+
+    absent = [device for device in places if device not in present and _is_vital(subject, device)]
+    if lost := [device for device in absent if was_put_there(device)]:
+        yield Code.MISSING_NODE(f"it was given {_paths(lost)}, but has no such node now")
+    if not has_gpu:
+        return
+    never_given = {_node(device) for device in absent if device not in lost}
+    remedy = "Add it to its devices, or to its CDI spec, and recreate the container."
+    if nodes.CONTROL in never_given:
+        yield Code.MISSING_NODE(
+            "it has a GPU but no /dev/nvidiactl, so neither nvidia-smi nor CUDA works", remedy
+        )
+    if subject.wants_cuda and not subject.inventory.device(nodes.UVM):
+        yield Code.MISSING_UVM("it cannot use CUDA, because the nvidia-uvm module is not loaded")
+    if nodes.UVM in never_given:
+        if not subject.host_has_uvm:
+            remedy = Code.MISSING_UVM.hint
+        elif container.injection.nodes:
+            remedy = "Recreate the container, with compute among its NVIDIA_DRIVER_CAPABILITIES."
+        yield Code.MISSING_UVM(
+            "it has a GPU but no /dev/nvidia-uvm: nvidia-smi works, but CUDA does not", remedy
+        )
+
+
+def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
+    if any(note.code == Code.STALE_CONTAINER_NODE.code for note in subject.entitlement.notes):
+        return  # its spec or its mounts have shown that already
+    stale = {d: file for d, file in present.items() if (file.major, file.minor) != (d.major, d.minor)}
+    if stale:
+        listed = [f"{d.path} ({file.major}:{file.minor}, now {d.number})" for d, file in stale.items()]
+        hint = diagnosis.stale_node_hint(subject.container, set(map(_node, stale)))
+        # A new node is of no use for a device that it may not open.
+        if not stale.keys() <= subject.entitlement.devices.keys():
+            hint = "Recreate the container with that device, and have it make no node of its own."
+        yield Code.STALE_CONTAINER_NODE(f"its nodes carry stale numbers: {_some(listed)}", hint)
+
+
+def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
+    vital = {device: file for device, file in present.items() if _is_vital(subject, device)}
+    if on_nodev := [device for device, file in vital.items() if file.is_nodev]:
+        message = f"it cannot open {_paths(on_nodev)}, because the mount there has nodev"
+        yield Code.NODE_PERMISSIONS(message, "Recreate the container without that mount option.")
+    closed = {
+        device: file.permissions
+        for device, file in vital.items()
+        if not permissions.allows(
+            file.permissions, user, R_OK if device.driver == Driver.CAPS else R_OK | W_OK
+        )
+    }
+    if closed:
+        listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in closed.items()]
+        ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
+        message = f"it runs with {ids}, which may not open {_some(listed)}"
+        yield Code.NODE_PERMISSIONS(message, _opening(subject.container, user, list(closed.values())))
+
+
+def _opening(container: Container, user: User, closed: Sequence[Permissions]) -> str:
+    """Names the groups that would do, if the container can join them."""
+    member = user._replace(groups=user.groups | {file.gid for file in closed})
+    groups = {permissions.inside(user.gid_map, file.gid) for file in closed}
+    if None in groups or not all(permissions.allows(file, member, R_OK | W_OK) for file in closed):
+        return Code.NODE_PERMISSIONS.hint
+    numbers = sorted(map(str, groups))
+    if container.pod:
+        return (
+            f"Add {' and '.join(numbers)} to the pod's securityContext.supplementalGroups, and recreate it."
+        )
+    if container.runtime in ("docker", "podman"):
+        return f"Recreate the container with `--group-add {' --group-add '.join(numbers)}`."
+    return f"Recreate the container with {' and '.join(numbers)} among its user's groups."
+
+
+def _mismatch(subject: Subject, library: Library, driver: str) -> Iterator[Finding]:
+    path = library.path if len(library.path) <= _LONGEST_PATH else f"...{library.path[-_LONGEST_PATH:]}"
+    match = _VERSION.search(library.path)
+    if not match:
+        # Under the name without ".1", a stub serves only the linker.
+        if "/stubs/" in library.path and library.name.endswith(".1"):
+            message = f"its {library.name} is {path}, a stub that reaches no driver"
+            hint = (
+                "Take the stubs out of its LD_LIBRARY_PATH and its image's links, and recreate the container."
+            )
+            yield Code.DRIVER_MISMATCH(message, hint)
+        return
+    if _numbers(match[1]) == _numbers(driver):
+        return
+    message = f"its {library.name} is {path}, but the loaded driver is {driver}"
+    hint = (
+        "If the image has that library, remove it there or from LD_LIBRARY_PATH: the toolkit mounts the "
+        "driver's own. Then recreate the container."
+    )
+    if library.is_compat and library.name.startswith("libcuda") and _numbers(match[1]) > _numbers(driver):
+        # A newer libcuda is the point of forward compatibility, which GeForce GPUs lack.
+        own = {device.minor for device in subject.entitlement.devices if device.driver == Driver.GPU}
+        if not any("GeForce" in gpu.model for gpu in subject.inventory.gpus if gpu.minor in own):
+            return
+        hint = (
+            "GeForce GPUs lack forward compatibility. Upgrade the driver, or use an image with an older CUDA."
+        )
+    yield Code.DRIVER_MISMATCH(message, hint)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")]
+
+
+def _paths(devices: Sequence[Device]) -> str:
+    return _some([device.path for device in devices])
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
