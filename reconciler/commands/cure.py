@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Set
 
 from reconciler.commands import cdi, nodefacts
+from reconciler.core.inside import is_incidental
 from reconciler.core.model import Container
 from reconciler.reconcile.state import ContainerState
 from reconciler.sources import versions
@@ -22,7 +23,11 @@ def lasting_cure(
     if not host.inventory.loaded:
         return "none needed without a GPU driver"
     kinds = {cdi.kind_of(text) for text in cdi.cdi_specs(host.config.paths).values()}
-    holders = [(state, state.container) for state in states if state.entitlement.devices and state.container]
+    holders = [
+        (state, c)
+        for state in states
+        if (c := state.container) and state.entitlement.devices and not is_incidental(c, state.entitlement)
+    ]
     if holders:
         starters = {_starter(c) for state, c in holders if not _has_all_in_spec(state, c)}
     elif host.files.checkpoint.present:

@@ -60,27 +60,22 @@ class Subject(NamedTuple):
         return {device: path for device, path in paths.items() if path not in masked}
 
     @property
-    def is_incidental(self) -> bool:
-        """It has GPUs only because a privileged container gets every device."""
-        container, entitlement = self.container, self.entitlement
-        if (
-            entitlement.source in ("checkpoint", "config")
-            or container.requests
-            or container.injection.has_mounts
-        ):
-            return False
-        return not any(container.spec.allows(d.request, by_number=True) for d in entitlement.devices)
-
-    @property
     def wants_cuda(self) -> bool:
         asked = self.container.spec.driver_capabilities
         is_tegra = any(device.driver == Driver.TEGRA for device in self.entitlement.devices)  # it has no uvm
         return not is_tegra and (not asked or not _NEED_UVM.isdisjoint(asked))
 
 
+def is_incidental(container: Container, entitlement: Entitlement) -> bool:
+    """Whether it has GPUs only because a privileged container gets every device."""
+    if entitlement.source in ("checkpoint", "config") or container.requests or container.injection.has_mounts:
+        return False
+    return not any(container.spec.allows(device.request, by_number=True) for device in entitlement.devices)
+
+
 def findings(subject: Subject, view: NodeView | None, libraries: Libraries | None) -> Iterator[Finding]:
     """Each of the two is None if it could not be read."""
-    if subject.is_incidental and not (libraries and libraries.picked):
+    if is_incidental(subject.container, subject.entitlement) and not (libraries and libraries.picked):
         return  # an agent that never uses a GPU
     if view:
         places = subject.places

@@ -98,6 +98,8 @@ def test_the_cure_for_pods_is_the_device_plugins(v2):
 
 def test_the_cure_follows_what_started_the_containers(v2):
     v2.allocate()
+    v2.container(**IN_SPEC, access="m", rules=[{"allow": True, "access": "rwm"}])
+    assert "device plugin" in cure(v2), "a privileged agent says nothing about how pods get GPUs"
     v2.container(**IN_SPEC)
     assert cure(v2).startswith("none needed")
 
