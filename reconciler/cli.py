@@ -94,7 +94,7 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
 def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> T:
     import asyncio
 
-    from reconciler.output import logs
+    from reconciler.output import hints, logs
     from reconciler.reconcile.engine import Engine
 
     async def run() -> T:
@@ -106,6 +106,9 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> 
 
     try:
         result = asyncio.run(run())
+    except ReconcilerError as error:
+        error.hint = hints.with_flags(error.hint, config)
+        raise
     finally:
         logs.flush()  # so that its lines come before the report
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
@@ -232,11 +235,11 @@ def once(
 def explain(target: str, config_path: str | None, output: str) -> int:
     """Show one container's devices, what denies them, and its last incidents."""
     from reconciler.commands.explain import explain
-    from reconciler.output import advice, table
+    from reconciler.output import hints, table
 
     config = _start(config_path, dry_run=True, quiet=True)
     report = _with_engine(config, lambda engine: explain(engine, target))
-    return _show(report, output, "explanation", advice.tailored(table.PROTECT, config))
+    return _show(report, output, "explanation", hints.with_flags(table.PROTECT, config))
 
 
 @cli.command(

@@ -10,7 +10,6 @@ from reconciler.commands import nodefacts
 from reconciler.core import diagnosis
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Container
-from reconciler.output.report import FindingReport, Report
 from reconciler.reconcile.state import ContainerState
 from reconciler.sources.host import Host
 from reconciler.sources.nvidia.toolkit import read_toolkit
@@ -22,24 +21,17 @@ _LEAVE_ON = (
 )
 
 
-def tailor(report: Report, host: Host, states: Iterable[ContainerState]) -> None:
-    advisor = _Advisor(host)
-    by_id = {state.container.id: state for state in states if state.container}
-    found = [Finding(**each.model_dump()) for each in report.findings]
-    found = [advisor.fit(finding, by_id.get(finding.container or "")) for finding in found]
-    found.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
-    report.findings = [FindingReport(**finding._asdict()) for finding in found]
-
-
-class _Advisor:
-    def __init__(self, host: Host) -> None:
+class Advisor:
+    def __init__(self, host: Host, states: Iterable[ContainerState]) -> None:
         self._host = host
+        self._states = {state.container.id: state for state in states if state.container}
 
     @cached
     def _is_rootless(self) -> bool:
         return nodefacts.has_rootless_engine(self._host)
 
-    def fit(self, finding: Finding, state: ContainerState | None) -> Finding:
+    def fit(self, finding: Finding) -> Finding:
+        state = self._states.get(finding.container or "")
         container = state.container if state else None
         if state and container and finding.code == Code.HOOK_NEVER_RAN.code and not container.spec.hook:
             return self._unserved(finding, state, container)

@@ -9,7 +9,8 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.program import DENY_ALL
-from reconciler.commands import advice, lookalikes, unmatched
+from reconciler.commands import lookalikes, unmatched
+from reconciler.commands.advice import Advisor
 from reconciler.commands.audit import audit
 from reconciler.commands.cure import lasting_cure
 from reconciler.core.findings import Code, Finding
@@ -37,8 +38,7 @@ async def doctor(engine: Engine) -> report.Report:
     if host.config.exclude or host.config.cgroups:
         has_names = bool(host.config.exclude) and await _name_all(engine)
         findings += unmatched.patterns(host.config, engine.registry.states(), has_names=has_names)
-    result = report.from_snapshot(snapshot, findings)
-    advice.tailor(result, host, snapshot.containers)
+    result = report.from_snapshot(snapshot, findings, fit=Advisor(host, snapshot.containers).fit)
 
     systemd, prevention = await _systemd(engine)
     runtimes = await _runtimes(host)

@@ -1,6 +1,7 @@
 """`reconciler explain`: one container in full."""
 
-from reconciler.commands import advice, lookalikes, names
+from reconciler.commands import lookalikes, names
+from reconciler.commands.advice import Advisor
 from reconciler.commands.audit import audit
 from reconciler.output import report
 from reconciler.reconcile.engine import Engine
@@ -10,6 +11,6 @@ async def explain(engine: Engine, target: str) -> report.Report:
     chosen = await audit(engine, name_all=True, choose=lambda: names.find(engine, target))
     snapshot = engine.snapshot(chosen)
     more = await lookalikes.in_containers(engine.host, snapshot.containers)
-    result = report.from_snapshot(snapshot, more, lists_all=True)
-    advice.tailor(result, engine.host, snapshot.containers)
-    return result
+    return report.from_snapshot(
+        snapshot, more, lists_all=True, fit=Advisor(engine.host, snapshot.containers).fit
+    )

@@ -56,7 +56,7 @@ def compare(
         code, verb = (Code.REPAIR_FAILED, "is still denied") if tried else (Code.DRIFT, "cannot open")
         findings.append(code(f"it {verb} {names(missing)}"))
     if restored:
-        message = "its GPUs are back, but a process that started without them failed or fell back to the CPU"
+        message = "its GPUs are back; any process that started without them has failed or runs on the CPU"
         findings.append(Code.RESTART_APPLICATION(message))
     outlived = sorted(actual.outlived())
     if excess:

@@ -76,7 +76,10 @@ class Code(Enum):
 
     # A container's filter
     DRIFT = "warning", "Run `reconciler once`. Then restart any process that fell back to the CPU."
-    RESTART_APPLICATION = "info", "Restart any process that started during the outage, not the container."
+    RESTART_APPLICATION = (
+        "info",
+        "`reconciler history` names any such process. The container itself needs no restart.",
+    )
     UNREADABLE_FILTER = "error", "Run `reconciler doctor`: hardened BPF and SELinux are the usual causes."
     PARENT_DENIES = "error", "Allow the device on that cgroup yourself. It is not the container's to change."
     SHARED_CGROUP = "error", "Give each container a cgroup of its own, or narrow the [[cgroups]] match."

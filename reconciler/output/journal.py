@@ -11,7 +11,7 @@ from reconciler.core.findings import Code, Finding
 from reconciler.core.incident import Ending, Incident, Subject, TriggerKind, hurt_by, restart_findings
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import State, Status
-from reconciler.output.advice import tailored
+from reconciler.output.hints import with_flags
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import ContainerState
 
@@ -56,7 +56,7 @@ class ChangeLog:
         for finding in findings:
             if finding.code not in self._codes.get(cgroup, ()):
                 inputs = container.result.inputs
-                hint = tailored(finding.hint, inputs.node.config) if inputs else finding.hint
+                hint = with_flags(finding.hint, inputs.node.config) if inputs else finding.hint
                 _say(finding._replace(hint=hint), container.log_fields)
         self._codes[cgroup] = {finding.code for finding in findings}
         return changed

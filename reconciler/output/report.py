@@ -1,6 +1,6 @@
 """The report that every output is made from. Its JSON form is a public interface."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Literal
 
 from pydantic import BaseModel
@@ -10,8 +10,8 @@ from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import State
-from reconciler.output.advice import tailored
 from reconciler.output.fields import Text
+from reconciler.output.hints import with_flags
 from reconciler.output.incidents import IncidentReport, ProcessReport, incident_report, process_report
 from reconciler.reconcile.state import ContainerState, Snapshot
 
@@ -88,24 +88,27 @@ def exit_status(states: Set[State], sources: Mapping[str, bool]) -> int:
     return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
 
 
-def from_snapshot(snapshot: Snapshot, more: Iterable[Finding] = (), *, lists_all: bool = False) -> Report:
-    """Without `lists_all`, only the containers that have to do with GPUs are listed."""
+def from_snapshot(
+    snapshot: Snapshot,
+    more: Iterable[Finding] = (),
+    *,
+    lists_all: bool = False,
+    fit: Callable[[Finding], Finding] = lambda finding: finding,
+) -> Report:
+    """Without `lists_all`, only the containers that have to do with GPUs are listed. `fit` revises advice."""
     isolated = snapshot.node.inventory.devices(gpu.node for gpu in snapshot.node.isolated)
     containers = [
         _container(s, snapshot.node.inventory, isolated)
         for s in snapshot.containers
         if s.status and (lists_all or s.is_reported)
     ]
-    findings = [
-        *more,
-        *snapshot.findings,
-        *(each for state in snapshot.containers for each in state.findings()),
-    ]
+    own = (each for state in snapshot.containers for each in state.findings())
+    findings = [fit(finding) for finding in (*more, *snapshot.findings, *own)]
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),
         findings=[
-            FindingReport(**finding._replace(hint=tailored(finding.hint, snapshot.node.config))._asdict())
+            FindingReport(**finding._replace(hint=with_flags(finding.hint, snapshot.node.config))._asdict())
             for finding in findings
         ],
         sources=dict(snapshot.sources),

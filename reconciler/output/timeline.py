@@ -82,7 +82,8 @@ def _cause(hit: Sequence[IncidentReport]) -> str:
     trigger, containers = hit[0].trigger, len({incident.id for incident in hit})
     if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
         return f"For {len(hit)} incident(s), {trigger.detail}."
-    return f"At {local(trigger.at)}, {trigger.detail}. It hit {containers} container(s)."
+    count = f" It hit {containers} of the containers above." if containers > 1 else ""
+    return f"At {local(trigger.at)}, {trigger.detail}.{count}"
 
 
 def last_incidents(console: Screen, incidents: Sequence[IncidentReport]) -> None:

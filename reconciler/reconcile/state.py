@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from reconciler.core.devices import Device
-from reconciler.core.drift import names
+from reconciler.core.drift import unexpected
 from reconciler.core.evidence import RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
@@ -220,8 +220,7 @@ class ContainerState(NamedTuple):
         if unit.risk.obstacle and self.is_guarded:
             found.append(Code.NOT_PREVENTED(unit.risk.obstacle))
         if status and (closed := [gpu for gpu in unit.listed_excess if gpu not in status.excess]):
-            message = f"its unit lists {names(closed)}, beyond its expected devices"
-            found.append(Code.EXCESS_ACCESS(message))
+            found.append(Code.EXCESS_ACCESS(f"its unit lists {unexpected(closed)}"))
         if unit.stale_entries:
             found.append(Code.STALE_GRANT(unit.stale_entries))
         if self.result.record_error:

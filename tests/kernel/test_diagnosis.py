@@ -64,7 +64,9 @@ def test_tables_fit_80_columns_and_honour_no_color(v2):
         plain = on_a_terminal(v2, *arguments, NO_COLOR="1")
         assert "\x1b" not in plain
         assert max(map(len, plain.splitlines())) <= 80
-    assert re.search(r"^ml/a-deployment\S+x2x9z/main +drifted +0 ", v2.cli("once", "--dry-run").stdout, re.M)
+    assert re.search(
+        r"^ml/a-deployment\S+x2x9z/main +drifted +nvidia0 ", v2.cli("once", "--dry-run").stdout, re.M
+    )
 
 
 def test_a_long_audit_shows_progress_on_a_terminal_only(v2):

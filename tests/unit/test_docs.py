@@ -9,8 +9,11 @@ import pytest
 from reconciler import config
 from reconciler.cli import cli
 from reconciler.core.findings import Code
+from reconciler.core.incident import Ending, TriggerKind
 from reconciler.core.model import State
+from reconciler.output.incidents import IncidentReport, ProcessReport, TriggerReport
 from reconciler.output.report import ContainerReport, DeviceReport, FindingReport
+from reconciler.output.status import ContainerSummary, DaemonReport, Totals
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,6 +32,12 @@ COVERED = {
         *ContainerReport.model_fields,
         *DeviceReport.model_fields,
         *FindingReport.model_fields,
+        *(name for model in (DaemonReport, Totals, ContainerSummary) for name in model.model_fields),
+    ],
+    "incidents": [
+        *Ending,
+        *TriggerKind,
+        *(name for model in (IncidentReport, TriggerReport, ProcessReport) for name in model.model_fields),
     ],
     "metrics": re.findall(
         r'(?:_gauge\(|_labelled\(|_per_container\(|^    \(|PREFIX \+ )\s*"(\w+)"', METRICS, re.M

@@ -1,4 +1,4 @@
-"""Fits the commands in a hint to the way that this node is configured."""
+"""Adds to the commands in a hint the flags that they need with this config."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from reconciler.config import Config
 _COMMAND = re.compile(r"`reconciler (once|explain|doctor|selftest|history|status|check-config)\b([^`]*)`")
 
 
-def tailored(hint: str, config: Config) -> str:
+def with_flags(hint: str, config: Config) -> str:
     """Each command keeps the operator's config file, and one that should repair overrides its `dry_run`."""
     path, overridden = config.origin.path, []
 
