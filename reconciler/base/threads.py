@@ -25,7 +25,8 @@ STALL = 0.05  # a call that takes longer no longer holds up the next one
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 _idle: deque[SimpleQueue[_Job]] = deque()
 _imported: set[str] = set()
-_import_lock = threading.Lock()
+# Two threads that import packages with common parts could each get the other's half-made module.
+IMPORT_LOCK = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -53,8 +54,7 @@ async def imported(module: str) -> None:
 
 
 def _import(module: str) -> None:
-    # Two threads that import packages with common parts could each get the other's half-made module.
-    with _import_lock:
+    with IMPORT_LOCK:
         import_module(module)
     _imported.add(module)
 

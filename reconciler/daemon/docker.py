@@ -25,6 +25,7 @@ class DockerFollower:
         self._look = look
         self._asking: dict[Tracked, bool] = {}  # each with whether to ask again afterwards
         self._unanswered: set[Tracked] = set()
+        self._made_at = time.time()
 
     def consider(self, tracked: Tracked) -> None:
         is_new = not tracked.state.answers.has_asked_docker and tracked not in self._asking
@@ -76,7 +77,8 @@ class DockerFollower:
     async def listen(self) -> NoReturn:
         lost_at = -inf
         while True:
-            since, started = time.time(), time.monotonic()
+            # The first stream begins before our first question, so that no rename falls between the two.
+            since, started = time.time() if lost_at > -inf else self._made_at, time.monotonic()
             if not await self._ping():
                 await asyncio.sleep(QUICK_RETRY if started - lost_at < RESTART_TIME else RETRY)
                 continue

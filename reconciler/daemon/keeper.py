@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reconciler.base.errors import reason
-from reconciler.base.threads import imported
+from reconciler.base.threads import imported, in_thread
 from reconciler.config import Config
 from reconciler.core.findings import Code
 from reconciler.daemon.docker import DockerFollower
@@ -26,6 +26,7 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources.host import Settings
+from reconciler.triggers import uevents
 
 BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
@@ -99,8 +100,14 @@ class Keeper:
                 await self._units.catch_up()
                 await self._look_at_outdated()
                 start(self._docker.answer, self._driver.answer, self._units.answer)
-                start(self._docker.listen, self._driver.listen, self._driver.poll, self._sweeps)
-                await self._load_libraries()
+                start(self._driver.poll, self._sweeps)
+                # Each listener reports a library that is missing. aiodocker reuses what pyroute2 releases.
+                with suppress(ImportError):
+                    await in_thread(uevents.load)
+                start(self._driver.listen, self._docker.listen)
+                if self.host.docker_runs:
+                    with suppress(ImportError):
+                        await imported("aiodocker")
                 await self._incidents.catch_up()
                 start(self._incidents.answer, self._incidents.watch_hurt)
                 self.ready.set()
@@ -111,12 +118,6 @@ class Keeper:
             await self._incidents.finish()
             await self.engine.close()
             await self.finish_writes()
-
-    async def _load_libraries(self) -> None:
-        """Start-up is not over until the listeners have theirs. They report a missing one."""
-        for library in ("pyroute2", *(["aiodocker"] if self.host.docker_runs else [])):
-            with suppress(ImportError):
-                await imported(library)
 
     async def _keep_running(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
         """One task's fault must not end the repairs. If it is the sweep's and lasts, the watchdog ends us."""

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from reconciler import __version__
 from reconciler.base.errors import ReconcilerError, reason
-from reconciler.base.threads import BlockingCalls
+from reconciler.base.threads import IMPORT_LOCK, BlockingCalls
 from reconciler.cgroup import hierarchy
 from reconciler.config import Config
 from reconciler.daemon import http, rootsocket
@@ -215,7 +215,8 @@ class Daemon:
         snapshot, times = keeper.engine.snapshot(), (self._started_at, keeper.swept_at, keeper.ready.is_set())
 
         def render() -> bytes:
-            from reconciler.output import status  # its models take memory, and many nodes are never asked
+            with IMPORT_LOCK:
+                from reconciler.output import status  # its models take memory, and many nodes are never asked
 
             report = status.from_snapshot(snapshot, status.Times(*times), is_full=is_full)
             return f"{report.model_dump_json()}\n".encode()

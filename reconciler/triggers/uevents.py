@@ -1,11 +1,15 @@
 """Kernel uevents that may mean the driver was loaded or unloaded."""
 
+import gc
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
+from functools import cache
 from typing import Any
 
-from reconciler.base.threads import imported
+from reconciler.base.threads import IMPORT_LOCK, in_thread
 
 _KERNEL_GROUP = 1
+_OTHER_FAMILIES = ("devlink", "diag", "event", "generic", "nfnetlink", "nl80211", "rtnl", "taskstats")
 
 
 def concerns_driver(event: Mapping[str, object]) -> bool:
@@ -14,8 +18,15 @@ def concerns_driver(event: Mapping[str, object]) -> bool:
     return is_binding or event.get("SUBSYSTEM") == "module"
 
 
-def _open_socket() -> Any:
-    from pyroute2.netlink.uevent import AsyncUeventSocket, MarshalUevent
+@cache
+def load() -> Callable[[], Any]:
+    """Imports pyroute2, which is slow, and returns what opens a socket. Raises ImportError."""
+    with IMPORT_LOCK:
+        is_ours_alone = "pyroute2" not in sys.modules
+        from pyroute2.netlink.uevent import AsyncUeventSocket, MarshalUevent
+
+        if is_ours_alone:
+            _release_unused_modules()
 
     class AnyName(MarshalUevent):  # type: ignore[misc]
         """A network link may have any bytes for a name, and pyroute2 expects UTF-8."""
@@ -23,15 +34,26 @@ def _open_socket() -> Any:
         def parse(self, data: bytes, *arguments: Any, **keywords: Any) -> Any:
             return super().parse(bytes(data).decode(errors="replace").encode(), *arguments, **keywords)
 
-    socket = AsyncUeventSocket()
-    socket.set_marshal(AnyName())
-    return socket
+    def open_socket() -> Any:
+        socket = AsyncUeventSocket()
+        socket.set_marshal(AnyName())
+        return socket
+
+    return open_socket
+
+
+def _release_unused_modules() -> None:
+    """Any import of pyroute2 loads its 160 modules. The two classes keep alive the few that they use."""
+    for family in _OTHER_FAMILIES:
+        vars(sys.modules["pyroute2.netlink"]).pop(family, None)
+    for name in [name for name in list(sys.modules) if name.partition(".")[0] == "pyroute2"]:
+        del sys.modules[name]
+    gc.collect()
 
 
 async def driver_changes(on_listening: Callable[[], None]) -> AsyncIterator[None]:
     """Raises OSError when the socket cannot be had, or events were lost."""
-    await imported("pyroute2")
-    socket = _open_socket()
+    socket = (await in_thread(load))()
     try:
         await socket.bind(groups=_KERNEL_GROUP)
         on_listening()
