@@ -89,7 +89,7 @@ async def audit(
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
     await recorder.load(named, may_recover=may_write)
-    if may_write and (recorder.close_earlier() or recorder.has_news):
+    if may_write and (recorder.close_earlier() or recorder.unsaved):
         recorder.on_news = journal.say_incidents
         await recorder.record()
         if named and recorder.health.is_up:

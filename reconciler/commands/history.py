@@ -1,13 +1,13 @@
 """`reconciler history`: the stored incidents. It needs no daemon."""
 
+from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
 from reconciler.base import clock, suggest
 from reconciler.base.errors import UnreadableError
 from reconciler.cgroup import hierarchy
-from reconciler.config import Config, Paths
-from reconciler.core.incident import Ending, Incident
+from reconciler.config import Config
 from reconciler.history import file, reader
 from reconciler.output.incidents import HistoryReport, incident_report
 from reconciler.sources import suspects
@@ -31,26 +31,12 @@ def history(config: Config, target: str | None, since: float = -inf) -> Answer:
     if not reader.exists(paths.history):
         notes.append(f"{paths.history} has no history; the daemon keeps one, and so does a repair by `once`")
 
-    found = [_as_it_stands(incident, paths) for incident in found]
+    within: tuple[hierarchy.Hierarchy, ...] = ()
+    with suppress(UnreadableError):
+        within = hierarchy.detect(paths.cgroup)
+    found = [suspects.as_it_stands(paths.proc, within, incident) for incident in found]
     found = [incident for incident in found if incident.booted_at + incident.ended_at >= since]
     found.sort(key=lambda incident: (incident.booted_at + incident.lost_at, incident.number))
     now = clock.since_boot()
-    reports = [incident_report(incident, _running(incident, paths.proc), now) for incident in found]
+    reports = [incident_report(incident, suspects.running(paths.proc, incident), now) for incident in found]
     return Answer(HistoryReport(incidents=reports), notes)
-
-
-def _as_it_stands(incident: Incident, paths: Paths) -> Incident:
-    """A container may have exited while no daemon was there to end its incident."""
-    if not incident.is_open:
-        return incident
-    try:
-        has_exited = suspects.has_exited(paths.proc, hierarchy.detect(paths.cgroup), incident.subject)
-    except UnreadableError:
-        has_exited = incident.subject.boot != suspects.boot_id()
-    return incident.ended(Ending.EXITED, incident.seen_at) if has_exited else incident
-
-
-def _running(incident: Incident, proc: str) -> set[tuple[int, float]]:
-    if incident.subject.boot != suspects.boot_id():
-        return set()
-    return {suspect[:2] for suspect in incident.suspects if suspects.still_runs(proc, *suspect[:2])}

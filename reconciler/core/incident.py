@@ -123,9 +123,13 @@ class Incident(NamedTuple):
         return self.is_certain(suspect) or (overlaps and not suspect.has_gpu_open and not is_init)
 
     def with_suspects(self, suspects: Iterable[Suspect]) -> "Incident":
-        """Keeps the certain ones first, and among those the oldest, which are the parents of the rest."""
-        found = {suspect[:2]: suspect for suspect in suspects if self.may_have_hurt(suspect)}.values()
-        ranked = sorted(found, key=lambda each: (not self.is_certain(each), each.started_at, each.pid))
+        """Keeps the oldest certain ones, which are the parents of the rest, and then the latest others."""
+
+        def rank(each: Suspect) -> tuple[bool, float, int]:
+            is_certain = self.is_certain(each)
+            return not is_certain, each.started_at if is_certain else -each.started_at, each.pid
+
+        ranked = sorted({each[:2]: each for each in suspects if self.may_have_hurt(each)}.values(), key=rank)
         unlisted = max(self.unlisted, len(ranked) - MOST_PROCESSES)
         return self._replace(suspects=tuple(ranked[:MOST_PROCESSES]), unlisted=unlisted)
 

@@ -1,13 +1,16 @@
 """Keeps the history, a moment after each repair, and follows the processes that need a restart."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
-from reconciler.core.incident import Incident
+from reconciler.base.threads import BlockingCalls
+from reconciler.core.incident import Hurt, Incident
 from reconciler.daemon.pulse import Pulse
 from reconciler.daemon.waiting import Wakeup, in_slices
 from reconciler.history.recorder import Recorder
@@ -16,6 +19,7 @@ from reconciler.reconcile import aftermath
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
+from reconciler.sources import suspects
 
 DELAY = 0.25  # lets a reload finish, so that its repairs come first and its incidents share one write
 GAP = 0.75  # after a write, so that a fight costs one write a second
@@ -23,6 +27,8 @@ RETRY = (1.0, 30.0)  # the first and the longest wait while the history cannot b
 UPKEEP = 3600.0  # old incidents expire this often
 HURT_POLL = 2.0
 STOP_TIME = 0.8
+
+log = logging.getLogger(__name__)
 
 
 class IncidentFollower:
@@ -76,24 +82,29 @@ class IncidentFollower:
             await asyncio.sleep(GAP)
 
     async def watch_hurt(self) -> NoReturn:
-        proc = self._engine.host.config.paths.proc
+        proc, calls = self._engine.host.config.paths.proc, BlockingCalls[str, set[Hurt]]()
         while True:
             await self._may_hurt.wait_at_most(None)
-            hurt = [
-                tracked async for tracked in in_slices(self._engine.registry) if tracked.state.aftermath.hurt
-            ]
+            hurt = [t async for t in in_slices(self._engine.registry) if t.state.aftermath.hurt]
             while hurt and not self._may_hurt.is_set():
                 await asyncio.sleep(HURT_POLL)
-                async for tracked in in_slices(hurt):
-                    aftermath.drop_ended(tracked, proc)
+                check = partial(_ended, proc, [tracked.state.aftermath.hurt for tracked in hurt])
+                ended = await calls.run_one("processes", check, HURT_POLL)
+                if ended and not isinstance(ended, Exception):
+                    async for tracked in in_slices(hurt):
+                        aftermath.drop_hurt(tracked, ended)
                 hurt = [tracked for tracked in hurt if tracked.state.aftermath.hurt]
 
     async def finish(self) -> None:
         """Stores what it can in the time that a stop allows."""
-        if self._recorder.has_news:
+        if self._recorder.unsaved:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_TIME):
                     await self._recorder.record(may_wait=False)
+        if self._recorder.unsaved:
+            log.error(
+                "up to %d incidents are lost, because they could not be written", self._recorder.unsaved
+            )
 
     def _tell(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         for incident in begun:
@@ -101,3 +112,7 @@ class IncidentFollower:
         for incident in ended:
             self._on_outage(incident.shortest)
         journal.say_incidents(begun, ended)
+
+
+def _ended(proc: str, groups: Iterable[Iterable[Hurt]]) -> set[Hurt]:
+    return {each for group in groups for each in group if not suspects.still_runs(proc, *each[:2])}

@@ -28,8 +28,7 @@ class Backlog:
         """Returns whether there was room."""
         key, container = key_of(incident), incident.subject.key
         if earlier := self._waiting.get(key):
-            # Merging would judge its processes before the stored incident has been heard.
-            self._waiting[key] = merged(earlier, incident)._replace(suspects=incident.suspects)
+            self._waiting[key] = merged(earlier, incident)
             return True
         if len(self._waiting) >= MOST:
             return False

@@ -1,13 +1,14 @@
 """Takes incidents from the looks at containers to the history, for the daemon and for `once`."""
 
+import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from reconciler.base.errors import UnreadableError
 from reconciler.base.threads import BlockingCalls
-from reconciler.core.incident import Incident, merged
+from reconciler.core.incident import Ending, Hurt, Incident, Subject, hurt_by, merged
 from reconciler.history import file, reader, writer
 from reconciler.history.backlog import Backlog, key_of
 from reconciler.reconcile import aftermath
@@ -21,6 +22,14 @@ from reconciler.sources import suspects
 T = TypeVar("T")
 
 LAST_INCIDENTS = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Stored(NamedTuple):
+    still_open: list[Incident]
+    hurt: Mapping[Subject, list[Hurt]]
+    last: list[list[Incident]]  # for each named container
 
 
 class Recorder:
@@ -61,33 +70,35 @@ class Recorder:
         return bool(accounts)
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._noted)
+    def unsaved(self) -> int:
+        """How many pieces of news have yet to be stored."""
+        return len(self._noted) + len(self._backlog)
 
     async def load(self, named: Sequence[Tracked] = (), *, may_recover: bool = False) -> bool:
         """Reads what is still open or still hurts, and the last incidents of the named containers."""
-        paths = self._engine.host.config.paths
-
-        def still_hurts(incident: Incident) -> bool:
-            return any(suspects.still_runs(paths.proc, *suspect[:2]) for suspect in incident.suspects)
-
-        def read() -> tuple[list[Incident], list[Incident], list[list[Incident]]]:
-            with reader.reading(paths.history, may_recover=may_recover) as history:
-                hurting = list(filter(still_hurts, history.with_processes(suspects.boot_id())))
-                return (
-                    history.still_open(),
-                    hurting,
-                    [history.last_of(t.site.key, LAST_INCIDENTS) for t in named],
-                )
-
-        if not (found := await self._call(read)):
+        if not (found := await self._call(partial(self._read, named, may_recover=may_recover))):
             return False
-        still_open, hurting, last = found
-        self._open = {incident.number: incident for incident in still_open}
-        self._add_hurt(hurting)
-        for tracked, incidents in zip(named, last, strict=True):
-            aftermath.keep_incidents(tracked, incidents)
+        self._open = {incident.number: incident for incident in found.still_open}
+        self._add_hurt(found.hurt)
+        # What is over is shown as such, also by a command that may not write that down.
+        closed = self._outages.close_earlier(found.still_open, self._engine.registry.at)
+        over = {
+            each.incident.number: each.incident for each in closed if each.incident.ending != Ending.EXITED
+        }
+        for tracked, incidents in zip(named, found.last, strict=True):
+            aftermath.keep_incidents(tracked, [over.get(each.number, each) for each in incidents])
         return True
+
+    def _read(self, named: Sequence[Tracked], *, may_recover: bool) -> _Stored:
+        paths, within = self._engine.host.config.paths, self._engine.host.hierarchies
+        with reader.reading(paths.history, may_recover=may_recover) as history:
+            hurt: dict[Subject, list[Hurt]] = {}
+            for incident in history.with_processes(suspects.boot_id()):
+                if running := suspects.running(paths.proc, incident):
+                    hurt.setdefault(incident.subject, []).extend(running)
+            last = [history.last_of(tracked.site.key, LAST_INCIDENTS) for tracked in named]
+            last = [[suspects.as_it_stands(paths.proc, within, each) for each in found] for found in last]
+            return _Stored(history.still_open(), hurt, last)
 
     async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
         """Completes and stores what has been noted. With `verify`, the file is checked the first time."""
@@ -95,18 +106,24 @@ class Recorder:
         accounts = await self._investigator.complete(self._noted[:count], may_wait=may_wait)
         del self._noted[:count]  # only now, so that a cancelled call loses nothing
         news: dict[object, Incident] = {}
+        dropped = 0
         for account in accounts:
             key = key_of(account.incident)
             news[key] = merged(news[key], account.incident) if key in news else account.incident
-            if not self._backlog.add(account.incident):
-                self._counts["incidents dropped"] += bool(account.circumstances)
+            dropped += not self._backlog.add(account.incident) and bool(account.circumstances)
+        if dropped:
+            self._counts["incidents dropped"] += dropped
+            log.error("%d incidents are dropped, because too many wait to be written", dropped)
         begun = [key_of(account.incident) for account in accounts if account.circumstances]
 
         stored = await self._store(verify=verify)
-        latest = {key: stored.get(key, own.with_suspects(own.suspects)) for key, own in news.items()}
+        latest = {key: stored.get(key, own) for key, own in news.items()}
         # Two accounts may turn out to be of one incident, and somebody else may have told of its beginning.
         ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
-        self._add_hurt(ended)
+        hurt: dict[Subject, list[Hurt]] = {}
+        for incident in ended:
+            hurt.setdefault(incident.subject, []).extend(hurt_by(incident))
+        self._add_hurt(hurt)
         self.on_news(
             [latest[key] for key in begun if latest[key].found_at >= news[key].found_at], list(ended)
         )
@@ -141,9 +158,8 @@ class Recorder:
             return found  # type: ignore[no-any-return]
         return None
 
-    def _add_hurt(self, incidents: Iterable[Incident]) -> None:
-        for incident in incidents:
-            tracked = self._engine.registry.at(incident.subject.cgroup) if incident.suspects else None
-            if tracked and is_run_of(incident.subject, tracked):
-                aftermath.add_hurt(tracked, [incident])
-                aftermath.drop_ended(tracked, self._engine.host.config.paths.proc)
+    def _add_hurt(self, hurt: Mapping[Subject, list[Hurt]]) -> None:
+        for subject, processes in hurt.items():
+            tracked = self._engine.registry.at(subject.cgroup) if processes else None
+            if tracked and is_run_of(subject, tracked):
+                aftermath.add_hurt(tracked, processes)

@@ -82,4 +82,4 @@ def _add(database: sqlite3.Connection, news: Incident) -> Incident:
             schema.put(
                 database, known.ended(Ending.RECOVERED if is_same_run else Ending.EXITED, news.good_at)
             )
-    return schema.put(database, news.with_suspects(news.suspects))
+    return schema.put(database, news)

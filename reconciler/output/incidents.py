@@ -1,5 +1,6 @@
 """Incidents as JSON, which is a public interface."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import BaseModel
@@ -64,12 +65,13 @@ def process_report(process: Hurt, booted_at: float, *, is_running: bool = True) 
     )
 
 
-def incident_report(incident: Incident, running: set[tuple[int, float]], now: float) -> IncidentReport:
-    """`running` has the PID and start time of its processes that still run. `now` is seconds since boot."""
+def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> IncidentReport:
+    """`running` has the hurt processes that still run. `now` is seconds since boot."""
     subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
     ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
+    alive = {process[:2] for process in running}
     processes = [
-        (each.is_certain, process_report(each, booted_at, is_running=each[:2] in running))
+        (each.is_certain, process_report(each, booted_at, is_running=each[:2] in alive))
         for each in hurt_by(incident)
     ]
     # An exit that nobody saw is given the time of our last look, which is no upper bound.

@@ -119,7 +119,7 @@ def from_snapshot(
 def _incidents(snapshot: Snapshot) -> list[IncidentReport]:
     now = clock.since_boot()
     return [
-        incident_report(incident, {process[:2] for process in state.aftermath.hurt}, now)
+        incident_report(incident, state.aftermath.hurt, now)
         for state in snapshot.containers
         for incident in state.aftermath.incidents
     ]

@@ -1,24 +1,22 @@
 """Keeps each container's hurt processes in its state, for as long as they run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
-from reconciler.core.incident import Hurt, Incident, hurt_by
+from reconciler.core.incident import Hurt, Incident
 from reconciler.reconcile.tracked import Tracked
-from reconciler.sources import suspects
+
+MOST_HURT = 1000  # for one container
 
 
-def add_hurt(tracked: Tracked, incidents: Iterable[Incident]) -> None:
-    hurt = {process[:2]: process for process in tracked.state.aftermath.hurt}
-    for incident in incidents:
-        for process in hurt_by(incident):
-            if process.is_certain or process[:2] not in hurt:
-                hurt[process[:2]] = process
-    _keep_hurt(tracked, sorted(hurt.values(), key=lambda process: (process.started_at, process.pid)))
+def add_hurt(tracked: Tracked, processes: Iterable[Hurt]) -> None:
+    """One incident may be certain of a process that another only suspects."""
+    everyone = sorted((*tracked.state.aftermath.hurt, *processes), key=lambda process: process.is_certain)
+    hurt = {process[:2]: process for process in everyone}.values()
+    _keep_hurt(tracked, sorted(hurt, key=lambda each: (not each.is_certain, each.started_at))[:MOST_HURT])
 
 
-def drop_ended(tracked: Tracked, proc: str) -> None:
-    hurt = tracked.state.aftermath.hurt
-    _keep_hurt(tracked, [each for each in hurt if suspects.still_runs(proc, each.pid, each.started_at)])
+def drop_hurt(tracked: Tracked, ended: Set[Hurt]) -> None:
+    _keep_hurt(tracked, [process for process in tracked.state.aftermath.hurt if process not in ended])
 
 
 def keep_incidents(tracked: Tracked, incidents: Sequence[Incident]) -> None:
@@ -28,5 +26,4 @@ def keep_incidents(tracked: Tracked, incidents: Sequence[Incident]) -> None:
 
 
 def _keep_hurt(tracked: Tracked, hurt: Sequence[Hurt]) -> None:
-    if tuple(hurt) != tracked.state.aftermath.hurt:
-        tracked.state = tracked.state._replace(aftermath=tracked.state.aftermath._replace(hurt=tuple(hurt)))
+    tracked.state = tracked.state._replace(aftermath=tracked.state.aftermath._replace(hurt=tuple(hurt)))

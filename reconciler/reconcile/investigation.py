@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any
 
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
-from reconciler.base.threads import BlockingCalls
+from reconciler.base.threads import BlockingCalls, in_thread
 from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
-from reconciler.core.incident import TICK, Ending, Subject, Suspect, Trigger, TriggerKind
+from reconciler.core.incident import Ending, Subject, Trigger, TriggerKind
 from reconciler.reconcile.outages import Account
 from reconciler.sources import rewrites, suspects
 from reconciler.sources.host import Host
@@ -47,20 +48,17 @@ class Investigator:
 
     def _with_processes(self, accounts: Sequence[Account]) -> list[Account]:
         proc, within = self._host.config.paths.proc, self._host.hierarchies
-        running: dict[Subject, list[Suspect]] = {}
+        since: dict[Subject, float] = {}
+        for incident in (account.incident for account in accounts if account.incident.is_restored):
+            since[incident.subject] = min(since.get(incident.subject, inf), incident.earliest_start)
+        running = {each: suspects.started_since(proc, within, each, since[each]) for each in since}
         found = []
         for account in accounts:
             incident, subject = account.incident, account.incident.subject
-            if incident.ending == Ending.EXITED and not suspects.has_exited(proc, within, subject):
-                continue
             if incident.is_restored:
-                if subject not in running:
-                    since = min(a.incident.earliest_start for a in accounts if a.incident.subject == subject)
-                    running[subject] = suspects.started_since(proc, within, subject, since)
-                first, last = incident.earliest_start - TICK, incident.ended_at
-                started = tuple(each for each in running[subject] if first < each.started_at <= last)
-                account = account._replace(incident=incident._replace(suspects=started))
-            found.append(account)
+                found.append(account._replace(incident=incident.with_suspects(running[subject])))
+            elif incident.ending != Ending.EXITED or suspects.has_exited(proc, within, subject):
+                found.append(account)
         return found
 
     async def _verdicts(self, accounts: Sequence[Account], *, may_wait: bool) -> list[Verdict]:
@@ -94,13 +92,8 @@ class Investigator:
         reloads, is_final = (
             await self._reloads(min(since), last_reload) if since and has_systemd else ([], True)
         )
-        verdicts = []
-        for incident, facts in known:
-            own = traces[incident.subject]._replace(reloads=reloads)
-            verdicts.append(cause.verdict(incident, facts, own))
-            is_settled = verdicts[-1].trigger.kind in (TriggerKind.DAEMON_RELOAD, TriggerKind.RUNTIME_UPDATE)
-            is_final &= is_settled or own.saved_at is None
-        return verdicts, is_final
+        verdicts, is_complete = await in_thread(partial(_weigh, known, traces, reloads))
+        return verdicts, is_final and is_complete
 
     def _read_traces(self, subjects: set[Subject]) -> tuple[bool, Reload | None, dict[Subject, Traces]]:
         paths = self._host.config.paths
@@ -130,6 +123,21 @@ class Investigator:
         with suppress(UnreadableError):
             caller = await rewrites.caller_of(self._host.config.paths, reload, self._seconds)
         return cause.reload_trigger(reload, *caller or ())
+
+
+def _weigh(
+    known: Sequence[tuple[Incident, cause.Circumstances]],
+    traces: Mapping[Subject, Traces],
+    reloads: Sequence[Reload],
+) -> tuple[list[Verdict], bool]:
+    """Also returns whether runc, by saving its state late, can change none of them."""
+    verdicts, is_complete = [], True
+    for incident, facts in known:
+        own = traces[incident.subject]._replace(reloads=reloads)
+        verdicts.append(cause.verdict(incident, facts, own))
+        is_settled = verdicts[-1].trigger.kind in (TriggerKind.DAEMON_RELOAD, TriggerKind.RUNTIME_UPDATE)
+        is_complete &= is_settled or own.saved_at is None
+    return verdicts, is_complete
 
 
 def _circumstances(account: Account) -> cause.Circumstances:

@@ -9,7 +9,7 @@ from reconciler.base.errors import GoneError
 from reconciler.cgroup import hierarchy as hierarchies
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.core.incident import TICK, Subject, Suspect
+from reconciler.core.incident import TICK, Ending, Hurt, Incident, Subject, Suspect, hurt_by
 from reconciler.sources import process
 
 # A tenant can have any number of both.
@@ -67,7 +67,23 @@ def still_runs(proc: str, pid: int, started_at: float) -> bool:
     return bool(found and found.started_at == started_at and not found.is_zombie)
 
 
+def running(proc: str, incident: Incident) -> list[Hurt]:
+    """The processes that it hurt, and that still run."""
+    hurt = hurt_by(incident) if incident.subject.boot == boot_id() else []
+    return [each for each in hurt if still_runs(proc, each.pid, each.started_at)]
+
+
+def as_it_stands(proc: str, within: tuple[Hierarchy, ...], incident: Incident) -> Incident:
+    """A container may have exited while no daemon was there to end its incident."""
+    if incident.is_open and has_exited(proc, within, incident.subject):
+        return incident.ended(Ending.EXITED, incident.seen_at)
+    return incident
+
+
 def has_exited(proc: str, within: tuple[Hierarchy, ...], subject: Subject) -> bool:
-    if subject.boot != boot_id() or hierarchies.identity(within, subject.cgroup) != subject.inode:
+    """With no hierarchies to look in, only its first process tells."""
+    if subject.boot != boot_id() or (
+        within and hierarchies.identity(within, subject.cgroup) != subject.inode
+    ):
         return True
     return bool(subject.init_pid) and not still_runs(proc, subject.init_pid, subject.init_started_at)

@@ -113,6 +113,7 @@ def test_a_disk_that_hangs_holds_up_neither_a_repair_nor_a_stop(v2):
     daemon.wait_for("incidents_total", 1)
     lose_and_regain(container)
     assert daemon.stop() == 0
+    assert "up to 2 incidents are lost" in daemon.log
 
 
 def overwrite_a_page(data):

@@ -245,6 +245,7 @@ def test_an_incident_can_end_without_a_repair(bench):
 
     daemon.stop()
     unseen.wipe([*BASE, *shapes.allow(*files.with_companions(2))])
+    assert [incident["state"] for incident in explained(bench, unseen)["incidents"]] == ["recovered"]
     bench.daemon()
     assert not bench.history.wait_for("recovered", "not-expected", "recovered")[2]["ended_at_is_exact"]
 

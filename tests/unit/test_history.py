@@ -59,7 +59,7 @@ def test_incidents_expire_unless_they_last(config):
 
 
 def test_saving_twice_changes_nothing_and_any_name_survives(config):
-    odd = incident(5, suspects=tuple(Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, 160)), seconds=9)
+    odd = incident(5, seconds=9).with_suspects(Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, 160))
     odd = odd._replace(subject=odd.subject._replace(id="/a\udcff", name="/a\udcff", cgroup="/a\udcff"))
     [first] = writer.save(config, [odd])
     assert writer.save(config, [odd]) == [first] and len(stored(config)) == 1
