@@ -60,6 +60,7 @@ class _Candidate(NamedTuple):
 
 
 NO_TRACE = Trigger(detail="no trace of a reload, a unit change or a runtime update was found")
+_SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the container's unit")
 
 
 def earliest_trace(incident: Incident, known: Circumstances) -> float:
@@ -73,7 +74,8 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     found = (*_reloads(traces, known, since, lost_at), *_updates(traces, known, since, lost_at))
     candidates = sorted((c for c in found if c.at + c.reach >= earliest), key=lambda candidate: candidate.at)
     if not candidates or (known.is_timed and not any(each.explains(lost_at) for each in candidates)):
-        return Verdict(NO_TRACE)
+        is_overwritten = incident.is_exact and _is_overwritten(traces, known, since, lost_at)
+        return Verdict(_SOME_PROPERTY if is_overwritten else NO_TRACE)
     if incident.is_exact:
         # It came through the earlier ones unharmed. A trace from just after the loss counts last.
         before = [each for each in candidates if each.at <= lost_at]
@@ -84,6 +86,13 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     # The first one took the devices, and the others only renewed the loss.
     is_only = known.is_timed and len(candidates) == 1
     return candidates[0].verdict._replace(lost_by=None) if is_only else candidates[0].verdict
+
+
+def _is_overwritten(traces: Traces, known: Circumstances, since: float, lost_at: float) -> bool:
+    """Setting a property twice leaves only the second trace. That is enough if runc did nothing."""
+    own = (c for c in traces.changes if c.name != "DeviceAllow" and not c.unit.endswith(".slice"))
+    is_set_again = any(lost_at < change.at < lost_at + 2 * CHANGE_TIME for change in own)
+    return is_set_again and known.by_systemd and (traces.saved_at or 0) <= since
 
 
 def _reloads(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:

@@ -110,7 +110,11 @@ def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
     """What is known only a moment after a repair. One trigger gets one line, however many it hit."""
     triggers = Counter(each.trigger for each in begun if each.trigger.kind != TriggerKind.UNKNOWN)
     for trigger, count in triggers.items():
-        fields = {"trigger": trigger.kind.value, "at": rfc3339(trigger.at or 0), "containers": count}
+        fields = {
+            "trigger": trigger.kind.value,
+            "at": rfc3339(trigger.at) if trigger.at else "",
+            "incidents": count,
+        }
         log.info("devices were lost because %s", trigger.detail, extra=fields)
     for incident in ended:
         if incident.ending == Ending.EXITED:

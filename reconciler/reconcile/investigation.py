@@ -13,7 +13,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.threads import BlockingCalls, in_thread
 from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
-from reconciler.core.incident import Ending, Subject, Trigger, TriggerKind
+from reconciler.core.incident import Ending, Incident, Subject, Trigger, TriggerKind
 from reconciler.reconcile.outages import Account
 from reconciler.sources import rewrites, suspects
 from reconciler.sources.host import Host
@@ -136,7 +136,7 @@ def _weigh(
         own = traces[incident.subject]._replace(reloads=reloads)
         verdicts.append(cause.verdict(incident, facts, own))
         is_settled = verdicts[-1].trigger.kind in (TriggerKind.DAEMON_RELOAD, TriggerKind.RUNTIME_UPDATE)
-        is_complete &= is_settled or own.saved_at is None
+        is_complete &= is_settled or own.saved_at is None or not facts.is_timed
     return verdicts, is_complete
 
 

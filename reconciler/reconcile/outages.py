@@ -69,6 +69,7 @@ class Outages:
             account = _begin(tracked, run, outcome, read_at, touched_at, deaf_since)
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
+        run.rewritten_at = max([run.rewritten_at, *(program.loaded_at for program in outcome.programs)])
         if run.incident:
             news = _go_on(tracked, run, outcome, read_at, is_prompt=is_prompt)
             account = account._replace(incident=news.incident) if account and news else account or news

@@ -34,6 +34,8 @@ def weight(at):
             Traces([], [weight(999.99), PropertyChange(1000.3, "u", "CPUQuota")], 1000.4),
             "unit-change",
         ),
+        (SYSTEMDS, Traces([], [weight(1000.5)], 50), "unit-change"),
+        (SYSTEMDS, Traces([], [weight(1000.5)], 1000.6), "unknown"),
         (SYSTEMDS, Traces([], [], 1000.01), "unknown"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 1000.01), "runtime-update"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 999), "unknown"),
