@@ -239,7 +239,12 @@ def explain(target: str, config_path: str | None, output: str) -> int:
 
     config = _start(config_path, dry_run=True, quiet=True)
     report = _with_engine(config, lambda engine: explain(engine, target))
-    return _show(report, output, "explanation", hints.with_flags(table.PROTECT, config))
+    return _show(
+        report,
+        output,
+        "explanation",
+        hints.with_flags(table.PROTECT if config.prevent else table.UNPROTECTED, config, target),
+    )
 
 
 @cli.command(

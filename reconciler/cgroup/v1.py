@@ -20,7 +20,7 @@ from reconciler.cgroup import probe
 from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.ledger import Ledger
 from reconciler.core import devicelist
-from reconciler.core.actual import MAX_CHILDREN, DenyingProgram, Write
+from reconciler.core.actual import MAX_CHILDREN, ProgramLoad, Write
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import ANY, CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
 from reconciler.core.evidence import RuleSet
@@ -301,7 +301,7 @@ class V1View:
             return f"no rule gives rw in the devices.list of {cgroup}"
         return None
 
-    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
+    def program_loads(self, denied: Sequence[Device]) -> list[ProgramLoad]:
         return []
 
     def beyond_reach(self, device: Device) -> bool:

@@ -13,7 +13,7 @@ from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
-from reconciler.core.actual import DenyingProgram
+from reconciler.core.actual import ProgramLoad
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
@@ -172,11 +172,15 @@ class V2View:
                     places = dict.fromkeys(bpf.query(directory.fd)[0], directory.cgroup) | places
         return places
 
-    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
+    def program_loads(self, denied: Sequence[Device]) -> list[ProgramLoad]:
         return [
-            DenyingProgram(program.born / 1e9, program.owner != Owner.OTHER)
+            ProgramLoad(
+                program.born / 1e9,
+                is_systemds=program.owner != Owner.OTHER,
+                is_copy=program.is_copy,
+                denies=not all(program.logic.allows(device.request) for device in denied),
+            )
             for program in self._programs
-            if not all(program.logic.allows(device.request) for device in devices)
         ]
 
     def beyond_reach(self, device: Device) -> bool:

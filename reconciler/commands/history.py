@@ -28,7 +28,9 @@ def history(config: Config, target: str | None, since: float = -inf) -> Answer:
         found = stored.since(since) if target is None else stored.of(target.strip())
         if target and not found and (close := suggest.similar(target.strip(), stored.labels())):
             notes.append(f"no incident is of {target!r}; did you mean {' or '.join(close)}?")
-    if not reader.exists(paths.history):
+    if obstacle := file.obstacle(paths.history):
+        notes.append(obstacle)
+    elif not reader.exists(paths.history):
         notes.append(f"{paths.history} has no history; the daemon keeps one, and so does a repair by `once`")
 
     within: tuple[hierarchy.Hierarchy, ...] = ()

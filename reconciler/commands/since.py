@@ -4,6 +4,7 @@ import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from reconciler.base.errors import ReconcilerError
 
@@ -25,6 +26,7 @@ _UNITS = {
 }
 _SPAN = r"([0-9]++(?:\.[0-9]+)?) ?([a-zA-Z]++) ?"
 _DAYS_BACK = {"today": 0, "yesterday": 1, "tomorrow": -1}
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]* ")
 _HINT = (
     'Give a span such as 2h or "30 min ago", today, yesterday, 2026-03-14, "2026-03-14 09:30" or RFC 3339.'
@@ -42,21 +44,25 @@ def parse(text: str, now: float) -> float:
             )
         if re.fullmatch(r"@[0-9]+(\.[0-9]+)?", words):
             return float(words[1:])
-        return now if words.lower() == "now" else _moment(words.lower(), now).timestamp()
+        return now if words.lower() == "now" else _moment(words, now).timestamp()
     raise ReconcilerError(f"--since: {text[:60]!r} is not a time", _HINT)
 
 
 def _moment(words: str, now: float) -> datetime:
     start, _, last = words.rpartition(" ")
-    zone = UTC if last == "utc" else None
+    zone = ZoneInfo(last) if start and "/" in last else UTC if last.upper() == "UTC" else None
     # systemctl prints times with the weekday and the local zone's name.
-    words = _WEEKDAY.sub("", start if zone or last.upper() in time.tzname else words)
+    words = _WEEKDAY.sub("", (start if zone or last.upper() in time.tzname else words).lower())
     today = datetime.fromtimestamp(now, zone).date()
     day, _, clock = words.partition(" ")
     if day in _DAYS_BACK:
         words = f"{today - timedelta(days=_DAYS_BACK[day])} {clock or '00:00'}"
     elif re.match(r"[0-9]{1,2}:", words):
         words = f"{today} {words}"
+    elif day in _MONTHS:  # as the journal prints it, without a year
+        month, (date, _, clock) = _MONTHS.index(day) + 1, clock.partition(" ")
+        year = today.year - ((month, int(date)) > (today.month, today.day))
+        words = f"{year}-{month:02}-{int(date):02} {clock or '00:00'}"
     if not re.match(r"[0-9]{4}-", words):
         raise ValueError("a date begins with its year")
     # journalctl takes an hour of one digit, and a space before an offset.

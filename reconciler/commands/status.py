@@ -21,7 +21,7 @@ _NO_DAEMON = "Check `systemctl status gpu-cgroup-reconciler`. `reconciler once -
 
 async def status(config: Config) -> StatusReport:
     """Root gets the full report from the daemon's socket. Anybody else gets what its port tells."""
-    seconds, failures = config.source_timeout + 5, []
+    seconds, failures = max(config.source_timeout, 5), []
     with suppress(FileNotFoundError, PermissionError), file.socket_path(config.paths.history) as path:
         try:
             return await _ask(path, seconds)

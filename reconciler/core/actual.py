@@ -11,9 +11,11 @@ from reconciler.core.evidence import RuleSet
 MAX_CHILDREN = 2048
 
 
-class DenyingProgram(NamedTuple):
-    loaded_at: float  # in seconds since boot
+class ProgramLoad(NamedTuple):
+    loaded_at: float  # in seconds since boot; for a copy of ours, the original's
     is_systemds: bool
+    is_copy: bool
+    denies: bool
 
 
 class Write(Protocol):
@@ -61,8 +63,8 @@ class View(Protocol):
     def denier(self, device: Device) -> str | None:
         """What keeps the container from opening the device, in words."""
 
-    def denying_programs(self, devices: Sequence[Device]) -> list[DenyingProgram]:
-        """The v2 programs that deny any of the devices."""
+    def program_loads(self, denied: Sequence[Device]) -> list[ProgramLoad]:
+        """The v2 programs, each with whether it denies any of those devices."""
 
     def beyond_reach(self, device: Device) -> bool:
         """A cgroup that is not the container's denies the device."""
@@ -123,8 +125,8 @@ class Actual:
                     found[device] = f"{found[device]}; {denier}" if device in found else denier
         return found
 
-    def denying_programs(self, devices: Sequence[Device]) -> tuple[DenyingProgram, ...]:
-        return tuple(program for view in self.views for program in view.denying_programs(devices))
+    def program_loads(self, denied: Sequence[Device]) -> tuple[ProgramLoad, ...]:
+        return tuple(load for view in self.views for load in view.program_loads(denied))
 
     def beyond_reach(self, device: Device) -> bool:
         return any(view.beyond_reach(device) for view in self.views)

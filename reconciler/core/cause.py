@@ -41,7 +41,10 @@ class Circumstances(NamedTuple):
     )
     is_timed: bool = False  # `lost_at` is the time of a rewrite, and not merely when we looked
     by_systemd: bool = False  # as far as can be told, systemd wrote what denies the devices
+    has_program: bool = False  # a v2 program says so, and not only the cgroup's name
     is_old_runc: bool = False  # it rewrites the device rules by itself
+    was_protected: bool = False  # its unit listed its devices
+    no_trigger: str = ""  # why no rewrite need have happened at all
 
 
 class Verdict(NamedTuple):
@@ -60,6 +63,7 @@ class _Candidate(NamedTuple):
 
 
 NO_TRACE = Trigger(detail="no trace of a reload, a unit change or a runtime update was found")
+_SYSTEMD_AGAIN = Trigger(detail="systemd applied the unit's device list again, and left no trace of why")
 _SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the container's unit")
 
 
@@ -68,30 +72,38 @@ def earliest_trace(incident: Incident, known: Circumstances) -> float:
 
 
 def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict:
-    since, earliest, lost_at = (
-        incident.booted_at + moment for moment in (known.since, incident.earliest_start, incident.lost_at)
+    if known.no_trigger:
+        return Verdict(Trigger(detail=known.no_trigger))
+    since, good_at, lost_at = (
+        incident.booted_at + moment for moment in (known.since, incident.good_at, incident.lost_at)
     )
     found = (*_reloads(traces, known, since, lost_at), *_updates(traces, known, since, lost_at))
-    candidates = sorted((c for c in found if c.at + c.reach >= earliest), key=lambda candidate: candidate.at)
-    if not candidates or (known.is_timed and not any(each.explains(lost_at) for each in candidates)):
-        is_overwritten = incident.is_exact and _is_overwritten(traces, known, since, lost_at)
-        return Verdict(_SOME_PROPERTY if is_overwritten else NO_TRACE)
-    if incident.is_exact:
-        # It came through the earlier ones unharmed. A trace from just after the loss counts last.
-        before = [each for each in candidates if each.at <= lost_at]
-        return (before or candidates)[-1].verdict._replace(lost_by=None)
+    candidates = sorted(found, key=lambda candidate: candidate.at)
+    # It came through the earlier ones unharmed. A trace from just after the loss counts last.
+    timely = [each for each in candidates if known.is_timed and each.explains(lost_at)]
+    last = ([each for each in timely if each.at <= lost_at] or timely)[-1:]
+    if not incident.is_exact:
+        candidates = [each for each in candidates if each.at > good_at or each in last]
+    if not (last if known.is_timed else candidates):
+        if incident.is_exact and _is_overwritten(traces, known, since, lost_at):
+            return Verdict(_SOME_PROPERTY)
+        return Verdict(_SYSTEMD_AGAIN if known.by_systemd and known.has_program else NO_TRACE)
+    if incident.is_exact or candidates == last:
+        return last[0].verdict._replace(lost_by=None)
     kinds = dict.fromkeys(candidate.verdict.trigger.kind for candidate in candidates)
     if len(kinds) > 1:
         return Verdict(Trigger(detail=f"nothing was watching, and it may have been {' or '.join(kinds)}"))
-    # The first one took the devices, and the others only renewed the loss.
-    is_only = known.is_timed and len(candidates) == 1
-    return candidates[0].verdict._replace(lost_by=None) if is_only else candidates[0].verdict
+    return candidates[0].verdict  # it took the devices, and the others only renewed the loss
 
 
 def _is_overwritten(traces: Traces, known: Circumstances, since: float, lost_at: float) -> bool:
-    """Setting a property twice leaves only the second trace. That is enough if runc did nothing."""
-    own = (c for c in traces.changes if c.name != "DeviceAllow" and not c.unit.endswith(".slice"))
-    is_set_again = any(lost_at < change.at < lost_at + 2 * CHANGE_TIME for change in own)
+    """Setting a property twice leaves only the second trace. That is enough if runc did nothing.
+
+    Our prevention sets DeviceAllow after any loss, but in a protected unit only if somebody else had.
+    """
+    own = (c for c in traces.changes if not c.unit.endswith(".slice"))
+    later = (c.name for c in own if lost_at < c.at < lost_at + 2 * CHANGE_TIME)
+    is_set_again = any(name != "DeviceAllow" or known.was_protected for name in later)
     return is_set_again and known.by_systemd and (traces.saved_at or 0) <= since
 
 

@@ -3,6 +3,7 @@
 Its times are seconds since boot, so that setting the clock changes no outage's length.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from math import inf
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from reconciler.core.findings import Code, Finding
 
 TICK = 0.01  # the kernel rounds a process's start time down to this
-MOST_PROCESSES = 100
+MOST_PROCESSES = 1000
 _MOST_NAMED = 10
 
 
@@ -111,7 +112,9 @@ class Incident(NamedTuple):
 
     @property
     def longest(self) -> float:
-        return self.ended_at - self.earliest_start
+        """Infinite without a bound: for a cgroup that never had the devices, or an exit that nobody saw."""
+        is_bounded = self.earliest_start and (self.is_end_exact or self.ended_at > self.seen_at)
+        return self.ended_at - self.earliest_start if is_bounded else inf
 
     def is_certain(self, suspect: Suspect) -> bool:
         return self.lost_at <= suspect.started_at <= self.earliest_end - TICK
@@ -123,13 +126,14 @@ class Incident(NamedTuple):
         return self.is_certain(suspect) or (overlaps and not suspect.has_gpu_open and not is_init)
 
     def with_suspects(self, suspects: Iterable[Suspect]) -> "Incident":
-        """Keeps the oldest certain ones, which are the parents of the rest, and then the latest others."""
-
-        def rank(each: Suspect) -> tuple[bool, float, int]:
-            is_certain = self.is_certain(each)
-            return not is_certain, each.started_at if is_certain else -each.started_at, each.pid
-
-        ranked = sorted({each[:2]: each for each in suspects if self.may_have_hurt(each)}.values(), key=rank)
+        """Keeps the certain ones first. Commands take turns, so that many shells cannot hide one job."""
+        found = {each[:2]: each for each in suspects if self.may_have_hurt(each)}
+        turns, ranks = Counter[tuple[bool, str]](), {}
+        for each in sorted(found.values(), key=lambda each: (each.started_at, each.pid)):
+            group = not self.is_certain(each), each.command
+            turns[group] += 1
+            ranks[each] = group[0], turns[group]
+        ranked = sorted(ranks, key=ranks.__getitem__)
         unlisted = max(self.unlisted, len(ranked) - MOST_PROCESSES)
         return self._replace(suspects=tuple(ranked[:MOST_PROCESSES]), unlisted=unlisted)
 

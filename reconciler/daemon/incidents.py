@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from reconciler.base import clock
 from reconciler.base.threads import BlockingCalls
 from reconciler.core.incident import Hurt, Incident
 from reconciler.daemon.pulse import Pulse
@@ -53,11 +54,13 @@ class IncidentFollower:
         return incident
 
     def forget(self, tracked: Tracked) -> None:
-        is_listening = self._engine.host.health["inotify"].is_up and not self._pulse.deaf_since(
-            time.monotonic()
-        )
+        is_listening = self._has_events and not self._pulse.deaf_since(time.monotonic())
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
+
+    @property
+    def _has_events(self) -> bool:
+        return self._engine.host.health["inotify"].is_up
 
     def after_sweep(self) -> None:
         if self._recorder.close_earlier():
@@ -97,6 +100,8 @@ class IncidentFollower:
 
     async def finish(self) -> None:
         """Stores what it can in the time that a stop allows."""
+        if self._has_events and self._recorder.health.is_up:
+            self._recorder.note_stop(clock.since_boot(self._pulse.deaf_since(time.monotonic())))
         if self._recorder.unsaved:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_TIME):

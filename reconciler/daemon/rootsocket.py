@@ -1,6 +1,7 @@
 """Serves the routes on a Unix socket that only root can reach, where /status may tell everything."""
 
 import asyncio
+import errno
 import logging
 import os
 import socket
@@ -35,6 +36,10 @@ def _listen(directory: str) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         with file.socket_path(directory) as path:
+            with socket.socket(socket.AF_UNIX) as client:
+                client.setblocking(False)
+                if client.connect_ex(path) in (0, errno.EAGAIN):
+                    raise OSError(errno.EADDRINUSE, "another daemon listens there")
             with suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)

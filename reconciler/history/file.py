@@ -20,6 +20,7 @@ SOCKET = "status.sock"
 LOCK_WAIT = 2.0
 KEPT_DAMAGED = 2
 
+_ROOM = 65536  # for the journal of one write
 _DAMAGED = f"{NAME}.damaged-"
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
@@ -39,6 +40,16 @@ def make_directory(directory: str) -> None:
             os.chmod(directory, 0o700)
     elif status.st_uid != os.geteuid() or status.st_mode & 0o022:
         raise UnreadableError("other users can write to its directory; give paths.history one of its own")
+
+
+def obstacle(directory: str) -> str:
+    """Tells a reader why the latest incidents may not be in the file."""
+    with suppress(OSError):
+        disk = os.statvfs(directory)
+        if disk.f_flag & os.ST_RDONLY or (disk.f_blocks and disk.f_bfree * disk.f_frsize < _ROOM):
+            state = "read-only" if disk.f_flag & os.ST_RDONLY else "full"
+            return f"{directory} is {state}, so the latest incidents may be only in the daemon's log"
+    return ""
 
 
 def create(directory: str) -> None:

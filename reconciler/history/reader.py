@@ -8,7 +8,7 @@ from math import inf
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.text import encodable
-from reconciler.core.incident import Incident
+from reconciler.core.incident import Ending, Incident, Subject
 from reconciler.history import file, schema
 from reconciler.history.schema import DamagedError
 
@@ -42,6 +42,13 @@ class Reader:
     def last_of(self, container_id: str, count: int) -> list[Incident]:
         clause = "WHERE id = ? ORDER BY until DESC LIMIT ?"
         return list(self._select(clause, encodable(container_id), count))[::-1]
+
+    def last_restored(self, subject: Subject, before: float) -> float:
+        """When that run of the container last got its devices back, or 0."""
+        clause = "WHERE id = ? AND ended_at < ? AND boot = ? AND inode = ? AND ending IN (?, ?)"
+        values = encodable(subject.id), before, subject.boot, subject.inode, Ending.REPAIRED, Ending.RECOVERED
+        last = next(self._select(f"{clause} ORDER BY ended_at DESC LIMIT 1", *values), None)
+        return last.ended_at if last else 0.0
 
     def still_open(self) -> list[Incident]:
         return list(self._select("WHERE until = ?", inf))

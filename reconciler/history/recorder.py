@@ -30,6 +30,7 @@ class _Stored(NamedTuple):
     still_open: list[Incident]
     hurt: Mapping[Subject, list[Hurt]]
     last: list[list[Incident]]  # for each named container
+    obstacle: str  # to writing it
 
 
 class Recorder:
@@ -61,6 +62,9 @@ class Recorder:
             self._noted.append(account)
         return account and account.incident
 
+    def note_stop(self, listened_until: float) -> None:
+        self._noted += self._outages.still_lasting(listened_until)
+
     def close_earlier(self) -> bool:
         """Ends the stored incidents that are over. Returns whether there may be any."""
         if self.health.is_down:
@@ -80,6 +84,8 @@ class Recorder:
             return False
         self._open = {incident.number: incident for incident in found.still_open}
         self._add_hurt(found.hurt)
+        if found.obstacle and named:
+            self.health.down(found.obstacle)
         # What is over is shown as such, also by a command that may not write that down.
         closed = self._outages.close_earlier(found.still_open, self._engine.registry.at)
         over = {
@@ -98,12 +104,13 @@ class Recorder:
                     hurt.setdefault(incident.subject, []).extend(running)
             last = [history.last_of(tracked.site.key, LAST_INCIDENTS) for tracked in named]
             last = [[suspects.as_it_stands(paths.proc, within, each) for each in found] for found in last]
-            return _Stored(history.still_open(), hurt, last)
+            return _Stored(history.still_open(), hurt, last, file.obstacle(paths.history))
 
     async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
         """Completes and stores what has been noted. With `verify`, the file is checked the first time."""
         count = len(self._noted)
-        accounts = await self._investigator.complete(self._noted[:count], may_wait=may_wait)
+        noted = await self._after_earlier_repairs(self._noted[:count])
+        accounts = await self._investigator.complete(noted, may_wait=may_wait)
         del self._noted[:count]  # only now, so that a cancelled call loses nothing
         news: dict[object, Incident] = {}
         dropped = 0
@@ -128,6 +135,22 @@ class Recorder:
             [latest[key] for key in begun if latest[key].found_at >= news[key].found_at], list(ended)
         )
 
+    async def _after_earlier_repairs(self, accounts: list[Account]) -> list[Account]:
+        """A loss that we did not hear began after the last repair, which may have been another's."""
+        unheard = {
+            key_of(a.incident): a.incident for a in accounts if a.circumstances and not a.incident.is_exact
+        }
+        config = self._engine.host.config
+
+        def read() -> dict[object, float]:
+            with reader.reading(config.paths.history, may_recover=True) as history:
+                return {key: history.last_restored(i.subject, i.found_at) for key, i in unheard.items()}
+
+        found = await self._calls.run_one("file", read, config.source_timeout) if unheard else {}
+        if isinstance(found, Exception):
+            return accounts  # the write that follows reports this
+        return [account.after(found.get(key_of(account.incident), 0.0)) for account in accounts]
+
     async def _store(self, *, verify: bool) -> dict[object, Incident]:
         """Returns the backlog's incidents as they are now stored, or none."""
         waiting = self._backlog.waiting()
@@ -143,7 +166,11 @@ class Recorder:
         return dict(zip(map(key_of, waiting), stored, strict=True))
 
     def _save(self, incidents: Sequence[Incident], *, verify: bool) -> list[Incident]:
-        stored = writer.save(self._engine.host.config, incidents, verify=verify and not self._is_verified)
+        config = self._engine.host.config
+        if self._is_verified and not reader.exists(config.paths.history):
+            log.warning("the history was removed from %s, so a new one begins", config.paths.history)
+            self._is_verified = False
+        stored = writer.save(config, incidents, verify=verify and not self._is_verified)
         self._is_verified |= verify
         return stored
 

@@ -8,12 +8,17 @@ from reconciler.config import Config
 _COMMAND = re.compile(r"`reconciler (once|explain|doctor|selftest|history|status|check-config)\b([^`]*)`")
 
 
-def with_flags(hint: str, config: Config) -> str:
-    """Each command keeps the operator's config file, and one that should repair overrides its `dry_run`."""
+def with_flags(hint: str, config: Config, name: str | None = None) -> str:
+    """Each command keeps the operator's config file, and one that should repair overrides its `dry_run`.
+
+    With a `name`, a repair that is advised is of that container alone.
+    """
     path, overridden = config.origin.path, []
 
     def fit(match: re.Match[str]) -> str:
         words = [f"reconciler {match[1]}{match[2]}"]
+        if name and match[1] == "once" and not match[2]:
+            words.append(shlex.quote(name))
         if match[1] == "once" and config.origin.sets_dry_run and "dry-run" not in match[2]:
             overridden.append(match)
             words.append("--no-dry-run")

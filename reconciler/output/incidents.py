@@ -1,6 +1,7 @@
 """Incidents as JSON, which is a public interface."""
 
 from collections.abc import Iterable
+from math import isfinite
 from typing import Literal
 
 from pydantic import BaseModel
@@ -74,8 +75,6 @@ def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> 
         (each.is_certain, process_report(each, booted_at, is_running=each[:2] in alive))
         for each in hurt_by(incident)
     ]
-    # An exit that nobody saw is given the time of our last look, which is no upper bound.
-    is_bounded = not incident.is_open and (incident.is_end_exact or incident.ended_at > incident.seen_at)
     return IncidentReport(
         number=incident.number,
         id=subject.id,
@@ -92,7 +91,7 @@ def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> 
         ended_at=ended_at,
         ended_at_is_exact=incident.is_end_exact,
         outage_seconds=round(max(now - incident.lost_at, 0) if incident.is_open else incident.shortest, 6),
-        outage_seconds_at_most=round(incident.longest, 6) if is_bounded else None,
+        outage_seconds_at_most=round(incident.longest, 6) if isfinite(incident.longest) else None,
         repair_seconds=incident.repair_seconds and round(incident.repair_seconds, 6),
         trigger=TriggerReport(
             kind=trigger.kind,

@@ -101,7 +101,7 @@ def _say_change(
 
 def _outage_fields(incident: Incident) -> dict[str, str]:
     fields = {"outage_seconds": f"{incident.shortest:.4f}"}
-    if incident.longest > incident.shortest:
+    if incident.longest > incident.shortest:  # "inf" if nothing bounds it
         fields["outage_seconds_at_most"] = f"{incident.longest:.4f}"
     return fields
 

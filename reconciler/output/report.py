@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from reconciler.base import clock
+from reconciler.config import Config
 from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
@@ -107,13 +108,17 @@ def from_snapshot(
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),
-        findings=[
-            FindingReport(**finding._replace(hint=with_flags(finding.hint, snapshot.node.config))._asdict())
-            for finding in findings
-        ],
+        findings=[_finding(finding, snapshot.node.config, is_named=lists_all) for finding in findings],
         sources=dict(snapshot.sources),
         incidents=_incidents(snapshot) if lists_all else None,
     )
+
+
+def _finding(finding: Finding, config: Config, *, is_named: bool) -> FindingReport:
+    # A configured cgroup's id is its path.
+    name = finding.container and (finding.container if "/" in finding.container else finding.container[:12])
+    hint = with_flags(finding.hint, config, name if is_named else None)
+    return FindingReport(**finding._replace(hint=hint)._asdict())
 
 
 def _incidents(snapshot: Snapshot) -> list[IncidentReport]:

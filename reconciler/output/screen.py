@@ -14,6 +14,7 @@ from reconciler.base.text import printable
 
 YES_NO = {True: "yes", False: "no", None: "?"}
 _UNBOUNDED = 10_000
+_NARROWEST = 76  # below this, folding would cut words and columns, so the terminal wraps whole rows
 # The columns that give way on a narrow terminal.
 _FOLDING = ("CONTAINER", "GPUS", "LOST", "OUTAGE", "RESTART")
 
@@ -39,10 +40,11 @@ class Screen(Console):
     def show_rows(self, rows: Sequence[Sequence[Cell]]) -> None:
         """A table under its first row. rich's layout is slow, so it is used only when cells have to fold."""
         widths = [max(cell_len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
-        if self.is_terminal and sum(widths) - 2 > self.width:
+        if self.is_terminal and sum(widths) - 2 > self.width >= _NARROWEST:
             table = grid(*(text for text, _ in rows[0]))
             for column in table.columns:
                 column.no_wrap = column.header not in _FOLDING
+                column.min_width = 10 if column.header == "LOST" else None
             for row in rows[1:]:
                 table.add_row(*(plain(*cell) for cell in row))
             self.show(table)

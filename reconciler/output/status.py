@@ -128,10 +128,12 @@ def _summary(container: ContainerReport) -> ContainerSummary:
 
 
 def _counted(snapshot: Snapshot) -> list[FindingReport]:
-    """Messages name cgroups, devices and processes, so only the number of each code is told."""
+    """Messages name cgroups, devices and processes, so only the number of each code is told.
+
+    The history's trouble names no tenant, and is what keeps root from the full report.
+    """
     counts = snapshot.finding_counts()
-    return [
-        FindingReport(**code(f"{counts[code.code]} on this node")._asdict())
-        for code in Code
-        if counts[code.code]
-    ]
+    findings = [each for each in snapshot.findings if each.message.startswith("history: ")]
+    counts.subtract(finding.code for finding in findings)
+    findings += [code(f"{counts[code.code]} on this node") for code in Code if counts[code.code]]
+    return [FindingReport(**finding._asdict()) for finding in findings]

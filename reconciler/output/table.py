@@ -26,7 +26,8 @@ _STYLES: dict[str, str] = {
     "warning": "yellow",
     "info": "dim",
 }
-PROTECT = "Run the daemon, or `reconciler once`, to protect it."
+PROTECT = "It is at risk. The daemon repairs each loss. It or `reconciler once` prevents those from systemd."
+UNPROTECTED = "It is at risk, and the config sets prevent = false. The daemon repairs each loss."
 _NEEDS = {
     True: "yes: started the same way without it, the container would be at risk",
     False: "no: the container keeps its GPUs without it",
@@ -181,7 +182,7 @@ def status(report: "StatusReport") -> None:
     _findings(console, report.findings)
     console.print(_count(totals.states))
     if report.detail == "summary":
-        console.print("This is the summary from the daemon's port. Root gets the details from its socket.")
+        console.print("This is the port's summary. The details need root, and a writable paths.history.")
 
 
 def _uninstall_answer(report: "StatusReport") -> str:

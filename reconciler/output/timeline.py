@@ -47,7 +47,8 @@ def _to_restart(incident: IncidentReport) -> str:
 
     names = named(incident.processes, "") + named(incident.possible_processes, "?")
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more or "-"
+    unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
+    return (", ".join(names[:_MOST_NAMED]) + more or "-") + unlisted
 
 
 def history(report: HistoryReport) -> None:

@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence, Set
 from reconciler.core.incident import Hurt, Incident
 from reconciler.reconcile.tracked import Tracked
 
-MOST_HURT = 1000  # for one container
+MOST_HURT = 2000  # for one container
 
 
 def add_hurt(tracked: Tracked, processes: Iterable[Hurt]) -> None:
     """One incident may be certain of a process that another only suspects."""
-    everyone = sorted((*tracked.state.aftermath.hurt, *processes), key=lambda process: process.is_certain)
-    hurt = {process[:2]: process for process in everyone}.values()
-    _keep_hurt(tracked, sorted(hurt, key=lambda each: (not each.is_certain, each.started_at))[:MOST_HURT])
+    hurt: dict[object, Hurt] = {}
+    for process in (*tracked.state.aftermath.hurt, *processes):
+        if process.is_certain or process[:2] not in hurt:
+            hurt[process[:2]] = process
+    _keep_hurt(tracked, sorted(hurt.values(), key=lambda each: not each.is_certain)[:MOST_HURT])
 
 
 def drop_hurt(tracked: Tracked, ended: Set[Hurt]) -> None:

@@ -1,11 +1,13 @@
 """Turns the looks at each container into incidents. It never waits, so it can follow every repair."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.base import clock
+from reconciler.core.actual import ProgramLoad
 from reconciler.core.cause import Circumstances
+from reconciler.core.devices import Device, Driver
 from reconciler.core.incident import Ending, Incident, Subject
 from reconciler.core.model import State
 from reconciler.reconcile.repair import Outcome
@@ -18,6 +20,9 @@ HEARING_TIME = 1.0
 # While an incident lasts, it is stored again this often: after an event, and otherwise.
 UPDATE_GAPS = (1.0, 30.0)
 
+_NEW_NEED = "it may not have had those device numbers before, as when a module is loaded again"
+_NEVER_HAD = "the cgroup lacked those devices when it was first seen"
+
 
 class Account(NamedTuple):
     """News of an incident."""
@@ -26,6 +31,14 @@ class Account(NamedTuple):
     incident: Incident
     circumstances: Circumstances | None = None  # only in the first, whose trigger has yet to be found
 
+    def after(self, restored_at: float) -> "Account":
+        """Given that the container had its devices at that moment."""
+        incident, known = self.incident, self.circumstances
+        if restored_at <= incident.good_at:
+            return self
+        incident = incident._replace(good_at=restored_at, lost_at=max(incident.lost_at, restored_at))
+        return Account(self.tracked, incident, known and known._replace(since=max(known.since, restored_at)))
+
 
 @dataclass(slots=True)
 class _Run:
@@ -33,8 +46,9 @@ class _Run:
 
     init: Process | None
     started_at: float
-    rewritten_at: float  # its last loss, or a later rewrite that it came through
+    rewritten_at: float  # traces up to then are accounted for: it has been repaired, or came through
     good_at: float | None = None
+    held: tuple[Device, ...] = ()  # what it had then
     touched_at: float | None = None  # an event whose look was called off
     incident: Incident | None = None
     told_at: float = 0.0
@@ -74,7 +88,12 @@ class Outages:
             news = _go_on(tracked, run, outcome, read_at, is_prompt=is_prompt)
             account = account._replace(incident=news.incident) if account and news else account or news
         if state.is_guarded and status.was_read and not status.missing:
-            run.good_at = read_at + outcome.seconds if outcome.denied else read_at
+            if run.good_at is None and not outcome.denied:
+                run.rewritten_at = read_at
+            run.good_at, run.held = (
+                read_at + outcome.seconds if outcome.denied else read_at,
+                state.goal.needed,
+            )
         return account
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Account | None:
@@ -83,6 +102,11 @@ class Outages:
         if not run or not run.incident:
             return None
         return Account(None, run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact))
+
+    def still_lasting(self, at: float) -> list[Account]:
+        """For a daemon that stops, and that would have heard of a change until then."""
+        lasting = [(tracked, run.incident) for tracked, run in self._runs.items() if run.incident]
+        return [Account(tracked, each._replace(seen_at=max(each.seen_at, at))) for tracked, each in lasting]
 
     def close_earlier(
         self, stored: Iterable[Incident], at: Callable[[str], Tracked | None]
@@ -135,34 +159,58 @@ def _begin(
     touched_at: float | None,
     deaf_since: float | None,
 ) -> Account:
-    state, good_at = tracked.state, run.good_at or run.started_at
+    # A copy of ours shows that it was repaired after the original was loaded.
+    repaired_after = max((each.loaded_at for each in outcome.programs if each.is_copy), default=0.0)
+    since = max(run.rewritten_at, repaired_after)
+    good_at = run.good_at or run.started_at
+    no_trigger = _why_no_trigger(tracked, run, outcome.denied)
     # A program is loaded just before it is attached, unless it is a pinned one that was there all along.
-    earliest = max(run.rewritten_at, good_at - HEARING_TIME)
-    programs = [program for program in outcome.programs if program.loaded_at > earliest]
-    loaded_at = min((program.loaded_at for program in programs), default=None)
-    lost_at = max(min(filter(None, (loaded_at, touched_at, read_at))), good_at)
-    is_heard = bool(run.good_at and touched_at and touched_at - lost_at < HEARING_TIME)
-    is_exact = is_heard and deaf_since is None
-    if run.good_at and touched_at and deaf_since:
+    programs = [each for each in outcome.programs if each.denies and each.loaded_at > since]
+    loaded_at = min((each.loaded_at for each in programs), default=None) if no_trigger != _NEW_NEED else None
+    heard_at = touched_at if run.good_at and not no_trigger else None
+    lost_at = max(min(filter(None, (loaded_at, heard_at, read_at))), good_at)
+    is_exact = bool(heard_at and heard_at - lost_at < HEARING_TIME and deaf_since is None)
+    if heard_at and deaf_since:
         good_at = max(good_at, min(clock.since_boot(deaf_since), lost_at))
 
-    if outcome.programs:
-        by_systemd = any(program.is_systemds for program in programs)
-    else:
-        # A list does not say who wrote it, but systemd takes only what the unit leaves out.
-        spec = state.container.spec if state.container else None
-        is_listed = state.result.has_unit_grants or all(
-            spec and spec.allows(d.request) for d in outcome.denied
-        )
-        by_systemd = tracked.site.cgroup.endswith((".scope", ".service")) and (is_exact or not is_listed)
-    circumstances = Circumstances(run.rewritten_at, is_exact or loaded_at is not None, by_systemd)
-
+    circumstances = Circumstances(
+        since=since,
+        is_timed=is_exact or loaded_at is not None,
+        by_systemd=_may_be_systemds(tracked, outcome, programs, is_exact=is_exact),
+        has_program=bool(programs),
+        was_protected=bool(tracked.state.unit.protected),
+        no_trigger=no_trigger,
+    )
     devices = tuple(device.number for device in outcome.denied)
     incident = Incident(
         subject_of(tracked), clock.booted_at(), devices, good_at, lost_at, is_exact, read_at, read_at
     )
     run.incident, run.rewritten_at, run.told_at = incident, lost_at, read_at
     return Account(tracked, incident, circumstances)
+
+
+def _why_no_trigger(tracked: Tracked, run: _Run, denied: Sequence[Device]) -> str:
+    """Empty if it had those devices, so that a rewrite must have taken them."""
+    if run.good_at:
+        return _NEW_NEED if set(denied).isdisjoint(run.held) else ""
+    if not run.init:
+        return _NEVER_HAD
+    # The GPUs' major is fixed. Any other may have moved while nothing was watching.
+    return "" if any(device.driver == Driver.GPU for device in denied) else _NEW_NEED
+
+
+def _may_be_systemds(
+    tracked: Tracked, outcome: Outcome, denying: Sequence[ProgramLoad], *, is_exact: bool
+) -> bool:
+    state = tracked.state
+    if not is_exact and state.result.has_unit_grants:
+        return False  # it was protected, so the reloads since then say nothing
+    if outcome.programs:
+        return any(program.is_systemds for program in denying)
+    # A list does not say who wrote it, but systemd takes only what the unit leaves out.
+    spec = state.container.spec if state.container else None
+    is_in_spec = all(spec and spec.allows(device.request) for device in outcome.denied)
+    return tracked.site.cgroup.endswith((".scope", ".service")) and (is_exact or not is_in_spec)
 
 
 def _go_on(
@@ -172,13 +220,16 @@ def _go_on(
     state, incident = tracked.state, run.incident
     assert incident
     assert state.status
-    known = len(incident.devices)
+    known = incident.devices, incident.subject
+    incident = incident._replace(subject=subject_of(tracked))  # it may have been renamed
     if outcome.denied:
         devices = tuple(dict.fromkeys((*incident.devices, *(device.number for device in outcome.denied))))
         incident = incident._replace(devices=devices, seen_at=read_at)
     if state.status.missing:
         run.incident = incident
-        if len(incident.devices) == known and read_at - run.told_at < UPDATE_GAPS[not is_prompt]:
+        if (incident.devices, incident.subject) == known and read_at - run.told_at < UPDATE_GAPS[
+            not is_prompt
+        ]:
             return None
         run.told_at = read_at
         return Account(tracked, incident)

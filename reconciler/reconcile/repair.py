@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core import drift
-from reconciler.core.actual import Actual, DenyingProgram, Write
+from reconciler.core.actual import Actual, ProgramLoad, Write
 from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
     # What an incident is made from. The times are those of time.monotonic.
     read_at: float | None = None  # None if the filter was not judged
     denied: tuple[Device, ...] = ()  # before any repair
-    programs: tuple[DenyingProgram, ...] = ()  # those that denied them
+    programs: tuple[ProgramLoad, ...] = ()  # before any repair, and only if the filter has changed
     touched_at: float | None = None  # the first event that could mean a loss
     was_written: bool = False  # somebody wrote its v1 list
 
@@ -171,7 +171,7 @@ def judged(
     )
     unsettled = after.unsettled or overtaken
     denied = tuple(lost)
-    programs = before.denying_programs(denied) if denied else ()
+    programs = before.program_loads(denied)
     return result, Outcome(
         is_new_loss, tried and bool(lost), overtaken, unsettled, denied=denied, programs=programs
     )

@@ -13,7 +13,7 @@ from reconciler.core.incident import TICK, Ending, Hurt, Incident, Subject, Susp
 from reconciler.sources import process
 
 # A tenant can have any number of both.
-_MOST_SEARCHED = 512  # processes whose descriptors we look at
+_MOST_SEARCHED = 1024  # processes whose descriptors we look at
 _MOST_DESCRIPTORS = 1024
 
 

@@ -9,7 +9,16 @@ from tests.rig import GPUS, Pod, devices_of
 from tests.support.history import pids, unix_time
 from tests.workbench.processes import TICKS_APART
 
-from .steps import docker_update, reexec, reload, repair_once, replay_systemd, set_property, start_daemon
+from .steps import (
+    docker_update,
+    reexec,
+    reload,
+    repair_once,
+    replace_device_list,
+    replay_systemd,
+    set_property,
+    start_daemon,
+)
 
 GPU = ("--gpus", f"device={GPUS[0].uuid}")
 GIVEN = devices_of(GPUS[0])
@@ -116,13 +125,63 @@ def test_once_finds_the_first_reload_and_blames_no_trigger_in_doubt(rig):
     )
 
 
-def test_a_container_that_is_stopped_without_its_devices(rig):
+@pytest.mark.parametrize("history", ["kept", "removed"])
+def test_an_unheard_loss_is_not_dated_by_a_reload_that_was_repaired(rig, history):
+    container = rig.docker.run(*GPU)
+    reload(rig)
+    repair_once(rig)
+    healthy = start_process(rig, container, 1001)
+    if history == "removed":
+        rig.sh("rm -r /var/lib/gpu-cgroup-reconciler")
+    before = time.time()
+    reload(rig)
+    hurt = start_process(rig, container, 1002)
+    repair_once(rig)
+    incident = rig.reconciler.history()[-1]
+    assert before < unix_time(incident["trigger"]["at"]) < unix_time(incident["lost_at"])
+    assert (pids(incident["processes"]), healthy in pids(incident["possible_processes"])) == ({hurt}, True)
+
+
+def test_a_harmless_reload_is_not_blamed_for_what_follows(rig):
+    container = rig.docker.run(*GPU)
+    daemon = start_daemon(rig, prevent=True, sweep_interval=0.5)
+    container.wait_for_prevention(GIVEN)
+    daemon.wait_for("containers_at_risk", 0)
+    reload(rig)
+    replace_device_list(container, ["/dev/null rwm"])
+    [incident] = rig.reconciler.history.wait_for("repaired")
+    assert incident["trigger"]["kind"] == "unit-change"
+
+    container.wait_for_prevention(GIVEN)
+    reload(rig)
+    healthy = start_process(rig, container, 1001)
+    before = time.time()
+    rig.load_driver(507)
+    incident = rig.reconciler.history.wait_for("repaired", "repaired")[1]
+    assert (incident["trigger"]["kind"], incident["lost_at_is_exact"]) == ("unknown", False)
+    assert unix_time(incident["lost_at"]) > before and healthy not in pids(incident["processes"])
+
+
+def test_a_new_unit_is_not_dated_by_a_reload_from_before_it(rig):
+    rig.reconciler.configure('[[cgroups]]\nmatch = "/system.slice/job.service"\ngpus = ["nvidia0"]')
+    reload(rig)
+    before = time.time()
+    rig.run("systemd-run", "--unit=job", "--property=DevicePolicy=closed", "sleep", "3600")
+    rig.reconciler.once()
+    [incident] = rig.reconciler.history()
+    assert (incident["trigger"]["kind"], incident["outage_seconds_at_most"]) == ("unknown", None)
+    assert unix_time(incident["lost_at"]) > before
+
+
+def test_a_container_that_is_renamed_and_stopped_without_its_devices(rig):
     container = rig.docker.run(*GPU)
     start_daemon(rig, dry_run=True)
     reload(rig)
     rig.reconciler.history.wait_for("ongoing")
+    rig.docker("rename", container.name, "renamed")
+    rig.reconciler.history.wait_for("ongoing", of=["renamed"])
     container.remove()
-    [incident] = rig.reconciler.history.wait_for("exited", of=[container.name])
+    [incident] = rig.reconciler.history.wait_for("exited", of=["renamed"])
     assert (incident["restored_at"], incident["trigger"]["kind"]) == (None, "daemon-reload")
 
 

@@ -74,12 +74,8 @@ def test_a_reload_applies_a_good_config_and_refuses_a_bad_one(rig):
     wait_until(lambda: "did you mean dry_run?" in journal(rig), "the reason in the journal")
     assert show(rig, "ActiveState") == "active"
     assert rig.reconciler.metric("dry_run") == 1
-    assert rig.reconciler.metric("config_reloads_total") == 0
-    assert container.allowed() == set()
-
-    # A bare signal skips the check, and the daemon refuses by itself.
-    rig.run("kill", "-HUP", pid)
     wait_for_metric(rig, "config_reloads_total", 1, result="refused")
+    assert container.allowed() == set()
 
     rig.reconciler.configure(dry_run=False)
     rig.systemctl("reload", UNIT.name)

@@ -84,6 +84,10 @@ def test_incidents_wait_while_the_history_cannot_be_written(node, fault):
         daemon.wait_for("incidents_total", 3)
         assert re.search(f"source history is down: cannot write .*{cause}", daemon.log)
         assert daemon.get("/healthz") == "ok\n"
+        assert "history: cannot write" in daemon.get("/status")
+        if fault in (full, read_only):
+            for done in (node.cli("history"), node.cli("explain", container.id)):
+                assert "only in the daemon's log" in " ".join((done.stdout + done.stderr).split())
     lose_and_regain(container)
     node.history.wait_for(*["repaired"] * 4)
     daemon.wait_for(UP, 1)
@@ -114,6 +118,15 @@ def test_a_disk_that_hangs_holds_up_neither_a_repair_nor_a_stop(v2):
     lose_and_regain(container)
     assert daemon.stop() == 0
     assert "up to 2 incidents are lost" in daemon.log
+
+
+def test_a_removed_history_is_said_to_be(v2):
+    container = v2.healthy(0)
+    daemon = v2.daemon()
+    v2.history_file.unlink()
+    lose_and_regain(container)
+    v2.history.wait_for("repaired")
+    assert "the history was removed" in daemon.log
 
 
 def overwrite_a_page(data):

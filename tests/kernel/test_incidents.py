@@ -169,6 +169,17 @@ def test_a_loss_that_nothing_saw_has_bounds_and_is_not_exact(bench):
     assert f"PID {hurt.pid} (sleep)" in " ".join(bench.cli("explain", container.id).stdout.split())
 
 
+def test_a_loss_that_nothing_saw_began_after_the_last_repair(bench):
+    container = bench.healthy(0)
+    earlier = bench.processes.start(container)
+    for _ in range(2):
+        container.wipe()
+        bench.once()
+    first, second = bench.history()
+    assert abs(unix_time(second["lost_after"]) - unix_time(first["restored_at"])) < CLOCKS_APART
+    assert earlier.pid in pids(first["possible_processes"]) and second["possible_processes"] == []
+
+
 def test_an_event_that_waited_for_a_stopped_daemon_is_not_exact(bench):
     container = bench.healthy(0)
     daemon = bench.daemon()
@@ -197,13 +208,16 @@ def test_a_container_that_exits_without_its_devices(bench):
     assert incident["restored_at"] is None
     assert before <= unix_time(incident["ended_at"]) <= time.time()
 
-    daemon.stop()
+    before = time.time()
+    daemon.process.terminate()
+    daemon.process.wait()
     assert bench.history()[1]["state"] == "ongoing"
     unwatched.remove()
     for name in ("ml/trainer", "ml/trainer/main", "main", unwatched.id[:8], f"containerd://{unwatched.id}"):
         [incident] = bench.history(name)
         assert (incident["id"], incident["state"]) == (unwatched.id, "exited")
     assert (incident["ended_at_is_exact"], incident["outage_seconds_at_most"]) == (False, None)
+    assert unix_time(incident["ended_at"]) > before  # it was watched until the daemon stopped
     assert "did you mean ml/trainer/main?" in bench.cli("history", "trainer").stderr
     found = [printed_by(bench.cli("history", "--output=json", "--since", since)) for since in ("now", "1h")]
     assert found == [[], bench.history()]

@@ -38,6 +38,7 @@ def test_root_gets_the_whole_report_without_a_port(v2):
     assert report["containers"] == v2.once(dry_run=True).containers
     assert stat.S_IMODE((directory / "status.sock").stat().st_mode) == 0o600
 
+    v2.daemon().stop()  # a second daemon leaves the socket to the first
     container.wipe()
     daemon.wait_until(lambda: status(v2)[0] == 1, "drift")
     assert "only observes" in v2.cli("status").stdout
@@ -101,6 +102,7 @@ def test_advice_names_the_setting_and_the_flag_and_keeps_the_config(v2):
         findings = json.loads(v2.cli(*command, "--output=json").stdout)["findings"]
         [hint] = [finding["hint"] for finding in findings if finding["code"] == "drift"]
         assert "dry_run = true" in hint
+        assert (f"once {container.id[:12]} --no-dry-run" in hint) == (command[0] == "explain")
     _, *advised = shlex.split(hint.split("`")[1])
     assert advised == ["once", "--no-dry-run", "--config", str(v2.config)]
     assert v2.cli(*advised).returncode == 0

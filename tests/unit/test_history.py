@@ -59,7 +59,9 @@ def test_incidents_expire_unless_they_last(config):
 
 
 def test_saving_twice_changes_nothing_and_any_name_survives(config):
-    odd = incident(5, seconds=9).with_suspects(Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, 160))
+    odd = incident(5, seconds=9).with_suspects(
+        Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, MOST_PROCESSES + 60)
+    )
     odd = odd._replace(subject=odd.subject._replace(id="/a\udcff", name="/a\udcff", cgroup="/a\udcff"))
     [first] = writer.save(config, [odd])
     assert writer.save(config, [odd]) == [first] and len(stored(config)) == 1
@@ -69,6 +71,12 @@ def test_saving_twice_changes_nothing_and_any_name_survives(config):
         "/a\udcff",
     )
     assert len(history(config, "/a\udcff").report.incidents) == 1
+
+
+def test_many_shells_do_not_hide_a_job():
+    shells = [Suspect(pid, 6.0, "sh") for pid in range(10, 2 * MOST_PROCESSES)]
+    kept = incident(5, seconds=9).with_suspects([*shells, Suspect(9, 7.0, "train.py")]).suspects
+    assert [each.command for each in kept[:3]] == ["sh", "train.py", "sh"]
 
 
 def test_an_incident_that_was_left_open_ends_when_the_next_begins(config):

@@ -31,6 +31,7 @@ def berlin(monkeypatch):
         (["now", "NOW", f"@{NOW:.0f}"], "03-30 10:00"),
         (["today", "2026-03-30", "00:00", "Mon 2026-03-30"], "03-29 22:00"),
         (["yesterday", "Yesterday", "2026-03-29"], "03-28 23:00"),
+        (["Mar 30 09:30:00", "2026-03-30 16:30 Asia/Tokyo"], "03-30 07:30"),
         (["yesterday UTC", "2026-03-29 utc"], "03-29 00:00"),
         (["9:30", "09:30:00", "today 9:30", "2026-03-30 09:30", "2026-03-30T09:30:00"], "03-30 07:30"),
         (["2026-03-30T07:30:00Z", "2026-03-30t07:30:00.000000000z", "2026-03-30 07:30 UTC"], "03-30 07:30"),
@@ -46,7 +47,21 @@ def test_times(texts, utc):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "2", "2x", "soon", "2026-13-01", "03/30/2026", "25:00", "@", "1" * 999 + "h!", "\0"]
+    "text",
+    [
+        "",
+        "2",
+        "2x",
+        "soon",
+        "2026-13-01",
+        "03/30/2026",
+        "25:00",
+        "today Mars/Olympus",
+        "today ../Tokyo",
+        "@",
+        "1" * 999 + "h!",
+        "\0",
+    ],
 )
 def test_what_is_no_time_gets_examples(text):
     with pytest.raises(ReconcilerError, match="is not a time") as caught:
