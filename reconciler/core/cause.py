@@ -62,7 +62,7 @@ class _Candidate(NamedTuple):
         return self.at - SLACK <= moment <= self.at + self.reach
 
 
-NO_TRACE = Trigger(detail="no trace of a reload, a unit change or a runtime update was found")
+NO_TRACE = Trigger(detail="no reload, unit change or runtime update is known to explain it")
 _SYSTEMD_AGAIN = Trigger(detail="systemd applied the unit's device list again, and left no trace of why")
 _SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the container's unit")
 

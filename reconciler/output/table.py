@@ -118,7 +118,9 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
     _findings(console, report.findings)
     if all(finding.code in _ABSENT for finding in report.findings):
         at_risk = any(container.at_risk for container in report.containers)
-        console.print(plain(protect) if at_risk else "Nothing to do.")
+        advice = grid("")
+        advice.add_row(plain(protect if at_risk else "Nothing to do."))
+        console.show(advice)
 
 
 def _devices(console: Screen, container: ContainerReport) -> None:

@@ -18,7 +18,7 @@ def test_a_name_that_matches_nothing_is_an_error_with_suggestions(v2, command):
 
     assert (result.returncode, result.stdout, pod.allowed()) == (2, "", set())
     assert "Did you mean ml/job-x? " in result.stderr
-    assert "`reconciler history NAME`" in result.stderr
+    assert "`reconciler history NAME --config " in result.stderr
     assert pod.id in v2.cli(command, "ml/job-x", "-o", "json").stdout
     assert "Did you mean" not in v2.cli(command, "postgres").stderr
 
