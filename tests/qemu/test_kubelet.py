@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 
 import pytest
 
@@ -68,6 +69,9 @@ def test_pod_keeps_its_gpu(node, version, cgroup_driver, runc, trigger, record):
     assert reconciler.repairs("failed") == 0
     record(f"{reconciler.repairs():.0f} repairs with prevention off")
     reconciler.stop()
+    kinds = [incident["trigger"]["kind"] for incident in reconciler.history(main.id)]
+    record(f"triggers: {dict(Counter(kinds))}")
+    assert "runtime-update" in kinds and set(kinds) <= {"runtime-update", "unknown"}
 
     # The defaults: a restarted container, beside a new pod with another GPU.
     reconciler.start()
