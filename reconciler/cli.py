@@ -105,18 +105,17 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> 
             await engine.close()
 
     try:
-        result = asyncio.run(run())
+        return asyncio.run(run())
     except ReconcilerError as error:
         error.hint = hints.with_flags(error.hint, config)
         raise
     finally:
         logs.flush()  # so that its lines come before the report
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
-    return result
 
 
 @contextmanager
 def _writing() -> Iterator[None]:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
     try:
         yield
         sys.stdout.flush()
@@ -127,20 +126,21 @@ def _writing() -> Iterator[None]:
         raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
 
-def _show(report: "Report", output: str, layout: str, *advice: str) -> int:
+def _show(report: "BaseModel", output: str, layout: str, *advice: str, omit: set[str] | None = None) -> None:
+    """`layout` names the function in `output.table` that prints it for people."""
     with _writing():
         if output == "json":
-            absent = {"node"} if not report.node else set()
-            _print_json(report, absent | ({"incidents"} if report.incidents is None else set()))
+            click.echo(json.dumps(report.model_dump(exclude=omit), indent=2))
         else:
             from reconciler.output import table
 
             getattr(table, layout)(report, *advice)
+
+
+def _show_pass(report: "Report", output: str, layout: str, *advice: str) -> int:
+    has = {"node": bool(report.node), "incidents": report.incidents is not None}
+    _show(report, output, layout, *advice, omit={field for field in has if not has[field]})
     return report.exit_status
-
-
-def _print_json(report: "BaseModel", exclude: set[str] | None = None) -> None:
-    click.echo(json.dumps(report.model_dump(exclude=exclude), indent=2))
 
 
 @cli.command(epilog=examples("reconciler run", "reconciler run --dry-run --config ./reconciler.toml"))
@@ -220,7 +220,7 @@ def once(
         raise
     gc.freeze()  # Python would otherwise collect as it exits
     if not text:
-        return _show(result, output, "audit")
+        return _show_pass(result, output, "audit")
     with _writing():
         click.echo(text.encode(), nl=False)
     return result.exit_status
@@ -239,12 +239,8 @@ def explain(target: str, config_path: str | None, output: str) -> int:
 
     config = _start(config_path, dry_run=True, quiet=True)
     report = _with_engine(config, lambda engine: explain(engine, target))
-    return _show(
-        report,
-        output,
-        "explanation",
-        hints.with_flags(table.PROTECT if config.prevent else table.UNPROTECTED, config, target),
-    )
+    protect = table.PROTECT if config.prevent else table.UNPROTECTED
+    return _show_pass(report, output, "explanation", hints.with_flags(protect, config, target))
 
 
 @cli.command(
@@ -269,14 +265,7 @@ def history(target: str | None, since: str | None, config_path: str | None, outp
     report, notes = history(_load(config_path), target, earliest)
     for note in notes:
         click.echo(f"note: {printable(note)}", err=True)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    with _writing():
-        if output == "json":
-            _print_json(report)
-        else:
-            from reconciler.output import timeline
-
-            timeline.history(report)
+    _show(report, output, "history")
     return 0
 
 
@@ -290,14 +279,7 @@ def status(config_path: str | None, output: str) -> int:
     from reconciler.commands.status import status
 
     report = asyncio.run(status(_load(config_path)))
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    with _writing():
-        if output == "json":
-            _print_json(report)
-        else:
-            from reconciler.output import table
-
-            table.status(report)
+    _show(report, output, "status")
     return report.exit_status
 
 
@@ -309,7 +291,7 @@ def doctor(config_path: str | None, output: str) -> int:
     from reconciler.commands.doctor import doctor
 
     config = _start(config_path, dry_run=True, quiet=True)
-    return _show(_with_engine(config, doctor), output, "diagnosis")
+    return _show_pass(_with_engine(config, doctor), output, "diagnosis")
 
 
 @cli.command(epilog=examples("sudo reconciler selftest"))

@@ -36,9 +36,7 @@ class Traces(NamedTuple):
 class Circumstances(NamedTuple):
     """What was known about the container when its loss was found."""
 
-    since: float = (
-        0.0  # seconds from boot to its start or its last rewrite, which accounts for earlier traces
-    )
+    since: float = 0.0  # seconds since boot; its start or a rewrite accounts for the traces until then
     is_timed: bool = False  # `lost_at` is the time of a rewrite, and not merely when we looked
     by_systemd: bool = False  # as far as can be told, systemd wrote what denies the devices
     has_program: bool = False  # a v2 program says so, and not only the cgroup's name
@@ -62,7 +60,7 @@ class _Candidate(NamedTuple):
         return self.at - SLACK <= moment <= self.at + self.reach
 
 
-NO_TRACE = Trigger(detail="no reload, unit change or runtime update is known to explain it")
+_NO_TRACE = Trigger(detail="no reload, unit change or runtime update is known to explain it")
 _SYSTEMD_AGAIN = Trigger(detail="systemd applied the unit's device list again, and left no trace of why")
 _SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the container's unit")
 
@@ -87,7 +85,7 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     if not (last if known.is_timed else candidates):
         if incident.is_exact and _is_overwritten(traces, known, since, lost_at):
             return Verdict(_SOME_PROPERTY)
-        return Verdict(_SYSTEMD_AGAIN if known.by_systemd and known.has_program else NO_TRACE)
+        return Verdict(_SYSTEMD_AGAIN if known.by_systemd and known.has_program else _NO_TRACE)
     if incident.is_exact or candidates == last:
         return last[0].verdict._replace(lost_by=None)
     kinds = dict.fromkeys(candidate.verdict.trigger.kind for candidate in candidates)

@@ -106,10 +106,8 @@ class IncidentFollower:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_TIME):
                     await self._recorder.record(may_wait=False)
-        if self._recorder.unsaved:
-            log.error(
-                "up to %d incidents are lost, because they could not be written", self._recorder.unsaved
-            )
+        if count := self._recorder.unsaved:
+            log.error("up to %d incidents are lost, because they could not be written", count)
 
     def _tell(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         for incident in begun:

@@ -1,9 +1,23 @@
 """What the JSON outputs share."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator
 
 from reconciler.base.text import encodable
 
 Text = Annotated[str, AfterValidator(encodable)]
+
+
+class Labelled:
+    """For a report about a container: the name that tables give it."""
+
+    if TYPE_CHECKING:
+        name: str
+        namespace: str | None
+        pod: str | None
+        container: str | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name

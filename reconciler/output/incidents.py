@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from reconciler.base.clock import rfc3339
 from reconciler.core.incident import Ending, Hurt, Incident, TriggerKind, hurt_by
-from reconciler.output.fields import Text
+from reconciler.output.fields import Labelled, Text
 
 
 class ProcessReport(BaseModel):
@@ -25,7 +25,7 @@ class TriggerReport(BaseModel):
     caller: Text | None
 
 
-class IncidentReport(BaseModel):
+class IncidentReport(Labelled, BaseModel):
     number: int
     id: Text
     name: Text
@@ -48,10 +48,6 @@ class IncidentReport(BaseModel):
     possible_processes: list[ProcessReport]
     unlisted_processes: int
     repeats: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
 
 
 class HistoryReport(BaseModel):

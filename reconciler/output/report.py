@@ -11,7 +11,7 @@ from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import State
-from reconciler.output.fields import Text
+from reconciler.output.fields import Labelled, Text
 from reconciler.output.hints import with_flags
 from reconciler.output.incidents import IncidentReport, ProcessReport, incident_report, process_report
 from reconciler.reconcile.state import ContainerState, Snapshot
@@ -33,7 +33,7 @@ class DeviceReport(BaseModel):
     pci_address: Text | None = None
 
 
-class ContainerReport(BaseModel):
+class ContainerReport(Labelled, BaseModel):
     id: Text
     name: Text
     cgroup: Text
@@ -55,10 +55,6 @@ class ContainerReport(BaseModel):
     needs_reconciler: bool | None = None
     needs_restart: list[ProcessReport] = []
     may_need_restart: list[ProcessReport] = []
-
-    @property
-    def label(self) -> str:
-        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
 
 
 class FindingReport(BaseModel):

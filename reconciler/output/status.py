@@ -10,7 +10,7 @@ from reconciler.base.clock import rfc3339
 from reconciler.core.findings import Code
 from reconciler.core.model import State
 from reconciler.output import report
-from reconciler.output.fields import Text
+from reconciler.output.fields import Labelled, Text
 from reconciler.output.report import ContainerReport, FindingReport
 from reconciler.reconcile.state import ContainerState, Snapshot
 
@@ -37,7 +37,7 @@ class Totals(BaseModel):
     processes_needing_restart: int
 
 
-class ContainerSummary(BaseModel):
+class ContainerSummary(Labelled, BaseModel):
     """As much about a container as its metrics tell."""
 
     name: Text
@@ -50,10 +50,6 @@ class ContainerSummary(BaseModel):
     at_risk: bool | None
     needs_reconciler: bool | None
     processes_needing_restart: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
 
 
 class StatusReport(BaseModel):

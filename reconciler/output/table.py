@@ -1,4 +1,4 @@
-"""The reports of `once`, `explain`, `doctor` and `status`, as tables."""
+"""Each command's report, as tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +9,7 @@ from rich.text import Text
 from reconciler.base.text import printable
 from reconciler.core.model import State
 from reconciler.output import timeline
+from reconciler.output.incidents import HistoryReport
 from reconciler.output.report import ContainerReport, FindingReport, Report
 from reconciler.output.screen import YES_NO, Cell, Screen, grid, header, pairs, plain
 
@@ -198,3 +199,7 @@ def _uninstall_answer(report: "StatusReport") -> str:
     if not any(totals.states.values()):
         return "cannot tell: no GPU container is running"
     return "yes, for the containers that run now and for others that are started the same way"
+
+
+def history(report: HistoryReport) -> None:
+    timeline.with_causes(Screen(), report.incidents)

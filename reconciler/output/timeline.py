@@ -5,7 +5,7 @@ from datetime import datetime
 
 from reconciler.base.text import printable
 from reconciler.core.incident import Ending, TriggerKind
-from reconciler.output.incidents import HistoryReport, IncidentReport, ProcessReport
+from reconciler.output.incidents import IncidentReport, ProcessReport
 from reconciler.output.screen import Cell, Screen, grid, header, plain
 
 _STYLES = {Ending.ONGOING: "red", Ending.EXITED: "yellow"}
@@ -51,15 +51,14 @@ def _to_restart(incident: IncidentReport) -> str:
     return (", ".join(names[:_MOST_NAMED]) + more or "-") + unlisted
 
 
-def history(report: HistoryReport) -> None:
+def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
     """One row for each incident, and then one line for each cause."""
-    console = Screen()
-    if not report.incidents:
+    if not incidents:
         console.print("No incidents.")
         return
     causes: dict[object, tuple[int, list[IncidentReport]]] = {}
     rows = []
-    for incident in report.incidents:
+    for incident in incidents:
         trigger = incident.trigger
         number, hit = causes.setdefault((trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, []))
         hit.append(incident)

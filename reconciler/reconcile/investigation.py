@@ -83,15 +83,15 @@ class Investigator:
         subjects = {account.incident.subject for account in accounts}
         read = await self._calls.run_one("traces", partial(self._read_traces, subjects), self._seconds)
         if isinstance(read, Exception):
-            return [Verdict(Trigger(detail=f"its traces cannot be read: {reason(read)}"))] * len(
-                accounts
-            ), True
+            unknown = Verdict(Trigger(detail=f"its traces cannot be read: {reason(read)}"))
+            return [unknown] * len(accounts), True
         has_systemd, last_reload, traces = read
         known = [(account.incident, _circumstances(account)) for account in accounts]
         since = [cause.earliest_trace(incident, facts) for incident, facts in known if facts.by_systemd]
-        reloads, is_final = (
-            await self._reloads(min(since), last_reload) if since and has_systemd else ([], True)
-        )
+        reloads: list[Reload] = []
+        is_final = True
+        if since and has_systemd:
+            reloads, is_final = await self._reloads(min(since), last_reload)
         verdicts, is_complete = await in_thread(partial(_weigh, known, traces, reloads))
         return verdicts, is_final and is_complete
 

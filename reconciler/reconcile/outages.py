@@ -18,7 +18,7 @@ from reconciler.sources.process import Process
 # An event that comes later than this after a denying program was loaded is about something else.
 HEARING_TIME = 1.0
 # While an incident lasts, it is stored again this often: after an event, and otherwise.
-UPDATE_GAPS = (1.0, 30.0)
+EVENT_GAP, SWEEP_GAP = 1.0, 30.0
 
 _NEW_NEED = "it may not have had those device numbers before, as when a module is loaded again"
 _NEVER_HAD = "the cgroup lacked those devices when it was first seen"
@@ -90,10 +90,8 @@ class Outages:
         if state.is_guarded and status.was_read and not status.missing:
             if run.good_at is None and not outcome.denied:
                 run.rewritten_at = read_at
-            run.good_at, run.held = (
-                read_at + outcome.seconds if outcome.denied else read_at,
-                state.goal.needed,
-            )
+            run.good_at = read_at + outcome.seconds if outcome.denied else read_at
+            run.held = state.goal.needed
         return account
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Account | None:
@@ -123,7 +121,7 @@ class Outages:
                 yield Account(tracked, incident.ended(Ending.RECOVERED, run.good_at))
             elif tracked and tracked.state.ignored:
                 yield Account(tracked, incident.ended(Ending.NOT_EXPECTED, clock.since_boot()))
-            else:
+            else:  # if it has not exited, the investigation drops this
                 yield Account(None, incident.ended(Ending.EXITED, incident.seen_at))
 
 
@@ -227,9 +225,8 @@ def _go_on(
         incident = incident._replace(devices=devices, seen_at=read_at)
     if state.status.missing:
         run.incident = incident
-        if (incident.devices, incident.subject) == known and read_at - run.told_at < UPDATE_GAPS[
-            not is_prompt
-        ]:
+        is_same = (incident.devices, incident.subject) == known
+        if is_same and read_at - run.told_at < (EVENT_GAP if is_prompt else SWEEP_GAP):
             return None
         run.told_at = read_at
         return Account(tracked, incident)
