@@ -1,4 +1,6 @@
-"""Text from containers stays text."""
+"""Text for messages. What comes from containers stays text."""
+
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -11,3 +13,9 @@ def printable(text: str) -> str:
 def encodable(text: str) -> str:
     """For formats with escapes of their own. Only a cgroup name that is not UTF-8 needs it."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def first_of(items: Sequence[str], most: int) -> str:
+    """As in "a, b and 3 more"."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

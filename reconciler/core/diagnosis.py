@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
 
+from reconciler.base.text import first_of
 from reconciler.core import ids, nodes, requests
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
@@ -141,6 +142,4 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
 
 
 def _paths(found: Iterable[Node]) -> str:
-    paths = [nodes.path_of(node) for node in sorted(found)]
-    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-    return ", ".join(paths[:_MOST_NAMED]) + more
+    return first_of([nodes.path_of(node) for node in sorted(found)], _MOST_NAMED)

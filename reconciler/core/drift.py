@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from reconciler.base.text import first_of
 from reconciler.core.actual import MAX_CHILDREN, Actual
 from reconciler.core.devices import (
     CHAR,
@@ -121,6 +122,4 @@ def unexpected(devices: Sequence[Device]) -> str:
 
 
 def names(devices: Iterable[Device]) -> str:
-    named = [f"{device.path} ({device.number})" for device in devices]
-    more = f" and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
-    return ", ".join(named[:MOST_NAMED]) + more
+    return first_of([f"{device.path} ({device.number})" for device in devices], MOST_NAMED)

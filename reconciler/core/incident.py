@@ -9,6 +9,7 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
+from reconciler.base.text import first_of
 from reconciler.core.findings import Code, Finding
 
 TICK = 0.01  # the kernel rounds a process's start time down to this
@@ -196,19 +197,18 @@ def hurt_by(incident: Incident) -> list[Hurt]:
     return [Hurt(*suspect[:3], incident.is_certain(suspect)) for suspect in incident.suspects]
 
 
-def process_names(processes: Sequence[Hurt]) -> str:
-    more = f" and {len(processes) - _MOST_NAMED} more" if len(processes) > _MOST_NAMED else ""
-    return ", ".join(f"PID {each.pid} ({each.command})" for each in processes[:_MOST_NAMED]) + more
+def _process_names(processes: Sequence[Hurt]) -> str:
+    return first_of([f"PID {each.pid} ({each.command})" for each in processes], _MOST_NAMED)
 
 
 def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:
     found = []
     if certain := [process for process in hurt if process.is_certain]:
-        message = f"started while it had no GPUs, and still running: {process_names(certain)}"
+        message = f"started while it had no GPUs, and still running: {_process_names(certain)}"
         hint = "Restart each one that uses a GPU. It has failed or runs on the CPU. The PIDs are the host's."
         found.append(Code.RESTART_APPLICATION(message, hint)._replace(severity="warning"))
     if possible := [process for process in hurt if not process.is_certain]:
-        message = f"perhaps started while it had no GPUs, and still running: {process_names(possible)}"
+        message = f"perhaps started while it had no GPUs, and still running: {_process_names(possible)}"
         hint = "Restart each one that should use a GPU and that `nvidia-smi` on the host does not list."
         found.append(Code.RESTART_APPLICATION(message, hint))
     return found

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from reconciler.base.text import first_of
 from reconciler.core import diagnosis, nodes, permissions
 from reconciler.core.devices import DYNAMIC_DRIVERS, Device, Driver
 from reconciler.core.findings import Code, Finding
@@ -147,7 +148,9 @@ def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Fin
         # A new node is of no use for a device that it may not open.
         if not stale.keys() <= subject.entitlement.devices.keys():
             hint = "Recreate the container with that device, and have it make no node of its own."
-        yield Code.STALE_CONTAINER_NODE(f"its nodes carry stale numbers: {_some(listed)}", hint)
+        yield Code.STALE_CONTAINER_NODE(
+            f"its nodes carry stale numbers: {first_of(listed, _MOST_NAMED)}", hint
+        )
 
 
 def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
@@ -165,7 +168,7 @@ def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) ->
     if closed:
         listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in closed.items()]
         ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
-        message = f"it runs with {ids}, which may not open {_some(listed)}"
+        message = f"it runs with {ids}, which may not open {first_of(listed, _MOST_NAMED)}"
         yield Code.NODE_PERMISSIONS(message, _opening(subject.container, user, list(closed.values())))
 
 
@@ -220,9 +223,4 @@ def _numbers(version: str) -> list[int]:
 
 
 def _paths(devices: Sequence[Device]) -> str:
-    return _some([device.path for device in devices])
-
-
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return ", ".join(items[:_MOST_NAMED]) + more
+    return first_of([device.path for device in devices], _MOST_NAMED)

@@ -114,7 +114,7 @@ def set_aside(directory: str) -> tuple[str, int]:
 def damaged_files(directory: str) -> list[str]:
     """Oldest first."""
     return sorted(
-        path for path in glob.glob(f"{glob.escape(directory)}/{_DAMAGED}*") if "-journal" not in path[-8:]
+        path for path in glob.glob(f"{glob.escape(directory)}/{_DAMAGED}*") if not path.endswith("-journal")
     )
 
 

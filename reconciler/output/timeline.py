@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from reconciler.base.text import printable
+from reconciler.base.text import first_of, printable
 from reconciler.core.incident import Ending, TriggerKind
 from reconciler.output.incidents import IncidentReport, ProcessReport
 from reconciler.output.screen import Cell, Screen, grid, header, plain
@@ -46,9 +46,8 @@ def _to_restart(incident: IncidentReport) -> str:
         return [f"{each.pid} ({printable(each.command)}){doubt}" for each in processes if each.is_running]
 
     names = named(incident.processes, "") + named(incident.possible_processes, "?")
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
-    return (", ".join(names[:_MOST_NAMED]) + more or "-") + unlisted
+    return (first_of(names, _MOST_NAMED) or "-") + unlisted
 
 
 def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
