@@ -91,14 +91,14 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
     return config
 
 
-def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]]) -> T:
+def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]], *, record: bool = False) -> T:
     import asyncio
 
     from reconciler.output import hints, logs
     from reconciler.reconcile.engine import Engine
 
     async def run() -> T:
-        engine = Engine(config)
+        engine = Engine(config, records_dry_runs=record)
         try:
             return await work(engine)
         finally:
@@ -176,6 +176,11 @@ def run(config_path: str | None, dry_run: bool) -> int:
     is_flag=True,
     help="Vouch that the named containers had the devices that are reported as unproven.",
 )
+@click.option(
+    "--record",
+    is_flag=True,
+    help="In a dry run, still record what each container was given, for later repairs.",
+)
 @output_option("prometheus", "npd")
 def once(
     config_path: str | None,
@@ -184,6 +189,7 @@ def once(
     names: tuple[str, ...] = (),
     no_dry_run: bool = False,
     trust_mounts: bool = False,
+    record: bool = False,
 ) -> int:
     """Check and repair every container, or those named."""
     if trust_mounts and not names:
@@ -207,7 +213,7 @@ def once(
     try:
         config = _start(config_path, dry_run=dry_run, quiet=dry_run or output == "npd")
         result, text = _with_engine(
-            config.model_copy(update={"dry_run": False}) if no_dry_run else config, work
+            config.model_copy(update={"dry_run": False}) if no_dry_run else config, work, record=record
         )
     except Exception as error:
         # A monitor reads only the output, and would take none for good news.

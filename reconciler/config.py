@@ -61,6 +61,7 @@ class Paths(_Table):
     dev: Path = "/dev"
     driver_root: Path = "/run/nvidia/driver"
     checkpoint: Path = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    pod_logs: Path = "/var/log/pods"
     unhealthy_devices: Path = "/etc/nvidia-device-plugin/unhealthyDevices.json"
     toolkit_config: Path = "/etc/nvidia-container-runtime/config.toml"
     docker_socket: Path = "/run/docker.sock"
@@ -133,6 +134,12 @@ class CgroupRule(_Table):
         return all(map(fnmatchcase, cgroup.split("/"), self.match.split("/")))
 
 
+class Kubernetes(_Table):
+    events: Flag = False
+    kubeconfig: Path | None = None
+    defer_to_host: Flag = False
+
+
 class Origin(NamedTuple):
     """Where a config came from, before any flag overrode it."""
 
@@ -155,6 +162,7 @@ class Config(_Table):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
     log_format: Annotated[Literal["text", "json"], Word] = "text"
     paths: Paths = Paths()
+    kubernetes: Kubernetes = Kubernetes()
     cgroups: Annotated[tuple[CgroupRule, ...], Many] = ()
     _origin: Origin = PrivateAttr(Origin())
 
@@ -226,7 +234,7 @@ def _describe(name: str, text: str, problem: dict[str, Any]) -> str:
         .replace("tuple", "list")
     )
     if problem["type"] == "extra_forbidden":
-        tables: dict[str, type[BaseModel]] = {"paths": Paths, "cgroups": CgroupRule}
+        tables: dict[str, type[BaseModel]] = {"paths": Paths, "kubernetes": Kubernetes, "cgroups": CgroupRule}
         table = tables[keys[0]] if len(keys) > 1 else Config
         close = difflib.get_close_matches(keys[-1].strip().lower(), table.model_fields, n=1)
         message = "unknown key"

@@ -30,6 +30,20 @@ def test_who_keeps_it(bench):
     assert container.filter() == before
 
 
+def test_a_dry_run_that_is_asked_to_record_lets_a_later_pass_repair(bench):
+    container, damaged = bench.healthy(0), bench.healthy(1).wipe()
+    before = container.filter(), damaged.filter()
+    bench.configure(dry_run=True)
+    assert bench.cli("once", "--record").returncode == 1
+    assert (container.filter(), damaged.filter()) == before
+
+    # Now only the record tells what it had.
+    bench.set_toolkit(no_cgroups=True)
+    container.erase()
+    bench.once(container.id)
+    assert container.allowed() == with_companions(0)
+
+
 def test_names_limit_a_pass(bench):
     named, other = bench.healthy(0).wipe(), bench.healthy(1).wipe()
     bench.configure(dry_run=True)

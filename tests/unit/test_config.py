@@ -34,6 +34,8 @@ def test_the_shipped_file_shows_every_key_with_its_default():
     assert table["paths"].keys() == config.Paths.model_fields.keys()
     assert table["cgroups"][0].keys() == config.CgroupRule.model_fields.keys()
     del table["cgroups"], table["paths"]["nvml_library"], table["paths"]["runc"]
+    assert table["kubernetes"].keys() == config.Kubernetes.model_fields.keys()
+    del table["kubernetes"]["kubeconfig"]
     assert config.Config.model_validate(table) == config.Config()
 
 

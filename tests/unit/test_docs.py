@@ -24,6 +24,7 @@ COVERED = {
     "configuration": [
         *config.Config.model_fields,
         *config.Paths.model_fields,
+        *config.Kubernetes.model_fields,
         *config.CgroupRule.model_fields,
     ],
     "commands": [
