@@ -1,0 +1,5 @@
+"""Tests against a real etcd and kube-apiserver. No controller, scheduler or kubelet runs."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.cluster.cluster", "tests.cluster.tools")

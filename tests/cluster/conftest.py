@@ -1,0 +1,19 @@
+import pytest
+
+from .cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """Shared, so each test uses names of its own. A test may leave it stopped or paused."""
+    yield shared_cluster
+    if "kube-apiserver" in shared_cluster.processes:
+        shared_cluster.resume()
+    else:
+        shared_cluster.start()
