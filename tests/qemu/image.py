@@ -35,6 +35,7 @@ class Image:
     kernel: Path
     initrd: Path
     disk: Path
+    machine: str = "x86_64"
 
     def versions(self) -> str:
         names = "linux-image-cloud-amd64", "systemd", "docker.io", "containerd", "runc", "podman", "crun"

@@ -3,7 +3,7 @@
 import json
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +13,52 @@ from tests.support.waiting import wait_until
 # Emulation on a busy host is slow and uneven, so every limit is generous.
 TIMEOUT = 300
 
+# QEMU's options for each architecture, and the name of its serial port.
+BOARDS = {"x86_64": ((), "ttyS0"), "aarch64": (("-machine", "virt", "-cpu", "cortex-a72"), "ttyAMA0")}
+
 
 def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) -> Any:
     """Each question costs the guest time, so it is asked less often than a rig."""
     return wait_until(condition, what, timeout, longest_pause=0.5)
 
 
+def emulator(image: Image, console: Path, kernel_arguments: str = "") -> list[str | Path]:
+    """QEMU's command line, without disks and network."""
+    board, serial_port = BOARDS[image.machine]
+    arguments = (
+        f"root=/dev/vda rw init=/rig-init console={serial_port} quiet panic=-1 apparmor=0 mitigations=off"
+    )
+    return [
+        # It dies with the test run, however that ends.
+        *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{image.machine}", *board),
+        *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G"),
+        *("-nodefaults", "-display", "none", "-no-reboot"),
+        *("-kernel", image.kernel, "-initrd", image.initrd, "-append", f"{arguments} {kernel_arguments}"),
+        *("-serial", f"file:{console}", "-device", "virtio-rng-pci"),
+    ]
+
+
 class Machine:
-    def __init__(self, image: Image, payload: Path, cgroups: str, console: Path):
+    def __init__(
+        self,
+        image: Image,
+        payload: Path,
+        cgroups: str,
+        console: Path,
+        network: Sequence[str] = ("-nic", "none"),
+    ):
         self.cgroups = cgroups
         kernel_arguments = (
-            "root=/dev/vda rw init=/rig-init console=ttyS0 quiet panic=-1 apparmor=0 mitigations=off "
             f"tsc=reliable systemd.unit=rig.target systemd.unified_cgroup_hierarchy={int(cgroups == 'v2')}"
         )
         self.line, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
                 [
-                    # It dies with the test run, however that ends.
-                    *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
-                    *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G"),
-                    *("-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"),
-                    *("-kernel", image.kernel, "-initrd", image.initrd, "-append", kernel_arguments),
+                    *emulator(image, console, kernel_arguments),
+                    *network,
                     *("-drive", f"file={image.disk},format=raw,if=virtio,snapshot=on"),
                     *("-drive", f"file={payload},format=raw,if=virtio,readonly=on"),
-                    *("-serial", f"file:{console}", "-device", "virtio-rng-pci"),
                     *("-chardev", f"socket,id=agent,fd={theirs.fileno()}"),
                     *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=agent"),
                 ],
