@@ -43,7 +43,7 @@ def _unit(config: str | None) -> str:
 
 def _history_settings(history: str) -> str:
     lines = [
-        f"ExecStartPre=-+mkdir -p -m 0700 {_argument(history)}",
+        f"ExecStartPre=-+/bin/mkdir -p -m 0700 {_argument(history)}",
         f"ReadWritePaths={_quoted('-' + history)}",
     ]
     if any(map(Path(history).is_relative_to, ("/tmp", "/var/tmp"))):
