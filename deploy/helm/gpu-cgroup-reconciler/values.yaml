@@ -1,15 +1,140 @@
+# docs/kubernetes.md explains these values, and gives the reason for each privilege and mount.
+
+image:
+  # No image is published. Build deploy/Containerfile, push it, and name it here.
+  repository: gpu-cgroup-reconciler
+  # Empty: the chart's appVersion.
+  tag: ""
+  # "sha256:...". It takes the place of the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Only observe and report. Nothing is repaired.
+dryRun: false
+
+events:
+  # Write GPUAccessLost and GPUAccessRestored on pods. Without them the pod has no API token.
+  enabled: true
+
+# "generic", "openshift", "gke", "talos" or "microk8s". "auto" recognises OpenShift and GKE.
+# k3s, RKE2 and k0s are generic.
+platform: auto
+
+# Any key of reconciler.toml; see docs/configuration.md. A change replaces the pods.
+# The paths here are the pod's, which has the node's directories under /host.
+config:
+  # Where the kubelet's probes and Prometheus reach the pod. On an IPv6 cluster, "[::]:19195".
+  listen: "0.0.0.0:19195"
+  paths:
+    root: /host
+  kubernetes:
+    # Stand by while the node's own service repairs.
+    defer_to_host: true
+
+# Where the nodes keep these.
+hostPaths:
+  # The incident history, which outlives the pod. It must be writable.
+  history: /var/lib/gpu-cgroup-reconciler
+  # The kubelet's checkpoint, and its podLogsDir.
+  devicePlugins: /var/lib/kubelet/device-plugins
+  podLogs: /var/log/pods
+  # The GPU Operator's hostPaths.driverInstallDir and toolkit.installDir.
+  driverRoot: /run/nvidia/driver
+  toolkit: /usr/local/nvidia
+
+nodeSelector:
+  kubernetes.io/os: linux
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+affinity: {}
+priorityClassName: system-node-critical
+runtimeClassName: ""
+rollingUpdate:
+  maxUnavailable: 10%
+
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+  limits:
+    # A whole CPU: time spent throttled is outage for a neighbour.
+    cpu: "1"
+    memory: 256Mi
+
+podSecurityContext: {}
+securityContext:
+  # true lets NVML open the GPUs, to look up MIG ids.
+  privileged: false
+  runAsUser: 0
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    add: [SYS_ADMIN, NET_ADMIN, DAC_READ_SEARCH, SYS_PTRACE, SYS_RESOURCE]
+  seccompProfile:
+    type: RuntimeDefault
+  # The runtimes' default profiles forbid D-Bus, and looking at other processes.
+  appArmorProfile:
+    type: Unconfined
+  seLinuxOptions:
+    type: spc_t
+
+startupProbe:
+  periodSeconds: 2
+  timeoutSeconds: 2
+  failureThreshold: 60
+readinessProbe:
+  periodSeconds: 10
+  timeoutSeconds: 5
+livenessProbe:
+  periodSeconds: 20
+  timeoutSeconds: 5
+
+# These two need the Prometheus Operator. kube-prometheus-stack selects both by the label `release`.
+podMonitor:
+  enabled: false
+  additionalLabels: {}
+  interval: 30s
+  # Empty: Prometheus's own.
+  scrapeTimeout: ""
+  relabelings: []
+  metricRelabelings: []
+prometheusRule:
+  enabled: false
+  additionalLabels: {}
+  # The names of alerts to leave out.
+  disabled: []
+  # The address of your copy of the repository, which is put in front of each runbook_url.
+  repositoryUrl: ""
+
+# The Grafana dashboard, as a ConfigMap with the label that Grafana's sidecar looks for.
+dashboard:
+  enabled: false
+  # Empty: the release's.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+serviceAccount:
+  create: true
+  # Empty: the release's full name.
+  name: ""
+  annotations: {}
+rbac:
+  create: true
+
 nameOverride: ""
 fullnameOverride: ""
 namespaceOverride: ""
 commonLabels: {}
+podLabels: {}
+podAnnotations: {}
 
-events:
-  enabled: true
-
-serviceAccount:
-  create: true
-  name: ""
-  annotations: {}
-
-rbac:
-  create: true
+extraEnv: []
+# More of the node's directories, each as {name, hostPath}. They are mounted read-only under /host.
+extraHostVolumes: []
+extraVolumes: []
+extraVolumeMounts: []

@@ -1,4 +1,4 @@
-{{- if and .Values.rbac.create .Values.events.enabled }}
+{{- if and .Values.rbac.create (include "reconciler.events" .) }}
 # For the whole cluster, because an Event goes in the namespace of its pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,0 +1,42 @@
+{{/* The daemon's settings, as JSON: `config`, and what the other values imply. */}}
+{{- define "reconciler.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- $paths := $config.paths }}
+{{- $_ := set $config "dry_run" (or .Values.dryRun ($config.dry_run | default false)) }}
+{{- $_ = set $config.kubernetes "events" (and .Values.events.enabled (dig "events" true $config.kubernetes)) }}
+{{- if and (not $paths.driver_root) (ne .Values.hostPaths.driverRoot "/run/nvidia/driver") }}
+  {{- $_ = set $paths "driver_root" (print $paths.root .Values.hostPaths.driverRoot) }}
+{{- end }}
+{{- if and (not $paths.toolkit_config) (eq (include "reconciler.platform" .) "talos") }}
+  {{- $_ = set $paths "toolkit_config" (print $paths.root "/usr/local/etc/nvidia-container-runtime/config.toml") }}
+{{- end }}
+{{- toJson $config }}
+{{- end }}
+
+{{/* Not empty when Events are on. */}}
+{{- define "reconciler.events" -}}
+{{ if (include "reconciler.config" . | fromJson).kubernetes.events }}true{{ end }}
+{{- end }}
+
+{{- define "reconciler.toml" -}}
+{{- $config := include "reconciler.config" . | fromJson }}
+{{- include "reconciler.tomlKeys" (omit $config "paths" "kubernetes" "cgroups") | trim }}
+
+[paths]
+{{- include "reconciler.tomlKeys" $config.paths }}
+
+[kubernetes]
+{{- include "reconciler.tomlKeys" $config.kubernetes }}
+{{- range $config.cgroups }}
+
+[[cgroups]]
+{{- include "reconciler.tomlKeys" . }}
+{{- end }}
+{{- end }}
+
+{{/* JSON's strings, numbers and lists are TOML too. Helm 3's toToml would turn the GPU index 0 into 0.0. */}}
+{{- define "reconciler.tomlKeys" -}}
+{{- range $key, $value := . }}
+{{ $key }} = {{ toRawJson $value }}
+{{- end }}
+{{- end }}
