@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from math import inf
 
 
 def since_boot(monotonic: float | None = None) -> float:
@@ -17,3 +18,17 @@ def booted_at() -> float:
 
 def rfc3339(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def duration(seconds: float) -> str:
+    for limit, unit, length in ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600)):
+        if seconds < limit:
+            return f"{seconds / length:.1f} {unit}"
+    return f"{seconds / 86400:.1f} days"
+
+
+def duration_between(shortest: float, longest: float) -> str:
+    least = duration(shortest)
+    if longest == inf:
+        return f"{least} or more"
+    return least if duration(longest) == least else f"{least} to {duration(longest)}"

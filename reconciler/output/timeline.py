@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from math import inf
 
+from reconciler.base import clock
 from reconciler.base.text import first_of, printable
 from reconciler.core.incident import Ending, TriggerKind
 from reconciler.output.incidents import IncidentReport, ProcessReport
@@ -16,20 +18,11 @@ def local(rfc3339: str) -> str:
     return f"{datetime.fromisoformat(rfc3339).astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def duration(seconds: float) -> str:
-    for limit, unit, length in ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600)):
-        if seconds < limit:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds / 86400:.1f} days"
-
-
 def _outage(incident: IncidentReport) -> str:
-    shortest, longest = duration(incident.outage_seconds), incident.outage_seconds_at_most
+    shortest, longest = incident.outage_seconds, incident.outage_seconds_at_most
     if incident.state == Ending.ONGOING:
-        return f"{shortest} so far"
-    if longest is None:
-        return f"{shortest} or more"
-    return shortest if duration(longest) == shortest else f"{shortest} to {duration(longest)}"
+        return f"{clock.duration(shortest)} so far"
+    return clock.duration_between(shortest, inf if longest is None else longest)
 
 
 def _lost(incident: IncidentReport) -> str:

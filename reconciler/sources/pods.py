@@ -46,8 +46,14 @@ def normal_uid(uid: str) -> str:
 
 
 def uid_in(cgroup: str) -> str | None:
+    uid = api_uid_in(cgroup)
+    return uid and normal_uid(uid)
+
+
+def api_uid_in(cgroup: str) -> str | None:
+    """As Kubernetes writes it. A static pod's has no dashes, and a slice's name has underscores for them."""
     match = _POD_CGROUP.search(cgroup)
-    return normal_uid(match[1]) if match else None
+    return match[1].replace("_", "-") if match else None
 
 
 def is_sandbox(runtime: str, labels: Mapping[str, str]) -> bool:

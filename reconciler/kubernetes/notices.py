@@ -1,0 +1,95 @@
+"""What a pod's owner is told about an incident."""
+
+import re
+from typing import NamedTuple
+
+from reconciler.base import clock
+from reconciler.base.text import first_of, printable
+from reconciler.core.incident import Hurt, Incident, TriggerKind, hurt_by
+from reconciler.sources import pods
+
+LOST, RESTORED = "GPUAccessLost", "GPUAccessRestored"
+
+_MOST_NAMED = 5
+_LONGEST_CAUSE = 300
+# Kubernetes allows nothing else in a name, and these become part of a URL.
+_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
+
+
+class PodReference(NamedTuple):
+    namespace: str
+    name: str
+    uid: str
+
+
+class Notice(NamedTuple):
+    pod: PodReference
+    container: str
+    reason: str
+    trigger: TriggerKind
+    asks_for_restart: bool
+    message: str
+    at: float  # Unix time
+
+
+def lost(incident: Incident, *, is_dry_run: bool) -> Notice | None:
+    """None unless the container is a pod's."""
+    sentences = [f"Container {incident.subject.container} lost access to its GPUs{_cause(incident)}."]
+    if incident.is_open:
+        sentences.append("Processes that start now cannot use them.")
+        if is_dry_run:
+            sentences.append("This node is only observed (dry run), so access will not be restored.")
+    return _notice(incident, LOST, sentences, incident.lost_at)
+
+
+def restored(incident: Incident) -> Notice | None:
+    """None unless the container is a pod's, and has its devices again."""
+    if not incident.is_restored:
+        return None
+    length = clock.duration_between(incident.shortest, incident.longest)
+    sentences = [
+        f"Container {incident.subject.container} has its GPUs again after {length}.",
+        *([f"It lost them{_cause(incident)}."] if incident.trigger.detail else []),
+    ]
+    hurt = hurt_by(incident)
+    if certain := [each for each in hurt if each.is_certain]:
+        sentences.append(f"Restart these processes, which started without a GPU: {_named(certain)}.")
+    if possible := [each for each in hurt if not each.is_certain]:
+        sentences.append(
+            f"These may have started without a GPU, and then need a restart: {_named(possible)}."
+        )
+    if not hurt:
+        sentences.append("No process was found that needs a restart.")
+    return _notice(incident, RESTORED, sentences, incident.ended_at, asks_for_restart=bool(hurt))
+
+
+def _cause(incident: Incident) -> str:
+    kind, detail = incident.trigger.kind, incident.trigger.detail[:_LONGEST_CAUSE]
+    if kind == TriggerKind.UNKNOWN:
+        return f" for an unknown reason ({detail})" if detail else " for an unknown reason"
+    return f" because {detail} ({kind})"
+
+
+def _named(processes: list[Hurt]) -> str:
+    return first_of([f"{each.command} (PID {each.pid} on the node)" for each in processes], _MOST_NAMED)
+
+
+def _notice(
+    incident: Incident, reason: str, sentences: list[str], at: float, *, asks_for_restart: bool = False
+) -> Notice | None:
+    subject = incident.subject
+    # The UID is what binds an Event to a pod. It comes from the cgroup's path, which no tenant chooses.
+    uid = pods.api_uid_in(subject.cgroup)
+    if not (uid and subject.namespace and subject.pod and subject.container):
+        return None
+    if not (_NAME.fullmatch(subject.namespace) and _NAME.fullmatch(subject.pod)):
+        return None
+    return Notice(
+        pod=PodReference(subject.namespace, subject.pod, uid),
+        container=subject.container,
+        reason=reason,
+        trigger=incident.trigger.kind,
+        asks_for_restart=asks_for_restart,
+        message=printable(" ".join(sentences)),
+        at=incident.booted_at + at,
+    )

@@ -1,0 +1,146 @@
+"""Kubeconfigs as people write them, and answers that no sound API server gives."""
+
+import contextlib
+import socket
+import threading
+import time
+
+import pytest
+
+from reconciler.config import Config
+from reconciler.kubernetes import client
+
+SECRET = "s3cret"
+ALLOWED = b'{"status": {"allowed": true}}'
+KUBECONFIG = """\
+apiVersion: v1
+kind: Config
+preferences: {{}}
+current-context: gpu
+contexts:
+- {{name: other, context: {{cluster: missing}}}}
+- {{name: gpu, context: {{cluster: here, user: node}}}}
+clusters:
+- name: here
+  cluster: {{server: "{server}", {cluster}}}
+users:
+- name: node
+  user: {{{user}}}
+"""
+
+
+def kubeconfig(server="https://127.0.0.1:1", cluster="", user=f"token: {SECRET}"):
+    return KUBECONFIG.format(server=server, cluster=cluster, user=user)
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(text, encoding="utf-8"):
+        file = tmp_path / "kubeconfig"
+        if text is not None:
+            file.write_text(text, encoding)
+        delivery = client.deliver(Config(source_timeout=0.3, kubernetes={"kubeconfig": str(file)}), [])
+        assert SECRET not in delivery.problem
+        return delivery
+
+    return check
+
+
+@contextlib.contextmanager
+def server(*pieces, pause=0.0):
+    """Answers each connection with these bytes. Yields its URL and the requests."""
+    requests = []
+
+    def serve(listener):
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as peer:
+                    request = b""
+                    while not request.endswith(b"}}}") and (chunk := peer.recv(65536)):
+                        request += chunk
+                    requests.append(request)
+                    for piece in pieces:
+                        peer.sendall(piece)
+                        time.sleep(pause)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=serve, args=(listener,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", requests
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_kubeconfig_is_read_however_it_was_saved(check, encoding, newline):
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED) as (url, requests):
+        assert check(kubeconfig(f"{url}/k8s/c-1/").replace("\n", newline), encoding).problem == ""
+    assert requests[0].startswith(b"POST /k8s/c-1/apis/authorization.k8s.io/")
+    assert f"Bearer {SECRET}\r\n".encode() in requests[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (None, "kubeconfig: No such file"),
+        ("", "should be an object"),
+        (f"a: 1\ntoken: [{SECRET}\n", "line 3 is not valid YAML"),
+        ("[" * 5000, "not valid YAML"),
+        ("kind: Config", "kubectl config use-context"),
+        (kubeconfig().replace("context: gpu", "context: other"), "no cluster named missing"),
+        (kubeconfig().replace("user: node", "user: nobody"), "no user named nobody"),
+        (kubeconfig(user=f"token: [{SECRET}]"), "users.0.user.token"),
+        (kubeconfig(user=f'token: "{SECRET}\\nHost: x"'), "not one word"),
+        (kubeconfig(user="tokenFile: gone"), "/gone: No such file"),
+        (kubeconfig(user="client-certificate-data: YQ=="), "not a pair"),
+        (kubeconfig(user="client-certificate-data: Y"), "not base64"),
+        (kubeconfig(user="auth-provider: {name: gcp}"), "`auth-provider` is not supported"),
+        (kubeconfig(user="exec: {apiVersion: v1, command: no-such-plugin}"), "no-such-plugin: No such file"),
+        (kubeconfig(user="exec: {apiVersion: v1, command: 'false'}"), "false ended with status 1"),
+        (kubeconfig(user=f"exec: {{apiVersion: v1, command: echo, args: [{SECRET}]}}"), "no ExecCredential"),
+        (kubeconfig(cluster="certificate-authority: /dev/null"), "not a PEM certificate"),
+        (kubeconfig(cluster="proxy-url: 'http://127.0.0.1:1'"), "proxy-url is not supported"),
+        (kubeconfig("http://cluster.invalid"), "needs https"),
+        (kubeconfig("ftp://127.0.0.1"), "https://HOST:PORT"),
+        (kubeconfig("https://127.0.0.1:port"), "https://HOST:PORT"),
+    ],
+    ids=lambda value: str(value)[-40:],
+)
+def test_a_kubeconfig_that_cannot_be_used_says_why_and_quotes_no_secret(check, text, complaint):
+    assert complaint in check(text).problem
+
+
+def test_outside_a_pod_it_asks_for_a_kubeconfig(monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    assert "set kubeconfig in [kubernetes]" in client.deliver(Config(), []).problem
+
+
+@pytest.mark.parametrize(
+    ("answer", "complaint"),
+    [
+        (b"", "cannot reach"),
+        (b"SSH-2.0\r\n", "is not HTTP"),
+        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "may not create"),
+        (b"HTTP/1.0 502 Bad Gateway\r\n\r\n" + b"[" * 100_000, "answers 502"),
+        (b"HTTP/1.0 307 Moved\r\nLocation: /elsewhere\r\n\r\n", "answers 307"),
+    ],
+    ids=["closed", "not HTTP", "not JSON", "deep", "redirect"],
+)
+def test_a_strange_answer_is_a_problem(check, answer, complaint):
+    with server(answer) as (url, requests):
+        assert complaint in check(kubeconfig(url)).problem
+    assert len(requests) == 1
+
+
+def test_an_answer_that_trickles_is_cut_off(check):
+    with server(b"HTTP/1.0 201 Created\r\n\r\n", *[b" "] * 600, ALLOWED, pause=0.05) as (url, _):
+        assert "no answer in time" in check(kubeconfig(url)).problem
+
+
+def test_a_server_that_asks_for_a_pause_is_heard(check):
+    with server(b"HTTP/1.0 429 Too Many Requests\r\nRetry-After: 7\r\n\r\n") as (url, _):
+        assert check(kubeconfig(url)).retry_after == 7
