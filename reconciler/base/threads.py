@@ -47,15 +47,22 @@ def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Fu
     return future
 
 
-async def imported(module: str) -> None:
-    """Imports a heavy library, which can take a quarter of a second."""
+async def imported(module: str, environment: Mapping[str, str] | None = None) -> None:
+    """Imports a heavy library, which can take a quarter of a second. It sees `environment` meanwhile."""
     if module not in _imported:
-        await in_thread(partial(_import, module))
+        await in_thread(partial(_import, module, environment or {}))
 
 
-def _import(module: str) -> None:
+def _import(module: str, environment: Mapping[str, str]) -> None:
     with IMPORT_LOCK:
-        import_module(module)
+        before = {name: os.environ[name] for name in environment if name in os.environ}
+        os.environ.update(environment)
+        try:
+            import_module(module)
+        finally:
+            for name in environment.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
     _imported.add(module)
 
 

@@ -21,6 +21,11 @@ class Code(Enum):
     NO_DRIVER = "info", "Nothing to do on a node without GPUs. On a GPU node, run `modprobe nvidia`."
     NO_KUBELET = "info", "Nothing to do outside Kubernetes. On a Kubernetes node, set paths.checkpoint."
     NO_DOCKER = "info", "Nothing to do without Docker. If it runs here, set paths.docker_socket."
+    NO_NVML = (
+        "info",
+        "Nothing to do while no pod is unknown. Otherwise make this pod privileged, or install the service.",
+    )
+    STANDBY = "info", "Nothing to do. This daemon takes over when that one stops."
     SOURCE_DOWN = "error", "Restore the source. What was already known is still repaired meanwhile."
     WIDE_GRANT = "warning", 'Use grant = "exact" unless one tenant owns this node.'
     STALE_HOST_NODE = (

@@ -36,6 +36,8 @@ class IncidentFollower:
     def __init__(
         self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], pulse: Pulse
     ) -> None:
+        # Called with the incidents that have begun and those that have ended.
+        self.on_news: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: None
         self._engine = engine
         self._counts = counts
         self._on_outage = on_outage
@@ -47,6 +49,8 @@ class IncidentFollower:
         self._is_loaded = False
 
     def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
+        if self._is_standing_by:
+            return None
         heard_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
         incident = self._recorder.note(tracked, outcome, heard_at and self._pulse.deaf_since(heard_at))
         if incident:
@@ -58,15 +62,27 @@ class IncidentFollower:
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
 
+    def note_role_change(self) -> None:
+        """The daemon that works keeps the history, so what we had read of it is out of date."""
+        self._is_loaded = False
+        self._due.set()
+
+    @property
+    def _is_standing_by(self) -> bool:
+        return bool(self._engine.host.standing_by_for)
+
     @property
     def _has_events(self) -> bool:
         return self._engine.host.health["inotify"].is_up
 
     def after_sweep(self) -> None:
-        if self._recorder.close_earlier():
+        if not self._is_standing_by and self._recorder.close_earlier():
             self._due.set()
 
     async def catch_up(self) -> None:
+        if self._is_standing_by and not self._recorder.unsaved:
+            self._recorder.health.unused()
+            return
         await self._recorder.record(verify=True)
         if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load():
             self._is_loaded = True
@@ -115,6 +131,7 @@ class IncidentFollower:
         for incident in ended:
             self._on_outage(incident.shortest)
         journal.say_incidents(begun, ended)
+        self.on_news(begun, ended)
 
 
 def _ended(proc: str, groups: Iterable[Iterable[Hurt]]) -> set[Hurt]:

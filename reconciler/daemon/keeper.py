@@ -9,22 +9,25 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reconciler.base.errors import reason
-from reconciler.base.threads import imported, in_thread
+from reconciler.base.threads import in_thread
 from reconciler.config import Config
 from reconciler.core.findings import Code
 from reconciler.daemon.docker import DockerFollower
 from reconciler.daemon.driver import DriverFollower
+from reconciler.daemon.events import EventPublisher
 from reconciler.daemon.files import FileFollower
 from reconciler.daemon.incidents import IncidentFollower
 from reconciler.daemon.pulse import Pulse
 from reconciler.daemon.queue import Priority
 from reconciler.daemon.scheduler import Scheduler
+from reconciler.daemon.standby import Standby
 from reconciler.daemon.units import UnitFollower
 from reconciler.daemon.waiting import RETRY, Wakeup, in_slices
 from reconciler.output.journal import ChangeLog
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
+from reconciler.sources import docker
 from reconciler.sources.host import Settings
 from reconciler.triggers import uevents
 
@@ -64,7 +67,10 @@ class Keeper:
         self._docker = DockerFollower(self.engine, scheduler.request)
         self._driver = DriverFollower(self.engine, self._sweep_due.set, scheduler.request)
         self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
+        self._events = EventPublisher(self.host, counts)
         self._incidents = IncidentFollower(self.engine, counts, on_outage, pulse or Pulse())
+        self._incidents.on_news = self._events.note
+        self.standby = Standby(self.host, self._change_role, self._look_at_damaged)
         scheduler.on_blind = self._sweep_due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
@@ -77,7 +83,19 @@ class Keeper:
     def apply(self, settings: Settings) -> None:
         """From here on, no write begins under the old settings."""
         self.host.configure(settings)
+        self.standby.check()
+        self._events.reconfigure()
         self._sweep_due.set()
+
+    def _change_role(self) -> None:
+        self._incidents.note_role_change()
+        self._sweep_due.set()
+
+    def _look_at_damaged(self) -> None:
+        """Another daemon's repair raises no event on v2."""
+        for tracked in self.engine.registry:
+            if tracked.state.status and tracked.state.status.missing:
+                self._scheduler.request(tracked, Priority.BULK)
 
     async def finish_writes(self) -> None:
         await self.engine.filters.all_returned(WRITE_TIME)
@@ -90,7 +108,8 @@ class Keeper:
                     for job in jobs:
                         tasks.create_task(self._keep_running(job))
 
-                start(self._files.answer, self._follow_host)
+                self.standby.check()
+                start(self.standby.run, self._files.answer, self._follow_host)
                 # The first pass takes the slow sources in turn, so that "ready" means that all are judged.
                 await self._sweep()
                 await self._docker.catch_up()
@@ -107,9 +126,9 @@ class Keeper:
                 start(self._driver.listen, self._docker.listen)
                 if self.host.docker_runs:
                     with suppress(ImportError):
-                        await imported("aiodocker")
+                        await docker.load_library()
                 await self._incidents.catch_up()
-                start(self._incidents.answer, self._incidents.watch_hurt)
+                start(self._incidents.answer, self._incidents.watch_hurt, self._events.run)
                 self.ready.set()
         finally:
             self._scheduler.close()
@@ -118,6 +137,7 @@ class Keeper:
             await self._incidents.finish()
             await self.engine.close()
             await self.finish_writes()
+            self.standby.close()
 
     async def _keep_running(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
         """One task's fault must not end the repairs. If it is the sweep's and lasts, the watchdog ends us."""

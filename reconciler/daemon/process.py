@@ -32,12 +32,6 @@ STOP_TIME = 1.5
 # A background thread hands Python's lock to the event loop this soon. The default is 5 ms.
 SWITCH_INTERVAL = 0.00005
 
-# aiohttp only reads Docker's events from a Unix socket. Its C parts, and the CA certificates that it would
-# load as it is imported, cost 4 MiB.
-_SMALL_AIOHTTP = {
-    **{f"{name}_NO_EXTENSIONS": "1" for name in ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")},
-    "SSL_CERT_FILE": os.devnull,
-}
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -46,7 +40,6 @@ log = logging.getLogger(__name__)
 def serve(config: Config, reload: Callable[[], Config]) -> None:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
-    os.environ.update(_SMALL_AIOHTTP)
 
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(_log_loose_error)
@@ -208,7 +201,14 @@ class Daemon:
             await http.serve(address, self._answer)
 
     async def _serve_root(self) -> None:
-        await rootsocket.serve(self._config.paths.history, partial(self._answer, is_root=True))
+        """A daemon that stands by leaves the socket to the one that works."""
+        standby, answer = self._keeper.standby, partial(self._answer, is_root=True)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                await standby.is_working.wait()
+                serving = tasks.create_task(rootsocket.serve(self._config.paths.history, answer))
+                await standby.is_standing_by.wait()
+                await _stop(serving)
 
     def _prepare_status(self, is_full: bool) -> Callable[[], bytes]:
         keeper = self._keeper

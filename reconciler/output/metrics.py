@@ -40,6 +40,7 @@ _COUNTERS: tuple[tuple[str, str, Mapping[str, str]], ...] = (
         "Incidents lost while the history could not be written.",
         {"": "incidents dropped"},
     ),
+    ("events", "Kubernetes Events.", {"written": "events written", "dropped": "events dropped"}),
     ("config_reloads", "Reloads of the config.", {"applied": "reloads", "refused": "reloads refused"}),
 )
 _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
@@ -112,6 +113,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _gauge("gpus", "GPUs that the driver lists.", len(node.inventory.gpus))
     yield _gauge("gpus_isolated", "GPUs listed in unhealthyDevices.json.", len(node.isolated))
     yield _gauge("dry_run", "Whether it only observes.", node.config.dry_run)
+    yield _gauge("standby", "Whether it stands by for another daemon.", bool(node.standing_by_for))
     yield _gauge("last_sweep_timestamp_seconds", "When the last full pass ended.", swept_at)
     yield _per_container(
         "container_missing_devices",

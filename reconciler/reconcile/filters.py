@@ -49,7 +49,10 @@ class Filters:
     def _open(self, tracked: Tracked) -> DeviceFilter:
         if tracked not in self._registry or not tracked.state.description:
             raise GoneError
-        tracked.memory.may_write = self._records_dry_runs or not self._registry.host.config.dry_run
+        host = self._registry.host
+        tracked.memory.may_write = not host.config.dry_run or (
+            self._records_dry_runs and not host.standing_by_for
+        )
         held = self.hold(tracked)
         return held.share() if held else self._registry.open_filter(tracked)
 

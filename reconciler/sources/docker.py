@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
@@ -88,7 +89,7 @@ class Docker:
 
     async def events(self, since: float | None = None) -> AsyncIterator[str]:
         """The ids of containers that changed, until the stream breaks. aiodocker never reconnects."""
-        await imported("aiodocker")
+        await load_library()
         import aiodocker
 
         client: Any = aiodocker.Docker(url=f"unix://{self.socket}")  # its events are untyped
@@ -107,6 +108,13 @@ class Docker:
 
     async def close(self) -> None:
         """No connection outlasts its question, so there is nothing to release."""
+
+
+async def load_library() -> None:
+    """aiohttp only reads a Unix socket for us. Its C parts and the CA certificates would cost 4 MiB."""
+    libraries = ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")
+    in_python = {f"{name}_NO_EXTENSIONS": "1" for name in libraries}
+    await imported("aiodocker", in_python | {"SSL_CERT_FILE": os.devnull})
 
 
 def _versions_from(answer: Mapping[str, Any]) -> dict[str, str]:

@@ -29,13 +29,22 @@ SOURCES = (
     "history",
     "inotify",
     "isolation",
+    "kubernetes",
     "nvml",
     "systemd",
     "uevents",
 )
 # While one of these is down, what a container should have may be in doubt.
 _DECIDING = ("checkpoint", "docker", "driver", "isolation")
-_HINTS = {"history": "Repairs do not depend on it. Check the disk and the permissions of paths.history."}
+_WITHOUT_NVML = (
+    "MIG UUIDs and GPU indices cannot be looked up. A pod still gets back what it was given, unless that is "
+    "more than it was allotted: then it is unknown, and is not repaired."
+)
+_HINTS = {
+    "history": "Repairs do not depend on it. Check the disk and the permissions of paths.history.",
+    "kubernetes": "Repairs do not depend on it, and Events wait for up to an hour. See docs/events.md.",
+    "nvml": f"Check `nvidia-smi` on the host. Meanwhile {_WITHOUT_NVML}",
+}
 
 
 class Settings(NamedTuple):
@@ -59,6 +68,7 @@ class NodeFacts:
     isolated: tuple[Gpu, ...]
     has_isolation_list: bool
     down: Mapping[str, str]  # by source, with the reason
+    standing_by_for: str  # the daemon that repairs the node in our place, if any
     driver_load: object  # NVML's answers hold while this stays the same
 
 
@@ -71,6 +81,9 @@ class Host:
         self.files = NodeFiles(config.paths, self.health)
         self.docker = Docker(config.paths.docker_socket, config.source_timeout, self.health["docker"])
         self._settings = Settings.of(config)
+        self._config = config
+        self.standing_by_for = ""
+        self.is_kept_from_nvml = False  # it is needed, and this pod may open no GPU
         self._runc = versions.RuncVersions()
         self._published: tuple[object, ...] = ()
         self.facts: NodeFacts
@@ -78,6 +91,11 @@ class Host:
 
     @property
     def config(self) -> Config:
+        """The one in force, which is a dry run while we stand by."""
+        return self._config
+
+    @property
+    def own_config(self) -> Config:
         return self._settings.config
 
     @property
@@ -92,14 +110,21 @@ class Host:
         """For a config with the same paths."""
         self._settings = settings
         self.docker.seconds = settings.config.source_timeout
+        self.stand_by_for(self.standing_by_for)
+
+    def stand_by_for(self, other: str) -> None:
+        """An empty name ends the standby."""
+        self.standing_by_for = other
+        self._config = self.own_config.model_copy(update={"dry_run": True}) if other else self.own_config
         self._publish()
 
     def _publish(self) -> None:
         inventory, listed = self.inventory, self.files.isolation.value
         down = {source: self.health[source].reason for source in _DECIDING if self.health[source].is_down}
-        if self._published == (self._settings, inventory, listed, down):
+        current = self._settings, self.standing_by_for, inventory, listed, down
+        if self._published == current:
             return
-        self._published = self._settings, inventory, listed, down
+        self._published = current
         self.facts = NodeFacts(
             config=self.config,
             excludes=self._settings.excludes,
@@ -107,6 +132,7 @@ class Host:
             isolated=isolation.isolated(listed, inventory) if listed else (),
             has_isolation_list=listed is not None,
             down=down,
+            standing_by_for=self.standing_by_for,
             driver_load=([gpu[:2] for gpu in inventory.gpus], inventory.majors.get(Driver.CAPS)),
         )
         self.on_change()
@@ -172,6 +198,10 @@ class Host:
         for health in self.health.values():
             if health.is_down:
                 yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}", _HINTS.get(health.source, ""))
+        if self.standing_by_for:
+            yield Code.STANDBY(f"{self.standing_by_for} repairs this node, so this one only observes")
+        if self.is_kept_from_nvml:
+            yield Code.NO_NVML(f"this pod may open no GPU, and so cannot use NVML. {_WITHOUT_NVML}")
         if not self.inventory.loaded and not self.driver.health.is_down:
             yield Code.NO_DRIVER("no NVIDIA driver is loaded")
         if not self.health["checkpoint"].is_used:

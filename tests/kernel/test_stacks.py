@@ -180,6 +180,21 @@ class TestNvml:
         assert (report.status, report.state(mig), report["sources"]["nvml"]) == (2, "unknown", False)
         assert (mig.allowed(), whole.allowed()) == (set(), with_companions(0))
 
+    def test_an_unprivileged_pod_repairs_mig_without_it_and_says_what_is_lost(self, v2, monkeypatch):
+        monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        monkeypatch.setattr("reconciler.sources.nvidia.nvml.CONTROL_NODE", str(v2.root / "not-in-the-pod"))
+        own = {*with_companions(1), *self.CAPS[:2]}
+        caps = [f"nvidia-caps/nvidia-cap{number.partition(':')[2]}" for number in self.CAPS[:2]]
+        plain = v2.pod([self.MIG], **v2.by_hook(1, variable=self.MIG, nodes=caps), granted=own).wipe()
+        report = v2.once()
+        assert (report.status, plain.allowed([*NVIDIA, *self.CAPS])) == (0, own)
+        assert "nvml" not in report["sources"]
+        [finding] = (each for each in report["findings"] if each["code"] == "no-nvml")
+        assert "unless that is more than it was allotted" in finding["message"]
+
+        greedy = self.greedy(v2, self.MIG)
+        assert (v2.once().state(greedy), greedy.allowed()) == ("unknown", set())
+
 
 @pytest.mark.parametrize("listed", [{"index": ["1"]}, {"index": [1]}, {"uuid": [UUIDS[0].upper()]}])
 def test_an_isolated_gpu_is_shown_and_repaired_unless_configured(v2, listed):

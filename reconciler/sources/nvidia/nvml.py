@@ -9,7 +9,10 @@ from reconciler.base.files import Document, parse_json
 from reconciler.config import Paths
 from reconciler.core.inventory import MigDevice, NvmlFacts
 
+CONTROL_NODE = "/dev/nvidiactl"
+
 _LIBRARY = "libnvidia-ml.so.1"
+_ON_TALOS = ("usr/local/glibc/usr/lib", "usr/local/glibc/lib", "usr/local/lib")
 _CHILD = os.path.join(os.path.dirname(__file__), "nvml_child.py")
 
 
@@ -21,7 +24,7 @@ class _Answer(Document):
 
 def installed(root: str) -> str:
     """The library under a root, or an empty string."""
-    folders = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu")
+    folders = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu", *_ON_TALOS)
     return next(filter(os.path.exists, (f"{root}/{folder}/{_LIBRARY}" for folder in folders)), "")
 
 
@@ -29,6 +32,12 @@ def library(paths: Paths) -> str:
     """The library to load ahead of pynvml's own search, or an empty string."""
     root = paths.root.rstrip("/")
     return paths.nvml_library or installed(paths.driver_root) or (root and installed(root))
+
+
+def is_out_of_reach(paths: Paths) -> bool:
+    """Whether we run in a pod that cannot open the node which NVML always opens."""
+    is_in_pod = paths.root != "/" and "KUBERNETES_SERVICE_HOST" in os.environ
+    return is_in_pod and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)
 
 
 async def query(library: str, seconds: float) -> NvmlFacts:

@@ -1,0 +1,97 @@
+"""Tells Kubernetes about incidents. Nothing waits for this task."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+from reconciler.base.errors import reason
+from reconciler.base.threads import BlockingCalls, imported
+from reconciler.core.incident import Incident
+from reconciler.daemon.waiting import Wakeup
+from reconciler.kubernetes import notices
+from reconciler.kubernetes.outbox import Delivery, Event, Outbox
+from reconciler.sources.host import Host
+
+if TYPE_CHECKING:
+    pass
+
+BATCH, PER_SECOND = 10, 5  # client-go's limits for one client
+RETRY = (1.0, 60.0)  # the first and the longest wait
+STALL = 120.0  # each request has its own limit, so this is for a disk or a resolver that hangs
+
+log = logging.getLogger(__name__)
+
+
+class EventPublisher:
+    def __init__(self, host: Host, counts: Counter[str]) -> None:
+        self._host = host
+        self._health = host.health["kubernetes"]
+        self._counts = counts
+        self._outbox = Outbox(self._count_drop)
+        self._calls = BlockingCalls[str, Delivery]()
+        self._due = Wakeup()
+        self._reconfigured = Wakeup()
+
+    def note(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+        config, now = self._host.config, time.monotonic()
+        if not config.kubernetes.events:
+            return
+        lost = (notices.lost(incident, is_dry_run=config.dry_run) for incident in begun)
+        for notice in filter(None, (*lost, *map(notices.restored, ended))):
+            self._outbox.add(notice, now)
+            self._due.set()
+
+    def reconfigure(self) -> None:
+        self._reconfigured.set()
+        self._due.set()
+
+    async def run(self) -> NoReturn:
+        pause, checked = RETRY[0], None
+        while True:
+            self._reconfigured.clear()
+            settings = self._host.config.kubernetes
+            if not settings.events:
+                self._outbox, checked = Outbox(self._count_drop), None
+                self._health.unused()
+                await self._reconfigured.wait_at_most(None)
+                continue
+
+            events = self._outbox.due(time.monotonic(), BATCH)
+            if not events and self._health.is_up and settings == checked:
+                due_at = self._outbox.next_due_at()
+                await self._due.wait_at_most(None if due_at is None else due_at - time.monotonic())
+                continue
+
+            retry_after, checked = await self._deliver(events), settings
+            if self._health.is_up:
+                pause = RETRY[0]
+                await asyncio.sleep(len(events) / PER_SECOND)
+            else:
+                # A fleet that lost its API server together should not return together.
+                wait = max(pause * random.uniform(0.5, 1), min(retry_after, RETRY[1]))
+                await self._reconfigured.wait_at_most(wait)
+                pause = min(2 * pause, RETRY[1])
+
+    async def _deliver(self, events: Sequence[Event]) -> float:
+        """Sets the source's health. Returns how long the server asks us to stay away."""
+        await imported("reconciler.kubernetes.client")
+        from reconciler.kubernetes.client import deliver
+
+        delivery = await self._calls.run_one("deliver", partial(deliver, self._host.config, events), STALL)
+        if isinstance(delivery, Exception):
+            delivery = Delivery(left=list(events), problem=reason(delivery))
+        self._outbox.settle(delivery, time.monotonic())
+        self._counts["events written"] += len(delivery.written)
+        for event, why in delivery.rejected:
+            pod = f"{event.notice.pod.namespace}/{event.notice.pod.name}"
+            log.warning("a %s Event is dropped: %s", event.notice.reason, why, extra={"pod": pod})
+        self._health.report(delivery.problem)
+        return delivery.retry_after
+
+    def _count_drop(self) -> None:
+        self._counts["events dropped"] += 1

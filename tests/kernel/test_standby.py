@@ -1,0 +1,109 @@
+"""A pod and the host's service on one node: one of them repairs, and the other writes nothing."""
+
+import fcntl
+import json
+import os
+
+from tests.support.daemon import paused
+from tests.support.waiting import wait_until
+from tests.workbench.files import with_companions
+
+AS_POD = "[kubernetes]\ndefer_to_host = true"
+SERVICE = "run/systemd/units/invocation:gpu-cgroup-reconciler.service"
+
+
+def start(bench, name, tables="", patch="", **keys):
+    """A daemon with a config file of its own."""
+    bench.config = bench.root / f"{name}.toml"
+    bench.configure(tables, **keys)
+    return bench.daemon(patch=patch)
+
+
+def pretend_that_the_service_runs(bench):
+    (bench.root / SERVICE).parent.mkdir(parents=True)
+    (bench.root / SERVICE).symlink_to("0123")
+
+
+def test_the_host_repairs_and_the_pod_takes_over_when_it_dies(bench):
+    container = bench.healthy(0)
+    host = start(bench, "host")
+    # Were both at work, each would undo the other's grant.
+    pod = start(bench, "pod", AS_POD, grant="major")
+    assert (pod.metric("standby"), pod.metric("findings", code="standby"), host.metric("standby")) == (
+        1,
+        1,
+        0,
+    )
+
+    with paused(host):
+        container.wipe()
+        newcomer = bench.healthy(1)
+        pod.wait_for("containers", 1, state="drifted")
+        pod.wait_for("containers", 1, state="ok")
+        assert (container.allowed(), os.listxattr(newcomer.path), bench.history()) == (set(), [], [])
+    pod.wait_for("containers", 2, state="ok")
+    assert (container.allowed(), host.repairs(), pod.repairs()) == (with_companions(0), 1, 0)
+    bench.history.wait_for("repaired")
+
+    bench.configure(AS_POD)
+    pod.reload()
+    host.kill()
+    container.wipe()
+    pod.wait_for_repairs(1)
+    assert (container.allowed(), pod.metric("standby"), pod.metric("dry_run")) == (with_companions(0), 0, 0)
+    bench.history.wait_for("repaired", "repaired")
+
+
+def test_a_pod_that_came_first_gives_way_and_hands_over_the_socket(v2):
+    container = v2.healthy(0)
+    pod = start(v2, "pod", AS_POD)
+    assert pod.metric("standby") == 0
+    host = start(v2, "host", prevent=False, listen="")
+    pod.wait_for("standby", 1)
+
+    def status():
+        return json.loads(v2.cli("status", "--output=json").stdout or "{}").get("daemon", {})
+
+    wait_until(lambda: status().get("prevent") is False, "the host's daemon to answer on the socket")
+    container.wipe()
+    wait_until(lambda: "restored its devices" in host.log, "the host's repair")
+    assert pod.repairs() == 0
+
+
+def test_a_host_that_only_observes_leaves_the_work_to_the_pod(v2):
+    container = v2.healthy(0)
+    pretend_that_the_service_runs(v2)
+    pod = start(v2, "pod", AS_POD)
+    assert pod.metric("standby") == 1, "the first release's service claims nothing, and must count too"
+
+    host = start(v2, "host", dry_run=True)
+    container.wipe()
+    pod.wait_for_repairs(1)
+    v2.configure()
+    host.reload()
+    pod.wait_for("standby", 1)
+
+
+def test_the_service_does_not_defer_to_itself(v2):
+    pretend_that_the_service_runs(v2)
+    service = start(v2, "host", AS_POD, patch="import os; os.environ['INVOCATION_ID'] = '0123'")
+    assert service.metric("standby") == 0
+
+
+def test_of_two_pods_the_first_works(v2):
+    first, second = start(v2, "first", AS_POD), start(v2, "second", AS_POD)
+    assert (first.metric("standby"), second.metric("standby")) == (0, 1)
+    first.stop()
+    second.wait_for("standby", 0)
+
+
+def test_the_locks_that_any_user_can_take_stop_no_repair(bench):
+    container = bench.healthy(0)
+    [top] = bench.tops.values()
+    with open(top / "cgroup.procs") as readable:
+        fcntl.lockf(readable, fcntl.LOCK_SH)
+        fcntl.flock(readable, fcntl.LOCK_EX)
+        pod = start(bench, "pod", AS_POD)
+        container.wipe()
+        pod.wait_for_repairs(1)
+        assert "standby" not in pod.log
