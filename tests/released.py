@@ -8,11 +8,11 @@ import pytest
 COMMIT = "7699800"
 
 
-def unpack(folder):
-    """Puts its `reconciler` package in the folder."""
+def unpack(folder, part="reconciler"):
+    """Puts its `reconciler` package in the folder, or another part of its tree."""
     checkout = Path(__file__).parent.parent
     git = ["git", "-c", f"safe.directory={checkout}", "-C", checkout]
-    archive = subprocess.run([*git, "archive", COMMIT, "reconciler"], capture_output=True)
+    archive = subprocess.run([*git, "archive", COMMIT, part], capture_output=True)
     if archive.returncode:
         pytest.skip(f"this checkout's history lacks commit {COMMIT}")
     Path(folder).mkdir(parents=True, exist_ok=True)

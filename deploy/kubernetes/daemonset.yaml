@@ -1,4 +1,4 @@
-# docs/kubernetes.md gives the reason for each privilege and mount.
+# The Helm chart's pod, with Events off. docs/kubernetes.md gives the reason for each privilege and mount.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -32,6 +32,12 @@ spec:
         - name: reconciler
           image: gpu-cgroup-reconciler
           args: [run]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # Where NVIDIA's runtime is the default, this keeps it from handing the pod a GPU or needing a driver.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           ports:
             - name: metrics
               containerPort: 19195
@@ -79,9 +85,8 @@ spec:
             - {name: run, mountPath: /host/run, readOnly: true, mountPropagation: HostToContainer}
             - {name: dev, mountPath: /host/dev, readOnly: true}
             - {name: usr, mountPath: /host/usr, readOnly: true}
+            - {name: etc, mountPath: /host/etc, readOnly: true}
             - {name: checkpoint, mountPath: /host/var/lib/kubelet/device-plugins, readOnly: true}
-            - {name: toolkit-config, mountPath: /host/etc/nvidia-container-runtime, readOnly: true}
-            - {name: plugin-config, mountPath: /host/etc/nvidia-device-plugin, readOnly: true}
       volumes:
         - name: config
           configMap: {name: gpu-cgroup-reconciler}
@@ -95,12 +100,10 @@ spec:
           hostPath: {path: /run, type: Directory}
         - name: dev
           hostPath: {path: /dev, type: Directory}
-        # All of /usr, because a missing /usr/local/nvidia cannot be created where /usr is read-only.
+        # All of /usr and /etc, because NVIDIA's directories there may appear later, and must not be created.
         - name: usr
           hostPath: {path: /usr, type: Directory}
+        - name: etc
+          hostPath: {path: /etc, type: Directory}
         - name: checkpoint
           hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        - name: toolkit-config
-          hostPath: {path: /etc/nvidia-container-runtime, type: DirectoryOrCreate}
-        - name: plugin-config
-          hostPath: {path: /etc/nvidia-device-plugin, type: DirectoryOrCreate}

@@ -1,4 +1,4 @@
-# It has no role: the daemon never calls the API server. OpenShift binds an SCC to it.
+# It has no role: with Events off the daemon never calls the API server. OpenShift binds an SCC to it.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.cluster.cluster", "tests.cluster.tools")
+pytest.register_assert_rewrite("tests.cluster.chart", "tests.cluster.cluster", "tests.cluster.tools")

@@ -1,11 +1,13 @@
 import pytest
 
 from .cluster import Cluster
+from .monitoring import define_monitoring
 
 
 @pytest.fixture(scope="session")
 def shared_cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        define_monitoring(cluster)
         yield cluster
 
 

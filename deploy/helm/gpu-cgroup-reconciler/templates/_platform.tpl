@@ -3,7 +3,7 @@
   {{- .Values.platform }}
 {{- else if .Capabilities.APIVersions.Has "security.openshift.io/v1" -}}
   openshift
-{{- else if contains "-gke" .Capabilities.KubeVersion.Version -}}
+{{- else if or (contains "-gke" .Capabilities.KubeVersion.Version) (.Capabilities.APIVersions.Has "networking.gke.io/v1") -}}
   gke
 {{- else -}}
   generic
