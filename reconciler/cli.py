@@ -333,9 +333,7 @@ def install_unit(config_path: str | None, directory: str) -> int:
     from reconciler.commands import unit
 
     _load(config_path)
-    click.echo(f"Wrote {unit.install(directory, config_path)}. Start it with:")
-    # A reload is the very trigger, so the containers are protected first.
-    click.echo("  reconciler once\n  systemctl daemon-reload\n  systemctl enable --now gpu-cgroup-reconciler")
+    click.echo(unit.install_and_advise(directory, config_path))
     return 0
 
 

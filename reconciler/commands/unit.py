@@ -1,6 +1,10 @@
 """`reconciler install-unit`: the systemd unit, for installations that are not a package."""
 
 import os
+import re
+import shlex
+import stat
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,11 +14,31 @@ from reconciler.config import Paths, load
 
 NAME = "gpu-cgroup-reconciler.service"
 _COMMANDS = {"ExecStart": "run", "ExecReload": "check-config"}
+# Before this version there is no @system-service, and the unit's filter would allow next to nothing.
+_FILTERING_SYSTEMD = 239
+
+
+def install_and_advise(directory: str, config: str | None) -> str:
+    """Returns what to tell the operator. A reload is the very trigger, so only a changed unit gets one."""
+    before = _read(Path(directory, NAME))
+    target = install(directory, config)
+    if before is None:
+        return f"Wrote {target}. Start it with:\n  systemctl enable --now --no-reload {NAME}"
+    restart = f"  systemctl enable --no-reload {NAME}\n  systemctl restart {NAME}"
+    if before == _read(target):
+        return f"{target} is up to date. Start this version with:\n{restart}"
+    once = shlex.join([*_program(), "once", "--no-dry-run", *_config_option(config)])
+    return (
+        f"Changed {target}. Protect the containers, reload systemd, and start this version with:\n"
+        f"  {once}\n  systemctl daemon-reload\n{restart}"
+    )
 
 
 def install(directory: str, config: str | None) -> Path:
     text = _unit(config)
     target = Path(directory, NAME)
+    if _read(target) == text:  # systemd would take a newer file for a changed one
+        return target
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{NAME}.new")
@@ -26,19 +50,67 @@ def install(directory: str, config: str | None) -> Path:
     return target
 
 
+def _read(path: Path) -> str | None:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return None
+
+
 def _unit(config: str | None) -> str:
     package = Path(__file__).resolve().parent.parent
     # A wheel has the unit inside the package; a checkout has it beside.
     source = next(
         path for path in (package / "data" / NAME, package.parent / "systemd" / NAME) if path.exists()
     )
-    script = Path(sys.executable).with_name("reconciler")
-    program = _quoted(str(script)) if script.exists() else f"{_quoted(sys.executable)} -m reconciler"
-    options = f" --config {_argument(os.path.abspath(config))}" if config else ""
+    program, *arguments = _program()
+    if set(program) & set("'\"\\"):
+        raise ReconcilerError(
+            f"systemd does not run {printable(program)}, whose path has a quote or a backslash in it",
+            "Install it in another directory.",
+        )
     text = source.read_text()
     for key, command in _COMMANDS.items():
-        text = text.replace(f"{key}=reconciler {command}\n", f"{key}={program} {command}{options}\n")
+        words = [_quoted(program), *map(_argument, [*arguments, command, *_config_option(config)])]
+        text = text.replace(f"{key}=reconciler {command}\n", f"{key}={' '.join(words)}\n")
+    if _has_old_systemd():
+        text = re.sub(r"(?m)^SystemCall.*\n", "", text)
     return text.replace(_history_settings(Paths().history), _history_settings(load(config).paths.history))
+
+
+def _config_option(config: str | None) -> list[str]:
+    return ["--config", os.path.abspath(config)] if config else []
+
+
+def _program() -> list[str]:
+    python = Path(sys.executable)
+    # Only the bundle has this file. Its launcher keeps the host's variables from Python and its children.
+    if python.with_name("python3._pth").exists():
+        bundle = python.resolve().parents[2]
+        _refuse_if_writable(bundle)
+        return [str(bundle / "bin/reconciler")]
+    script = python.with_name("reconciler")
+    return [str(script)] if script.exists() else [sys.executable, "-m", "reconciler"]
+
+
+def _refuse_if_writable(bundle: Path) -> None:
+    for path in (*reversed(bundle.parents), bundle, *bundle.rglob("*")):
+        status = path.lstat()
+        writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid else 0)
+        if status.st_uid or (status.st_mode & writers and not stat.S_ISLNK(status.st_mode)):
+            raise ReconcilerError(
+                f"the service would run as root, but users other than root can change {printable(str(path))}",
+                "Unpack the tarball as root, in a directory such as /opt.",
+            )
+
+
+def _has_old_systemd() -> bool:
+    try:
+        answer = subprocess.run(["systemctl", "--version"], capture_output=True, timeout=10, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    version = re.match(rb"systemd (\d+)", answer.stdout)
+    return bool(version and int(version[1]) < _FILTERING_SYSTEMD)
 
 
 def _history_settings(history: str) -> str:

@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +13,11 @@ from tests.rig.image import CHECKOUT
 
 MONITORING = CHECKOUT / "deploy/monitoring"
 KUBERNETES = CHECKOUT / "deploy/kubernetes"
-UNIT = "gpu-cgroup-reconciler.service"
-HISTORY = "/var/lib/gpu-cgroup-reconciler"
+NAME = "gpu-cgroup-reconciler"
+UNIT = f"{NAME}.service"
+HOME = f"/usr/lib/{NAME}"
+CONFIG = f"/etc/{NAME}/reconciler.toml"
+HISTORY = f"/var/lib/{NAME}"
 
 
 def run(*command, **options):
@@ -26,6 +31,22 @@ def run(*command, **options):
 def need(program, debian_package):
     if not shutil.which(program):
         (pytest.fail if IN_CI else pytest.skip)(f"needs {program}: apt-get install {debian_package}")
+
+
+def rpmbuild(spec, target, *options):
+    """Packs the files as they are, and leaves the build root in place."""
+    with tempfile.TemporaryDirectory() as work:
+        Path(work, "package.spec").write_text(spec)
+        macros = {
+            "_topdir": work,
+            "_rpmdir": target.parent,
+            "_build_name_fmt": target.name,
+            "_binary_payload": "w1.gzdio",
+            "_build_id_links": "none",
+            "__os_install_post": "%{nil}",
+        }
+        defines = [f"--define={name} {value}" for name, value in macros.items()]
+        run("rpmbuild", "-bb", "--noclean", f"--dbpath={work}", *defines, *options, f"{work}/package.spec")
 
 
 def unit_property(rig, name):

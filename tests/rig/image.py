@@ -25,7 +25,9 @@ __all__ = [
     "PYTHON",
     "SITE_PACKAGES",
     "VENV",
+    "cached",
     "dependencies",
+    "old_root",
     "root",
     "runc_rc93",
     "systemd_247",
@@ -42,15 +44,26 @@ PACKAGES = (
     "podman",
     "procps",
     "python3",
+    "rpm",
     "runc",
     "systemd",
 )
+
+# Debian 11 is the nearest to Ubuntu 20.04 and RHEL 8 that can be had. Its Python, 3.9, is for the stand-ins.
+OLD_SUITE = "bullseye"
+OLD_PACKAGES = ("busybox-static", "dbus", "docker.io", "iproute2", "procps", "python3", "rpm", "systemd")
 
 
 def root(extra_packages=()):
     """A Debian root with systemd and the engines."""
     packages = sorted({*PACKAGES, *extra_packages})
-    return _cached("root", [SUITE, *packages], lambda target: _bootstrap(SUITE, "apt", packages, target))
+    return cached("root", [SUITE, *packages], lambda target: _bootstrap(SUITE, "apt", packages, target))
+
+
+def old_root():
+    """A Debian 11 root with systemd 247, Docker 20.10 and runc 1.0.0-rc93."""
+    key = [OLD_SUITE, *OLD_PACKAGES]
+    return cached("root", key, lambda target: _bootstrap(OLD_SUITE, "apt", OLD_PACKAGES, target))
 
 
 def runc_rc93():
@@ -79,18 +92,18 @@ def systemd_254():
             # Their names carry the version, so the root's systemctl and journald keep their own.
             shutil.copytree(f"{scratch}/{libraries}", target / libraries)
 
-    return _cached("systemd", [backports, libraries], build)
+    return cached("systemd", [backports, libraries], build)
 
 
 def _from_bullseye(package, folder, files):
     def build(target):
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            _bootstrap("bullseye", "extract", [package], scratch)
+            _bootstrap(OLD_SUITE, "extract", [package], scratch)
             (target / folder).mkdir(parents=True)
             for file in files:
                 shutil.copy(f"{scratch}/{file}", target / folder)
 
-    return _cached(package, ["bullseye", *files], build)
+    return cached(package, [OLD_SUITE, *files], build)
 
 
 def dependencies():
@@ -108,10 +121,10 @@ def dependencies():
         )
         _run("unshare", "--mount", "sh", "-c", compile_all, "sh", target, base)
 
-    return _cached("dependencies", [PYTHON, *requirements()], build)
+    return cached("dependencies", [PYTHON, *requirements()], build)
 
 
-def _cached(kind, key, build):
+def cached(kind, key, build):
     layer = CACHE / f"{kind}-{hashlib.sha256(' '.join(key).encode()).hexdigest()[:12]}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(layer.with_suffix(".lock"), "w") as lock:

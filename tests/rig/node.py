@@ -21,6 +21,7 @@ class Rig(Sandbox):
     """Boots at once. Use it as a context manager, or call close().
 
     version      2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
+    debian       12, or 11 with its own systemd and runc, no Podman, no curl, and product=False.
     runc         "1.1.5" or "rc93".
     systemd      252, 247 or 254.
     product      False leaves the reconciler and its dependencies out.
@@ -38,6 +39,7 @@ class Rig(Sandbox):
         self,
         version=2,
         *,
+        debian=12,
         runc="1.1.5",
         systemd=252,
         product=True,
@@ -58,7 +60,9 @@ class Rig(Sandbox):
         if systemd != 252:
             assert systemd in (247, 254), f"no systemd {systemd}"
             layers.append(image.systemd_247() if systemd == 247 else image.systemd_254())
-        super().__init__(version, [*layers, image.root(packages)], share or {})
+        assert debian == 12 or (debian == 11 and not layers and not packages), f"no such Debian {debian}"
+        layers.append(image.root(packages) if debian == 12 else image.old_root())
+        super().__init__(version, layers, share or {})
         self.containers = []
         self.probe_nodes = Nodes(self.path(NODES))
         self.kubelet = Kubelet(self)

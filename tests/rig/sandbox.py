@@ -2,6 +2,7 @@
 
 import secrets
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -100,6 +101,10 @@ class Sandbox:
 
     def write(self, path, text, mode=0o644):
         self.sh('mkdir -p "${1%/*}"; cat >"$1"; chmod "$2" "$1"', path, f"{mode:o}", input=text)
+
+    def copy_in(self, source, path):
+        self.path(path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, self.path(path))
 
     def read(self, path):
         return self.run("cat", path).stdout

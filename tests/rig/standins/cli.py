@@ -47,7 +47,7 @@ def select(names):
     for name in names:
         if name.lower() not in known:
             fail(f"device error: {name}: unknown device")
-        for found, more in zip(chosen, known[name.lower()], strict=True):
+        for found, more in zip(chosen, known[name.lower()]):  # noqa: B905  Debian 11 has Python 3.9.
             found.extend(item for item in more if item not in found)
     return chosen
 
