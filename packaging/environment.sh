@@ -21,7 +21,7 @@ make_venv() {
         fail "pip could not install $3. Check the network and pip's index."
 }
 
-# Makes $build/python. Two builds may start at once, so this takes a lock, which the caller may keep.
+# Makes $build/python. Two builds may start at once, so this locks descriptor 9, which the caller closes.
 fetch_python() {
     mkdir -p "$build"
     [ -w "$build" ] || fail "$build belongs to another user. Remove it with sudo, and try again."
@@ -50,5 +50,6 @@ run_builder() {
         echo "$tools_from" >"$build/tools/made-from"
     fi
     exec 9<&-
-    PYTHONPATH=$checkout/packaging:$checkout exec "$build/tools/bin/python" -P -B -m "$@"
+    unset PYTHONHOME PYTHONDONTWRITEBYTECODE
+    PYTHONPATH=$checkout/packaging:$checkout exec "$build/tools/bin/python" -P -m "$@"
 }

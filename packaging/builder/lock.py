@@ -103,8 +103,13 @@ def lock_conda() -> str:
     lock: dict[str, dict[str, dict[str, str]]] = {}
     for arch in ARCHES.values():
         for group, records in conda_groups(arch).items():
-            hashes = {f"{record.subdir}/{record.file_name}": record.sha256.hex() for record in records}
-            lock.setdefault(group, {})[arch.conda] = hashes
+            hashes = lock.setdefault(group, {}).setdefault(arch.conda, {})
+            for record in records:
+                if not record.sha256:
+                    raise BuildError(
+                        f"the channel gives no SHA-256 for {record.file_name}. Try another mirror."
+                    )
+                hashes[f"{record.subdir}/{record.file_name}"] = record.sha256.hex()
     return json.dumps(lock, indent=2, sort_keys=True) + "\n"
 
 

@@ -29,6 +29,7 @@ $posttrans
 %config(noreplace) /etc/$name/reconciler.toml
 %doc /usr/share/doc/$name
 %doc /usr/share/man/man1/reconciler.1.gz
-/usr/share/bash-completion/completions/reconciler
-/usr/share/fish/vendor_completions.d/reconciler.fish
-/usr/share/zsh/site-functions/_reconciler
+# Whole folders, since a node may lack the shell that would own them.
+/usr/share/bash-completion
+/usr/share/fish
+/usr/share/zsh
