@@ -1,4 +1,4 @@
-"""A standalone kubelet on containerd, with the static CPU policy and the stand-in device plugin."""
+"""A kubelet on containerd, with the static CPU policy and the stand-in device plugin."""
 
 import json
 
@@ -13,6 +13,8 @@ RECONCILE_PERIOD = 5
 CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
@@ -33,7 +35,7 @@ def container(name: str, cpu: str = "100m", gpus: int = 0) -> dict:
 
 
 class Kubelet:
-    def __init__(self, machine: Machine, version: str, cgroup_driver: str):
+    def __init__(self, machine: Machine, version: str, cgroup_driver: str, flags: str = "", **overrides):
         self.machine = machine
         systemd = json.dumps(cgroup_driver == "systemd")
         machine.write("/etc/containerd/config.toml", CONTAINERD.format(image=PROBE_IMAGE, systemd=systemd))
@@ -50,8 +52,8 @@ class Kubelet:
             "address": "127.0.0.1",
             "makeIPTablesUtilChains": False,
         }
-        machine.write("/etc/kubernetes/kubelet.json", json.dumps(settings))
-        arguments = "--container-runtime-endpoint=unix:///run/containerd/containerd.sock"
+        machine.write("/etc/kubernetes/kubelet.json", json.dumps(settings | overrides))
+        arguments = f"--container-runtime-endpoint=unix:///run/containerd/containerd.sock {flags}"
         if int(version.split(".")[1]) <= 23:
             arguments += " --container-runtime=remote"
         machine.write("/etc/kubernetes/arguments", f"ARGUMENTS={arguments}\n")

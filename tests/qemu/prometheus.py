@@ -1,0 +1,67 @@
+"""A real Prometheus that finds its targets through the API server.
+
+The Prometheus Operator is not packaged, so the PodMonitor and the PrometheusRule are translated here.
+"""
+
+import json
+import re
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import urlencode
+
+from tests.cluster.cluster import LOOPBACK, Cluster, free_ports
+from tests.support import conda
+
+# Debian's build leaves out the discovery of Kubernetes' pods.
+PACKAGE = "prometheus=2.34.0"
+
+
+def scrape_config(monitor: dict, kubeconfig: Path) -> dict:
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    namespace, meta = monitor["metadata"]["namespace"], "__meta_kubernetes_"
+    wanted = {"pod_container_port_name": endpoint["port"]}
+    for label, value in monitor["spec"]["selector"]["matchLabels"].items():
+        wanted["pod_label_" + re.sub(r"\W", "_", label)] = value
+    added = {"namespace": "namespace", "pod": "pod_name", "container": "pod_container_name"}
+    spelling = {"sourceLabels": "source_labels", "targetLabel": "target_label"}
+    return {
+        "job_name": f"{namespace}/{monitor['metadata']['name']}",
+        "metrics_path": endpoint["path"],
+        "scrape_interval": endpoint["interval"],
+        "honor_labels": endpoint["honorLabels"],
+        "kubernetes_sd_configs": [
+            {"role": "pod", "kubeconfig_file": str(kubeconfig), "namespaces": {"names": [namespace]}}
+        ],
+        "relabel_configs": [
+            *({"action": "keep", "source_labels": [meta + key], "regex": it} for key, it in wanted.items()),
+            *({"source_labels": [meta + source], "target_label": label} for label, source in added.items()),
+            *({spelling.get(key, key): it for key, it in rule.items()} for rule in endpoint["relabelings"]),
+        ],
+    }
+
+
+class Prometheus:
+    def __init__(self, cluster: Cluster, program: Path, namespace: str):
+        """It ends with the cluster."""
+        objects = f"/apis/monitoring.coreos.com/v1/namespaces/{namespace}"
+        [monitor] = cluster.get(f"{objects}/podmonitors")["items"]
+        [rules] = cluster.get(f"{objects}/prometheusrules")["items"]
+        config = {"rule_files": ["rules.yml"], "scrape_configs": [scrape_config(monitor, cluster.kubeconfig)]}
+        (cluster.directory / "rules.yml").write_text(json.dumps(rules["spec"]))
+        (cluster.directory / "prometheus.yml").write_text(json.dumps(config))
+        [self._port] = free_ports(1)
+        cluster.spawn(program, f"--web.listen-address={LOOPBACK}:{self._port}")
+
+    @staticmethod
+    def fetch() -> Path:
+        return conda.programs(PACKAGE) / "prometheus"
+
+    def query(self, expression: str) -> list[dict]:
+        """The labels of each series. There are none while the server starts."""
+        with suppress(ConnectionError), closing(HTTPConnection(LOOPBACK, self._port, timeout=60)) as server:
+            server.request("GET", f"/api/v1/query?{urlencode({'query': expression})}")
+            answer = server.getresponse()
+            if answer.status != 503:
+                return [series["metric"] for series in json.load(answer)["data"]["result"]]
+        return []
