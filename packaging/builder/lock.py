@@ -22,6 +22,19 @@ BUILD_GLIBC = "2.28"
 # Newer builds of the sysroot need an x86-64-v2 or -v3 processor.
 IMAGE_GLIBC = "2.28"
 
+# What the tests run. These programs need no library, so their dependencies are left out.
+TEST_PROGRAMS = {
+    "cluster": (
+        "etcd ==3.4.16",
+        "kubernetes-server ==1.34.3",
+        "kubernetes-client ==1.34.3",
+        "kubernetes-helm ==4.2.0",
+    ),
+    "helm3": ("kubernetes-helm ==3.19.0",),
+    # Debian's build leaves out the discovery of Kubernetes' pods.
+    "prometheus": ("prometheus ==2.34.0",),
+}
+
 HEADER = "# Written by packaging/lock. The hashes are those of the wheels for x86-64 and arm64.\n"
 
 
@@ -76,6 +89,14 @@ def solve(specs: list[str], arch: Arch, glibc: str, *constraints: str) -> dict[s
     return {record.name.normalized: record for record in records}
 
 
+def solve_if_offered(spec: str, arch: Arch) -> dict[str, rattler.RepoDataRecord]:
+    try:
+        return solve([spec], arch, BUILD_GLIBC)
+    except SolverError:
+        print(f"note: conda-forge has no {spec} that runs on {arch.name}", file=sys.stderr)
+        return {}
+
+
 def conda_groups(arch: Arch) -> dict[str, list[rattler.RepoDataRecord]]:
     # One build of SQLite links ICU, which alone is 40 MB.
     python = solve([f"python {PYTHON}.* *_cp{PYTHON.replace('.', '')}"], arch, GLIBC, "icu <0a0")
@@ -88,14 +109,14 @@ def conda_groups(arch: Arch) -> dict[str, list[rattler.RepoDataRecord]]:
     }
     tools = {f"strip-{target.name}": f"binutils_impl_{target.conda}" for target in ARCHES.values()}
     for group, spec in (tools | {"rpmbuild": "rpm-tools >=4.20,<5"}).items():
-        try:
-            records = solve([spec], arch, BUILD_GLIBC)
-        except SolverError:
-            print(f"note: conda-forge has no {spec} that runs on {arch.name}", file=sys.stderr)
-            records = {}
         # Only a compiler needs these.
         unused = ("sysroot_", "kernel-headers_")
-        groups[group] = [record for name, record in records.items() if not name.startswith(unused)]
+        groups[group] = [
+            it for name, it in solve_if_offered(spec, arch).items() if not name.startswith(unused)
+        ]
+    for group, specs in TEST_PROGRAMS.items():
+        records = [solve_if_offered(spec, arch).get(spec.split()[0]) for spec in specs]
+        groups[group] = list(filter(None, records)) if all(records) else []
     return groups
 
 

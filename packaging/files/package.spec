@@ -15,6 +15,8 @@ $description
 %install
 cp -al %{staged}/. %{buildroot}
 
+%pre
+$preinstall
 %post
 $postinstall
 %preun

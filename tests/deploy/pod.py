@@ -13,13 +13,13 @@ for name in devices driver; do mount --bind /run/rig/$name /opt/rig/proc/$name; 
 
 
 class DaemonPod(Metrics):
-    """The rig must have the image as /image/image.tar. There is no API server, and no token."""
+    """The rig must have the built packages in /packages. There is no API server, and no token."""
 
     def __init__(self, rig, rendered):
         self._rig, self._rendered = rig, rendered
         rig.write("/run/configmap/reconciler.toml", rendered.toml)
         rig.run("mkdir", "-p", "/var/log/pods")
-        self._image = rig.docker("load", "--quiet", "--input=/image/image.tar").split()[-1]
+        self._image = rig.sh("docker load --quiet --input /packages/*.image.tar").split()[-1]
         self._options = [*self._security(), *self._mounts(), *self._environment()]
 
     def start(self):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.cluster.variants import variant
 from tests.rig import GPUS, Pod, devices_of, wait_until
+from tests.support import packages
 
 from .pod import DaemonPod
 from .support import HISTORY, UNIT
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.kernel
 
 @pytest.fixture(scope="module")
 def share():
-    return {"/tmp/chart-image": "/image"}
+    return {packages.built(): "/packages"}
 
 
 def run_by_variable(rig, name, gpu):

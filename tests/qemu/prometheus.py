@@ -13,9 +13,6 @@ from urllib.parse import urlencode
 from tests.cluster.cluster import LOOPBACK, Cluster, free_ports
 from tests.support import conda
 
-# Debian's build leaves out the discovery of Kubernetes' pods.
-PACKAGE = "prometheus=2.34.0"
-
 
 def scrape_config(monitor: dict, kubeconfig: Path) -> dict:
     [endpoint] = monitor["spec"]["podMetricsEndpoints"]
@@ -55,7 +52,7 @@ class Prometheus:
 
     @staticmethod
     def fetch() -> Path:
-        return conda.programs(PACKAGE) / "prometheus"
+        return conda.programs("prometheus") / "prometheus"
 
     def query(self, expression: str) -> list[dict]:
         """The labels of each series. There are none while the server starts."""

@@ -19,6 +19,7 @@ from tests.qemu.kubelet import container
 from tests.qemu.machine import Machine, wait_for
 from tests.qemu.node import Node
 from tests.qemu.prometheus import Prometheus
+from tests.support import packages
 
 # Not the chart's name, which the job label must not depend on.
 RELEASE, NAMESPACE = "gpus", "monitoring"
@@ -38,10 +39,6 @@ VALUES = {
 }
 
 
-def image_tar():
-    return "/tmp/chart-image/image.tar"
-
-
 @pytest.fixture
 def world(guests, cgroups, tmp_path):
     """A cluster, its one node, and the program Prometheus."""
@@ -51,7 +48,7 @@ def world(guests, cgroups, tmp_path):
     prometheus = Prometheus.fetch()
     files = payload.build(guests.image, tmp_path / "payload.tar")
     with tarfile.open(files, "a") as tar:
-        tar.add(image_tar(), "opt/rig/reconciler.tar")
+        tar.add(packages.artifact("image"), "opt/rig/reconciler.tar")
 
     with ExitStack() as stack:
         stack.enter_context(link.private_network())

@@ -1,7 +1,5 @@
 """The read-only layers of a rig, built on first use and cached."""
 
-import fcntl
-import hashlib
 import platform
 import shutil
 import subprocess
@@ -14,6 +12,7 @@ from tests.support.images import (
     SITE_PACKAGES,
     SUITE,
     VENV,
+    cached,
     mirror,
     pip_install,
     requirements,
@@ -122,20 +121,6 @@ def dependencies():
         _run("unshare", "--mount", "sh", "-c", compile_all, "sh", target, base)
 
     return cached("dependencies", [PYTHON, *requirements()], build)
-
-
-def cached(kind, key, build):
-    layer = CACHE / f"{kind}-{hashlib.sha256(' '.join(key).encode()).hexdigest()[:12]}"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with open(layer.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not layer.exists():
-            partial = layer.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            build(partial)
-            partial.rename(layer)
-    return layer
 
 
 def _bootstrap(suite, variant, packages, target, extra_suite=None):

@@ -1,5 +1,8 @@
 """What the rig's root and the guest's disk are both built from."""
 
+import fcntl
+import hashlib
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -14,6 +17,21 @@ SITE_PACKAGES = f"{VENV}/lib/python{PYTHON}/site-packages"
 
 # Both copy these into /opt/rig.
 GUEST_MODULES = sorted(Path(__file__).with_name("guest").glob("[!_]*.py"))
+
+
+def cached(kind, key, build, cache=CACHE):
+    """The folder that `build` fills, made once for each `key`."""
+    folder = cache / f"{kind}-{hashlib.sha256(' '.join(key).encode()).hexdigest()[:12]}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with open(folder.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            build(partial)
+            partial.rename(folder)
+    return folder
 
 
 def requirements():
