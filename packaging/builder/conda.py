@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rattler
-from rattler.package_streaming import download_to_path, extract, extract_tar_bz2
+from rattler.package_streaming import download_to_path, extract
 
 from builder.project import BUILD, LOCKS, Arch, BuildError, native
 
@@ -80,7 +80,10 @@ def unpack(group: str, arch: Arch, scratch: Path, prefix: str) -> list[Package]:
     packages = []
     for path, sha256 in locked(group, arch).items():
         folder = scratch / path
-        (extract if path.endswith(".conda") else extract_tar_bz2)(download(path, sha256), folder)
+        if path.endswith(".conda"):
+            extract(download(path, sha256), folder)
+        else:
+            shutil.unpack_archive(download(path, sha256), folder, "bztar", filter="tar")
         index = json.loads((folder / "info/index.json").read_text())
         entries = json.loads((folder / "info/paths.json").read_text())["paths"]
         for entry in entries:

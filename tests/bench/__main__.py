@@ -31,6 +31,7 @@ def parse():
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="default: all but memory")
     add("--quick", action="store_true", help="few rounds: for trying a change, not for quoting")
+    add("--packaged", action="store_true", help="run the built bundle, with its own Python")
     add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
     add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
     add("--wipe", choices=outage.WIPES, action="append", help="limit the outage case to this kind")
@@ -53,7 +54,9 @@ def main():
     limits = arguments.wipe, arguments.beside, arguments.cgroup
     for name in arguments.cases or USUAL:
         print(f"{name}...", file=sys.stderr)
-        options = Options(name, arguments.quick, arguments.profile, *limits, versions=about)
+        options = Options(
+            name, arguments.quick, arguments.packaged, arguments.profile, *limits, versions=about
+        )
         started, figures[name] = time.monotonic(), []
         try:
             for figure in CASES[name].run(options):
@@ -66,6 +69,8 @@ def main():
     about["took"] = ", ".join(f"{name} {count} s" for name, count in seconds.items())
     if arguments.quick or arguments.profile:
         about["not for quoting"] = "profiled" if arguments.profile else "a quick run"
+    if arguments.packaged:
+        about["the daemon"] = "the built bundle, with its own Python"
     if broken:
         about["did not finish"] = ", ".join(broken)
     print(table(figures), "", *(f"{key}: {value}" for key, value in about.items()), sep="\n")

@@ -18,10 +18,12 @@ from tests import released
 from tests.rig import GPUS, Rig, devices_of, wait_until
 from tests.rig.image import VENV
 from tests.rig.product import UNIT
+from tests.support import packages
 
 from . import machine
 
 GUEST = "/opt/bench"
+BUNDLE = "/opt/gpu-cgroup-reconciler"
 RELEASED = "/opt/released"
 PYTHON = f"{VENV}/bin/python3"
 AT_PRIORITY = ("python3", "-IS", f"{GUEST}/guest/priority.py")
@@ -33,6 +35,7 @@ SOURCES = ("driver", "cgroups", "checkpoint", "docker", "systemd", "inotify", "u
 class Options:
     case: str
     quick: bool
+    packaged: bool
     profile: Path | None
     wipes: list | None
     disturbances: list | None
@@ -62,6 +65,8 @@ class Bench:
             about = f"cgroup v{version} rig" + (" with old runc" if runc == "rc93" else "")
             options.versions[about] = machine.versions(rig)
             shutil.copytree(Path(__file__).parent / "guest", rig.path(f"{GUEST}/guest"))
+            if options.packaged:
+                subprocess.run(["tar", "-xf", packages.artifact("tar"), "-C", rig.path("/opt")], check=True)
             if options.profile:
                 shutil.copy(Path(sys.executable).parent / "py-spy", rig.path("/usr/local/bin"))
             self._agent = subprocess.Popen(
@@ -146,7 +151,7 @@ class Bench:
     def reconciler(self, who="daemon"):
         """The start of a command that runs the checkout's code, or for "released" the first release's."""
         if who != "released":
-            return ["env", "reconciler"]
+            return ["env", f"{BUNDLE}/bin/reconciler" if self._options.packaged else "reconciler"]
         environment = ["env", f"PYTHONPATH={RELEASED}"]
         if not self.rig.path(RELEASED).exists():
             try:

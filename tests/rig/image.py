@@ -24,6 +24,7 @@ __all__ = [
     "PYTHON",
     "SITE_PACKAGES",
     "VENV",
+    "bare_root",
     "cached",
     "dependencies",
     "old_root",
@@ -63,6 +64,12 @@ def old_root():
     """A Debian 11 root with systemd 247, Docker 20.10 and runc 1.0.0-rc93."""
     key = [OLD_SUITE, *OLD_PACKAGES]
     return cached("root", key, lambda target: _bootstrap(OLD_SUITE, "apt", OLD_PACKAGES, target))
+
+
+def bare_root(suite):
+    """A root with no more than the README asks for."""
+    packages = ("ca-certificates", "python3-venv", "sudo")
+    return cached("root", [suite, *packages], lambda target: _bootstrap(suite, "minbase", packages, target))
 
 
 def runc_rc93():
