@@ -19,7 +19,8 @@ class DaemonPod(Metrics):
         self._rig, self._rendered = rig, rendered
         rig.write("/run/configmap/reconciler.toml", rendered.toml)
         rig.run("mkdir", "-p", "/var/log/pods")
-        self._image = rig.sh("docker load --quiet --input /packages/*.image.tar").split()[-1]
+        (archive,) = rig.path("/packages").glob("*.image.tar")
+        self._image = rig.docker("load", "--quiet", f"--input=/packages/{archive.name}").split()[-1]
         self._options = [*self._security(), *self._mounts(), *self._environment()]
 
     def start(self):

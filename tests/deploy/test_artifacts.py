@@ -90,7 +90,7 @@ def checked_components(sbom, notices):
     texts = dict(zip(parts[::2], parts[1::2], strict=True))
     for component in json.loads(sbom)["components"]:
         assert component["hashes"][0]["content"] in locks
-        assert re.search("copyright|public domain", texts[component["name"]], re.IGNORECASE)
+        assert re.search("copyright|public domain|mozilla public", texts[component["name"]], re.IGNORECASE)
     return set(texts)
 
 

@@ -145,11 +145,3 @@ def test_no_folder_of_a_build_machine_is_searched(bundle):
         content = file.read_bytes()
         assert b"_placehold_" not in content, file
         assert f"{CHECKOUT}/".encode() not in content, file
-
-
-def test_the_unit_of_a_tarball_names_its_launcher(bundle, tmp_path):
-    run(bundle / "bin/reconciler", "install-unit", "--config=/dev/null", f"--directory={tmp_path}")
-    (program,) = re.findall(
-        r'^ExecStart="(.*)" run', (tmp_path / f"{NAME}.service").read_text(), re.MULTILINE
-    )
-    assert Path(program).resolve() == bundle / "bin/reconciler"

@@ -114,6 +114,7 @@ def test_under_dry_run_nothing_reloads_and_the_prober_would_have_seen_it(node, k
         assert "It was not reloaded, because dry_run is set" in said
         assert (installer.state, unit_property(rig, "Description")) == (RUNNING, "Older")
         installer.remove()
+        rig.write(CONFIG, "dry_run = true\n")  # rpm has renamed it
         installer.install()
         assert installer.state == RUNNING
     assert (installer.reloads, is_recorded(container), container.unit_devices() & OWN) == (0, True, set())
