@@ -7,7 +7,7 @@ from pathlib import Path
 STANDARD_LIBRARY = (
     *("site-packages", "config-*", "*.orig", "_sysconfigdata_*conda*", "**/__pycache__"),
     *("curses", "dbm", "ensurepip", "idlelib", "pydoc_data", "_pyrepl", "test", "tkinter", "turtle*"),
-    *("unittest", "venv", "xmlrpc", "__phello__"),
+    *("venv", "xmlrpc", "__phello__"),
     *(f"lib-dynload/{module}.*" for module in ("_bz2", "_lzma", "_uuid")),
     *(f"lib-dynload/{module}.*" for module in ("_curses*", "_tkinter", "readline", "_interp*")),
     *(f"lib-dynload/{module}.*" for module in ("*test*", "xx*")),

@@ -31,7 +31,20 @@ def oldest_python(bundle, tmp_path_factory):
     (sysroot,) = conda.unpack("oldest-glibc", native(), tmp_path_factory.mktemp("glibc"), "/")
     (libraries,) = sysroot.folder.glob("*/sysroot/lib64")
     loader = libraries / Path(native().loader).name
-    return loader, "--inhibit-cache", "--library-path", libraries, bundle / "python/bin/python3", "-B"
+    # Run as a command, that loader mishandles a position-independent program, so it takes the host's place.
+    script = f'mount --bind "$1" {native().loader}; export LD_LIBRARY_PATH=$2; shift 2; exec "$@"'
+    return (
+        "unshare",
+        "--mount",
+        "sh",
+        "-ec",
+        script,
+        "sh",
+        loader,
+        libraries,
+        bundle / "python/bin/python3",
+        "-B",
+    )
 
 
 def import_everything():
@@ -58,6 +71,7 @@ def started(bundle, program, **variables):
     return done.stdout
 
 
+@pytest.mark.kernel
 def test_everything_imports_on_the_oldest_glibc(oldest_python):
     uses = (
         "import os, sqlite3, ssl, zoneinfo, yaml\n"
