@@ -1,6 +1,6 @@
 """Benchmarks against the real kernel, systemd and Docker, each in a throwaway rig.
 
-    sudo tests/bench/run [CASE...] [--quick] [--json FILE] [--profile FOLDER]
+    sudo tests/bench/run [CASE...] [--quick] [--packaged] [--json FILE] [--profile FOLDER]
 
 Each module in cases/ gives its method. What is timed runs inside the rig, in guest/, and shares no code
 with the reconciler. Unless a case says otherwise, prevention is off and the daemon runs at its unit's nice
