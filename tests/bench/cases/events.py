@@ -5,8 +5,9 @@ in the outage case. The wipe is a real set-property on one pod. Turns alternate 
 and on with the API server stopped by SIGSTOP. Each turn has another pod, so that no rate limit keeps the
 daemon from writing.
 
-Memory is read before Events are first on, and after the turns and ten wipes of each of the 63 GPU pods, once
-all that the limits allow has been written. The daemon has a kubeconfig, which costs more than a pod's token.
+Memory is read twice, each time after ten wipes of each of the 63 GPU pods: before Events are first on, and
+after the turns, once all that the limits allow has been written. The daemon has a kubeconfig, which costs
+more than a pod's token.
 """
 
 import itertools
@@ -42,6 +43,7 @@ def run(options):
         with bench.daemon() as daemon:
             bench.wait_for_healthy(WITH_GPUS)
             bench.wait_for_sources()
+            _wipe_all(bench, pods)
             off = Figure("resident, Events off", _resident(bench, daemon), "MiB")
             for mode, pod in zip([*outages] * turns, itertools.cycle(pods), strict=False):
                 _reload(bench, daemon, events=mode != OFF)
@@ -50,9 +52,7 @@ def run(options):
                 outages[mode] += bench.call("outages.one_by_one", pod, "set_property", each)[0]
                 cluster.resume()
 
-            for _ in range(ROUNDS):
-                bench.call("wipes.set_property_on_each", pods)
-                time.sleep(GAP)
+            _wipe_all(bench, pods)
             written = _wait_for_writes(bench)
             on = Figure("resident, Events on", _resident(bench, daemon), "MiB")
 
@@ -62,6 +62,12 @@ def run(options):
     yield Figure("writes to the API server", written)
     yield off
     yield on.against(off, "off").at_most(LIMIT)
+
+
+def _wipe_all(bench, pods):
+    for _ in range(ROUNDS):
+        bench.call("wipes.set_property_on_each", pods)
+        time.sleep(GAP)
 
 
 def _reload(bench, daemon, *, events):

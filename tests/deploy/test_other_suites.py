@@ -1,0 +1,19 @@
+"""The suites that CI does not run still start."""
+
+import sys
+
+import pytest
+
+from tests.deploy.support import run
+from tests.support.images import CHECKOUT
+
+
+@pytest.mark.parametrize("suite", ["qemu", "fresh"])
+def test_a_suite_that_runs_by_name_is_collected(suite):
+    listed = run(sys.executable, "-m", "pytest", "--collect-only", "-q", CHECKOUT / "tests" / suite)
+    assert "::test_" in listed
+
+
+@pytest.mark.kernel
+def test_the_benchmarks_list_their_cases():
+    assert "outage" in run(CHECKOUT / "tests/bench/run", "--help")
