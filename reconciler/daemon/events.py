@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from reconciler.base.errors import reason
 from reconciler.base.threads import BlockingCalls, imported
@@ -16,9 +16,6 @@ from reconciler.daemon.waiting import Wakeup
 from reconciler.kubernetes import notices
 from reconciler.kubernetes.outbox import Delivery, Event, Outbox
 from reconciler.sources.host import Host
-
-if TYPE_CHECKING:
-    pass
 
 BATCH, PER_SECOND = 10, 5  # client-go's limits for one client
 RETRY = (1.0, 60.0)  # the first and the longest wait
