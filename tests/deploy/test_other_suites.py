@@ -9,8 +9,8 @@ from tests.support.images import CHECKOUT
 
 
 @pytest.mark.parametrize("suite", ["qemu", "fresh"])
-def test_a_suite_that_runs_by_name_is_collected(suite):
-    listed = run(sys.executable, "-m", "pytest", "--collect-only", "-q", CHECKOUT / "tests" / suite)
+def test_a_suite_that_runs_by_name_has_its_imports_and_fixtures(suite):
+    listed = run(sys.executable, "-m", "pytest", "--setup-plan", CHECKOUT / "tests" / suite)
     assert "::test_" in listed
 
 
