@@ -3,6 +3,7 @@
 They are read again for each connection, so that a rotated token, certificate or CA is used at once.
 """
 
+import base64
 import ipaddress
 import json
 import os
@@ -69,14 +70,14 @@ def _from_kubeconfig(path: str) -> Credentials:
     token = content("", user.token_file) or user.token
     certificate = content(user.client_certificate_data, user.client_certificate)
     key = content(user.client_key_data, user.client_key)
+    authority = content(cluster.certificate_authority_data, cluster.certificate_authority)
     if user.exec and not (token or certificate):
-        issued = _run_plugin(user.exec, folder)
+        issued = _run_plugin(user.exec, folder, _cluster_info(cluster, authority))
         token, certificate, key = issued.token, issued.clientCertificateData, issued.clientKeyData
 
     server, tls = _server(cluster.server), None
     if server.scheme == "https":
         has_authority = cluster.certificate_authority_data or cluster.certificate_authority
-        authority = content(cluster.certificate_authority_data, cluster.certificate_authority)
         tls = _tls(authority if has_authority else None)
         if certificate:
             _identify(tls, certificate, key)
@@ -162,10 +163,24 @@ class _ExecCredential(Document):
     status: _Issued
 
 
-def _run_plugin(plugin: "Plugin", folder: str) -> _Issued:
-    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": {"interactive": False}}
+def _cluster_info(cluster: "Cluster", authority: str) -> dict[str, object]:
+    extensions = {each.name: each.extension for each in cluster.extensions or ()}
+    info = {
+        "server": cluster.server,
+        "tls-server-name": cluster.tls_server_name,
+        "certificate-authority-data": base64.b64encode(authority.encode()).decode(),
+        "config": extensions.get("client.authentication.k8s.io/exec"),
+    }
+    return {key: value for key, value in info.items() if value}
+
+
+def _run_plugin(plugin: "Plugin", folder: str, cluster_info: dict[str, object]) -> _Issued:
+    spec = {"interactive": False, **({"cluster": cluster_info} if plugin.provide_cluster_info else {})}
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     with IMPORT_LOCK:
-        env = os.environ | {each.name: each.value for each in plugin.env or ()}
+        # systemd gives a service of root's no HOME, and plugins look there for their settings.
+        env = {"HOME": os.path.expanduser("~"), **os.environ}
+    env |= {each.name: each.value for each in plugin.env or ()}
     command = os.path.join(folder, plugin.command) if "/" in plugin.command else plugin.command
     try:
         done = subprocess.run(

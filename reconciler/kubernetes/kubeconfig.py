@@ -2,6 +2,7 @@
 
 import base64
 import json
+from contextlib import suppress
 from typing import Annotated, Any
 
 import yaml
@@ -25,13 +26,19 @@ class _Table(Document):
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"))
 
 
+class Extension(_Table):
+    name: str = ""
+    extension: Any = None
+
+
 class Cluster(_Table):
-    server: str
+    server: str = ""
     certificate_authority: str = ""
     certificate_authority_data: Decoded = ""
     tls_server_name: str = ""
     insecure_skip_tls_verify: bool = False
     proxy_url: str = ""
+    extensions: list[Extension] | None = None
 
 
 class Variable(_Table):
@@ -44,6 +51,7 @@ class Plugin(_Table):
     command: str
     args: list[str] | None = None
     env: list[Variable] | None = None
+    provide_cluster_info: bool = Field(default=False, alias="provideClusterInfo")
 
 
 class User(_Table):
@@ -61,12 +69,12 @@ class User(_Table):
 
 
 class _Context(_Table):
-    cluster: str
+    cluster: str = ""
     user: str = ""
 
 
 class _Entry(_Table):
-    name: str
+    name: str = ""
     cluster: Cluster | None = None
     context: _Context | None = None
     user: User | None = None
@@ -82,7 +90,7 @@ class _File(_Table):
 def read(path: str) -> tuple[Cluster, User]:
     """Raises OSError or UnreadableError. No message quotes the file, which holds secrets."""
     try:
-        file = parse_json(_File, json.dumps(yaml.safe_load(read_text(path, MIB)), default=str))
+        file = parse_json(_File, json.dumps(_without_nulls(_document(read_text(path, MIB))), default=str))
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         raise UnreadableError(f"{f'line {mark.line + 1}' if mark else 'it'} is not valid YAML") from None
@@ -90,10 +98,24 @@ def read(path: str) -> tuple[Cluster, User]:
         raise UnreadableError("it has no current-context; choose one with `kubectl config use-context`")
     context = _named(file.contexts, "context", file.current_context).context
     cluster = _named(file.clusters, "cluster", context.cluster).cluster if context else None
-    if not context or not cluster:
+    if not context or not cluster or not cluster.server:
         raise UnreadableError(f"its context {file.current_context} names no server")
     user = _named(file.users, "user", context.user).user if context.user else None
     return cluster, user or User()
+
+
+def _document(text: str) -> object:
+    """As for kubectl, the first one counts. JSON may be indented with tabs, and YAML may not."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return next(yaml.safe_load_all(text), None) or {}
+
+
+def _without_nulls(value: object) -> object:
+    """To kubectl, a null is a key that is not set."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _named(entries: list[_Entry] | None, kind: str, name: str) -> _Entry:

@@ -1,11 +1,14 @@
 """Kubeconfigs as people write them, and answers that no sound API server gives."""
 
 import contextlib
+import json
+import os
 import socket
 import threading
 import time
 
 import pytest
+import yaml
 
 from reconciler.config import Config
 from reconciler.kubernetes import client
@@ -84,10 +87,40 @@ def test_a_kubeconfig_is_read_however_it_was_saved(check, encoding, newline):
 
 
 @pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda text: json.dumps(yaml.safe_load(text), indent="\t"),
+        lambda text: f"---\n{text}---\n",
+        lambda text: text.replace("token:", "client-certificate: null, token:"),
+        lambda text: text.replace("clusters:\n", "clusters:\n- {name: unused, cluster: {}}\n"),
+        lambda text: text.replace("{cluster: missing}", "{namespace: default}"),
+    ],
+    ids=["JSON with tabs", "document marks", "null", "cluster with no server", "context with no cluster"],
+)
+def test_what_kubectl_accepts_is_accepted(check, rewrite):
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED) as (url, _):
+        assert check(rewrite(kubeconfig(url))).problem == ""
+
+
+def test_a_plugin_gets_a_home_and_the_cluster_if_it_asks(check, tmp_path, monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    script = (
+        f"""cd {tmp_path}; echo "$KUBERNETES_EXEC_INFO" >info; echo '{{"status": {{"token": "'$HOME'"}}}}'"""
+    )
+    plugin = {"apiVersion": "v1", "command": "sh", "args": ["-uc", script], "provideClusterInfo": True}
+    extensions = "extensions: [{name: client.authentication.k8s.io/exec, extension: {audience: gpu}}]"
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED) as (url, requests):
+        assert check(kubeconfig(url, extensions, f"exec: {json.dumps(plugin)}")).problem == ""
+    assert f"Bearer {os.path.expanduser('~')}\r\n".encode() in requests[0]
+    told = json.loads((tmp_path / "info").read_text())["spec"]["cluster"]
+    assert told == {"server": url, "config": {"audience": "gpu"}}
+
+
+@pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (None, "kubeconfig: No such file"),
-        ("", "should be an object"),
+        ("", "kubectl config use-context"),
         (f"a: 1\ntoken: [{SECRET}\n", "line 3 is not valid YAML"),
         ("[" * 5000, "not valid YAML"),
         ("kind: Config", "kubectl config use-context"),
