@@ -109,6 +109,18 @@ def test_the_daemon_is_told_of_a_driver_root_elsewhere():
     assert mount["mountPropagation"] == "HostToContainer"
 
 
+def test_a_driver_on_the_node_itself_needs_no_more_than_the_default():
+    assert Rendered({"hostPaths": {"driverRoot": "/"}}).objects == variant("default").objects
+
+
+def test_a_large_number_keeps_its_digits():
+    big = {"build": 1_000_000}
+    rendered = Rendered({"podLabels": big, "podAnnotations": big, "nodeSelector": big})
+    metadata = rendered.template["metadata"]
+    places = metadata["labels"], metadata["annotations"], rendered.pod["nodeSelector"]
+    assert [place["build"] for place in places] == ["1000000"] * 3
+
+
 def test_before_1_30_apparmor_is_an_annotation():
     old, annotation = variant("k3s-1.29"), "container.apparmor.security.beta.kubernetes.io/reconciler"
     assert old.template["metadata"]["annotations"][annotation] == "unconfined"
@@ -172,6 +184,12 @@ def test_helm_3_renders_the_same(name):
         ("config.cgroups[0].match=/sys/fs/cgroup/a", ["config.cgroups", "leave out"]),
         ("hostPaths.history=history", ["hostPaths/history"]),
         ("serviceAccount.create=false", ["serviceAccount.name"]),
+        ("securityContext.capabilities.add={SYS_ADMIN}", ["capabilities.add", "NET_ADMIN"]),
+        ("rollingUpdate.maxSurge=1", ["rollingUpdate", "must be 0"]),
+        ("rollingUpdate.maxUnavailable=0", ["rollingUpdate", "must be 0"]),
+        ("extraEnv[0].name=A,extraEnv[0].value=1", ["extraEnv/0/value", "string"]),
+        ("extraHostVolumes[0].name=dev,extraHostVolumes[0].hostPath=/opt", ['"dev" is taken']),
+        ("extraHostVolumes[0].name=more,extraHostVolumes[0].hostPath=/etc", ["/etc is mounted already"]),
         ("securityContext.runAsUser=1000", ["securityContext/runAsUser", "0"]),
         (
             "prometheusRule.enabled=true,prometheusRule.disabled={Typo}",

@@ -4,7 +4,7 @@
 {{- $paths := $config.paths }}
 {{- $_ := set $config "dry_run" (or .Values.dryRun ($config.dry_run | default false)) }}
 {{- $_ = set $config.kubernetes "events" (and .Values.events.enabled (dig "events" true $config.kubernetes)) }}
-{{- if and (not $paths.driver_root) (ne .Values.hostPaths.driverRoot "/run/nvidia/driver") }}
+{{- if and (not $paths.driver_root) (not (has .Values.hostPaths.driverRoot (list "/run/nvidia/driver" "/"))) }}
   {{- $_ = set $paths "driver_root" (print $paths.root .Values.hostPaths.driverRoot) }}
 {{- end }}
 {{- if and (not $paths.toolkit_config) (eq (include "reconciler.platform" .) "talos") }}

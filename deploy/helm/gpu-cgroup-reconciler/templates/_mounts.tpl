@@ -42,7 +42,8 @@ NVIDIA's directories there may appear later, and mounting a missing one would cr
 {{- end }}
 {{- /* Each of those is needed only if no other mount shows it. */}}
 {{- range $wanted := $more }}
-  {{- $shown := false }}
+  {{- /* A driver that is installed on the node itself is in /dev and /usr. */}}
+  {{- $shown := eq $wanted.path "/" }}
   {{- range $mounts }}
     {{- $shown = or $shown (and (not .at) (hasPrefix (print .path "/") (print $wanted.path "/"))) }}
   {{- end }}

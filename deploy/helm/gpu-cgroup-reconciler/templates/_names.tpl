@@ -21,6 +21,11 @@ app.kubernetes.io/name: {{ include "reconciler.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{/* A string, number or boolean as text. toString would make 1e+06 of a million. */}}
+{{- define "reconciler.text" -}}
+{{ kindIs "string" . | ternary . (toJson .) }}
+{{- end }}
+
 {{/* Takes a list: the root context, then more labels. None of them can replace the selector's. */}}
 {{- define "reconciler.labels" -}}
 {{- $root := first . }}
@@ -31,7 +36,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $selector := include "reconciler.selector" $root | fromYaml }}
 {{- range concat (list $root.Values.commonLabels) (rest .) (list $selector) }}
   {{- range $key, $value := . }}
-    {{- $_ := set $labels $key (toString $value) }}
+    {{- $_ := set $labels $key (include "reconciler.text" $value) }}
   {{- end }}
 {{- end }}
 {{- toYaml $labels }}

@@ -15,3 +15,32 @@
 {{- if and (not .Values.serviceAccount.create) (not .Values.serviceAccount.name) }}
   {{- fail "serviceAccount.name: name the account to use, or set serviceAccount.create to true." }}
 {{- end }}
+
+{{- with .Values.securityContext }}
+  {{- $added := dig "capabilities" "add" list . | default list }}
+  {{- range $needed := list "SYS_ADMIN" "NET_ADMIN" "DAC_READ_SEARCH" "SYS_PTRACE" }}
+    {{- if not (or $.Values.securityContext.privileged (has $needed $added) (has "ALL" $added)) }}
+      {{- fail (printf "securityContext.capabilities.add: the daemon needs %s. Your list replaces the chart's, so add it there." $needed) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
+{{- with .Values.rollingUpdate }}
+  {{- $none := list "0" "0%" }}
+  {{- if eq (has (dig "maxUnavailable" 1 . | toString) $none) (has (dig "maxSurge" 0 . | toString) $none) }}
+    {{- fail "rollingUpdate: exactly one of maxUnavailable and maxSurge must be 0." }}
+  {{- end }}
+{{- end }}
+
+{{- $names := list "config" }}
+{{- $places := list }}
+{{- range (include "reconciler.hostMounts" . | fromJson).mounts }}
+  {{- $place := .at | default (print $.Values.config.paths.root .path) }}
+  {{- if has .name $names }}
+    {{- fail (printf "extraHostVolumes: the name %q is taken. Choose another." .name) }}
+  {{- else if has $place $places }}
+    {{- fail (printf "extraHostVolumes: %s is mounted already. Leave it out." .path) }}
+  {{- end }}
+  {{- $names = append $names .name }}
+  {{- $places = append $places $place }}
+{{- end }}

@@ -33,7 +33,7 @@ spec:
       labels: {{- include "reconciler.labels" (list . .Values.podLabels) | nindent 8 }}
       annotations:
         {{- range $key, $value := $annotations }}
-        {{ quote $key }}: {{ quote $value }}
+        {{ quote $key }}: {{ include "reconciler.text" $value | quote }}
         {{- end }}
     spec:
       serviceAccountName: {{ include "reconciler.serviceAccount" . | quote }}
@@ -49,7 +49,7 @@ spec:
       {{- with .Values.nodeSelector }}
       nodeSelector:
         {{- range $key, $value := . }}
-        {{ quote $key }}: {{ quote $value }}
+        {{ quote $key }}: {{ include "reconciler.text" $value | quote }}
         {{- end }}
       {{- end }}
       {{- with .Values.tolerations }}
