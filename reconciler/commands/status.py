@@ -22,18 +22,24 @@ _NO_DAEMON = "Check `systemctl status gpu-cgroup-reconciler`. `reconciler once -
 async def status(config: Config) -> StatusReport:
     """Root gets the full report from the daemon's socket. Anybody else gets what its port tells."""
     seconds, failures = max(config.source_timeout, 5), []
-    with suppress(FileNotFoundError, PermissionError), file.socket_path(config.paths.history) as path:
-        try:
-            return await _ask(path, seconds)
-        except UnreadableError as error:
-            failures.append(f"{config.paths.history}/{file.SOCKET} ({error})")
+    directory = config.paths.history
+    # Our own kind of daemon comes first. A pod that stands by has no socket, so then the host's answers.
+    is_pod = config.kubernetes.defer_to_host
+    own, other = (file.POD_SOCKET, file.SOCKET) if is_pod else (file.SOCKET, file.POD_SOCKET)
+    for name in (own, other):
+        with suppress(FileNotFoundError, PermissionError), file.socket_path(directory, name) as path:
+            try:
+                return await _ask(path, seconds)
+            except UnreadableError as error:
+                if name == own:
+                    failures.append(f"{directory}/{name} ({error})")
     if address := config.address:
         host, port = _LOOPBACK.get(address[0], address[0]), address[1]
         try:
             return await _ask((host, port), seconds)
         except UnreadableError as error:
             failures.append(f"{host}:{port} ({error})")
-    places = " or ".join(failures) or f"{config.paths.history}/{file.SOCKET}, and `listen` is off"
+    places = " or ".join(failures) or f"{directory}/{own}, and `listen` is off"
     raise ReconcilerError(f"no daemon answers at {places}", _NO_DAEMON)
 
 

@@ -206,7 +206,8 @@ class Daemon:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await standby.is_working.wait()
-                serving = tasks.create_task(rootsocket.serve(self._config.paths.history, answer))
+                directory, is_pod = self._config.paths.history, self._config.kubernetes.defer_to_host
+                serving = tasks.create_task(rootsocket.serve(directory, answer, is_pod=is_pod))
                 await standby.is_standing_by.wait()
                 await _stop(serving)
 

@@ -19,23 +19,24 @@ RETRY = (1.0, 30.0)  # the first and the longest wait
 log = logging.getLogger(__name__)
 
 
-async def serve(directory: str, answer: http.Answer) -> NoReturn:
+async def serve(directory: str, answer: http.Answer, *, is_pod: bool) -> NoReturn:
+    name = file.POD_SOCKET if is_pod else file.SOCKET
     calls, pause = BlockingCalls[str, socket.socket](), RETRY[0]
     # The history's health already tells of a directory that cannot be written.
     while isinstance(
-        listener := await calls.run_one("listen", partial(_listen, directory), RETRY[1]), Exception
+        listener := await calls.run_one("listen", partial(_listen, directory, name), RETRY[1]), Exception
     ):
-        log.debug("cannot listen on %s/%s: %s", directory, file.SOCKET, reason(listener))
+        log.debug("cannot listen on %s/%s: %s", directory, name, reason(listener))
         await asyncio.sleep(pause)
         pause = min(2 * pause, RETRY[1])
     await http.serve_on(listener, answer)
 
 
-def _listen(directory: str) -> socket.socket:
+def _listen(directory: str, name: str) -> socket.socket:
     file.make_directory(directory)
     listener = socket.socket(socket.AF_UNIX)
     try:
-        with file.socket_path(directory) as path:
+        with file.socket_path(directory, name) as path:
             with socket.socket(socket.AF_UNIX) as client:
                 client.setblocking(False)
                 if client.connect_ex(path) in (0, errno.EAGAIN):

@@ -17,6 +17,7 @@ from reconciler.history.schema import DamagedError
 
 NAME = "history.db"
 SOCKET = "status.sock"
+POD_SOCKET = f"{SOCKET}.pod"  # a pod shares the directory with the host's service
 LOCK_WAIT = 2.0
 KEPT_DAMAGED = 2
 
@@ -127,10 +128,10 @@ def remove_old_damaged(directory: str, before: float) -> None:
 
 
 @contextmanager
-def socket_path(directory: str) -> Iterator[str]:
+def socket_path(directory: str, name: str = SOCKET) -> Iterator[str]:
     """A short name for the daemon's socket, since a socket's path may have only 107 bytes."""
     fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{fd}/{SOCKET}"
+        yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)

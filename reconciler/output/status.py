@@ -28,6 +28,7 @@ class DaemonReport(BaseModel):
     started_at: str
     swept_at: str | None
     is_ready: bool
+    runs_in: Literal["host", "pod"] = "host"
 
 
 class Totals(BaseModel):
@@ -90,6 +91,7 @@ def from_snapshot(snapshot: Snapshot, times: Times, *, is_full: bool) -> StatusR
         started_at=rfc3339(times.started_at),
         swept_at=rfc3339(times.swept_at) if times.swept_at else None,
         is_ready=times.is_ready,
+        runs_in="pod" if config.kubernetes.defer_to_host else "host",
     )
     whole = report.from_snapshot(
         snapshot if is_full else snapshot._replace(containers=_with_metrics(reported))

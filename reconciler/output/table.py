@@ -156,9 +156,10 @@ def diagnosis(report: Report) -> None:
 def status(report: "StatusReport") -> None:
     console, daemon, totals = Screen(), report.daemon, report.totals
     mode = "repairs and prevents" if daemon.prevent else "repairs, with prevention off"
+    place = "in a pod" if daemon.runs_in == "pod" else "on the host"
     down = [source for source, is_up in report.sources.items() if not is_up]
     facts = {
-        "daemon": f"{daemon.version}, running since {timeline.local(daemon.started_at)}",
+        "daemon": f"{daemon.version} {place}, running since {timeline.local(daemon.started_at)}",
         "mode": "only observes (dry run): nothing is repaired" if daemon.dry_run else mode,
         "last sweep": timeline.local(daemon.swept_at) if daemon.swept_at else "none has ended yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",

@@ -19,6 +19,13 @@ def start(bench, name, tables="", patch="", **keys):
     return bench.daemon(patch=patch)
 
 
+def answering(bench, asker):
+    """Where the daemon runs whose full report `status` shows, with the config of the host or of the pod."""
+    bench.config = bench.root / f"{asker}.toml"
+    report = json.loads(bench.cli("status", "--output=json").stdout or "{}")
+    return report.get("detail") == "full" and report["daemon"]["runs_in"]
+
+
 def pretend_that_the_service_runs(bench):
     (bench.root / SERVICE).parent.mkdir(parents=True)
     (bench.root / SERVICE).symlink_to("0123")
@@ -54,17 +61,14 @@ def test_the_host_repairs_and_the_pod_takes_over_when_it_dies(bench):
     bench.history.wait_for("repaired", "repaired")
 
 
-def test_a_pod_that_came_first_gives_way_and_hands_over_the_socket(v2):
+def test_a_pod_that_came_first_gives_way_and_status_shows_the_daemon_that_works(v2):
     container = v2.healthy(0)
     pod = start(v2, "pod", AS_POD)
     assert pod.metric("standby") == 0
     host = start(v2, "host", prevent=False, listen="")
     pod.wait_for("standby", 1)
 
-    def status():
-        return json.loads(v2.cli("status", "--output=json").stdout or "{}").get("daemon", {})
-
-    wait_until(lambda: status().get("prevent") is False, "the host's daemon to answer on the socket")
+    wait_until(lambda: answering(v2, "pod") == "host", "the host's daemon to answer for the pod")
     container.wipe()
     wait_until(lambda: "restored its devices" in host.log, "the host's repair")
     assert pod.repairs() == 0
@@ -79,6 +83,7 @@ def test_a_host_that_only_observes_leaves_the_work_to_the_pod(v2):
     host = start(v2, "host", dry_run=True)
     container.wipe()
     pod.wait_for_repairs(1)
+    wait_until(lambda: (answering(v2, "pod"), answering(v2, "host")) == ("pod", "host"), "each to answer")
     v2.configure()
     host.reload()
     pod.wait_for("standby", 1)
