@@ -19,6 +19,9 @@ MACROS = {
     "__os_install_post": "%{nil}",
     "_build_id_links": "none",
     "debug_package": "%{nil}",
+    # conda-forge's rpmbuild expects these in /usr/bin, and Debian 11 has them in /bin.
+    **{f"__{program}": program for program in ("chmod", "mkdir", "rm")},
+    "__mkdir_p": "mkdir -p",
     # Nothing of this machine or this moment.
     "_buildhost": "localhost",
     "use_source_date_epoch_as_buildtime": "1",

@@ -14,9 +14,14 @@ class Authority:
     def __init__(self, directory):
         self._directory = directory
         directory.mkdir(parents=True)
-        self.file, self._key = self._create(
-            "ca", "/CN=test-ca", ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign"]
+        self.file, self._key = pair = self._pair("ca")
+        extensions = (
+            "-addext",
+            "basicConstraints=critical,CA:TRUE",
+            "-addext",
+            "keyUsage=critical,keyCertSign",
         )
+        _openssl(*_new_key(pair, "/CN=test-ca"), "-x509", "-days", "2", *extensions, "-out", self.file)
 
     def issue(self, user, groups=(), addresses=()):
         """A client certificate, which also serves at these IP addresses."""
@@ -24,18 +29,39 @@ class Authority:
         extensions = ["basicConstraints=CA:FALSE", "extendedKeyUsage=serverAuth,clientAuth"]
         if addresses:
             extensions.append("subjectAltName=" + ",".join(f"IP:{address}" for address in addresses))
-        return self._create(
-            user.replace(":", "-"), subject, extensions, "-CA", self.file, "-CAkey", self._key
+        pair = self._pair(user.replace(":", "-"))
+        settings = self._directory / "extensions"
+        settings.write_text("\n".join(extensions))
+        # In two steps, since OpenSSL 1.1 cannot sign with `req`.
+        request = _openssl(*_new_key(pair, subject))
+        signer = ("-CA", self.file, "-CAkey", self._key, "-CAcreateserial")
+        _openssl(
+            "x509",
+            "-req",
+            "-days",
+            "2",
+            *signer,
+            "-extfile",
+            settings,
+            "-out",
+            pair.certificate,
+            input=request,
         )
-
-    def _create(self, name, subject, extensions, *signer):
-        pair = Pair(self._directory / f"{name}.crt", self._directory / f"{name}.key")
-        command = [
-            *("openssl", "req", "-x509", "-config", "/dev/null", "-days", "2", "-subj", subject, *signer),
-            *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc"),
-            *("-out", pair.certificate, "-keyout", pair.key),
-            *(word for extension in extensions for word in ("-addext", extension)),
-        ]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
         return pair
+
+    def _pair(self, name):
+        return Pair(self._directory / f"{name}.crt", self._directory / f"{name}.key")
+
+
+def _new_key(pair, subject):
+    # OpenSSL 1.1 needs a config with a section for names, though it is empty.
+    settings = pair.key.with_suffix(".cnf")
+    settings.write_text("[req]\ndistinguished_name = names\n[names]\n")
+    curve = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256")
+    return "req", "-config", settings, "-subj", subject, *curve, "-nodes", "-keyout", pair.key
+
+
+def _openssl(*arguments, **options):
+    done = subprocess.run(["openssl", *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -48,6 +48,7 @@ def test_each_file_is_small_and_has_a_checksum():
 
 def test_old_package_managers_can_unpack_them():
     need("rpm", "rpm")
+    need("ar", "binutils")
     assert run("ar", "t", artifact("deb")).split() == ["debian-binary", "control.tar.gz", "data.tar.gz"]
     needs = run("rpm", "--query", "--package", "--requires", artifact("rpm"))
     # rpm 4.11 has these three.

@@ -15,7 +15,7 @@ from builder import conda, elf
 from builder.project import CHECKOUT, GLIBC, HOME, NAME, PYTHON, native
 from tests.support import packages
 
-from .support import run
+from .support import need, run
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +88,7 @@ def test_the_self_test_passes_on_the_oldest_glibc(oldest_python):
 
 
 def test_binutils_agrees_on_the_floor(bundle):
+    need("readelf", "binutils")
     symbols = run("readelf", "--version-info", "--wide", *elf.find(bundle))
     minors = {int(minor) for minor in re.findall(r"Name: GLIBC_2\.(\d+)", symbols)}
     assert f"2.{max(minors)}" == GLIBC

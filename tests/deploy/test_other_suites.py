@@ -7,6 +7,8 @@ import pytest
 from tests.deploy.support import run
 from tests.support.images import CHECKOUT
 
+pytestmark = pytest.mark.kernel
+
 
 @pytest.mark.parametrize("suite", ["qemu", "fresh"])
 def test_a_suite_that_runs_by_name_has_its_imports_and_fixtures(suite):
@@ -14,6 +16,5 @@ def test_a_suite_that_runs_by_name_has_its_imports_and_fixtures(suite):
     assert "::test_" in listed
 
 
-@pytest.mark.kernel
 def test_the_benchmarks_list_their_cases():
     assert "outage" in run(CHECKOUT / "tests/bench/run", "--help")

@@ -8,7 +8,7 @@ import uv
 import reconciler
 from tests.rig import GPUS, devices_of, wait_until
 
-from .support import UNIT, run, unit_property
+from .support import UNIT, need, run, unit_property
 
 # Commands import their libraries late, so an undeclared one would otherwise show only on a GPU node.
 IMPORT_ALL = """
@@ -28,6 +28,7 @@ def built_wheel(source, folder):
 
 
 def git_url(source, folder):
+    need("git", "git")
     git = ("git", f"--git-dir={folder}", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     run(*git, "init", "--bare")
     run(*git, f"--work-tree={source}", "add", ".", cwd=source)

@@ -45,7 +45,9 @@ def test_the_readmes_commands(suite, python, tmp_path):
     run("chmod", "-R", "go+rX", changes)
 
     command = ["unshare", "--mount", "sh", "-ec", ENTER, "sh", bare_root(suite), tmp_path, AS_USER]
-    done = subprocess.run(command, env={"PATH": os.defpath + ":/usr/sbin"}, capture_output=True, text=True)
+    # uv would otherwise trust only the authorities that it was built with.
+    environment = {"PATH": f"{os.defpath}:/usr/sbin", "SSL_CERT_FILE": NETWORK[-1]}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith(f"Python {python}.")
     assert "The self-test passed" in done.stdout
