@@ -28,9 +28,10 @@ def install_and_advise(directory: str, config: str | None) -> str:
     if before == _read(target):
         return f"{target} is up to date. Start this version with:\n{restart}"
     once = shlex.join([*_program(), "once", "--no-dry-run", *_config_option(config)])
+    # The first pass protects what it can, and the second repairs the rest.
     return (
-        f"Changed {target}. Protect the containers, reload systemd, and start this version with:\n"
-        f"  {once}\n  systemctl daemon-reload\n{restart}"
+        f"Changed {target}. To start this version, run these when GPU containers can bear a short outage:\n"
+        f"  {once}\n  systemctl daemon-reload\n  {once}\n{restart}"
     )
 
 
@@ -46,7 +47,8 @@ def install(directory: str, config: str | None) -> Path:
         draft.chmod(0o644)
         draft.replace(target)
     except OSError as error:
-        raise ReconcilerError(f"cannot write {target}: {reason(error)}", "Run it as root.") from error
+        hint = "Run it as root." if os.geteuid() else "Name a directory that can be written with --directory."
+        raise ReconcilerError(f"cannot write {target}: {reason(error)}", hint) from error
     return target
 
 

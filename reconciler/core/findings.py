@@ -123,6 +123,10 @@ class Code(Enum):
         "error",
         "Set net.core.bpf_jit_harden to 0 or 1 and restart the containers, or move to CDI.",
     )
+    OTHER_DEVICES_AT_RISK = (
+        "info",
+        "No repair would follow. Make each device's /dev/char link, or upgrade runc, and recreate them.",
+    )
     CANNOT_REPAIR = "error", "Run `reconciler selftest` as root for the failing step."
 
     def __init__(self, severity: Severity, hint: str) -> None:

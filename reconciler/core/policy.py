@@ -86,6 +86,12 @@ def _numbered(entry: Entry) -> Rule | None:
     )
 
 
+def _group_of(witness: Request) -> Rule:
+    """The devices that a witness stands for."""
+    major, minor = (ANY if n in (OTHER_MAJOR, OTHER_MINOR) else n for n in (witness.major, witness.minor))
+    return Rule(witness.kind, major, minor, RWM)
+
+
 class ObstacleError(Exception):
     """Why the unit must be left as it is."""
 
@@ -126,6 +132,18 @@ class Policy:
     def omits(self, devices: Iterable[Device]) -> list[Device]:
         """The devices that systemd's next rewrite takes away."""
         return [device for device in devices if self.unit.filters and not self.rules.allows(device.request)]
+
+    def would_end(self, spec: Spec, actual: Actual) -> list[Rule]:
+        """The access to any device that systemd's next rewrite takes away, if it was given on purpose."""
+        ended = []
+        for point in sorted(actual.witnesses() | witnesses(self.rules)) if self.unit.filters else ():
+            requests = (point._replace(access=bit) for bit in (READ, WRITE))
+            lost = [each for each in requests if actual.allows(each) and not self.rules.allows(each)]
+            if point.major and any(
+                spec.allows(each) or not covered(_RUNTIME_DEFAULTS, each) for each in lost
+            ):
+                ended.append(_group_of(point)._replace(access=sum(each.access for each in lost)))
+        return ended
 
     def addition(self, goal: Goal, spec: Spec, actual: Actual) -> Change:
         """Raises ObstacleError."""
@@ -209,8 +227,7 @@ class Policy:
         exclusive = {self.inventory.majors.get(driver) for driver in (Driver.GPU, Driver.CAPS)}
         carried: dict[Rule, int] = {}
         for point in points:
-            major, minor = (ANY if n in (OTHER_MAJOR, OTHER_MINOR) else n for n in point[1:3])
-            group = Rule(point.kind, major, minor, RWM)
+            group = _group_of(point)
             for bit in (READ, WRITE, MKNOD):
                 request = point._replace(access=bit)
                 now, then = actual.allows(request), self.rules.allows(request)

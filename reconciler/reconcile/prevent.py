@@ -162,6 +162,11 @@ class Preventer:
         )
         return bool(plan.change) or is_put_off or is_lifted != state.unit.is_lifted
 
+    async def policy(self, tracked: Tracked) -> Policy | None:
+        """What its unit allows. None if it has no unit of its own. Raises UnreadableError."""
+        unit = await self._own_unit(tracked)
+        return unit and Policy(unit, await self.systemd.version(), self._host.inventory, self._node_at)
+
     async def _own_unit(self, tracked: Tracked) -> Unit | None:
         name = _unit_name(tracked.site.cgroup)
         if not name or not self.has_systemd:

@@ -28,9 +28,9 @@ DROP_IN = f"/etc/systemd/system/{UNIT}.d/site.conf"
 def node(boot):
     """node(debian, kind) returns a rig with no reconciler, and its installer."""
 
-    def node(debian, kind="deb"):
+    def node(debian, kind="deb", **options):
         share = {first_release.folder("amd64"): "/first", triggers.folder(): "/triggers"}
-        rig = boot(debian=debian, product=False, share=share)
+        rig = boot(debian=debian, product=False, share=share, **options)
         rig.copy_in(packages.artifact(kind), f"/packages/new.{kind}")
         return rig, Installer(rig.sh, kind)
 
@@ -112,8 +112,9 @@ def test_under_dry_run_nothing_reloads_and_the_prober_would_have_seen_it(node, k
     with undisturbed(container):
         said = installer.install()
         assert "It was not reloaded, because dry_run is set" in said
+        assert "Warning" not in said, "systemctl advises a bare reload"
         assert (installer.state, unit_property(rig, "Description")) == (RUNNING, "Older")
-        installer.remove()
+        assert "daemon-reload" not in installer.remove()
         rig.write(CONFIG, "dry_run = true\n")  # rpm has renamed it
         installer.install()
         assert installer.state == RUNNING
@@ -211,6 +212,22 @@ def test_a_reload_that_would_take_a_gpu_is_left_to_the_operator(node, setting):
     assert (installer.reloads, unit_property(rig, "NeedDaemonReload")) == (1, "no")
 
 
+def test_a_reload_that_would_take_another_containers_device_is_left_to_the_operator(node):
+    rig, installer = node(12, peripherals=True)
+    installer.install()
+    installer.age_unit()
+    rig.docker.run()
+    gpu_container(rig)
+    # With no link in /dev/char, this runc does not tell systemd of the device.
+    bystander = rig.docker.run("--device=/dev/infiniband/uverbs0", name="rdma")
+    assert "because a container without a GPU may lose a device" in configure_again(rig)
+    assert (installer.state, installer.reloads) == (RUNNING, 0)
+    assert "have no GPU: rdma (c 231:192 rw)" in " ".join(rig.sh("reconciler doctor").split())
+
+    bystander.remove()
+    assert (configure_again(rig), installer.reloads) == ("", 1)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
@@ -258,6 +275,8 @@ def test_a_service_that_may_not_run_is_not_started_and_nothing_is_repaired_for_i
     rig.systemctl("disable", "--no-reload", UNIT)
     assert "the service is disabled" in configure_again(rig)
     assert installer.state == ("disabled", "inactive")
+    rig.systemctl("mask", "--no-reload", UNIT)
+    assert "the service is masked" in configure_again(rig)
     assert (installer.reloads, container.unit_devices() & OWN) == (0, set())
 
 
@@ -290,3 +309,43 @@ def test_the_tarball_becomes_a_service_in_an_odd_path_with_no_reload(boot):
         rig.systemctl("reload", UNIT)
         rig.run(*install_unit)
     assert (counter.reloads, unit_property(rig, "NeedDaemonReload")) == (0, "no")
+
+    # A changed unit needs a reload, which takes the GPUs of a container that nothing protects.
+    rig.write(CONFIG, 'dry_run = true\nprevent = false\n[paths]\nhistory = "/srv/history"\n')
+    rig.systemctl("reload", UNIT)
+    unprotected = gpu_container(rig)
+    _, *commands = rig.run(*install_unit).stdout.splitlines()
+    rig.sh("\n".join(commands))
+    assert (counter.reloads, unprotected.allowed(), service_can_write(rig, "/srv/history")) == (1, OWN, True)
+
+
+@KINDS
+def test_the_package_leaves_a_tarballs_service_alone_and_says_how_to_change_over(node, kind):
+    rig, installer = node(12, kind)
+    rig.copy_in(packages.artifact("tar"), "/bundle.tar.gz")
+    rig.sh("mkdir /opt/bundle; tar -xf /bundle.tar.gz -C /opt/bundle --strip-components=1")
+    rig.sh(rig.sh("/opt/bundle/bin/reconciler install-unit").splitlines()[1])
+    pid = unit_property(rig, "MainPID")
+    assert "runs /opt/bundle/bin/reconciler, not this package" in installer.install()
+    installer.remove()
+    if kind == "deb":
+        rig.run("dpkg", "--purge", NAME)
+    assert (installer.state, unit_property(rig, "MainPID"), rig.path(HISTORY).exists()) == (
+        RUNNING,
+        pid,
+        True,
+    )
+
+    said = installer.install()
+    rig.sh("\n".join(line for line in said.splitlines() if line.startswith("  ")))
+    assert installer.state == RUNNING
+    assert rig.sh(f"readlink /proc/{unit_property(rig, 'MainPID')}/exe").startswith(HOME)
+
+
+def test_a_purge_keeps_the_history_that_a_pod_has_mounted(node):
+    rig, installer = node(12)
+    installer.install()
+    pod = rig.docker.run(f"--volume={HISTORY}:/host{HISTORY}")
+    assert "was kept" in rig.sh(f"dpkg --purge {NAME} 2>&1")
+    assert (rig.path(HISTORY).exists(), leftovers(rig)) == (True, [])
+    pod.remove()
