@@ -4,6 +4,9 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+# Python 3.13 insists on key ids, and only OpenSSL 3 adds them unasked.
+KEY_ID = "subjectKeyIdentifier=hash"
+
 
 class Pair(NamedTuple):
     certificate: Path
@@ -21,12 +24,23 @@ class Authority:
             "-addext",
             "keyUsage=critical,keyCertSign",
         )
-        _openssl(*_new_key(pair, "/CN=test-ca"), "-x509", "-days", "2", *extensions, "-out", self.file)
+        _openssl(
+            *_new_key(pair, "/CN=test-ca"),
+            "-x509",
+            "-days",
+            "2",
+            "-addext",
+            KEY_ID,
+            *extensions,
+            "-out",
+            self.file,
+        )
 
     def issue(self, user, groups=(), addresses=()):
         """A client certificate, which also serves at these IP addresses."""
         subject = "".join(f"/O={group}" for group in groups) + f"/CN={user}"
         extensions = ["basicConstraints=CA:FALSE", "extendedKeyUsage=serverAuth,clientAuth"]
+        extensions += [KEY_ID, "authorityKeyIdentifier=keyid"]
         if addresses:
             extensions.append("subjectAltName=" + ",".join(f"IP:{address}" for address in addresses))
         pair = self._pair(user.replace(":", "-"))
