@@ -21,7 +21,8 @@ CHECKSUMS = "SHA256SUMS"
 
 def tarball(made: Bundle, release: str, date: int, scratch: Path) -> Path:
     file = scratch / f"{NAME}-{made.version}-{release}-{made.arch.name}.tar.gz"
-    file.write_bytes(archive.compress(archive.tar(directory(made, release, date, scratch), NAME, date)))
+    layout.relocatable(made, scratch / NAME, date)
+    file.write_bytes(archive.compress(archive.tar(scratch / NAME, NAME, date)))
     return file
 
 

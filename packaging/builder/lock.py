@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import json
-import re
 import sys
 import tempfile
 import tomllib
@@ -47,8 +46,8 @@ def resolve_wheels(requirements: list[str], glibc: str, pins: list[str]) -> dict
             constraints.write_text("\n".join([*pins, *hashes]))
             options = "--dry-run", f"--constraint={constraints}"
             for wheel in pip.install(Path(scratch), arch, glibc, *options, *requirements):
-                name = re.sub(r"[-_.]+", "-", wheel["metadata"]["name"]).lower()
-                hashes.setdefault(f"{name}=={wheel['metadata']['version']}", set()).add(pip.sha256(wheel))
+                pin = f"{pip.name(wheel)}=={wheel['metadata']['version']}"
+                hashes.setdefault(pin, set()).add(pip.sha256(wheel))
     return hashes
 
 

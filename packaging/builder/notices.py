@@ -1,7 +1,6 @@
 """The bundled software: its licence notices, and the bill of materials in CycloneDX."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ def of_conda(package: conda.Package, others: list[conda.Package]) -> Component:
 
 def of_wheel(wheel: dict[str, Any], site: Path) -> Component:
     metadata = wheel["metadata"]
-    name, version = re.sub(r"[-_.]+", "-", metadata["name"]).lower(), metadata["version"]
+    name, version = pip.name(wheel), metadata["version"]
     (info,) = site.glob(f"{name.replace('-', '_')}-{version}.dist-info", case_sensitive=False)
     files = sorted([*info.glob("licenses/**/*"), *info.glob("LICEN[CS]E*")])
     notices = _notices(name, [site / "pynvml.py"] if name == "nvidia-ml-py" else files)

@@ -1,6 +1,7 @@
 """Runs pip for a machine that may not be this one."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,11 @@ def install(target: Path, arch: Arch, glibc: str, *arguments: str | Path) -> lis
         raise BuildError(f"pip failed. Check the network and pip's index. It said:\n{done.stderr.strip()}")
     installed: list[dict[str, Any]] = json.loads(done.stdout)["install"]
     return installed
+
+
+def name(wheel: dict[str, Any]) -> str:
+    """As the locks and the bill of materials spell it."""
+    return re.sub(r"[-_.]+", "-", wheel["metadata"]["name"]).lower()
 
 
 def sha256(wheel: dict[str, Any]) -> str:
