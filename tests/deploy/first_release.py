@@ -12,13 +12,13 @@ from pathlib import Path
 
 import uv
 
+from builder.project import ARCHES
 from tests import released
 from tests.rig.image import cached
 
 from .support import CONFIG, HOME, NAME, UNIT, rpmbuild, run
 
 VERSION = "0.1.0"
-RPM_ARCHES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 # Where each part of its staging directory goes.
 CONTENTS = {
@@ -90,7 +90,7 @@ def _stage(arch, work):
 
 def _pack_rpm(arch, root, scripts, target):
     text = SPEC.format(name=NAME, version=VERSION, scripts=scripts, home=HOME, unit=UNIT, config=CONFIG)
-    rpmbuild(text, target, f"--target={RPM_ARCHES[arch]}", f"--buildroot={root}")
+    rpmbuild(text, target, f"--target={ARCHES[arch].machine}", f"--buildroot={root}")
 
 
 def _pack_deb(arch, root, scripts, target):

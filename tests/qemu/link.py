@@ -1,10 +1,10 @@
 """A network that holds only the guest and the servers that the test starts on the host."""
 
-import ctypes
-import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from tests.rig.standins.system import checked, libc
 
 HOST, GUEST, PODS = "10.0.0.1", "10.0.0.2", "10.244.0.0/24"
 # The cluster IP of the `kubernetes` service. The API server listens on it, which stands in for kube-proxy.
@@ -31,21 +31,15 @@ busybox ip route add default via {HOST}
 """
 
 CLONE_NEWNET = 0x40000000
-libc = ctypes.CDLL(None, use_errno=True)
-
-
-def checked(result: int) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @contextmanager
 def private_network() -> Iterator[None]:
     """Moves this thread, and so whatever it starts, into a new network namespace with the guest's tap."""
     with open("/proc/thread-self/ns/net") as original:
-        checked(libc.unshare(CLONE_NEWNET))
+        checked(libc.unshare(CLONE_NEWNET), "unshare")
         try:
             subprocess.run(["ip", "-batch", "-"], input=ON_THE_HOST, text=True, check=True)
             yield
         finally:
-            checked(libc.setns(original.fileno(), CLONE_NEWNET))
+            checked(libc.setns(original.fileno(), CLONE_NEWNET), "setns")
