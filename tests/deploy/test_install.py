@@ -287,6 +287,21 @@ def test_without_a_running_systemd_the_unit_is_only_enabled(node):
     assert (installer.state, installer.reloads) == (("enabled", "inactive"), 0)
 
 
+def test_both_installers_leave_the_system_call_filter_out_before_systemd_239(node):
+    """No systemd that old can be had, so this checks only the text that is written for its version."""
+    rig, installer = node(11)
+    installer.install()
+    for version, has_filter in {219: False, 238: False, 239: True}.items():
+        rig.write("/opt/old/systemctl", f"#!/bin/sh\necho 'systemd {version}'\n", 0o755)
+        for command in (
+            f"{HOME}/service unit /run/written",
+            "reconciler install-unit --directory=/run/written",
+        ):
+            rig.sh(f"rm -rf /run/written; PATH=/opt/old:$PATH {command}")
+            text = rig.read(f"/run/written/{UNIT}")
+            assert ("\nSystemCall" in text, "\nExecStart=" in text) == (has_filter, True), (version, command)
+
+
 def test_the_tarball_becomes_a_service_in_an_odd_path_with_no_reload(boot):
     rig = boot(debian=11, product=False)
     counter, container = Installer(rig.sh, None), gpu_container(rig)
