@@ -1,7 +1,10 @@
 """Boots as few guests as the selected tests need, one at a time.
 
 A test names its hierarchy with a `cgroups` parameter. One marked `own_boot` gets a guest to itself.
+The guest runs Debian 12, unless the test is marked `debian(13)` or `debian("sid")`.
 """
+
+from typing import NamedTuple
 
 import pytest
 
@@ -14,16 +17,25 @@ FIGURES = pytest.StashKey[list[str]]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "own_boot: leaves the guest unfit for other tests")
+    config.addinivalue_line("markers", "debian(release): the release that the guest runs")
     config.stash[FIGURES] = []
 
 
+class Boot(NamedTuple):
+    debian: int | str
+    cgroups: str
+    owner: str  # the test that has it to itself, if any
+
+
 def boot_of(item):
-    return item.callspec.params["cgroups"], item.nodeid if item.get_closest_marker("own_boot") else ""
+    release = item.get_closest_marker("debian")
+    owner = item.nodeid if item.get_closest_marker("own_boot") else ""
+    return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=boot_of)
+    items.sort(key=lambda item: tuple(map(str, boot_of(item))))
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -39,17 +51,23 @@ def record(request):
 
 
 class Guests:
-    def __init__(self, directories):
-        self.directories = directories
-        self.image = image.build()
+    def __init__(self, directories, figures):
+        self.directories, self.figures = directories, figures
+        self.images = {}
         self.boot = self.machine = self.node = None
+
+    def image(self, debian=12):
+        if debian not in self.images:
+            self.images[debian] = image.build(debian)
+            self.figures.append(f"guest: {self.images[debian].versions()}")
+        return self.images[debian]
 
     def get(self, boot):
         if boot != self.boot:
             self.stop()
             directory = self.directories.mktemp("boot")
-            files = payload.build(self.image, directory / "payload.tar")
-            self.machine = Machine(self.image, files, boot[0], directory / "console.log")
+            files = payload.build(self.image(boot.debian), directory / "payload.tar")
+            self.machine = Machine(self.image(boot.debian), files, boot.cgroups, directory / "console.log")
             self.node = Node(self.machine)
             self.boot = boot
         return self.node
@@ -62,8 +80,7 @@ class Guests:
 
 @pytest.fixture(scope="session")
 def guests(tmp_path_factory, pytestconfig):
-    guests = Guests(tmp_path_factory)
-    pytestconfig.stash[FIGURES].append(f"guest: {guests.image.versions()}")
+    guests = Guests(tmp_path_factory, pytestconfig.stash[FIGURES])
     yield guests
     guests.stop()
 

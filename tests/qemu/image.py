@@ -1,6 +1,5 @@
 """Builds the guest's kernel and disk, in stages that are cached by their inputs."""
 
-import hashlib
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import images
-from tests.support.images import SITE_PACKAGES, VENV
+from tests.support.images import APT_OPTIONS, SITE_PACKAGES, SUITES
 
 HERE = Path(__file__).parent
 CACHE = images.CACHE / "qemu"
@@ -19,6 +18,7 @@ PACKAGES = (
     "docker.io containerd runc podman crun "
     "linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd gcc libc6-dev make"
 )
+NEW_PACKAGES = f"{PACKAGES} docker-cli uidmap dbus-user-session"
 KUBELETS = ("1.18.8", "1.21.2", "1.34.3")
 NEW_RUNC = "1.4.1"
 
@@ -49,16 +49,7 @@ def run(*command: object) -> None:
 
 def stage(name: str, inputs: object, make: Callable[[Path], None]) -> Path:
     """The directory that `make` fills, rebuilt only when `inputs` change."""
-    done = CACHE / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}"
-    if not done.exists():
-        print(f"Building {done}", file=sys.stderr)
-        for old in CACHE.glob(f"{name}-*"):
-            run("rm", "-rf", "--one-file-system", old)
-        partial = CACHE / f"{name}-partial"
-        partial.mkdir(parents=True)
-        make(partial)
-        partial.rename(done)
-    return done
+    return images.cached(name, [repr(inputs)], make, CACHE)
 
 
 def mirror() -> str:
@@ -67,18 +58,19 @@ def mirror() -> str:
     return found
 
 
-def make_root(out: Path) -> None:
+def make_root(out: Path, suite: str, packages: str) -> None:
     run(
         "mmdebstrap",
         "--variant=apt",
-        f"--include={PACKAGES}",
+        f"--include={packages}",
+        *APT_OPTIONS,
         '--essential-hook=mkdir -p "$1/etc/initramfs-tools/conf.d" "$1/usr/share/initramfs-tools/modules.d"',
         '--essential-hook=echo MODULES=list > "$1/etc/initramfs-tools/conf.d/rig"',
         '--essential-hook=printf "virtio_pci\\nvirtio_blk\\nvirtio_console\\n"'
         ' > "$1/usr/share/initramfs-tools/modules.d/rig"',
-        "bookworm",
+        suite,
         out,
-        f"deb {mirror()} bookworm main",
+        f"deb {mirror()} {suite} main",
     )
 
 
@@ -112,8 +104,7 @@ def make_disk(out: Path, root: Path, tools: Path) -> None:
     run("cp", "-a", tools, tree / "opt/tools")
 
     # The product gets a virtual environment of its own, with the wheels for the guest's Python.
-    run("chroot", tree, "python3", "-m", "venv", "--without-pip", VENV)
-    run(*images.pip_install(tree, "x86_64"))
+    images.make_venv(tree, images.python_of(tree), "x86_64")
     run("chroot", tree, "python3", "-m", "compileall", "-q", SITE_PACKAGES)
 
     (tree / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
@@ -130,12 +121,13 @@ def make_disk(out: Path, root: Path, tools: Path) -> None:
     shutil.rmtree(tree)
 
 
-def build() -> Image:
-    root = stage("root", PACKAGES, make_root)
+def build(debian: int | str = 12) -> Image:
+    suite, packages = SUITES[debian], PACKAGES if debian == 12 else NEW_PACKAGES
+    root = stage("root", (suite, packages), lambda out: make_root(out, suite, packages))
     tools = stage("tools", (KUBELETS, NEW_RUNC), make_tools)
     disk = stage(
         "disk",
-        (root.name, tools.name, images.requirements(), INIT),
+        (root.name, tools.name, images.requirements(), SITE_PACKAGES, INIT),
         lambda out: make_disk(out, root, tools),
     )
     [kernel], [initrd] = root.glob("boot/vmlinuz-*"), root.glob("boot/initrd.img-*")

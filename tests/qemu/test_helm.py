@@ -46,7 +46,7 @@ def world(guests, cgroups, tmp_path):
     # Whatever must be fetched is fetched before the network is left behind.
     tools.program("helm")
     prometheus = Prometheus.fetch()
-    files = payload.build(guests.image, tmp_path / "payload.tar")
+    files = payload.build(guests.image(), tmp_path / "payload.tar")
     with tarfile.open(files, "a") as tar:
         tar.add(packages.artifact("image"), "opt/rig/reconciler.tar")
 
@@ -55,7 +55,7 @@ def world(guests, cgroups, tmp_path):
         cluster = stack.enter_context(Cluster(tmp_path, link.API_SERVER, 443))
         define_monitoring(cluster)
         start_controllers(cluster)
-        machine = Machine(guests.image, files, cgroups, tmp_path / "console.log", network=link.QEMU_OPTIONS)
+        machine = Machine(guests.image(), files, cgroups, tmp_path / "console.log", network=link.QEMU_OPTIONS)
         stack.callback(machine.stop)
         stack.callback(print_logs, cluster, machine)
         node = Node(machine)

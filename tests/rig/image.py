@@ -6,22 +6,23 @@ import subprocess
 import tempfile
 
 from tests.support.images import (
+    APT_OPTIONS,
     CACHE,
     CHECKOUT,
-    PYTHON,
     SITE_PACKAGES,
     SUITE,
+    SUITES,
     VENV,
     cached,
+    make_venv,
     mirror,
-    pip_install,
+    python_of,
     requirements,
 )
 
 __all__ = [
     "CACHE",
     "CHECKOUT",
-    "PYTHON",
     "SITE_PACKAGES",
     "VENV",
     "bare_root",
@@ -49,15 +50,29 @@ PACKAGES = (
     "systemd",
 )
 
+# Debian 13 and sid have the current engines, and the schedulers and system containers too.
+NEW_PACKAGES = (
+    *(package for package in PACKAGES if package != "rpm"),
+    "docker-cli",
+    "docker-compose",
+    "incus-base",
+    "lxc",
+    "munge",
+    "slurm-client",
+    "slurmctld",
+    "slurmd",
+    "systemd-container",
+)
+
 # Debian 11 is the nearest to Ubuntu 20.04 and RHEL 8 that can be had. Its Python, 3.9, is for the stand-ins.
-OLD_SUITE = "bullseye"
+OLD_SUITE = SUITES[11]
 OLD_PACKAGES = ("busybox-static", "dbus", "docker.io", "iproute2", "procps", "python3", "rpm", "systemd")
 
 
-def root(extra_packages=()):
-    """A Debian root with systemd and the engines."""
-    packages = sorted({*PACKAGES, *extra_packages})
-    return cached("root", [SUITE, *packages], lambda target: _bootstrap(SUITE, "apt", packages, target))
+def root(extra_packages=(), debian=12):
+    """A root with systemd and the engines, of Debian 12, 13 or "sid"."""
+    suite, packages = SUITES[debian], sorted({*(PACKAGES if debian == 12 else NEW_PACKAGES), *extra_packages})
+    return cached("root", [suite, *packages], lambda target: _bootstrap(suite, "apt", packages, target))
 
 
 def old_root():
@@ -112,27 +127,23 @@ def _from_bullseye(package, folder, files):
     return cached(package, [OLD_SUITE, *files], build)
 
 
-def dependencies():
-    """A layer with a virtual environment of the reconciler's dependencies, for the rig's own Python."""
-    base = root()
+def dependencies(base):
+    """A layer with a virtual environment of the reconciler's dependencies, for the Python of that root."""
+    python = python_of(base)
 
     def build(target):
-        _run(*pip_install(target, platform.machine()))
-        venv = target / VENV[1:]
-        (venv / "bin").mkdir()
-        (venv / "bin/python3").symlink_to("/usr/bin/python3")
-        (venv / "pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
+        make_venv(target, python, platform.machine())
         compile_all = (
             f'mount --bind "$1/opt" "$2/opt" && chroot "$2" /usr/bin/python3 -m compileall -q {VENV}'
         )
         _run("unshare", "--mount", "sh", "-c", compile_all, "sh", target, base)
 
-    return cached("dependencies", [PYTHON, *requirements()], build)
+    return cached("dependencies", [python, SITE_PACKAGES, *requirements()], build)
 
 
 def _bootstrap(suite, variant, packages, target, extra_suite=None):
     # In a mount namespace of its own, an interrupted build leaves nothing mounted in the cache.
-    options = [f"--variant={variant}", f"--include={','.join(packages)}"]
+    options = [f"--variant={variant}", f"--include={','.join(packages)}", *APT_OPTIONS]
     if extra_suite:
         # The first source is the suite's own, and the same archive has the other.
         copy = f"1{{p;s/ {suite} / {extra_suite} /}}"

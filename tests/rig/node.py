@@ -21,7 +21,8 @@ class Rig(Sandbox):
     """Boots at once. Use it as a context manager, or call close().
 
     version      2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
-    debian       12, or 11 with its own systemd and runc, no Podman, no curl, and product=False.
+    debian       12, 13 or "sid". Or 11, with no Podman, no curl, and product=False.
+                 `runc` and `systemd` replace those of Debian 12 only.
     runc         "1.1.5" or "rc93".
     systemd      252, 247 or 254.
     product      False leaves the reconciler and its dependencies out.
@@ -53,15 +54,17 @@ class Rig(Sandbox):
         own_cgroups(version)  # Refuse before the slow part.
         self.toolkit = Toolkit(self, toolkit and installed.toolkit(toolkit))
         self._features = [name for name, on in {"mig": mig, "peripherals": peripherals}.items() if on]
-        layers = [image.dependencies()] if product else []
+        layers = []
         if runc != "1.1.5":
             assert runc == "rc93", f"no runc {runc}"
             layers.append(image.runc_rc93())
         if systemd != 252:
             assert systemd in (247, 254), f"no systemd {systemd}"
             layers.append(image.systemd_247() if systemd == 247 else image.systemd_254())
-        assert debian == 12 or (debian == 11 and not layers and not packages), f"no such Debian {debian}"
-        layers.append(image.root(packages) if debian == 12 else image.old_root())
+        assert debian == 12 or not layers, f"Debian {debian} has its own runc and systemd"
+        assert debian != 11 or not (product or packages), "Debian 11 takes the product only as a package"
+        root = image.old_root() if debian == 11 else image.root(packages, debian)
+        layers += [image.dependencies(root), root] if product else [root]
         super().__init__(version, layers, share or {})
         self.containers = []
         self.probe_nodes = Nodes(self.path(NODES))

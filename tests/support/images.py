@@ -11,9 +11,13 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = Path("/var/cache/gpu-cgroup-reconciler-tests")
 
-SUITE, PYTHON, GLIBC_MINOR = "bookworm", "3.11", 36
+SUITES = {11: "bullseye", 12: "bookworm", 13: "trixie", "sid": "sid"}
+SUITE, GLIBC_MINOR = SUITES[12], 36
 VENV = "/opt/reconciler"
-SITE_PACKAGES = f"{VENV}/lib/python{PYTHON}/site-packages"
+SITE_PACKAGES = f"{VENV}/site-packages"
+
+# A mirror of sid may be a snapshot, whose index has expired.
+APT_OPTIONS = ("--aptopt=Acquire::Check-Valid-Until false",)
 
 # Both copy these into /opt/rig.
 GUEST_MODULES = sorted(Path(__file__).with_name("guest").glob("[!_]*.py"))
@@ -38,13 +42,26 @@ def requirements():
     return tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
 
 
-def pip_install(root, machine):
-    """The command that puts the product's dependencies below `root`, as wheels for the image's Python."""
+def python_of(root):
+    """The version of a Debian root's Python, such as "3.11"."""
+    return (root / "usr/bin/python3").readlink().name.removeprefix("python")
+
+
+def make_venv(tree, python, machine):
+    """Puts a virtual environment with the product's dependencies in `tree`, for that version of Python."""
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
     options = [f"--platform={tag}_{machine}" for tag in tags]
-    options += [f"--python-version={PYTHON}", "--only-binary=:all:", "--no-compile", "--quiet"]
-    target = f"--target={root}{SITE_PACKAGES}"
-    return [sys.executable, "-m", "pip", "install", *options, target, *requirements()]
+    options += [f"--python-version={python}", "--only-binary=:all:", "--no-compile", "--quiet"]
+    options += [f"--target={tree}{SITE_PACKAGES}"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *options, *requirements()], check=True, umask=0o022
+    )
+    venv = tree / VENV[1:]
+    (venv / "bin").mkdir()
+    (venv / "bin/python3").symlink_to("/usr/bin/python3")
+    (venv / f"lib/python{python}").mkdir(parents=True)
+    (venv / f"lib/python{python}/site-packages").symlink_to("../../site-packages")
+    (venv / "pyvenv.cfg").write_text("home = /usr/bin\ninclude-system-site-packages = false\n")
 
 
 def mirror():
