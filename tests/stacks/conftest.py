@@ -1,0 +1,5 @@
+import pytest
+
+from tests.rig.fixtures import *  # noqa: F403
+
+pytest.register_assert_rewrite("tests.e2e.steps", "tests.stacks.checks")
