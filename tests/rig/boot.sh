@@ -64,6 +64,10 @@ cd /
 umount -l /mnt
 mount --make-rshared /
 hostname rig
+# The root has copies of these from the host that built it.
+echo rig >/etc/hostname
+echo "127.0.0.1 localhost rig" >/etc/hosts
+: >/etc/resolv.conf
 ip link set lo up
 tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
 
