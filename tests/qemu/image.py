@@ -18,7 +18,7 @@ PACKAGES = (
     "docker.io containerd runc podman crun "
     "linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd gcc libc6-dev make"
 )
-NEW_PACKAGES = f"{PACKAGES} docker-cli uidmap dbus-user-session"
+NEW_PACKAGES = f"{PACKAGES} docker-cli uidmap dbus-user-session munge slurm-client slurmctld slurmd"
 KUBELETS = ("1.18.8", "1.21.2", "1.34.3")
 NEW_RUNC = "1.4.1"
 
