@@ -68,7 +68,9 @@ def grant_v2(directory, numbers):
     """Swaps every program for a patched copy. Between the two steps the cgroup has no filter."""
     cgroup = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     old = attached_programs(cgroup)
-    new = [load(prefix(numbers) + instructions(program)) for program in old]
+    # With no program to patch, the real hook ends its own with a bare exit, which the verifier refuses.
+    bodies = [instructions(program) for program in old] or [struct.pack("<BBhi", EXIT, 0, 0, 0)]
+    new = [load(prefix(numbers) + body) for body in bodies]
     for program in old:
         bpf(PROG_DETACH, "=III", cgroup, program, CGROUP_DEVICE)
     for program in new:
