@@ -39,7 +39,7 @@ groups:
             {{ $value }} process(es) in
             {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
             on {{ $labels.instance }} started during an outage, and may be running on the CPU.
-          runbook_url: docs/incidents.md#find-the-processes-to-restart
+          runbook_url: docs/runbook.md#find-the-processes-to-restart
 
       - alert: GpuCgroupLongOutage
         # Outages over 5 s so far, less those of 15 minutes ago, which is none for a daemon younger than that.
@@ -58,7 +58,7 @@ groups:
         annotations:
           summary: A container was without its GPUs for more than 5 seconds.
           description: "{{ $value }} such outage(s) on {{ $labels.instance }} ended in the last 15 minutes."
-          runbook_url: docs/incidents.md#see-what-happened
+          runbook_url: docs/runbook.md#see-what-happened
 
       - alert: GpuCgroupRepeatedIncidents
         # One reload is an incident for each container, so count the ten-minute periods that had any.
@@ -74,7 +74,7 @@ groups:
           description: >-
             {{ $labels.instance }} had incidents with the trigger {{ $labels.trigger }}
             in {{ $value }} ten-minute periods of the last hour.
-          runbook_url: docs/incidents.md#find-the-cause
+          runbook_url: docs/runbook.md#find-the-cause
 
       - alert: GpuCgroupIncidentsDropped
         expr: increase(gpu_cgroup_incidents_dropped_total[1h]) > 0
@@ -83,7 +83,7 @@ groups:
         annotations:
           summary: The history is missing incidents, because it could not be written.
           description: "{{ $labels.instance }} dropped incidents in the last hour. Repairs are not affected."
-          runbook_url: docs/incidents.md#when-the-history-cannot-be-written
+          runbook_url: docs/runbook.md#when-the-history-cannot-be-written
 
       - alert: GpuCgroupExcessAccess
         expr: gpu_cgroup_container_excess_devices > 0

@@ -1,1 +1,1 @@
-"""Builds the packages. `packaging/build` runs it, and docs/building.md describes it."""
+"""Builds the packages. `packaging/build` runs it, and docs/install.md describes it."""

@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="packaging/build",
         description="Builds the .deb, the .rpm, the tarball and the container image.",
-        epilog="--arch and --format may be repeated. docs/building.md has more.",
+        epilog="--arch and --format may be repeated. docs/install.md has more.",
     )
     parser.add_argument("--arch", choices=ARCHES, action="append", help=f"default: {native().name}")
     parser.add_argument(

@@ -13,6 +13,14 @@ from builder.project import CHECKOUT, NAME, SUMMARY
 from reconciler import __version__
 from reconciler.cli import cli
 
+# Shipped beside docs/ at their paths in the repository, so that the manual's links work.
+DOCUMENTS = (
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "config/reconciler.toml",
+    f"deploy/helm/{NAME}/values.yaml",
+)
 FILES = {
     f"/etc/{NAME}/reconciler.toml": "The config. Every key is optional.",
     f"/var/lib/{NAME}": "The incident history.",
@@ -25,7 +33,9 @@ def write(share: Path, zsh_folder: str, date: int) -> None:
     doc = share / "doc" / NAME
     for folder in ("docs", "deploy/monitoring"):
         shutil.copytree(CHECKOUT / folder, doc / folder)
-    shutil.copy(CHECKOUT / "README.md", doc)
+    for name in DOCUMENTS:
+        (doc / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / name, doc / name)
 
     files = {"man/man1/reconciler.1.gz": gzip.compress(man_page(date).encode(), mtime=0)}
     for path, shell in {

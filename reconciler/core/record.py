@@ -1,6 +1,6 @@
 """The record that is kept on a container's cgroup, and its stored form.
 
-docs/how-it-works.md describes the format. Devices are stored as runs of minors, because a container that
+docs/architecture.md describes the format. Devices are stored as runs of minors, because a container that
 manages MIG has over a hundred for each GPU, and an attribute holds 64 KiB.
 """
 

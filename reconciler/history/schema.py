@@ -1,4 +1,4 @@
-"""The tables of the history, and an incident as a row. docs/incidents.md describes the format."""
+"""The tables of the history, and an incident as a row. docs/architecture.md describes the format."""
 
 import json
 import sqlite3

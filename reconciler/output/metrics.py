@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/metrics.md is the reference."""
+"""Prometheus metrics. docs/monitoring.md is the reference."""
 
 import time
 from collections import Counter

@@ -42,7 +42,7 @@ _WITHOUT_NVML = (
 )
 _HINTS = {
     "history": "Repairs do not depend on it. Check the disk and the permissions of paths.history.",
-    "kubernetes": "Repairs do not depend on it, and Events wait for up to an hour. See docs/events.md.",
+    "kubernetes": "Repairs do not depend on it, and Events wait for up to an hour. See docs/kubernetes.md.",
     "nvml": f"Check `nvidia-smi` on the host. Meanwhile {_WITHOUT_NVML}",
 }
 

@@ -190,7 +190,7 @@ tests:
             exp_annotations:
               summary: Processes that started without their GPUs are still running.
               description: 2 process(es) in ml/train-0/main on a started during an outage, and may be running on the CPU.
-              runbook_url: docs/incidents.md#find-the-processes-to-restart
+              runbook_url: docs/runbook.md#find-the-processes-to-restart
       - {alertname: GpuCgroupProcessesNeedRestart, eval_time: 10m}
 
   - name: a long outage fires for 15 minutes, and 64 short ones after an old long one do not
@@ -225,12 +225,12 @@ tests:
             exp_annotations:
               summary: A container was without its GPUs for more than 5 seconds.
               description: 2 such outage(s) on long ended in the last 15 minutes.
-              runbook_url: docs/incidents.md#see-what-happened
+              runbook_url: docs/runbook.md#see-what-happened
           - exp_labels: {severity: warning, instance: relabelled}
             exp_annotations:
               summary: A container was without its GPUs for more than 5 seconds.
               description: 1 such outage(s) on relabelled ended in the last 15 minutes.
-              runbook_url: docs/incidents.md#see-what-happened
+              runbook_url: docs/runbook.md#see-what-happened
       - {alertname: GpuCgroupLongOutage, eval_time: 34m, exp_alerts: *long}
       - {alertname: GpuCgroupLongOutage, eval_time: 35m}
 
@@ -264,12 +264,12 @@ tests:
             exp_annotations:
               summary: A container was without its GPUs for more than 5 seconds.
               description: 1 such outage(s) on same-count ended in the last 15 minutes.
-              runbook_url: docs/incidents.md#see-what-happened
+              runbook_url: docs/runbook.md#see-what-happened
           - exp_labels: {severity: warning, instance: new}
             exp_annotations:
               summary: A container was without its GPUs for more than 5 seconds.
               description: 1 such outage(s) on new ended in the last 15 minutes.
-              runbook_url: docs/incidents.md#see-what-happened
+              runbook_url: docs/runbook.md#see-what-happened
       - {alertname: GpuCgroupLongOutage, eval_time: 35m}
 
   - name: incidents that keep coming fire, also across a restart, and bursts of any size do not
@@ -294,12 +294,12 @@ tests:
             exp_annotations:
               summary: Containers on one node keep losing their GPUs.
               description: a had incidents with the trigger runtime-update in 4 ten-minute periods of the last hour.
-              runbook_url: docs/incidents.md#find-the-cause
+              runbook_url: docs/runbook.md#find-the-cause
           - exp_labels: {severity: warning, instance: restarted, trigger: unknown}
             exp_annotations:
               summary: Containers on one node keep losing their GPUs.
               description: restarted had incidents with the trigger unknown in 4 ten-minute periods of the last hour.
-              runbook_url: docs/incidents.md#find-the-cause
+              runbook_url: docs/runbook.md#find-the-cause
       - {alertname: GpuCgroupRepeatedIncidents, eval_time: 71m}
 
   - name: dropped incidents fire for an hour, and a restart does not
@@ -318,7 +318,7 @@ tests:
             exp_annotations:
               summary: The history is missing incidents, because it could not be written.
               description: a dropped incidents in the last hour. Repairs are not affected.
-              runbook_url: docs/incidents.md#when-the-history-cannot-be-written
+              runbook_url: docs/runbook.md#when-the-history-cannot-be-written
       - {alertname: GpuCgroupIncidentsDropped, eval_time: 70m}
 
   - name: a textfile check that keeps failing fires, and one failure does not

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .images import CACHE, CHECKOUT
 
-SOURCES = ("packaging", "reconciler", "systemd", "config", "docs", "deploy/monitoring")
+SOURCES = ("packaging", "reconciler", "systemd", "config", "docs", "deploy")
 SUFFIXES = {"deb": ".deb", "rpm": ".rpm", "tar": ".tar.gz", "image": ".image.tar", "sbom": ".cdx.json"}
 # Another checkout may still be using an older build.
 KEPT_SECONDS = 3600
@@ -20,7 +20,7 @@ KEPT_SECONDS = 3600
 def _fingerprint():
     files = [path for name in SOURCES for path in (CHECKOUT / name).rglob("*") if path.is_file()]
     digest = hashlib.sha256()
-    for path in sorted([*files, CHECKOUT / "pyproject.toml", CHECKOUT / "README.md"]):
+    for path in sorted([*files, CHECKOUT / "pyproject.toml", *CHECKOUT.glob("*.md")]):
         if "__pycache__" not in path.parts:
             digest.update(f"{path.relative_to(CHECKOUT)}\0".encode() + path.read_bytes())
     return digest.hexdigest()[:16]

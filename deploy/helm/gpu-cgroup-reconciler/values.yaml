@@ -1,7 +1,7 @@
 # docs/kubernetes.md explains these values, and gives the reason for each privilege and mount.
 
 image:
-  # No image is published. Build one as docs/building.md says, push it, and name it here.
+  # No image is published. Build one as docs/kubernetes.md says, push it, and name it here.
   repository: gpu-cgroup-reconciler
   # Empty: the chart's appVersion.
   tag: ""
