@@ -1,9 +1,10 @@
 """Tests wait for conditions, never for a length of time."""
 
+import os
 import time
 
 # Generous: it only decides how long a failure takes.
-PATIENCE = 30
+PATIENCE = int(os.environ.get("TEST_PATIENCE", "30"))
 
 
 def wait_until(condition, what, timeout=PATIENCE, longest_pause=0.1):
