@@ -15,11 +15,13 @@ _FIRST_INSTANCE, _CAPS_PER_INSTANCE = 3, 9
 
 @dataclass(frozen=True, slots=True)
 class Allotment:
+    """The devices that a list of ids names, and the ids that could not be resolved to a device."""
+
     nodes: frozenset[Node] = frozenset()
     unresolved: frozenset[str] = frozenset()
-    problem: str = ""  # with the first unresolved id
+    problem: str = ""  # why the first unresolved id could not be resolved
     wants_nvml: bool = False
-    is_disputed: bool = False  # nothing that the container was given can stand for the unresolved ids
+    is_disputed: bool = False  # the unresolved ids must not be taken to mean the GPUs that it was given
 
     def __bool__(self) -> bool:
         return bool(self.nodes or self.unresolved)
@@ -34,14 +36,14 @@ class Allotment:
         )
 
     def has_room_for(self, given: Set[Node]) -> bool:
-        """Whether the unresolved ids are enough to account for all that was given beyond the others."""
-        beyond = given - self.nodes
-        caps = [node.minor for node in beyond if nodes.is_instance(node)]
+        """Whether there is an unresolved id for each given GPU or MIG instance that no resolved id names."""
+        unaccounted = given - self.nodes
+        caps = [node.minor for node in unaccounted if nodes.is_instance(node)]
         gpu_instances = sum((minor - _FIRST_INSTANCE) % _CAPS_PER_INSTANCE == 0 for minor in caps)
         instances = max(gpu_instances, len(caps) - gpu_instances)
         return (
             not self.is_disputed
-            and len(nodes.gpus_among(beyond)) <= len(self.unresolved)
+            and len(nodes.gpus_among(unaccounted)) <= len(self.unresolved)
             and instances <= sum(map(ids.is_mig, self.unresolved))
         )
 
@@ -49,7 +51,10 @@ class Allotment:
 def resolve(
     listed: Sequence[str], inventory: Inventory, candidates: Set[Node], numbers: Numbers = Numbers.INDEX
 ) -> Allotment:
-    """One id that cannot be resolved does not spoil the others. `candidates` settle bare numbers."""
+    """Resolves as many of the ids as it can.
+
+    `candidates` are the devices that the container may have been given. They show what a bare number means.
+    """
     gpus = nodes.gpus_among(candidates)
     bare = [device_id for device_id in listed if ids.is_bare_number(device_id)]
     found = Allotment(frozenset(candidates if ids.ALL in listed else ()))
@@ -60,7 +65,7 @@ def resolve(
             found |= Allotment(frozenset(ids.resolve(group, inventory, gpus, numbers)))
         except UnresolvedError as error:
             found |= Allotment(unresolved=frozenset(group), problem=str(error), wants_nvml=error.wants_nvml)
-    # Among more GPUs than there are numbers, only PCI order speaks for an index, and NVML may differ.
+    # With more GPUs than numbers, we have assumed that indices follow PCI order. NVML's order may differ.
     if bare and not inventory.nvml and len(gpus) > len(bare):
         found |= Allotment(wants_nvml=True)
     return found
@@ -72,7 +77,7 @@ def _check_order(gpus: Set[Node], inventory: Inventory) -> None:
 
 
 def requested(container: Container, inventory: Inventory, candidates: Set[Node]) -> Allotment:
-    """By Docker's `--gpus`."""
+    """The devices that Docker's `--gpus` names."""
     found = Allotment()
     for request in container.requests:
         count = min(request.gpu_count, len(inventory.gpus) + 1)
@@ -84,6 +89,7 @@ def requested(container: Container, inventory: Inventory, candidates: Set[Node])
 def allocated(
     allocations: Sequence[Allocation], container: Container, inventory: Inventory, candidates: Set[Node]
 ) -> Allotment:
+    """The devices that the kubelet has allocated to the container."""
     found = Allotment()
     for allocation in allocations:
         answered = _allocated(allocation, container, inventory, candidates)
@@ -106,7 +112,7 @@ def _allocated(
     if allocation.listed is not None:
         listed = list(allocation.listed)
         if has_device_specs:
-            # Device specs are exact, so they stand in for the ids that would need NVML.
+            # Device specs name the nodes exactly, so we can skip the ids that would need NVML.
             listed = [i for i in listed if not (ids.is_number(i) or i.startswith("mig-"))]
         if _is_overridden(container, listed):
             return found | _disputed(resolve(listed, inventory, candidates), inventory)
@@ -126,7 +132,7 @@ def _is_overridden(container: Container, listed: Iterable[str]) -> bool:
 
 
 def _disputed(found: Allotment, inventory: Inventory) -> Allotment:
-    """An index that does name a GPU is not made to fit whichever other GPU the pod asked for."""
+    """If an unresolved number is a valid index, a GPU that the pod chose must not take its place."""
     numbers = filter(ids.is_bare_number, found.unresolved)
     return found | Allotment(is_disputed=any(inventory.by_index(int(number)) for number in numbers))
 

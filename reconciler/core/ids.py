@@ -1,4 +1,4 @@
-"""Turns the ids that plugins and users give GPUs into device nodes. It never guesses."""
+"""Turns the ids that plugins and users give GPUs into device nodes. An ambiguous id is an error."""
 
 import re
 from collections.abc import Iterable, Set
@@ -29,7 +29,7 @@ class Numbers(Enum):
 
     INDEX = auto()  # NVML's index, to be confirmed by what the container was given, or by NVML
     INDEX_OR_MINOR = auto()  # as INDEX, unless the container was given exactly those minors
-    UNDOCUMENTED = auto()  # either; only what the container was given can tell
+    UNDOCUMENTED = auto()  # an index or a minor; only the GPUs that the container was given can tell
 
 
 def normal(text: str) -> str:
@@ -55,7 +55,7 @@ def is_mig(device_id: str) -> bool:
 
 
 def is_nvidia(device_id: str) -> bool:
-    """Forms that no other vendor's plugin uses."""
+    """Whether the id has a form that no other vendor's plugin uses."""
     return device_id == TEGRA or device_id.startswith(("gpu-", "mig-")) or bool(_MINOR.fullmatch(device_id))
 
 
@@ -72,7 +72,7 @@ def shared_gpu(device_id: str) -> str | None:
 def resolve(
     ids: Iterable[str], inventory: Inventory, given: Set[Node], numbers: Numbers = Numbers.INDEX
 ) -> set[Node]:
-    """`given` holds the GPUs that the hook mounted or the spec allows, which settle bare numbers."""
+    """`given` holds the GPUs that the hook mounted or the spec allows. They tell an index from a minor."""
     nodes: set[Node] = set()
     bare = []
     for device_id in ids:
@@ -87,11 +87,11 @@ def resolve(
 
 
 def _resolve_numbers(bare: list[int], inventory: Inventory, given: Set[Node], numbers: Numbers) -> set[Node]:
-    def reading(gpus: list[Gpu | None]) -> set[Node]:
+    def nodes_if_all_exist(gpus: list[Gpu | None]) -> set[Node]:
         return {gpu.node for gpu in gpus if gpu} if all(gpus) else set()
 
-    indices = reading([inventory.by_index(number) for number in bare])
-    minors = reading([inventory.by_minor(number) for number in bare])
+    indices = nodes_if_all_exist([inventory.by_index(number) for number in bare])
+    minors = nodes_if_all_exist([inventory.by_minor(number) for number in bare])
     if indices and indices == given:
         return indices
     if minors and minors == given and numbers != Numbers.INDEX:
@@ -131,11 +131,11 @@ def _resolve_one(device_id: str, inventory: Inventory) -> set[Node]:
 def _by_uuid(uuid: str, inventory: Inventory) -> Gpu:
     # The hook accepts the start of a UUID.
     found = [gpu for gpu in inventory.gpus if inventory.uuid_of(gpu).startswith(uuid)]
-    unnamed = not all(map(inventory.uuid_of, inventory.gpus))
-    if len(found) == 1 and (not unnamed or inventory.uuid_of(found[0]) == uuid):
+    is_a_uuid_missing = not all(map(inventory.uuid_of, inventory.gpus))
+    if len(found) == 1 and (not is_a_uuid_missing or inventory.uuid_of(found[0]) == uuid):
         return found[0]
     problem = "could be more than one GPU" if found else "is no GPU of this node"
-    raise UnresolvedError(f"{uuid[:80]} {problem}", wants_nvml=unnamed)
+    raise UnresolvedError(f"{uuid[:80]} {problem}", wants_nvml=is_a_uuid_missing)
 
 
 def _mig_by_nvml(device_id: str, inventory: Inventory) -> set[Node]:

@@ -1,4 +1,7 @@
-"""The kubelet's device checkpoint. Its Checksum hashes Go values, not bytes, so it is not checked."""
+"""Reads GPU allocations from the kubelet's device checkpoint.
+
+We do not verify its Checksum, which is a hash of Go values and not of the file's bytes.
+"""
 
 import base64
 from collections.abc import Iterator, Mapping
@@ -32,7 +35,7 @@ class _Entry(Document):
     @field_validator("DeviceIDs", mode="before")
     @classmethod
     def _flatten(cls, value: object) -> object:
-        """From 1.20 the ids are grouped by NUMA node."""
+        """From Kubernetes 1.20 the ids are grouped by NUMA node."""
         if isinstance(value, dict) and all(isinstance(group, list | None) for group in value.values()):
             return [device_id for group in value.values() for device_id in group or ()]
         return [] if value is None else value
@@ -62,13 +65,15 @@ def _allocation(entry: _Entry) -> Allocation | None:
         listed, paths = _response(base64.b64decode("".join((entry.AllocResp or "").split()), validate=True))
     except (ValueError, UnreadableError) as error:
         broken = reason(error)
-    # Any plugin may number its devices, and a GPU passed to a virtual machine is not the pod's to open.
-    numbered = resource.startswith(("nvidia.com/gpu", "nvidia.com/mig", "aliyun.com/gpu"))
-    numbered = numbered and not any("/vfio/" in path for path in paths)
+    # Any plugin may use numbers as ids, so only the resource name says that they are GPUs.
+    numbers_are_gpus = resource.startswith(("nvidia.com/gpu", "nvidia.com/mig", "aliyun.com/gpu"))
+    if any("/vfio/" in path for path in paths):
+        numbers_are_gpus = False  # the GPU is passed to a virtual machine, and the pod does not open it
+    # A plugin that shares GPUs can list an id for each MiB of memory. We keep one for each GPU.
     device_ids = {
-        f"{uuid}-0" if (uuid := ids.shared_gpu(device_id)) else device_id  # there can be one for each MiB
+        f"{uuid}-0" if (uuid := ids.shared_gpu(device_id)) else device_id
         for device_id in map(ids.normal, entry.DeviceIDs)
-        if ids.is_nvidia(device_id) or (numbered and ids.is_number(device_id))
+        if ids.is_nvidia(device_id) or (numbers_are_gpus and ids.is_number(device_id))
     }
     paths = [path for path in paths if nodes.node_at(path)]
     if device_ids or listed is not None or any("/nvidia" in path for path in paths):

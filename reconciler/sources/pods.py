@@ -1,4 +1,8 @@
-"""Which pod a container belongs to. Labels claim it; the cgroup path, which the kubelet picks, proves it."""
+"""Finds the pod that a container belongs to.
+
+Labels and annotations name the pod, but can be forged. The pod's UID in the cgroup path confirms it,
+because the kubelet chooses that path.
+"""
 
 import json
 import re
@@ -46,12 +50,16 @@ def normal_uid(uid: str) -> str:
 
 
 def uid_in(cgroup: str) -> str | None:
+    """The pod UID in a cgroup path, in the form that we compare."""
     uid = api_uid_in(cgroup)
     return uid and normal_uid(uid)
 
 
 def api_uid_in(cgroup: str) -> str | None:
-    """As Kubernetes writes it. A static pod's has no dashes, and a slice's name has underscores for them."""
+    """The pod UID in a cgroup path, as the API server writes it.
+
+    A slice's name has underscores in place of the dashes. A static pod's UID has neither.
+    """
     match = _POD_CGROUP.search(cgroup)
     return match[1].replace("_", "-") if match else None
 
@@ -62,7 +70,10 @@ def is_sandbox(runtime: str, labels: Mapping[str, str]) -> bool:
 
 
 def claimed(runtime: str, labels: Mapping[str, str]) -> Pod | None:
-    """Reads only the keys that this runtime writes itself: a pod's annotations can supply the others."""
+    """The pod that the labels name.
+
+    Only the keys that this runtime writes itself are read, because a pod's annotations can set the others.
+    """
     if runtime == "cri-o":
         with suppress(ValueError, TypeError, RecursionError):
             labels = {**labels, **json.loads(labels.get(_CRIO_LABELS, "{}"))}
