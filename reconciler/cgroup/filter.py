@@ -32,12 +32,14 @@ class DeviceFilter:
         elsewhere: Callable[[Hierarchy], str | None] = lambda _: None,
         devs: Sequence[str] = (),
         memory: Memory | None = None,
+        *,
+        read_only: bool = False,
     ) -> None:
         """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
 
         `subgroup` names the child that the runtime runs the processes in, if there is one. In a hierarchy
         without the cgroup, `elsewhere` says where the processes are; that place is only ever read.
-        `devs` are the host's /dev directories.
+        `devs` are the host's /dev directories. With `read_only`, no plan has a write and no record is kept.
         """
         self.own: list[tuple[Hierarchy, Directory]] = []
         self._directories: list[Directory] = []
@@ -50,9 +52,9 @@ class DeviceFilter:
                     if not self.own:
                         if os.fstat(chain[0].fd).st_ino != inode:
                             raise GoneError
-                        self.ledger = Ledger(chain[0], memory)
+                        self.ledger = Ledger(chain[0], Memory(may_write=False) if read_only else memory)
                     self.own += [(hierarchy, directory) for directory in chain]
-                    self._add(hierarchy, chain, own=True)
+                    self._add(hierarchy, chain, own=not read_only)
                 elif (place := elsewhere(hierarchy)) is not None and (chain := self._open(hierarchy, place)):
                     self._add(hierarchy, chain, own=False)
             if not self.own:

@@ -9,6 +9,7 @@ from reconciler.core.devices import ANY, Device, Driver, Request, Rule
 from reconciler.core.findings import Finding
 
 OPT_OUT = "gpu-cgroup-reconciler/ignore"
+ROOTLESS = "rootless"  # the `runtime` of a container that a user runs without root
 
 
 class State(StrEnum):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from reconciler.core import rootless
 from reconciler.core.actual import Actual
 from reconciler.core.decision import decide
 from reconciler.core.devices import (
@@ -39,6 +40,7 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
     elif not container.sandbox:
         seen = seen._replace(allocations=_allocations(inputs, container, seen))
         found, observation = decide(_evidence(inputs, container, seen))
+        found = rootless.entitlement(found) if inputs.site.user else found
         seen = seen._replace(observation=observation)
         entitlement, awaits = _given_the_sources(found, inputs, container, seen)
     if not node.inventory.loaded and "driver" not in node.down and not _had_gpus(seen, entitlement):
@@ -55,6 +57,8 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
     gpus = inventory.gpu_devices
     if not needed and not rule:
         gpus = tuple(gpu for gpu in gpus if not container.spec.allows(gpu.request))
+    if inputs.site.user:
+        gpus = ()  # it has no filter of its own and can make no node, so its cgroup shows no excess
     whole_major = inputs.node.config.grant == "major"
     justified = (*entitlement.devices, *entitlement.absent, *entitlement.unproven)
     return Goal(

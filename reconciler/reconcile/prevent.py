@@ -292,6 +292,8 @@ def _is_all_in_spec(state: ContainerState) -> bool:
 
 
 def _risk_without_unit(state: ContainerState, *, knows_runtime: bool) -> Risk:
+    if state.site.user:
+        return Risk(False, "a rootless container has no device filter of its own to rewrite")
     if state.result.losses and not knows_runtime and not _is_all_in_spec(state):
         return Risk(True, "its cgroup's owner has taken the devices before")
     return Risk(False, "no systemd unit owns its cgroup")

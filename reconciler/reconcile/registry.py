@@ -202,7 +202,7 @@ class Registry:
         except GoneError:
             return Sighting(None, is_gone=True)
         is_lookalike = site.nested and not site.rule and not self._describer.bundles.has(site.id)
-        return Sighting(description, may_start=not is_lookalike)
+        return Sighting(description, may_start=not (is_lookalike or site.user))
 
     def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
         if isinstance(sighting, Exception):
@@ -249,6 +249,10 @@ class Registry:
 
         subgroup, devs = description.subgroup, self.host.config.paths.dev_directories
         tracked.memory.current_run = partial(self._current_run, site, init)
+        if site.user:
+            return DeviceFilter(
+                self.host.hierarchies, site.cgroup, site.inode, "", elsewhere, devs, read_only=True
+            )
         return DeviceFilter(
             self.host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs, tracked.memory
         )

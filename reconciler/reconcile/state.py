@@ -168,7 +168,9 @@ class ContainerState(NamedTuple):
 
     @property
     def is_partly_described(self) -> bool:
-        """The toolkit's config could not be read, which may pass."""
+        """The toolkit's config could not be read, or a rootless container's permissions may change."""
+        if self.site.user:
+            return self.is_guarded
         return bool(self.description and self.description.container.injection.toolkit.error)
 
     @property

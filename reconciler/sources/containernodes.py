@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from reconciler.core.inside import NodeFile, NodeView
 from reconciler.core.permissions import AclEntry, IdMap, IdRange, Permissions, User
 from reconciler.sources.process import Process
-from reconciler.sources.rootfs import Entry, Root, root_of
+from reconciler.sources.rootfs import Root, root_of
 
 _CAP_DAC_OVERRIDE = 1
 _ACL_ENTRY = struct.Struct("<HHI")
@@ -19,7 +19,7 @@ _ACL_HEADER_SIZE = 4
 def read_nodes(proc: str, init: Process, paths: Sequence[str]) -> NodeView:
     """Raises GoneError, OSError or UnreadableError."""
     with root_of(proc, init) as root:
-        return NodeView(_user(root.task), {path: node for path in paths if (node := _node(root, path))})
+        return NodeView(read_user(root.task), {path: node for path in paths if (node := _node(root, path))})
 
 
 def _node(root: Root, path: str) -> NodeFile | None:
@@ -30,14 +30,19 @@ def _node(root: Root, path: str) -> NodeFile | None:
         return NodeFile(
             os.major(status.st_rdev),
             os.minor(status.st_rdev),
-            Permissions(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, _acl(entry)),
+            read_permissions(entry.handle),
             is_nodev=bool(os.fstatvfs(entry.fd).f_flag & os.ST_NODEV),
         )
 
 
-def _acl(entry: Entry) -> tuple[AclEntry, ...]:
+def read_permissions(path: str) -> Permissions:
+    status = os.stat(path)
+    return Permissions(stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid, _acl(path))
+
+
+def _acl(path: str) -> tuple[AclEntry, ...]:
     try:
-        data = os.getxattr(entry.handle, "system.posix_acl_access")
+        data = os.getxattr(path, "system.posix_acl_access")
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.EOPNOTSUPP):
             return ()
@@ -45,7 +50,8 @@ def _acl(entry: Entry) -> tuple[AclEntry, ...]:
     return tuple(AclEntry(*fields) for fields in _ACL_ENTRY.iter_unpack(data[_ACL_HEADER_SIZE:]))
 
 
-def _user(task: str) -> User:
+def read_user(task: str) -> User:
+    """The credentials of the process whose directory in /proc is `task`."""
     # The kernel escapes a newline in the process's name, and no other line is the tenant's.
     with open(f"{task}/status", "rb") as file:
         fields = {key: value.split() for key, _, value in (line.partition(b":") for line in file)}

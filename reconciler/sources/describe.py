@@ -16,8 +16,8 @@ from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import OPT_OUT, Container, Injection, Spec, Toolkit
-from reconciler.sources import bundle, pods, process
+from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Spec, Toolkit
+from reconciler.sources import bundle, pods, process, rootless
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.mountinfo import read_injection
@@ -41,7 +41,7 @@ class Description(NamedTuple):
 
     @property
     def has_bundle(self) -> bool:
-        return bool(self.init) and not self.problem
+        return bool(self.init) and not self.problem and self.container.runtime != ROOTLESS
 
     @property
     def may_have_devices(self) -> bool:
@@ -72,6 +72,8 @@ class Describer:
 
         `settled` says that a configured cgroup is old enough to be judged while it is empty.
         """
+        if site.user:
+            return self._rootless(site, directory)
         if site.nested and not site.rule and not self.bundles.has(site.id):
             return None
         pids = directory.pids()
@@ -102,6 +104,16 @@ class Describer:
             return None
         why = "the bundle with its id is for another cgroup" if candidates else "no OCI bundle has its id"
         return Description(bare, init, problem=Code.NO_BUNDLE(why))
+
+    def _rootless(self, site: Site, directory: Directory) -> Description | None:
+        try:
+            found = rootless.describe(self._paths, site, directory)
+        except UnreadableError as error:
+            return Description(rootless.bare(site), problem=Code.UNDESCRIBED(str(error)))
+        if not found:
+            return None
+        container, init = found
+        return Description(container, init, created=int(init.started_by * 1e9))
 
     def _from_bundle(
         self, site: Site, directory: Directory, found: Bundle, pids: list[int], init: Process | None

@@ -17,6 +17,8 @@ Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by it
 _FEW_CHILDREN = 8
 _ID = re.compile(r"[0-9a-f]{64}")
 _PREFIX = re.compile(r"([\w.:-]*[-:])?")
+_USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@([1-9][0-9]{0,9})\.service(?=/|$)")
+_ROOTLESS = re.compile(r"(libpod|docker|nerdctl)-[0-9a-f]{64}\.scope|libpod-payload-[0-9a-f]{64}")
 _FOREIGN_PAYLOADS = ("lxc.payload", "systemd-nspawn@", "machine-")
 
 
@@ -27,6 +29,7 @@ class Site(NamedTuple):
     prefix: str = ""  # "docker", "crio" and so on
     rule: CgroupRule | None = None
     nested: bool = False  # below another site, where a tenant may have chosen the name
+    user: int | None = None  # the uid that runs it, if it is a rootless container
 
     @property
     def key(self) -> str:
@@ -34,6 +37,10 @@ class Site(NamedTuple):
 
 
 def site_at(cgroup: str, inode: int, rules: Sequence[CgroupRule], *, nested: bool) -> Site | None:
+    if (manager := _USER_MANAGER.match(cgroup)) and manager[0] != cgroup:
+        # The user names these cgroups, so none of them gets an id or a rule from the config.
+        is_container = _ROOTLESS.fullmatch(cgroup.rpartition("/")[2])
+        return Site(cgroup, inode, user=int(manager[1])) if is_container else None
     rule = next((rule for rule in rules if rule.matches(cgroup)), None) if rules else None
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     prefix, container_id = name[:-64], name[-64:]
@@ -86,9 +93,13 @@ def visit(
         name = cgroup.rpartition("/")[2]
         if budget is None and (site or (name.startswith(_FOREIGN_PAYLOADS) and not name.endswith(".slice"))):
             budget = [MAX_INSIDE]
-        if (status.st_uid != 0 and cgroup != "/") or cgroup.count("/") >= MAX_DEPTH:
+        if cgroup.count("/") >= MAX_DEPTH or (site and site.user):
+            continue
+        if _USER_MANAGER.match(cgroup):
+            budget = budget or [MAX_INSIDE]  # we do not watch here: the sweep finds rootless containers
+        elif status.st_uid != 0 and cgroup != "/":
             continue  # delegated to a user, who can name cgroups at will
-        if budget is None or _may_hold_containers(cgroup, site, rules):
+        elif budget is None or _may_hold_containers(cgroup, site, rules):
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:
             continue
