@@ -33,15 +33,15 @@ config_option = click.option(
     "config_path",
     metavar="FILE",
     type=click.Path(readable=False),
-    help="The config. Default: /etc/gpu-cgroup-reconciler/reconciler.toml, if it exists.",
+    help="The config file. Default: /etc/gpu-cgroup-reconciler/reconciler.toml, if it exists.",
 )
-dry_run_option = click.option("--dry-run", is_flag=True, help="Only observe: change nothing.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Report problems, but do not repair them.")
 
 
 def output_option(*more: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     choices = click.Choice(["table", "json", *more], case_sensitive=False)
     return click.option(
-        "--output", "-o", type=choices, default="table", show_default=True, help="The format."
+        "--output", "-o", type=choices, default="table", show_default=True, help="The output format."
     )
 
 
@@ -52,19 +52,20 @@ def examples(*lines: str) -> str:
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
-        "reconciler once --dry-run   audit this node",
+        "reconciler once --dry-run   check this node without changing anything",
         "reconciler explain trainer  see why a container lost its GPU",
-        "reconciler once             give it back",
+        "reconciler once             restore GPU access",
         "reconciler history          see what happened, and which processes to restart",
     )
-    + "\n\nExit status: 0 no drift remains, 1 drift remains, 2 could not tell, or bad usage or config.",
+    + "\n\nExit status: 0 if no container is missing a GPU, 1 if at least one is, and 2 if the check was "
+    "incomplete or the usage or config is wrong.",
 )
 @click.version_option(__version__, message="gpu-cgroup-reconciler %(version)s")
 def cli() -> None:
-    """Give running containers their NVIDIA GPUs back.
+    """Restore running containers' access to their NVIDIA GPUs.
 
-    It cures "Failed to initialize NVML: Unknown Error" after `systemctl daemon-reload`, `docker update` or a
-    kubelet CPU update, without a restart.
+    This fixes "Failed to initialize NVML: Unknown Error" after `systemctl daemon-reload`, `docker update` or
+    a kubelet CPU update, without restarting the container.
     """
 
 
@@ -82,7 +83,7 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
     if os.geteuid() != 0:
         raise ReconcilerError(
             "this command needs root (CAP_SYS_ADMIN) to read device filters and containers' bundles",
-            "Run it with sudo.",
+            "Run the command with sudo.",
         )
     # A report already holds what the log would say.
     logs.configure(
@@ -122,7 +123,7 @@ def _writing() -> Iterator[None]:
     except OSError as error:
         # Python would try again as it exits, and then change our exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        hint = "Check the file or the disk that it goes to."
+        hint = "Check the file or the disk that the output goes to."
         raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
 
@@ -147,9 +148,9 @@ def _show_pass(report: "Report", output: str, layout: str, *advice: str) -> int:
 @config_option
 @dry_run_option
 def run(config_path: str | None, dry_run: bool) -> int:
-    """Watch, repair and prevent, and serve metrics.
+    """Run the daemon that repairs and prevents GPU loss.
 
-    SIGHUP reloads the config.
+    The daemon watches every container and serves metrics. Send SIGHUP to reload the config.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can act on it
     from reconciler.daemon.process import serve
@@ -174,12 +175,12 @@ def run(config_path: str | None, dry_run: bool) -> int:
 @click.option(
     "--trust-mounts",
     is_flag=True,
-    help="Vouch that the named containers had the devices that are reported as unproven.",
+    help="Confirm that the named containers could open the devices that are reported as unproven.",
 )
 @click.option(
     "--record",
     is_flag=True,
-    help="In a dry run, still record what each container was given, for later repairs.",
+    help="In a dry run, still record each container's devices, so that a later repair can use them.",
 )
 @output_option("prometheus", "npd")
 def once(
@@ -191,9 +192,9 @@ def once(
     trust_mounts: bool = False,
     record: bool = False,
 ) -> int:
-    """Check and repair every container, or those named."""
+    """Check and repair all containers, or only the named ones."""
     if trust_mounts and not names:
-        raise click.UsageError("--trust-mounts needs the NAME of each container that you vouch for.")
+        raise click.UsageError("--trust-mounts needs the NAME of each container whose mounts you trust.")
     if dry_run and no_dry_run:
         raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
     if names and output == "prometheus":
@@ -239,7 +240,7 @@ def once(
 @config_option
 @output_option()
 def explain(target: str, config_path: str | None, output: str) -> int:
-    """Show one container's devices, what denies them, and its last incidents."""
+    """Show a container's devices, access and recent incidents."""
     from reconciler.commands.explain import explain
     from reconciler.output import hints, table
 
@@ -261,7 +262,7 @@ def explain(target: str, config_path: str | None, output: str) -> int:
 @config_option
 @output_option()
 def history(target: str | None, since: str | None, config_path: str | None, output: str) -> int:
-    """List past losses, their causes, and whom they hurt."""
+    """List past GPU losses, their causes and affected processes."""
     import time
 
     from reconciler.commands.history import history
@@ -279,7 +280,7 @@ def history(target: str | None, since: str | None, config_path: str | None, outp
 @config_option
 @output_option()
 def status(config_path: str | None, output: str) -> int:
-    """Show what the running daemon knows."""
+    """Show the running daemon's report."""
     import asyncio
 
     from reconciler.commands.status import status
@@ -293,7 +294,7 @@ def status(config_path: str | None, output: str) -> int:
 @config_option
 @output_option()
 def doctor(config_path: str | None, output: str) -> int:
-    """Examine the node for this fault and its look-alikes."""
+    """Diagnose this node, including faults with similar symptoms."""
     from reconciler.commands.doctor import doctor
 
     config = _start(config_path, dry_run=True, quiet=True)
@@ -303,7 +304,7 @@ def doctor(config_path: str | None, output: str) -> int:
 @cli.command(epilog=examples("sudo reconciler selftest"))
 @config_option
 def selftest(config_path: str | None) -> int:
-    """Try a real repair on a throwaway cgroup. Needs no GPU."""
+    """Test a real repair on a temporary cgroup. Needs no GPU."""
     import asyncio
 
     from reconciler.commands.selftest import selftest
@@ -315,19 +316,21 @@ def selftest(config_path: str | None) -> int:
 @cli.command(epilog=examples("reconciler check-config --config ./reconciler.toml"))
 @config_option
 def check_config(config_path: str | None) -> int:
-    """Check a config without running. Needs no root."""
+    """Validate a config file. Does not need root."""
     from reconciler.config import DEFAULT_PATH
 
     changed = _load(config_path).model_dump_json(exclude_defaults=True, indent=2)
     path = config_path or DEFAULT_PATH
     click.echo(f"{printable(path)} is valid." if os.path.exists(path) else f"There is no {path}.")
-    click.echo("Every setting has its default." if changed == "{}" else f"It sets {changed}")
+    click.echo("Every setting has its default." if changed == "{}" else f"The file sets {changed}")
     return 0
 
 
 @cli.command(epilog=examples("sudo reconciler install-unit"))
 @config_option
-@click.option("--directory", default="/etc/systemd/system", show_default=True, help="Where to write it.")
+@click.option(
+    "--directory", default="/etc/systemd/system", show_default=True, help="Where to write the unit file."
+)
 def install_unit(config_path: str | None, directory: str) -> int:
     """Write the systemd unit for this installation."""
     from reconciler.commands import unit
@@ -375,5 +378,6 @@ def main() -> NoReturn:
             cause = cause.exceptions[0]
         _fail(
             f"unexpected {type(cause).__name__}: {reason(cause)}",
-            "No container is worse off. Run it again with RECONCILER_TRACEBACK=1, and report the output.",
+            "Containers are not harmed. Run the command again with RECONCILER_TRACEBACK=1, and report the "
+            "output.",
         )

@@ -8,7 +8,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A container has lost GPU devices and has not got them back.
+          summary: A container has lost access to its GPUs, and has not been repaired.
           description: >-
             {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
             on {{ $labels.instance }} cannot open {{ $value }} of its devices.
@@ -21,7 +21,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Something keeps undoing the repairs.
+          summary: Another program keeps undoing the repairs.
           description: "{{ $value }} container(s) on {{ $labels.instance }} lose their GPUs again after each repair."
           runbook_url: docs/runbook.md#repair-fight
 
@@ -94,7 +94,7 @@ groups:
           summary: A container can open GPUs that it was not given.
           description: >-
             {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
-            on {{ $labels.instance }} can open {{ $value }} device(s) beyond its own.
+            on {{ $labels.instance }} can open {{ $value }} device(s) that it was not given.
           runbook_url: docs/runbook.md#excess-access
 
       - alert: GpuCgroupSourceDown
@@ -103,7 +103,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The reconciler cannot read one of its sources.
+          summary: The reconciler cannot read one of its data sources.
           description: Source {{ $labels.source }} is down on {{ $labels.instance }}.
           runbook_url: docs/runbook.md#source-down
 
@@ -113,7 +113,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Some containers cannot be judged, so they are not repaired.
+          summary: The reconciler cannot check some containers, so it does not repair them.
           description: "{{ $value }} container(s) on {{ $labels.instance }} are in an unknown state."
           runbook_url: docs/runbook.md#unknown-containers
 
@@ -126,8 +126,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: The reconciler has stopped sweeping.
-          description: The last full pass on {{ $labels.instance }} ended {{ $value | humanizeDuration }} ago.
+          summary: The reconciler has stopped checking containers.
+          description: The last check of all containers on {{ $labels.instance }} ended {{ $value | humanizeDuration }} ago.
           runbook_url: docs/runbook.md#stalled-daemon
 
       - alert: GpuCgroupDaemonDown
@@ -147,6 +147,6 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The command that writes the textfile cannot run.
+          summary: The check that writes the node_exporter textfile fails to run.
           description: Nothing checks the containers on {{ $labels.instance }}.
           runbook_url: docs/monitoring.md#when-the-check-cannot-run

@@ -48,7 +48,7 @@ async def run(calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T |
     except TimeoutError as error:
         return dict.fromkeys(calls, error)
     except (OSError, EOFError, pickle.UnpicklingError):
-        return dict.fromkeys(calls, UnreadableError("the process that reads it ended without an answer"))
+        return dict.fromkeys(calls, UnreadableError("the child process exited without a result"))
     finally:
         child.kill()
         await asyncio.wait([in_thread(child.wait)], timeout=_EXIT)

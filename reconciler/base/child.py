@@ -28,5 +28,5 @@ async def output(command: Sequence[str], seconds: float, env: Mapping[str, str] 
                 async with asyncio.timeout(1):
                     await child.wait()
     if child.returncode:
-        raise UnreadableError(f"it ended with status {child.returncode}")
+        raise UnreadableError(f"the program ended with status {child.returncode}")
     return stdout

@@ -45,7 +45,7 @@ def read_bytes(path: str, limit: int) -> bytes:
     try:
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode) and status.st_rdev != os.makedev(1, 3):
-            raise UnreadableError("it is not a regular file")
+            raise UnreadableError("the path is not a regular file")
         chunks, size = [], status.st_size if status.st_size > limit else 0
         while size <= limit and (chunk := os.read(fd, 65536)):
             chunks.append(chunk)
@@ -53,7 +53,7 @@ def read_bytes(path: str, limit: int) -> bytes:
     finally:
         os.close(fd)
     if size > limit:
-        raise UnreadableError(f"it is larger than the limit of {limit // MIB} MiB")
+        raise UnreadableError(f"the file is larger than the limit of {limit // MIB} MiB")
     return b"".join(chunks)
 
 
@@ -82,7 +82,7 @@ def parse_json(model: type[M], text: str) -> M:
     # Counting is cheap, and bounds what the parser can allocate. It refuses deep nesting itself.
     if _has_too_many_values(text) and _has_too_many_values(_outside_strings(text)):
         raise UnreadableError(
-            f"it has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
+            f"the JSON has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
         )
     if not model.__pydantic_complete__:
         with _building:  # pydantic's own first use is not safe in two threads
@@ -112,7 +112,7 @@ def parse_toml(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:
-        raise UnreadableError("it is nested too deeply") from None
+        raise UnreadableError("the file is nested too deeply") from None
     except ValueError as error:
         raise UnreadableError(f"{error}{_lookalike(text, str(error))}") from None
 

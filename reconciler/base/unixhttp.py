@@ -27,11 +27,11 @@ async def get(socket: str | tuple[str, int], path: str, limit: int) -> tuple[int
             elif isinstance(event, h11.Data):
                 body += event.data
             else:
-                raise UnreadableError("its answer is not a plain HTTP response")
+                raise UnreadableError("the response is not plain HTTP")
             if len(body) > limit:
-                raise UnreadableError(f"its answer is larger than the limit of {limit >> 20} MiB")
+                raise UnreadableError(f"the response is larger than the limit of {limit >> 20} MiB")
         return status, bytes(body)
     except h11.ProtocolError as error:
-        raise UnreadableError("its answer is cut short, or is not HTTP") from error
+        raise UnreadableError("the response is cut short, or is not HTTP") from error
     finally:
         writer.close()

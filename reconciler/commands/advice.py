@@ -16,8 +16,8 @@ from reconciler.sources.nvidia.toolkit import read_toolkit
 
 _TURN_OFF = "Set no-cgroups = false in the toolkit's config, then recreate the GPU containers."
 _LEAVE_ON = (
-    "Leave the setting as it is: a rootless engine on this node needs it. Give containers that root starts "
-    "their GPUs through CDI, or name each node with --device."
+    "Leave no-cgroups on, because a rootless engine on this node needs it. For containers that root "
+    "starts, pass the GPUs through CDI, or name each device node with --device."
 )
 
 
@@ -43,17 +43,26 @@ class Advisor:
             case Code.NO_CGROUPS.code if finding.hint == Code.NO_CGROUPS.hint:
                 return _LEAVE_ON if self._is_rootless else _TURN_OFF
             case Code.SHARED_CGROUP.code if is_configured:
-                return "Narrow the [[cgroups]] match, so that it has neither a slice nor other containers."
+                return (
+                    "Narrow the [[cgroups]] match, so that the matched cgroup is not a slice and holds no "
+                    "other containers."
+                )
             case Code.SHARED_CGROUP.code if not self._host.config.cgroups:
                 return "Give each container a cgroup of its own."
             case Code.UNRESOLVED_ID.code if is_configured:
-                return "Compare `gpus` in its [[cgroups]] entry with `nvidia-smi -L`, and correct it."
+                return "Compare `gpus` in the [[cgroups]] entry with `nvidia-smi -L`, and correct the entry."
             case Code.GPU_MISSING.code if is_configured:
                 return "Check `nvidia-smi -L` and `dmesg` on the host."
             case Code.NOT_PREVENTED.code if is_configured:
-                return "Repair still covers it. The lasting cure is for its owner to declare the devices."
+                return (
+                    "A loss of GPU access will still be repaired. For a permanent fix, have the program "
+                    "that manages this cgroup allow the devices."
+                )
             case Code.UNREADABLE_FILTER.code if all(each.version == 1 for each in self._host.hierarchies):
-                return "Check that we have CAP_SYS_ADMIN and CAP_MKNOD, and the security module's log."
+                return (
+                    "Make sure that the reconciler has CAP_SYS_ADMIN and CAP_MKNOD, and look for SELinux "
+                    "or AppArmor denials."
+                )
         return ""
 
     def _unserved(self, finding: Finding, state: ContainerState, container: Container) -> Finding:

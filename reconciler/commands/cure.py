@@ -46,10 +46,11 @@ def lasting_cure(
         steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
     if _CONFIGURED in starters:
         steps.append(
-            "have the owner of each [[cgroups]] cgroup declare its GPUs, as with DeviceAllow= in a unit"
+            "have the program that manages each [[cgroups]] cgroup allow the GPUs, for example with "
+            "DeviceAllow= in a unit"
         )
     if steps:
-        return "; ".join(steps) + ". That helps only containers created afterwards."
+        return "; ".join(steps) + ". This helps only containers that are created afterwards."
     if holders:
         return "none needed: each GPU container has its devices in its OCI spec"
     return "none needed: the device plugin has a CDI spec already"
@@ -65,7 +66,7 @@ def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
 
 def _for_runc(host: Host, version: str, *, uses_systemd: bool) -> Iterator[str]:
     if versions.runc_rewrites_on_update(version):
-        yield "upgrade runc, as this one rewrites the device rules on every update"
+        yield "upgrade runc, because this version rewrites the device rules on every update"
     # These leave a device out of the unit when its link in /dev/char is missing.
     elif re.match(r"1\.1\.[3-6](?![0-9])", version) and uses_systemd and not nodefacts.has_char_links(host):
         yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
@@ -77,11 +78,11 @@ def _for_engines(engines: Set[str], runtimes: Mapping[str, str], *, has_spec: bo
         return bool(engine in engines and match and (int(match[1]), int(match[2])) < release)
 
     if is_before("docker", _DOCKER_WITH_CDI):
-        yield "upgrade Docker to 28.2 or later, as this one lacks CDI"
+        yield "upgrade Docker to 28.2 or later, because this version lacks CDI"
     elif is_before("docker", _DOCKER_WITH_CDI_ON):
-        yield "have features.cdi on in Docker's daemon.json"
+        yield "turn on features.cdi in Docker's daemon.json"
     if is_before("podman", _PODMAN_WITH_CDI):
-        yield "upgrade Podman to 4.1 or later, as this one lacks CDI"
+        yield "upgrade Podman to 4.1 or later, because this version lacks CDI"
     if not has_spec:
         yield "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
     yield "start containers through CDI, with `--device nvidia.com/gpu=ID`"

@@ -80,7 +80,7 @@ def _blockers(host: Host) -> Iterator[Finding]:
     for each in host.hierarchies:
         if os.statvfs(each.root).f_flag & os.ST_RDONLY:
             yield Code.CANNOT_REPAIR(
-                f"{each.root} is mounted read-only", "Mount the host's cgroups writable."
+                f"{each.root} is mounted read-only", "Mount the host's cgroup file system read-write."
             )
         if each.version == 1:
             continue
@@ -95,10 +95,12 @@ def _blockers(host: Host) -> Iterator[Finding]:
                 not is_intact
                 or lookalikes.small_file(f"{host.config.paths.proc}/sys/net/core/bpf_jit_harden") == "2"
             ):
-                yield Code.HARDENED_BPF("the kernel blinds BPF programs, so device programs cannot be read")
+                yield Code.HARDENED_BPF(
+                    "BPF hardening is on, so the kernel does not let the reconciler read device programs"
+                )
         except OSError as error:
             yield Code.CANNOT_REPAIR(
-                f"bpf(2) fails: {reason(error)}; it needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
+                f"bpf(2) fails: {reason(error)}; the reconciler needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
             )
         finally:
             root.close()
@@ -108,7 +110,7 @@ async def _systemd(engine: Engine) -> tuple[str, str]:
     """Its version, and whether prevention can work."""
     preventer = Preventer(engine)
     if not preventer.has_systemd:
-        return _NOT_RUNNING, "not needed: only systemd can be told about devices"
+        return _NOT_RUNNING, "not needed: prevention applies only to systemd, which is not running"
     try:
         version = await preventer.systemd.version()
     except UnreadableError as error:
@@ -117,11 +119,13 @@ async def _systemd(engine: Engine) -> tuple[str, str]:
         preventer.systemd.close()
     notes = ["can work"]
     if not engine.host.config.prevent:
-        notes.append("it is off in the config")
+        notes.append("prevention is off in the config")
     if version < NUMERIC_ENTRIES:
         notes.append("each device needs a node in the host's /dev")
     if engine.host.hierarchies[0].version == 1:
-        notes.append("on v1 systemd still denies everything for a moment on each rewrite")
+        notes.append(
+            "on cgroup v1, systemd still denies all devices for a moment each time it rewrites the rules"
+        )
     return str(version), "; ".join(notes)
 
 

@@ -27,11 +27,14 @@ def history(config: Config, target: str | None, since: float = -inf) -> Answer:
     with reader.reading(paths.history, may_recover=True) as stored:
         found = stored.since(since) if target is None else stored.of(target.strip())
         if target and not found and (close := suggest.similar(target.strip(), stored.labels())):
-            notes.append(f"no incident is of {target!r}; did you mean {' or '.join(close)}?")
+            notes.append(f"no incident matches {target!r}; did you mean {' or '.join(close)}?")
     if obstacle := file.obstacle(paths.history):
         notes.append(obstacle)
     elif not reader.exists(paths.history):
-        notes.append(f"{paths.history} has no history; the daemon keeps one, and so does a repair by `once`")
+        notes.append(
+            f"{paths.history} has no history yet; the daemon creates one, and so does a repair by "
+            "`reconciler once`"
+        )
 
     within: tuple[hierarchy.Hierarchy, ...] = ()
     with suppress(UnreadableError):

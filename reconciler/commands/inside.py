@@ -46,8 +46,11 @@ def _judge(subject: Subject, view: object, libraries: object) -> Iterator[Findin
         return
     for part, result in ((_NODES, view), (_LIBRARIES, libraries)):
         if isinstance(result, Exception):
-            hint = "A file system of its own hangs. Find it in its mounts, or raise source_timeout."
-            message = f"cannot look at its {part}: {reason(result)}"
+            hint = (
+                "A file system that is mounted in the container does not respond. Check the container's "
+                "mounts, or raise source_timeout."
+            )
+            message = f"cannot inspect the container's {part}: {reason(result)}"
             yield Code.NOT_INSPECTED(message, hint if isinstance(result, TimeoutError) else "")
     yield from inside.findings(
         subject,

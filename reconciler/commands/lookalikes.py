@@ -29,7 +29,8 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
         return
     if not state.entitlement.source and set(asked_of_hook(container)) - {ids.NONE}:
         message = (
-            f"{container.label}: it asks for GPUs, but its OCI spec has neither NVIDIA's hook nor their nodes"
+            f"{container.label}: the container asks for GPUs, but its OCI spec has neither NVIDIA's hook "
+            "nor any GPU device node"
         )
         yield Code.HOOK_NEVER_RAN(message, diagnosis.how_to_ask(container))._replace(container=container.id)
 
@@ -52,7 +53,8 @@ def _toolkit(paths: Paths) -> Iterator[Finding]:
     try:
         if read_toolkit(paths).no_cgroups:
             yield Code.NO_CGROUPS(
-                f"{paths.toolkit_config} sets no-cgroups, so the hook grants no container its GPUs"
+                f"{paths.toolkit_config} sets no-cgroups, so NVIDIA's hook does not grant containers access "
+                "to their GPUs"
             )
     except UnreadableError as error:
         yield Code.SOURCE_DOWN(str(error))
@@ -66,7 +68,7 @@ def _selinux(host: Host) -> Iterator[Finding]:
     if not small_file(f"{folder}/booleans/container_use_devices").startswith("1"):
         cures["deny a GPU that the cgroup allows"] = "run `setsebool -P container_use_devices on`"
     if any(each.version == 2 for each in host.hierarchies):
-        cures["hide a device program"] = "allow our domain bpf prog_run"
+        cures["hide a device program"] = "allow `bpf prog_run` for the reconciler's SELinux domain"
     if cures:
         yield Code.SELINUX(
             f"SELinux is enforcing: it can {', or '.join(cures)}",

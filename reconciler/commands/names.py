@@ -29,14 +29,17 @@ def find(engine: Engine, target: str) -> list[Tracked]:
     )
     if len(found) > 1:
         names = ", ".join(f"{c.label} ({c.id[:12]})" for t in found[:5] if (c := t.state.container))
-        raise ReconcilerError(f"{target!r} matches {len(found)} containers: {names}", "Give more of the id.")
+        raise ReconcilerError(
+            f"{target!r} matches {len(found)} containers: {names}",
+            "Give a longer prefix of the container id.",
+        )
     if not found:
         down = [source for source, health in engine.host.health.items() if health.is_down]
         raise ReconcilerError(
             f"no running container matches {target!r}" + (f" (down: {', '.join(down)})" if down else ""),
             did_you_mean(target, (c for t in engine.registry if (c := t.state.container)))
-            + "Give a name, an id prefix, a host PID or NAMESPACE/POD. `reconciler once --dry-run` lists "
-            "them, and `reconciler history NAME` finds containers that are gone.",
+            + "Give a name, an id prefix, a host PID or NAMESPACE/POD. `reconciler once --dry-run` lists the "
+            "running GPU containers, and `reconciler history NAME` finds containers that have exited.",
         )
     return found
 

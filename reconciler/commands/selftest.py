@@ -36,7 +36,8 @@ async def selftest(config: Config, say: Callable[[str], None]) -> None:
         except OSError as error:
             raise ReconcilerError(
                 f"the self-test failed on cgroup v{each.version}: {reason(error)}",
-                "It needs CAP_SYS_ADMIN, CAP_MKNOD and writable cgroups. `reconciler doctor` says more.",
+                "The self-test needs CAP_SYS_ADMIN, CAP_MKNOD and writable cgroups. Run "
+                "`reconciler doctor` for details.",
             ) from error
     say("The self-test passed, and its cgroups are removed.")
 
@@ -58,14 +59,16 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
         with closing(Directory.open("/job", f"{top}/job")) as job:
             async with asyncio.timeout(WAIT):
                 await keeper.ready.wait()
-            check("a throwaway cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
+            check("a temporary cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
             # The keeper shares this thread, so it cannot act before the loss is seen.
             _take_devices(version, job, f"{top}/job")
-            check("a rewrite of its filter takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN))
+            check(
+                "rewriting the device rules takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN)
+            )
             with suppress(TimeoutError):
                 async with asyncio.timeout(WAIT):
                     await repaired.wait()
-            check("the watcher notices", repaired.is_set())
+            check("the reconciler detects the loss", repaired.is_set())
             denied = probe.denied(job, (*_ITS_OWN, _ANOTHER))
             check("the repair brings the GPU back", denied.isdisjoint(_ITS_OWN))
             check("another GPU is still denied", _ANOTHER in denied)

@@ -29,7 +29,8 @@ _DAYS_BACK = {"today": 0, "yesterday": 1, "tomorrow": -1}
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]* ")
 _HINT = (
-    'Give a span such as 2h or "30 min ago", today, yesterday, 2026-03-14, "2026-03-14 09:30" or RFC 3339.'
+    'Give a duration such as 2h or "30 min ago", or a time such as today, yesterday, 2026-03-14, '
+    '"2026-03-14 09:30" or an RFC 3339 timestamp.'
 )
 
 

@@ -50,8 +50,8 @@ async def _ask(place: str | tuple[str, int], seconds: float) -> StatusReport:
     except OSError as error:
         raise UnreadableError(os.strerror(error.errno) if error.errno else reason(error)) from error
     if code == HTTPStatus.NOT_FOUND:
-        raise UnreadableError("it has no /status; a daemon from before an upgrade needs a restart")
+        raise UnreadableError("the daemon does not serve /status; restart it if you have just upgraded")
     try:
         return StatusReport.model_validate_json(body)
     except ValidationError as error:
-        raise UnreadableError(f"its answer, with status {code}, is not a report") from error
+        raise UnreadableError(f"the response, with HTTP status {code}, is not a status report") from error

@@ -23,14 +23,15 @@ def install_and_advise(directory: str, config: str | None) -> str:
     before = _read(Path(directory, NAME))
     target = install(directory, config)
     if before is None:
-        return f"Wrote {target}. Start it with:\n  systemctl enable --now --no-reload {NAME}"
+        return f"Wrote {target}. Start the service with:\n  systemctl enable --now --no-reload {NAME}"
     restart = f"  systemctl enable --no-reload {NAME}\n  systemctl restart {NAME}"
     if before == _read(target):
         return f"{target} is up to date. Start this version with:\n{restart}"
     once = shlex.join([*_program(), "once", "--no-dry-run", *_config_option(config)])
     # The first pass protects what it can, and the second repairs the rest.
     return (
-        f"Changed {target}. To start this version, run these when GPU containers can bear a short outage:\n"
+        f"Changed {target}. To start this version, run these commands when GPU containers can tolerate a "
+        "short outage:\n"
         f"  {once}\n  systemctl daemon-reload\n  {once}\n{restart}"
     )
 
@@ -47,7 +48,7 @@ def install(directory: str, config: str | None) -> Path:
         draft.chmod(0o644)
         draft.replace(target)
     except OSError as error:
-        hint = "Run it as root." if os.geteuid() else "Name a directory that can be written with --directory."
+        hint = "Run the command as root." if os.geteuid() else "Choose a writable directory with --directory."
         raise ReconcilerError(f"cannot write {target}: {reason(error)}", hint) from error
     return target
 
@@ -69,7 +70,7 @@ def _unit(config: str | None) -> str:
     if set(program) & set("'\"\\"):
         raise ReconcilerError(
             f"systemd does not run {printable(program)}, whose path has a quote or a backslash in it",
-            "Install it in another directory.",
+            "Install the reconciler in another directory.",
         )
     text = source.read_text()
     for key, command in _COMMANDS.items():

@@ -20,11 +20,13 @@ def patterns(config: Config, states: Sequence[ContainerState], *, has_names: boo
         hint = names.did_you_mean(pattern.strip("*"), containers) + Code.UNMATCHED_PATTERN.hint
         yield Code.UNMATCHED_PATTERN(f"the exclude pattern {pattern!r} matches no running container", hint)
     if more := unused[MOST_NOTES:]:
-        yield Code.UNMATCHED_PATTERN(f"exclude has {len(more)} more that match no running container")
+        yield Code.UNMATCHED_PATTERN(
+            f"`exclude` has {len(more)} more patterns that match no running container"
+        )
 
     unused = [rule.match for rule in config.cgroups if not any(rule.matches(s.site.cgroup) for s in states)]
     hint = f"{Code.UNMATCHED_PATTERN.hint} A * stands for one level of the cgroup tree."
     for match in unused[:MOST_NOTES]:
         yield Code.UNMATCHED_PATTERN(f"the [[cgroups]] entry {match!r} matches no cgroup", hint)
     if more := unused[MOST_NOTES:]:
-        yield Code.UNMATCHED_PATTERN(f"[[cgroups]] has {len(more)} more that match no cgroup", hint)
+        yield Code.UNMATCHED_PATTERN(f"[[cgroups]] has {len(more)} more entries that match no cgroup", hint)

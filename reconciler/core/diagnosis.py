@@ -29,7 +29,9 @@ def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Fin
         if (device := inventory.device(node)) and device.major != major
     }
     if stale:
-        message = f"its nodes carry a stale major: {', '.join(list(stale.values())[:4])}"
+        message = (
+            f"the container's device nodes have a stale major number: {', '.join(list(stale.values())[:4])}"
+        )
         yield Code.STALE_CONTAINER_NODE(message, stale_node_hint(evidence.container, stale.keys()))
 
 
@@ -37,21 +39,26 @@ def stale_node_hint(container: Container, stale: Set[Node]) -> str:
     """mknod helps only with uvm, whose new major we grant, and only where no mount is in the way."""
     is_mounted = stale & (container.injection.nodes | container.injection.other_nodes)
     if is_mounted or any(node.driver != Driver.UVM for node in stale):
-        return "Recreate the container, once `reconciler doctor` finds no stale node or spec on the host."
+        return (
+            "Recreate the container, once `reconciler doctor` finds no stale device node or CDI spec on "
+            "the host."
+        )
     return Code.STALE_CONTAINER_NODE.hint
 
 
 def how_to_ask(container: Container) -> str:
     """For a container that asks for GPUs, and that NVIDIA's toolkit never saw."""
     if container.pod:
-        return "Give the pod the nvidia runtime class, or have the device plugin use CDI. Then recreate it."
+        return (
+            "Give the pod the nvidia runtime class, or have the device plugin use CDI. Then recreate the pod."
+        )
     if container.requests:
         return "Check that Docker finds NVIDIA's container toolkit, then recreate the container."
     return {
-        "docker": "Start it with --gpus, with --runtime=nvidia, or through CDI.",
-        "podman": "Start it through CDI, with `--device nvidia.com/gpu=ID`.",
-        "containerd": "Start it with --gpus, or through CDI.",
-    }.get(container.runtime, "Start it with the nvidia runtime, or through CDI.")
+        "docker": "Start the container with --gpus, with --runtime=nvidia, or through CDI.",
+        "podman": "Start the container through CDI, with `--device nvidia.com/gpu=ID`.",
+        "containerd": "Start the container with --gpus, or through CDI.",
+    }.get(container.runtime, "Start the container with the nvidia runtime, or through CDI.")
 
 
 def would_be_refused(container: Container) -> bool:
@@ -62,12 +69,19 @@ def would_be_refused(container: Container) -> bool:
 def refusal(container: Container, *, is_promised: bool) -> Finding:
     ways = "CDI or a volume mount" if container.injection.toolkit.accepts_mounts else "CDI"
     if not container.pod:
-        hint = f"If it should have a GPU, recreate it and ask through {ways}, not the variable or --gpus."
+        hint = (
+            f"If the container should have a GPU, recreate it and request the GPU through {ways}, not "
+            "NVIDIA_VISIBLE_DEVICES or --gpus."
+        )
     elif is_promised:
         hint = f"Have the device plugin pass GPUs through {ways} (deviceListStrategy), then recreate the pod."
     else:
-        hint = "If it should have a GPU, request one in the container's resources, and recreate the pod."
-    finding = Code.TOOLKIT_REFUSED(f"the toolkit refused it GPUs, because its config has {_HARDENING}", hint)
+        hint = (
+            "If the container should have a GPU, request one in the container's resources, and recreate "
+            "the pod."
+        )
+    message = f"NVIDIA's container toolkit refused the request for GPUs, because its config has {_HARDENING}"
+    finding = Code.TOOLKIT_REFUSED(message, hint)
     # Every CUDA image asks, and keeping those out is what the setting is for.
     return finding if is_promised else finding._replace(severity="info")
 
@@ -75,7 +89,10 @@ def refusal(container: Container, *, is_promised: bool) -> Finding:
 def _no_cgroups_hint(container: Container) -> str:
     toolkit = container.injection.toolkit
     if "--no-cgroups" in container.spec.hook_options:
-        return "Its engine runs the hook with --no-cgroups. Recreate it through CDI, or with --device."
+        return (
+            "The container engine runs NVIDIA's hook with --no-cgroups. Recreate the container with CDI, "
+            "or with --device."
+        )
     if not (toolkit.no_cgroups or toolkit.error):
         return "The toolkit's config does not set no-cgroups now, so recreate the container."
     return Code.NO_CGROUPS.hint
@@ -92,7 +109,7 @@ def _not_given_hint(container: Container) -> str:
             "If the pod sets NVIDIA_VISIBLE_DEVICES itself, remove that. Otherwise check the device plugin's "
             "CDI spec. Then recreate the pod."
         )
-    return "Its allocation may have changed since it started. Recreate the pod."
+    return "The pod's GPU allocation may have changed since the pod started. Recreate the pod."
 
 
 def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Finding | None:
@@ -100,45 +117,54 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
     possible = {*given.nodes, *given.unproven}
     if withheld := nodes.gpus_among(given.withheld) or (given.withheld if not possible else None):
         return Code.NO_CGROUPS(
-            f"the hook mounted {_paths(withheld)} but granted no access, as it does under no-cgroups",
+            f"NVIDIA's hook mounted {_paths(withheld)} but granted no access, as the hook does when "
+            "no-cgroups is set",
             _no_cgroups_hint(container),
         )
     if nodes.gpus_among(possible):
         lacking = set() if nodes.ALL_CAPS in possible else allotted.nodes - possible
         if lacking:
-            message = f"it was allocated {_paths(lacking)}, which it was never given"
+            message = f"the kubelet allocated {_paths(lacking)}, which the container was never given"
             return Code.ALLOCATION_NOT_GIVEN(message, _not_given_hint(container))
         return None
     is_promised = bool(allotted or container.requests)
     if requests.is_refused(container) and not possible:
         return refusal(container, is_promised=is_promised)
     if is_promised:
-        asker = "the kubelet allocated it" if allotted else "it asked Docker for"
+        asker = "the kubelet allocated" if allotted else "Docker was asked for"
         hint = DECLINED if container.spec.hook else how_to_ask(container)
         return Code.HOOK_NEVER_RAN(f"{asker} GPUs, but none was put in the container", hint)
     if container.spec.hook and requests.asked_of_hook(container) and not possible:
         can_use_flag = container.runtime in ("docker", "containerd") and not container.pod
         hint = DECLINED.removesuffix(".") + ", or ask with --gpus." if can_use_flag else DECLINED
-        return Code.HOOK_NEVER_RAN("it asked NVIDIA's hook for GPUs, but no device node is mounted", hint)
+        return Code.HOOK_NEVER_RAN(
+            "the container asked NVIDIA's hook for GPUs, but no device node is mounted", hint
+        )
     return None
 
 
 def unproven(container: Container, found: Set[Node]) -> Finding:
     injection = container.injection
     if found == {nodes.ALL_CAPS}:
-        cause = "the whole directory is mounted, and its filter no longer says which of them it had"
+        cause = (
+            "the whole directory is mounted, and the device rules no longer show which of those devices "
+            "were allowed"
+        )
     elif not (injection.nodes or injection.other_nodes):
-        cause = "its mounts from the host's /dev are gone, or come from another file system"
+        cause = "the mounts from the host's /dev are gone, or come from another file system"
     elif injection.forgeable:
-        cause = "its filter has no rule for them, and in its user namespace the tenant could make the mounts"
+        cause = (
+            "no device rule allows them, and the container has a user namespace in which it could have "
+            "made the mounts itself"
+        )
     elif not found & injection.nodes:
-        cause = "its filter has no rule for them, and they are not mounted as a hook mounts them"
+        cause = "no device rule allows them, and they are not mounted the way that NVIDIA's hook mounts them"
     elif injection.toolkit.changed:
-        cause = "its filter has no rule for them, and the toolkit's config has changed since it started"
+        cause = "no device rule allows them, and the toolkit's config has changed since the container started"
     else:
-        cause = f"its filter has no rule for them, and we {injection.toolkit.error}"
+        cause = f"no device rule allows them, and the reconciler {injection.toolkit.error}"
     hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", container.id[:12])
-    return Code.UNPROVEN_DEVICES(f"it may have been given {_paths(found)}, but {cause}", hint)
+    return Code.UNPROVEN_DEVICES(f"the container may have been given {_paths(found)}, but {cause}", hint)
 
 
 def _paths(found: Iterable[Node]) -> str:

@@ -26,8 +26,9 @@ _ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
 _ANY_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
 _NOT_ALLOCATED = (
-    "The kubelet's allocation leaves that out: it has changed since the pod started, or the pod got GPUs "
-    "in another way. We take back only our own grants, so recreate the pod."
+    "The kubelet did not allocate these GPUs to the container. Either the allocation has changed since the "
+    "pod started, or the pod got GPUs in another way. The reconciler removes only the access that it "
+    "granted, so recreate the pod."
 )
 
 
@@ -55,18 +56,24 @@ def compare(
         findings.append(failure)
     elif len(missing) > len(unreachable):
         code, verb = (Code.REPAIR_FAILED, "is still denied") if tried else (Code.DRIFT, "cannot open")
-        findings.append(code(f"it {verb} {names(missing)}"))
+        findings.append(code(f"the container {verb} {names(missing)}"))
     if restored:
-        message = "its GPUs are back; any process that started without them has failed or runs on the CPU"
+        message = (
+            "the container's GPUs are back; any process that started without them has failed or fallen "
+            "back to the CPU"
+        )
         findings.append(Code.RESTART_APPLICATION(message))
     outlived = sorted(actual.outlived())
     if excess:
         hint = _excess_hint(goal, actual, excess, outlived)
-        findings.append(Code.EXCESS_ACCESS(f"it can open {unexpected(excess)}", hint))
+        findings.append(Code.EXCESS_ACCESS(f"the container can open {unexpected(excess)}", hint))
     if outlived:
         rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MOST_NAMED])
         findings.append(
-            Code.STALE_GRANT(f"its filter still has {rules} from us, for which the reason has ended")
+            Code.STALE_GRANT(
+                f"the container's device rules still include {rules}, which the reconciler added and which "
+                "no longer applies"
+            )
         )
 
     state = (
@@ -75,7 +82,7 @@ def compare(
     status = Status(state, missing, restored, excess, tuple(findings))
     if actual.is_crowded:
         crowded = Code.TOO_MANY_CGROUPS(
-            f"only its first {MAX_CHILDREN} child cgroups are checked and repaired"
+            f"only the container's first {MAX_CHILDREN} child cgroups are checked and repaired"
         )
         return _in_part(status, [crowded])
     return status
@@ -84,12 +91,19 @@ def compare(
 def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived: Sequence[Grant]) -> str:
     if actual.allows(_ANY_DEVICE):
         return (
-            "It may open every device, as a privileged container may. Restrict it, or list it in `exclude`."
+            "The container may open every device, as privileged containers can. Restrict the container, or "
+            "list it in `exclude`."
         )
     if all(any(grant.rule.covers(gpu.request) for grant in outlived) for gpu in excess):
-        return "A grant of ours allows it, and its reason has ended: see stale-grant."
+        return (
+            "A rule that the reconciler added allows this access, and no longer applies. See the "
+            "stale-grant finding."
+        )
     if goal.whole_major and goal.needed and actual.allows(_ANY_GPU):
-        return 'That is what grant = "major" does. With grant = "exact" we narrow our grants again.'
+        return (
+            'With grant = "major", a repair allows every GPU. Set grant = "exact", and the reconciler '
+            "narrows its rules again."
+        )
     return Code.EXCESS_ACCESS.hint
 
 
@@ -118,7 +132,8 @@ def _in_part(status: Status, doubts: Sequence[Finding]) -> Status:
 
 
 def unexpected(devices: Sequence[Device]) -> str:
-    return f"{names(devices)}, which {'is' if len(devices) == 1 else 'are'} not among its expected devices"
+    verb = "is" if len(devices) == 1 else "are"
+    return f"{names(devices)}, which {verb} not among the container's expected devices"
 
 
 def names(devices: Iterable[Device]) -> str:

@@ -20,22 +20,28 @@ class Code(Enum):
     # The node
     NO_DRIVER = "info", "Nothing to do on a node without GPUs. On a GPU node, run `modprobe nvidia`."
     NO_KUBELET = "info", "Nothing to do outside Kubernetes. On a Kubernetes node, set paths.checkpoint."
-    NO_DOCKER = "info", "Nothing to do without Docker. If it runs here, set paths.docker_socket."
+    NO_DOCKER = "info", "Nothing to do without Docker. If Docker runs on this node, set paths.docker_socket."
     NO_NVML = (
         "info",
-        "Nothing to do while no pod is unknown. Otherwise make this pod privileged, or install the service.",
+        "Nothing to do unless a pod's state is unknown. If one is, make the reconciler's pod privileged, "
+        "or install the service on the host.",
     )
-    STANDBY = "info", "Nothing to do. This daemon takes over when that one stops."
-    SOURCE_DOWN = "error", "Restore the source. What was already known is still repaired meanwhile."
+    STANDBY = "info", "Nothing to do. This daemon takes over when the other daemon stops."
+    SOURCE_DOWN = (
+        "error",
+        "Fix the data source that is down. Until then, containers whose devices are already known are "
+        "still repaired.",
+    )
     WIDE_GRANT = "warning", 'Use grant = "exact" unless one tenant owns this node.'
     STALE_HOST_NODE = (
         "warning",
-        "Remove the node and make it again: for uvm, run `nvidia-modprobe -u -c 0`. Never hard-code a major.",
+        "Remove the device node and create it again. For nvidia-uvm, run `nvidia-modprobe -u -c 0`. Never "
+        "hard-code the major number.",
     )
-    GPU_ISOLATED = "info", "Remove it from unhealthyDevices.json once it is healthy."
+    GPU_ISOLATED = "info", "Remove the GPU from unhealthyDevices.json once the GPU is healthy."
     UNMATCHED_PATTERN = (
         "info",
-        "Nothing to do if it is for something that starts later. Otherwise correct it.",
+        "Nothing to do if the pattern is for a workload that starts later. Otherwise correct the pattern.",
     )
 
     # A container's entitlement
@@ -43,28 +49,40 @@ class Code(Enum):
         "error",
         "Add the runtime's bundle directory to paths.bundles, or list the cgroup in `exclude`.",
     )
-    UNDESCRIBED = "error", "Restore the source that is named. The container is left untouched until then."
+    UNDESCRIBED = (
+        "error",
+        "Fix the file or data source that could not be read. The container is not repaired until then.",
+    )
     UNRESOLVED_ID = (
         "error",
-        "Compare the id with `nvidia-smi -L`. If the GPU is gone, recreate the container.",
+        "Compare the GPU id with `nvidia-smi -L`. If the GPU is gone, recreate the container.",
     )
-    POD_MISMATCH = "warning", "Its labels are not believed. Find out who started it with another pod's UID."
+    POD_MISMATCH = (
+        "warning",
+        "The container's pod labels are ignored. Find out who started the container with another pod's UID.",
+    )
     NO_CGROUPS = (
         "warning",
-        "Recreate it through CDI. `reconciler doctor` says whether this node can do without no-cgroups.",
+        "Recreate the container with CDI. `reconciler doctor` says whether no-cgroups can be turned off on "
+        "this node.",
     )
-    HOOK_NEVER_RAN = "warning", "Start it with --gpus, the nvidia runtime or runtime class, or CDI."
+    HOOK_NEVER_RAN = (
+        "warning",
+        "Start the container with --gpus, the nvidia runtime or runtime class, or CDI.",
+    )
     TOOLKIT_REFUSED = (
         "warning",
-        "If it should have a GPU, recreate it and ask through CDI or a volume mount, not the variable.",
+        "If the container should have a GPU, recreate it and request the GPU through CDI or a volume "
+        "mount, not NVIDIA_VISIBLE_DEVICES.",
     )
     ALLOCATION_NOT_GIVEN = (
         "warning",
-        "Remove NVIDIA_VISIBLE_DEVICES from the pod's own variables, then recreate the pod.",
+        "Remove NVIDIA_VISIBLE_DEVICES from the pod's own environment variables, then recreate the pod.",
     )
     UNPROVEN_DEVICES = (
         "error",
-        "If it had them, run `reconciler once NAME --trust-mounts`. If not, recreate the container.",
+        "If you know that the container could use these devices, run "
+        "`reconciler once NAME --trust-mounts`. Otherwise recreate the container.",
     )
     GPU_MISSING = (
         "error",
@@ -72,43 +90,68 @@ class Code(Enum):
     )
     RECORD_NOT_KEPT = (
         "warning",
-        "Repairs go on, but a restarted daemon may know less. Check that it has CAP_SYS_ADMIN.",
+        "Repairs continue, but a restarted daemon may not know which devices the container had. Check that "
+        "the daemon has CAP_SYS_ADMIN.",
     )
     STALE_CONTAINER_NODE = (
         "warning",
-        "Make the node again inside it with mknod. Or recreate it, after correcting any stale CDI spec.",
+        "Create the device node again inside the container with mknod. Or correct any stale CDI spec, and "
+        "recreate the container.",
     )
 
     # A container's filter
     DRIFT = "warning", "Run `reconciler once`. Then restart any process that fell back to the CPU."
     RESTART_APPLICATION = (
         "info",
-        "`reconciler history` names any such process. The container itself needs no restart.",
+        "`reconciler history` lists the processes to restart. The container itself needs no restart.",
     )
     UNREADABLE_FILTER = "error", "Run `reconciler doctor`: hardened BPF and SELinux are the usual causes."
-    PARENT_DENIES = "error", "Allow the device on that cgroup yourself. It is not the container's to change."
+    PARENT_DENIES = (
+        "error",
+        "Allow the device on the parent cgroup yourself. The reconciler changes only the container's own "
+        "cgroups.",
+    )
     SHARED_CGROUP = "error", "Give each container a cgroup of its own, or narrow the [[cgroups]] match."
-    REPAIR_FAILED = "error", "Run `reconciler explain` on it. Restarting the container also cures it."
-    CHECK_FAILED = "error", "It is tried again, and other containers are not affected. Please report this."
-    REPAIR_FIGHT = "error", "Find the other writer and stop it, or exclude the container."
+    REPAIR_FAILED = (
+        "error",
+        "Run `reconciler explain` with the container's name for details. Restarting the container also "
+        "restores access.",
+    )
+    CHECK_FAILED = (
+        "error",
+        "The check is retried, and other containers are not affected. Please report this as a bug.",
+    )
+    REPAIR_FIGHT = (
+        "error",
+        "Find and stop the program that rewrites the container's device rules, or list the container in "
+        "`exclude`.",
+    )
     EXCESS_ACCESS = (
         "warning",
-        "We take back only our own grants. Check how it got access, and recreate it if it should not have.",
+        "The reconciler removes only the access that it granted. Find out how the container got this "
+        "access, and recreate the container if it should not have it.",
     )
-    STALE_GRANT = "warning", "Run `reconciler once`. If the grant stays, recreate the container."
-    TOO_MANY_CGROUPS = "error", "Have the container remove the cgroups that it does not use."
-    NOT_PREVENTED = "info", "Repair still covers it. `reconciler doctor` names the lasting cure."
+    STALE_GRANT = "warning", "Run `reconciler once`. If the rule is still there, recreate the container."
+    TOO_MANY_CGROUPS = "error", "Remove the unused child cgroups inside the container."
+    NOT_PREVENTED = (
+        "info",
+        "A loss of GPU access will still be repaired. `reconciler doctor` suggests a permanent fix.",
+    )
 
     # What `explain` and `doctor` see from the container's side
-    MISSING_NODE = "warning", "Something in the container removed or hid it. Recreate the container."
+    MISSING_NODE = (
+        "warning",
+        "Something in the container removed or hid the device node. Recreate the container.",
+    )
     NODE_PERMISSIONS = (
         "warning",
-        "Give the host's nodes mode 0666 (NVreg_DeviceFileMode), and generate any CDI spec again. Then "
+        "Give the host's device nodes mode 0666 (NVreg_DeviceFileMode), and regenerate any CDI spec. Then "
         "recreate the container.",
     )
     NOT_INSPECTED = (
         "warning",
-        "Repair does not depend on this. Check that we have CAP_SYS_PTRACE, and the security module's log.",
+        "Repairs do not depend on this check. Make sure that the reconciler has CAP_SYS_PTRACE, and look "
+        "for SELinux or AppArmor denials.",
     )
 
     # Look-alike faults that `doctor` searches for on the node
@@ -117,7 +160,8 @@ class Code(Enum):
     DRIVER_MISMATCH = "error", "Reboot, or stop all GPU work and reload the nvidia modules."
     SELINUX = (
         "info",
-        "On AVC denials: `setsebool -P container_use_devices on`; allow our domain bpf prog_run.",
+        "If the audit log shows AVC denials, run `setsebool -P container_use_devices on`, and allow "
+        "`bpf prog_run` for the reconciler's SELinux domain.",
     )
     HARDENED_BPF = (
         "error",
@@ -125,9 +169,10 @@ class Code(Enum):
     )
     OTHER_DEVICES_AT_RISK = (
         "info",
-        "No repair would follow. Make each device's /dev/char link, or upgrade runc, and recreate them.",
+        "The reconciler does not repair these containers. Create each device's /dev/char link, or upgrade "
+        "runc, and then recreate the containers.",
     )
-    CANNOT_REPAIR = "error", "Run `reconciler selftest` as root for the failing step."
+    CANNOT_REPAIR = "error", "Run `reconciler selftest` as root to see which step fails."
 
     def __init__(self, severity: Severity, hint: str) -> None:
         self.severity = severity

@@ -50,7 +50,8 @@ def present(
     if moved:
         found.doubts.append(
             Code.GPU_MISSING(
-                f"its MIG instance {nodes.path_of(moved[0])} is from an earlier load of the driver"
+                f"the container's MIG instance {nodes.path_of(moved[0])} is from an earlier load of the "
+                "driver"
             )
         )
     return found
@@ -65,11 +66,11 @@ def _check_gpu(
     if is_confirmed:
         found.devices[Node(device.driver, device.minor)] = device
         return
-    name = f"its GPU {device.path}" + (f" ({_label(then)})" if then else "")
+    name = f"the container's GPU {device.path}" + (f" ({_label(then)})" if then else "")
     if now:
-        problem = f"{name} has given way to another with the same minor ({_label(now)})"
+        problem = f"{name} has been replaced by another GPU with the same minor number ({_label(now)})"
     elif unreadable:
-        problem = f"{name} is in doubt, because {'; '.join(map(str, unreadable))}"
+        problem = f"{name} cannot be confirmed, because {'; '.join(map(str, unreadable))}"
     else:
         problem = f"{name} is not listed by the driver"
     found.doubts.append(Code.GPU_MISSING(problem))

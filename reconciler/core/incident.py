@@ -204,11 +204,23 @@ def _process_names(processes: Sequence[Hurt]) -> str:
 def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:
     found = []
     if certain := [process for process in hurt if process.is_certain]:
-        message = f"started while it had no GPUs, and still running: {_process_names(certain)}"
-        hint = "Restart each one that uses a GPU. It has failed or runs on the CPU. The PIDs are the host's."
+        message = (
+            "these processes started while the container had no GPUs, and are still running: "
+            f"{_process_names(certain)}"
+        )
+        hint = (
+            "Restart each of these processes that uses a GPU, because it has failed or fallen back to the "
+            "CPU. The PIDs are host PIDs."
+        )
         found.append(Code.RESTART_APPLICATION(message, hint)._replace(severity="warning"))
     if possible := [process for process in hurt if not process.is_certain]:
-        message = f"perhaps started while it had no GPUs, and still running: {_process_names(possible)}"
-        hint = "Restart each one that should use a GPU and that `nvidia-smi` on the host does not list."
+        message = (
+            "these processes may have started while the container had no GPUs, and are still running: "
+            f"{_process_names(possible)}"
+        )
+        hint = (
+            "Restart each of these processes that should use a GPU and that `nvidia-smi` on the host does "
+            "not list."
+        )
         found.append(Code.RESTART_APPLICATION(message, hint))
     return found

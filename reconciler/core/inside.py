@@ -117,24 +117,24 @@ def _missing(
 
     absent = [device for device in places if device not in present and _is_vital(subject, device)]
     if lost := [device for device in absent if was_put_there(device)]:
-        yield Code.MISSING_NODE(f"it was given {_paths(lost)}, but has no such node now")
+        yield Code.MISSING_NODE(f"the container was given {_paths(lost)}, but has no such device node now")
     if not has_gpu:
         return
     never_given = {_node(device) for device in absent if device not in lost}
-    remedy = "Add it to its devices, or to its CDI spec, and recreate the container."
+    remedy = "Add the device node to the container's devices or to its CDI spec, and recreate the container."
     if nodes.CONTROL in never_given:
         yield Code.MISSING_NODE(
-            "it has a GPU but no /dev/nvidiactl, so neither nvidia-smi nor CUDA works", remedy
+            "the container has a GPU but no /dev/nvidiactl, so neither nvidia-smi nor CUDA works", remedy
         )
     if subject.wants_cuda and not subject.inventory.device(nodes.UVM):
-        yield Code.MISSING_UVM("it cannot use CUDA, because the nvidia-uvm module is not loaded")
+        yield Code.MISSING_UVM("the container cannot use CUDA, because the nvidia-uvm module is not loaded")
     if nodes.UVM in never_given:
         if not subject.host_has_uvm:
             remedy = Code.MISSING_UVM.hint
         elif container.injection.nodes:
             remedy = "Recreate the container, with compute among its NVIDIA_DRIVER_CAPABILITIES."
         yield Code.MISSING_UVM(
-            "it has a GPU but no /dev/nvidia-uvm: nvidia-smi works, but CUDA does not", remedy
+            "the container has a GPU but no /dev/nvidia-uvm: nvidia-smi works, but CUDA does not", remedy
         )
 
 
@@ -147,16 +147,16 @@ def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Fin
         hint = diagnosis.stale_node_hint(subject.container, set(map(_node, stale)))
         # A new node is of no use for a device that it may not open.
         if not stale.keys() <= subject.entitlement.devices.keys():
-            hint = "Recreate the container with that device, and have it make no node of its own."
+            hint = "Recreate the container with that device, and do not run mknod inside the container."
         yield Code.STALE_CONTAINER_NODE(
-            f"its nodes carry stale numbers: {first_of(listed, _MOST_NAMED)}", hint
+            f"the container's device nodes have stale numbers: {first_of(listed, _MOST_NAMED)}", hint
         )
 
 
 def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
     vital = {device: file for device, file in present.items() if _is_vital(subject, device)}
     if on_nodev := [device for device, file in vital.items() if file.is_nodev]:
-        message = f"it cannot open {_paths(on_nodev)}, because the mount there has nodev"
+        message = f"the container cannot open {_paths(on_nodev)}, because the mount has the nodev option"
         yield Code.NODE_PERMISSIONS(message, "Recreate the container without that mount option.")
     closed = {
         device: file.permissions
@@ -168,7 +168,7 @@ def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) ->
     if closed:
         listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in closed.items()]
         ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
-        message = f"it runs with {ids}, which may not open {first_of(listed, _MOST_NAMED)}"
+        message = f"the container runs with {ids}, which may not open {first_of(listed, _MOST_NAMED)}"
         yield Code.NODE_PERMISSIONS(message, _opening(subject.container, user, list(closed.values())))
 
 
@@ -181,7 +181,8 @@ def _opening(container: Container, user: User, closed: Sequence[Permissions]) ->
     numbers = sorted(map(str, groups))
     if container.pod:
         return (
-            f"Add {' and '.join(numbers)} to the pod's securityContext.supplementalGroups, and recreate it."
+            f"Add {' and '.join(numbers)} to the pod's securityContext.supplementalGroups, and recreate the "
+            "pod."
         )
     if container.runtime in ("docker", "podman"):
         return f"Recreate the container with `--group-add {' --group-add '.join(numbers)}`."
@@ -194,18 +195,19 @@ def _mismatch(subject: Subject, library: Library, driver: str) -> Iterator[Findi
     if not match:
         # Under the name without ".1", a stub serves only the linker.
         if "/stubs/" in library.path and library.name.endswith(".1"):
-            message = f"its {library.name} is {path}, a stub that reaches no driver"
+            message = f"the container's {library.name} is {path}, a stub library that cannot use the driver"
             hint = (
-                "Take the stubs out of its LD_LIBRARY_PATH and its image's links, and recreate the container."
+                "Remove the stubs from LD_LIBRARY_PATH and from the image's symlinks, and recreate the "
+                "container."
             )
             yield Code.DRIVER_MISMATCH(message, hint)
         return
     if _numbers(match[1]) == _numbers(driver):
         return
-    message = f"its {library.name} is {path}, but the loaded driver is {driver}"
+    message = f"the container's {library.name} is {path}, but the loaded driver is {driver}"
     hint = (
-        "If the image has that library, remove it there or from LD_LIBRARY_PATH: the toolkit mounts the "
-        "driver's own. Then recreate the container."
+        "If the image includes that library, remove it from the image or from LD_LIBRARY_PATH, because the "
+        "toolkit mounts the driver's own copy. Then recreate the container."
     )
     if library.is_compat and library.name.startswith("libcuda") and _numbers(match[1]) > _numbers(driver):
         # A newer libcuda is the point of forward compatibility, which GeForce GPUs lack.

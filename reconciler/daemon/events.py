@@ -86,7 +86,7 @@ class EventPublisher:
         self._counts["events written"] += len(delivery.written)
         for event, why in delivery.rejected:
             pod = f"{event.notice.pod.namespace}/{event.notice.pod.name}"
-            log.warning("a %s Event is dropped: %s", event.notice.reason, why, extra={"pod": pod})
+            log.warning("a %s Event was dropped: %s", event.notice.reason, why, extra={"pod": pod})
         self._health.report(delivery.problem)
         return delivery.retry_after
 

@@ -42,7 +42,7 @@ async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
             listener = listen(address)
         except ReconcilerError as error:
             if not has_said_so:
-                log.error("%s", error, extra={"hint": f"{error.hint} Repairs go on meanwhile."})
+                log.error("%s", error, extra={"hint": f"{error.hint} Repairs continue in the meantime."})
             has_said_so = True
             await asyncio.sleep(BIND_RETRY)
         else:
@@ -56,7 +56,7 @@ def listen(address: tuple[str, int]) -> socket.socket:
     except OSError as error:
         raise ReconcilerError(
             f"cannot listen on {address[0]}:{address[1]}: {reason(error).partition(' (')[0]}",
-            "Stop what holds the port, or change `listen`.",
+            "Stop the program that uses the port, or change `listen` in the config.",
         ) from error
     listener.setblocking(False)
     log.info("serving metrics on %s:%d", *listener.getsockname()[:2])

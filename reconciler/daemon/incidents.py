@@ -123,7 +123,7 @@ class IncidentFollower:
                 async with asyncio.timeout(STOP_TIME):
                     await self._recorder.record(may_wait=False)
         if count := self._recorder.unsaved:
-            log.error("up to %d incidents are lost, because they could not be written", count)
+            log.error("up to %d incidents were lost, because they could not be written to the history", count)
 
     def _tell(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         for incident in begun:

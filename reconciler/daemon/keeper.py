@@ -146,7 +146,7 @@ class Keeper:
                 await job()
             except Exception as error:
                 self._counts["failures"] += 1
-                log.error("%s failed, and starts again: %s", job.__qualname__, reason(error))
+                log.error("%s failed, and will be restarted: %s", job.__qualname__, reason(error))
             await asyncio.sleep(RETRY)
 
     def _after_look(self, tracked: Tracked, outcome: Outcome) -> None:

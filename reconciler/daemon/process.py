@@ -157,7 +157,9 @@ class Daemon:
         seconds = max(self._config.source_timeout, 1)
         read = await self._reading.run_one("config", lambda: Settings.of(self._reload()), seconds)
         if isinstance(read, TimeoutError):
-            raise ReconcilerError("reading the file hangs", "Check the disk that it is on, and reload again.")
+            raise ReconcilerError(
+                "reading the config file timed out", "Check the disk that holds the file, and reload again."
+            )
         if isinstance(read, Exception):
             raise read
         return read

@@ -166,7 +166,11 @@ class Scheduler:
     def _on_failure(self, item: Tracked | _Change, error: Exception) -> None:
         self._counts["failures"] += 1
         if not isinstance(item, Tracked):
-            log.error("cannot follow a change: %s", reason(error), extra={"cgroup": item.event.cgroup})
+            log.error(
+                "cannot process a change in the cgroup tree: %s",
+                reason(error),
+                extra={"cgroup": item.event.cgroup},
+            )
         elif item in self._registry:
             self._engine.mark_failed(item, error)
             self._on_look(item, Outcome())

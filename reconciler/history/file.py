@@ -40,7 +40,9 @@ def make_directory(directory: str) -> None:
         if stat.S_IMODE(status.st_mode) != 0o700:
             os.chmod(directory, 0o700)
     elif status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        raise UnreadableError("other users can write to its directory; give paths.history one of its own")
+        raise UnreadableError(
+            "other users can write to the directory; set paths.history to a dedicated directory"
+        )
 
 
 def obstacle(directory: str) -> str:
@@ -77,11 +79,12 @@ def opened(path: str, mode: Literal["ro", "rw"]) -> Iterator[sqlite3.Connection]
             version = database.execute("PRAGMA user_version").fetchone()[0]
             if version > schema.VERSION:
                 raise UnreadableError(
-                    f"a later release wrote it in format {version}, and this one reads {schema.VERSION}",
+                    f"a later release wrote the file in format {version}, and this release reads format "
+                    f"{schema.VERSION}",
                     "Upgrade again, or move the file away to start a new history.",
                 )
             if version != schema.VERSION:
-                raise DamagedError("it is empty, or is another program's database")
+                raise DamagedError("the file is empty, or is another program's database")
             database.execute("PRAGMA cache_size = -256")  # KiB
             database.execute("PRAGMA temp_store = MEMORY")
             yield database

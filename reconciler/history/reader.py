@@ -88,15 +88,22 @@ def _explained(error: Exception) -> tuple[str, str]:
     code = getattr(error, "sqlite_errorcode", None)
     if isinstance(error, DamagedError):
         hint = (
-            "Start or restart the daemon. It sets the file aside, and keeps the incidents that can be read."
+            "Start or restart the daemon. The daemon renames the damaged file, and keeps the incidents "
+            "that can still be read."
         )
-        return f"it is damaged ({error})", hint
+        return f"the file is damaged ({error})", hint
     if isinstance(error, UnreadableError):
         return str(error), error.hint
     if isinstance(error, PermissionError):
-        return reason(error), "Only root can read the history. Run it with sudo."
+        return reason(error), "Only root can read the history. Run the command with sudo."
     if code == sqlite3.SQLITE_READONLY_ROLLBACK:
-        return "a write to it was cut off", "Run `reconciler history` while the disk is writable, to undo it."
+        return (
+            "a write to the file was interrupted",
+            "Run `reconciler history` while the disk is writable, to roll the write back.",
+        )
     if code == sqlite3.SQLITE_BUSY:
-        return "another program keeps it locked", "Close that program, which `fuser` names, and try again."
-    return reason(error), "Check the disk that it is on."
+        return (
+            "another program keeps the file locked",
+            "Find that program with `fuser`, close it, and try again.",
+        )
+    return reason(error), "Check the disk that holds the file."

@@ -120,7 +120,7 @@ class Recorder:
             dropped += not self._backlog.add(account.incident) and bool(account.circumstances)
         if dropped:
             self._counts["incidents dropped"] += dropped
-            log.error("%d incidents are dropped, because too many wait to be written", dropped)
+            log.error("%d incidents were dropped, because too many are waiting to be written", dropped)
         begun = [key_of(account.incident) for account in accounts if account.circumstances]
 
         stored = await self._store(verify=verify)
@@ -178,7 +178,7 @@ class Recorder:
         config = self._engine.host.config
         found = await self._calls.run_one("file", call, config.source_timeout + file.LOCK_WAIT)
         if isinstance(found, TimeoutError):
-            self.health.down(f"{config.paths.history} does not answer in time")
+            self.health.down(f"reading or writing {config.paths.history} timed out")
         elif isinstance(found, Exception):
             self.health.down(str(found) if isinstance(found, UnreadableError) else repr(found))
         else:

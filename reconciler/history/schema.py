@@ -103,4 +103,4 @@ def _incident(row: Sequence[Any]) -> Incident:
             number=number,
         )
     except (ValueError, TypeError, AttributeError) as error:
-        raise DamagedError(f"incident {row[0]} is not understood") from error
+        raise DamagedError(f"incident {row[0]} is malformed") from error

@@ -76,7 +76,7 @@ def _check_permissions(connection: Connection) -> None:
         if not _is_success(answer):
             raise _RefusedError(answer)
         if not isinstance(status := answer.body.get("status"), dict) or not status.get("allowed"):
-            raise UnreadableError(f"its credentials may not {verb} events in every namespace")
+            raise UnreadableError(f"the credentials may not {verb} events in every namespace")
 
 
 def _write(connection: Connection, event: Event) -> str:

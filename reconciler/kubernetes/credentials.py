@@ -39,7 +39,7 @@ def load(kubeconfig: str | None) -> Credentials:
     try:
         found = _from_kubeconfig(kubeconfig) if kubeconfig else _from_service_account()
         if not _TOKEN.fullmatch(found.token):
-            raise UnreadableError("the token is not one word of ASCII")
+            raise UnreadableError("the token has spaces or characters that are not ASCII")
     except (OSError, ValueError, UnreadableError) as error:
         path = error.filename if isinstance(error, OSError) and error.filename != kubeconfig else None
         cause = f"{path}: {reason(error)}" if path else reason(error)
@@ -136,7 +136,7 @@ def _tls(authority: str | None) -> ssl.SSLContext:
     try:
         tls.load_verify_locations(cadata=authority.encode("ascii", errors="ignore").decode())
     except (ssl.SSLError, ValueError):
-        raise UnreadableError("its certificate authority is not a PEM certificate") from None
+        raise UnreadableError("the certificate authority is not a PEM certificate") from None
     return tls
 
 
@@ -149,7 +149,7 @@ def _identify(tls: ssl.SSLContext, certificate: str, key: str) -> None:
             tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         except ssl.SSLError:
             raise UnreadableError(
-                "its client certificate and key are not a pair in unencrypted PEM"
+                "the client certificate and key are not a pair in unencrypted PEM"
             ) from None
 
 

@@ -16,7 +16,7 @@ def _decoded(data: str) -> str:
     try:
         return base64.b64decode(data).decode(errors="replace")
     except ValueError:
-        raise ValueError("it is not base64") from None
+        raise ValueError("the value is not base64") from None
 
 
 Decoded = Annotated[str, AfterValidator(_decoded)]
@@ -93,13 +93,14 @@ def read(path: str) -> tuple[Cluster, User]:
         file = parse_json(_File, json.dumps(_without_nulls(_document(read_text(path, MIB))), default=str))
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise UnreadableError(f"{f'line {mark.line + 1}' if mark else 'it'} is not valid YAML") from None
+        place = f"line {mark.line + 1}" if mark else "the file"
+        raise UnreadableError(f"{place} is not valid YAML") from None
     if not file.current_context:
-        raise UnreadableError("it has no current-context; choose one with `kubectl config use-context`")
+        raise UnreadableError("the file has no current-context; choose one with `kubectl config use-context`")
     context = _named(file.contexts, "context", file.current_context).context
     cluster = _named(file.clusters, "cluster", context.cluster).cluster if context else None
     if not context or not cluster or not cluster.server:
-        raise UnreadableError(f"its context {file.current_context} names no server")
+        raise UnreadableError(f"the context {file.current_context} names no server")
     user = _named(file.users, "user", context.user).user if context.user else None
     return cluster, user or User()
 
@@ -122,4 +123,4 @@ def _named(entries: list[_Entry] | None, kind: str, name: str) -> _Entry:
     for entry in entries or ():
         if entry.name == name:
             return entry
-    raise UnreadableError(f"it has no {kind} named {name}")
+    raise UnreadableError(f"the file has no {kind} named {name}")

@@ -36,9 +36,11 @@ def lost(incident: Incident, *, is_dry_run: bool) -> Notice | None:
     """None unless the container is a pod's."""
     sentences = [f"Container {incident.subject.container} lost access to its GPUs{_cause(incident)}."]
     if incident.is_open:
-        sentences.append("Processes that start now cannot use them.")
+        sentences.append("Processes that start now cannot use the GPUs.")
         if is_dry_run:
-            sentences.append("This node is only observed (dry run), so access will not be restored.")
+            sentences.append(
+                "The reconciler on this node is in dry-run mode, so access will not be restored."
+            )
     return _notice(incident, LOST, sentences, incident.lost_at)
 
 
@@ -49,14 +51,15 @@ def restored(incident: Incident) -> Notice | None:
     length = clock.duration_between(incident.shortest, incident.longest)
     sentences = [
         f"Container {incident.subject.container} has its GPUs again after {length}.",
-        *([f"It lost them{_cause(incident)}."] if incident.trigger.detail else []),
+        *([f"Access was lost{_cause(incident)}."] if incident.trigger.detail else []),
     ]
     hurt = hurt_by(incident)
     if certain := [each for each in hurt if each.is_certain]:
         sentences.append(f"Restart these processes, which started without a GPU: {_named(certain)}.")
     if possible := [each for each in hurt if not each.is_certain]:
         sentences.append(
-            f"These may have started without a GPU, and then need a restart: {_named(possible)}."
+            "These processes may have started without a GPU, and need a restart if they did: "
+            f"{_named(possible)}."
         )
     if not hurt:
         sentences.append("No process was found that needs a restart.")

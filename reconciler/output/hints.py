@@ -28,7 +28,7 @@ def with_flags(hint: str, config: Config, name: str | None = None) -> str:
 
     hint = _COMMAND.sub(fit, hint)
     return (
-        f"{hint} The config sets dry_run = true, so nothing is repaired without that flag."
+        f"{hint} The config sets dry_run = true, so nothing is repaired without --no-dry-run."
         if overridden
         else hint
     )

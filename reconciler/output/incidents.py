@@ -91,7 +91,7 @@ def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> 
         repair_seconds=incident.repair_seconds and round(incident.repair_seconds, 6),
         trigger=TriggerReport(
             kind=trigger.kind,
-            detail=trigger.detail or "its beginning was not seen",
+            detail=trigger.detail or "the start of the loss was not observed",
             at=rfc3339(trigger.at) if trigger.at else None,
             caller=trigger.caller,
         ),

@@ -118,7 +118,7 @@ def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
     for incident in ended:
         if incident.ending == Ending.EXITED:
             extra = _subject_fields(incident.subject) | {"outage_seconds": f"{incident.shortest:.4f}"}
-            log.warning("it exited without its devices", extra=extra)
+            log.warning("the container exited without its devices", extra=extra)
         for finding in restart_findings(hurt_by(incident)):
             _say(finding, _subject_fields(incident.subject))
 

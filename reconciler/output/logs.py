@@ -69,7 +69,7 @@ class _QueuedHandler(logging.Handler):
         return f"{self.format(record)}\n".encode(errors="backslashreplace")
 
     def notice(self, count: int) -> bytes:
-        message = f"{count} log lines were dropped, because stderr did not take them"
+        message = f"{count} log lines were dropped, because they could not be written to stderr"
         return self._line(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
 
 

@@ -27,20 +27,36 @@ _COUNTERS: tuple[tuple[str, str, Mapping[str, str]], ...] = (
     ("repairs", "Repairs attempted.", {"repaired": "repairs", "failed": "repairs failed"}),
     (
         "preventions",
-        "Calls to change a unit's device list.",
+        "Calls to systemd to change a unit's DeviceAllow= list.",
         {"applied": "preventions", "failed": "preventions failed"},
     ),
-    ("prevention_resets", "Times that a unit's list lost a container's devices.", {"": "resets"}),
-    ("fights", "Times that another writer began to undo each repair.", {"": "fights"}),
-    ("inotify_overflows", "Times that events were lost and a sweep made up for them.", {"": "overflows"}),
-    ("check_failures", "Unexpected errors, each of which is retried.", {"": "failures"}),
-    ("log_lines_dropped", "Log lines that stderr did not take in time.", {"": "lines dropped"}),
+    (
+        "prevention_resets",
+        "Times that a container's devices were removed from its unit's DeviceAllow= list.",
+        {"": "resets"},
+    ),
+    ("fights", "Times that another program began to undo every repair of a container.", {"": "fights"}),
+    (
+        "inotify_overflows",
+        "Times that the inotify queue overflowed, so that all containers were checked again.",
+        {"": "overflows"},
+    ),
+    ("check_failures", "Unexpected errors. Each failed check is retried.", {"": "failures"}),
+    (
+        "log_lines_dropped",
+        "Log lines that were dropped because they could not be written to stderr.",
+        {"": "lines dropped"},
+    ),
     (
         "incidents_dropped",
-        "Incidents lost while the history could not be written.",
+        "Incidents that were dropped while the history could not be written.",
         {"": "incidents dropped"},
     ),
-    ("events", "Kubernetes Events.", {"written": "events written", "dropped": "events dropped"}),
+    (
+        "events",
+        "Kubernetes Events, by whether they were written or dropped.",
+        {"written": "events written", "dropped": "events dropped"},
+    ),
     ("config_reloads", "Reloads of the config.", {"applied": "reloads", "refused": "reloads refused"}),
 )
 _BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
@@ -95,41 +111,65 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     sources: dict[tuple[str, ...], float] = {
         (name,): float(is_up) for name, is_up in snapshot.sources.items()
     }
-    yield _labelled("source_up", "Whether a source could be read when last needed.", ["source"], sources)
+    yield _labelled(
+        "source_up", "Whether a data source could be read when it was last needed.", ["source"], sources
+    )
     at_risk = sum(risk for _, risk in risks)
-    yield _gauge("containers_at_risk", "Containers that the next reload or update would harm.", at_risk)
+    yield _gauge(
+        "containers_at_risk",
+        "Containers that would lose their GPUs at the next systemd reload or resource update.",
+        at_risk,
+    )
     needs = [(labels, s.needs_reconciler) for labels, s, _ in judged if s.needs_reconciler is not None]
     yield _gauge(
         "containers_needing_reconciler",
-        "Containers that would be at risk if they were started the same way without us.",
+        "Containers that would be at risk if they were started the same way without the reconciler.",
         sum(need for _, need in needs),
     )
     yield _gauge(
         "processes_needing_restart",
-        "Processes that started during an outage and still run.",
+        "Running processes that started while their container had no GPU access.",
         sum(len(state.aftermath.needs_restart) for state in reported),
     )
-    yield _gauge("containers_fighting", "Containers in a repair fight.", sum(s.fighting for s in reported))
+    yield _gauge(
+        "containers_fighting",
+        "Containers whose repairs another program keeps undoing.",
+        sum(s.fighting for s in reported),
+    )
     yield _gauge("gpus", "GPUs that the driver lists.", len(node.inventory.gpus))
     yield _gauge("gpus_isolated", "GPUs listed in unhealthyDevices.json.", len(node.isolated))
-    yield _gauge("dry_run", "Whether it only observes.", node.config.dry_run)
-    yield _gauge("standby", "Whether it stands by for another daemon.", bool(node.standing_by_for))
-    yield _gauge("last_sweep_timestamp_seconds", "When the last full pass ended.", swept_at)
+    yield _gauge(
+        "dry_run", "Whether the reconciler is in dry-run mode and repairs nothing.", node.config.dry_run
+    )
+    yield _gauge(
+        "standby",
+        "Whether this daemon is on standby because another daemon repairs the node.",
+        bool(node.standing_by_for),
+    )
+    yield _gauge(
+        "last_sweep_timestamp_seconds", "Unix time at which the last check of all containers ended.", swept_at
+    )
     yield _per_container(
         "container_missing_devices",
-        "Expected devices that it cannot open.",
+        "Devices that the container should have but cannot open.",
         ((labels, len(status.missing)) for labels, _, status in judged),
     )
     yield _per_container(
         "container_excess_devices",
-        "GPUs beyond the expected ones that it can open, or that its unit lists.",
+        "Unexpected GPUs that the container can open, or that its systemd unit allows.",
         ((labels, len(state.excess)) for labels, state, _ in judged),
     )
-    yield _per_container("container_at_risk", "Whether the next reload or update would take its GPUs.", risks)
-    yield _per_container("container_needs_reconciler", "Whether it would be at risk without us.", needs)
+    yield _per_container(
+        "container_at_risk",
+        "Whether the container would lose its GPUs at the next systemd reload or resource update.",
+        risks,
+    )
+    yield _per_container(
+        "container_needs_reconciler", "Whether the container would be at risk without the reconciler.", needs
+    )
     yield _per_container(
         "container_processes_needing_restart",
-        "Its processes that started during an outage and still run.",
+        "Running processes that started while this container had no GPU access.",
         ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in judged),
     )
 
@@ -144,7 +184,7 @@ class _Families(Collector):
 
 def as_textfile(snapshot: Snapshot | None) -> str:
     """For node_exporter's textfile collector, with no counters. None says that the check could not run."""
-    error = _gauge("check_error", "Whether the check could not run at all.", snapshot is None)
+    error = _gauge("check_error", "Whether the check failed to run.", snapshot is None)
     families = [*node_gauges(snapshot, time.time()), error] if snapshot else [error]
     return generate_latest(_Families(lambda: families)).decode()
 
@@ -159,13 +199,13 @@ class MetricsPage(Page):
         self._counts = counts
         self._durations = Histogram(
             PREFIX + "repair_duration_seconds",
-            "From reading a filter to having read the repair back.",
+            "Time from reading a container's device rules to verifying the repair.",
             buckets=_BUCKETS,
             registry=None,
         )
         self._outages = Histogram(
             PREFIX + "outage_duration_seconds",
-            "From a loss of devices to its end.",
+            "Time from a container's loss of its devices to the end of the outage.",
             buckets=_OUTAGE_BUCKETS,
             registry=None,
         )
@@ -194,7 +234,7 @@ class MetricsPage(Page):
         interval = snapshot.node.config.sweep_interval
         families = [
             *node_gauges(snapshot, swept_at),
-            _gauge("sweep_interval_seconds", "The time between full passes.", interval),
+            _gauge("sweep_interval_seconds", "Configured time between checks of all containers.", interval),
             *counters,
             *self._process.collect(),
         ]

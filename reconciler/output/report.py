@@ -136,7 +136,9 @@ def _container(state: ContainerState, inventory: Inventory, isolated: list[Devic
     at_risk, risk = state.unit.risk[:2]
     if not state.is_guarded:
         at_risk, risk = (
-            (False, "it has no GPU to lose") if status.state == State.OK else (None, "not assessed")
+            (False, "the container has no GPU to lose")
+            if status.state == State.OK
+            else (None, "not assessed")
         )
     return ContainerReport(
         id=container.id,

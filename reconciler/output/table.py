@@ -27,11 +27,17 @@ _STYLES: dict[str, str] = {
     "warning": "yellow",
     "info": "dim",
 }
-PROTECT = "It is at risk. The daemon repairs each loss. It or `reconciler once` prevents those from systemd."
-UNPROTECTED = "It is at risk, and the config sets prevent = false. The daemon repairs each loss."
+PROTECT = (
+    "The container is at risk of losing its GPUs. The daemon repairs each loss. To prevent the losses that "
+    "systemd causes, run the daemon or `reconciler once`."
+)
+UNPROTECTED = (
+    "The container is at risk of losing its GPUs, and the config sets prevent = false. The daemon repairs "
+    "each loss."
+)
 _NEEDS = {
-    True: "yes: started the same way without it, the container would be at risk",
-    False: "no: the container keeps its GPUs without it",
+    True: "yes: the container would be at risk if it were started the same way without the reconciler",
+    False: "no: the container keeps its GPUs without the reconciler",
     None: "?",
 }
 _ABSENT = ("no-kubelet", "no-docker")
@@ -160,8 +166,8 @@ def status(report: "StatusReport") -> None:
     down = [source for source, is_up in report.sources.items() if not is_up]
     facts = {
         "daemon": f"{daemon.version} {place}, running since {timeline.local(daemon.started_at)}",
-        "mode": "only observes (dry run): nothing is repaired" if daemon.dry_run else mode,
-        "last sweep": timeline.local(daemon.swept_at) if daemon.swept_at else "none has ended yet",
+        "mode": "dry run: losses are reported, but not repaired" if daemon.dry_run else mode,
+        "last sweep": timeline.local(daemon.swept_at) if daemon.swept_at else "not finished yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",
         "safe to uninstall": _uninstall_answer(report),
     }
@@ -186,7 +192,7 @@ def status(report: "StatusReport") -> None:
     _findings(console, report.findings)
     console.print(_count(totals.states))
     if report.detail == "summary":
-        console.print("This is the port's summary. The details need root, and a writable paths.history.")
+        console.print("This is only a summary. Full details need root, and a writable paths.history.")
 
 
 def _uninstall_answer(report: "StatusReport") -> str:

@@ -74,7 +74,7 @@ def _cause(hit: Sequence[IncidentReport]) -> str:
     trigger, containers = hit[0].trigger, len({incident.id for incident in hit})
     if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
         return f"For {len(hit)} incident(s), {trigger.detail}."
-    count = f" It hit {containers} of the containers above." if containers > 1 else ""
+    count = f" This affected {containers} of the containers above." if containers > 1 else ""
     return f"At {local(trigger.at)}, {trigger.detail}.{count}"
 
 

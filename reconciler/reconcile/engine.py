@@ -44,7 +44,7 @@ class Engine:
 
     def mark_failed(self, tracked: Tracked, error: Exception) -> None:
         """After an error that nothing expected. The container is unknown until a look succeeds."""
-        finding = Code.CHECK_FAILED(f"checking it failed with {type(error).__name__}: {reason(error)}")
+        finding = Code.CHECK_FAILED(f"the check failed with {type(error).__name__}: {reason(error)}")
         self.registry.describe_as_unknown(tracked, finding)
         self._keep(tracked, tracked.state.result._replace(status=Status(findings=(finding,)), is_met=False))
 

@@ -36,7 +36,7 @@ class Investigator:
             return []
         found = await self._calls.run_one("processes", partial(self._with_processes, accounts), self._seconds)
         if isinstance(found, Exception):
-            log.warning("cannot list the processes that an outage may have hurt: %s", reason(found))
+            log.warning("cannot list the processes that started during an outage: %s", reason(found))
             found = [account for account in accounts if account.incident.ending != Ending.EXITED]
         new = [account for account in found if account.circumstances]
         verdicts = iter(await self._verdicts(new, may_wait=may_wait))
@@ -83,7 +83,7 @@ class Investigator:
         subjects = {account.incident.subject for account in accounts}
         read = await self._calls.run_one("traces", partial(self._read_traces, subjects), self._seconds)
         if isinstance(read, Exception):
-            unknown = Verdict(Trigger(detail=f"its traces cannot be read: {reason(read)}"))
+            unknown = Verdict(Trigger(detail=f"the evidence of the cause cannot be read: {reason(read)}"))
             return [unknown] * len(accounts), True
         has_systemd, last_reload, traces = read
         known = [(account.incident, _circumstances(account)) for account in accounts]

@@ -20,7 +20,7 @@ HEARING_TIME = 1.0
 # While an incident lasts, it is stored again this often: after an event, and otherwise.
 EVENT_GAP, SWEEP_GAP = 1.0, 30.0
 
-_NEW_NEED = "it may not have had those device numbers before, as when a module is loaded again"
+_NEW_NEED = "the device numbers may be new to the container, as after a kernel module is reloaded"
 _NEVER_HAD = "the cgroup lacked those devices when it was first seen"
 
 

@@ -217,12 +217,12 @@ class ContainerState(NamedTuple):
             found = [each for each in found if each.code != Code.RESTART_APPLICATION.code] + named
         if self.fighting:
             found.append(
-                Code.REPAIR_FIGHT("another writer undoes each repair at once, so we are backing off")
+                Code.REPAIR_FIGHT("another program undoes each repair at once, so repairs are slowed down")
             )
         if unit.risk.obstacle and self.is_guarded:
             found.append(Code.NOT_PREVENTED(unit.risk.obstacle))
         if status and (closed := [gpu for gpu in unit.listed_excess if gpu not in status.excess]):
-            found.append(Code.EXCESS_ACCESS(f"its unit lists {unexpected(closed)}"))
+            found.append(Code.EXCESS_ACCESS(f"the container's systemd unit lists {unexpected(closed)}"))
         if unit.stale_entries:
             found.append(Code.STALE_GRANT(unit.stale_entries))
         if self.result.record_error:

@@ -37,12 +37,12 @@ SOURCES = (
 # While one of these is down, what a container should have may be in doubt.
 _DECIDING = ("checkpoint", "docker", "driver", "isolation")
 _WITHOUT_NVML = (
-    "MIG UUIDs and GPU indices cannot be looked up. A pod still gets back what it was given, unless that is "
-    "more than it was allotted: then it is unknown, and is not repaired."
+    "MIG UUIDs and GPU indices cannot be looked up. A pod still gets back the GPUs that it was given. If it "
+    "was given more than the kubelet allocated, its state is unknown and it is not repaired."
 )
 _HINTS = {
-    "history": "Repairs do not depend on it. Check the disk and the permissions of paths.history.",
-    "kubernetes": "Repairs do not depend on it, and Events wait for up to an hour. See docs/kubernetes.md.",
+    "history": "Repairs are not affected. Check the disk and the permissions of paths.history.",
+    "kubernetes": "Repairs are not affected, and Events wait for up to an hour. See docs/kubernetes.md.",
     "nvml": f"Check `nvidia-smi` on the host. Meanwhile {_WITHOUT_NVML}",
 }
 
@@ -199,9 +199,11 @@ class Host:
             if health.is_down:
                 yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}", _HINTS.get(health.source, ""))
         if self.standing_by_for:
-            yield Code.STANDBY(f"{self.standing_by_for} repairs this node, so this one only observes")
+            yield Code.STANDBY(f"{self.standing_by_for} repairs this node, so this daemon is on standby")
         if self.is_kept_from_nvml:
-            yield Code.NO_NVML(f"this pod may open no GPU, and so cannot use NVML. {_WITHOUT_NVML}")
+            yield Code.NO_NVML(
+                f"the reconciler's pod may not open GPUs, so it cannot use NVML. {_WITHOUT_NVML}"
+            )
         if not self.inventory.loaded and not self.driver.health.is_down:
             yield Code.NO_DRIVER("no NVIDIA driver is loaded")
         if not self.health["checkpoint"].is_used:

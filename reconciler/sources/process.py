@@ -58,7 +58,7 @@ def read(proc: str, pid: int) -> Process | None:
     except (FileNotFoundError, ProcessLookupError):
         return None
     except (ValueError, IndexError) as error:
-        raise OSError(errno.EIO, f"{proc}/{pid}/stat is not understood") from error
+        raise OSError(errno.EIO, f"{proc}/{pid}/stat is malformed") from error
 
 
 def is_alive(proc: str, process: Process) -> bool:

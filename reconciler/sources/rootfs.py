@@ -84,7 +84,7 @@ class Root(NamedTuple):
                 target = os.readlink("", dir_fd=trail[-1].fd)
                 _leave(trail, len(trail) if target.startswith("/") else 1)
                 names += _names(target)
-        raise UnreadableError("a path there is too deep")
+        raise UnreadableError("a path in the container is too deep")
 
 
 def _names(path: str) -> list[str]:

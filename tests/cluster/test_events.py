@@ -66,7 +66,7 @@ def test_kubectl_describe_tells_of_the_loss_its_length_and_the_process_to_restar
     not_a_pod.wipe()
     [lost] = node.wait_for(LOST)
     assert (lost["type"], lost["involvedObject"]["uid"]) == ("Warning", container.uid)
-    assert "only observed" in lost["message"]
+    assert "in dry-run mode" in lost["message"]
 
     program = node.bench.root / "\x1b[2J\n.py"
     program.symlink_to("/bin/sleep")
@@ -76,7 +76,7 @@ def test_kubectl_describe_tells_of_the_loss_its_length_and_the_process_to_restar
     [restored] = node.wait_for(RESTORED)
     assert restored["type"] == "Normal"
     assert re.match(
-        r"Container main has its GPUs again after [\d.]+ m?s\. It lost them for", restored["message"]
+        r"Container main has its GPUs again after [\d.]+ m?s\. Access was lost for", restored["message"]
     )
     assert restored["message"].endswith(rf"without a GPU: \x1b[2J\n.py (PID {process.pid} on the node).")
 

@@ -20,12 +20,12 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, namespace: ml, pod: train-0, container: main}
             exp_annotations:
-              summary: A container has lost GPU devices and has not got them back.
+              summary: A container has lost access to its GPUs, and has not been repaired.
               description: ml/train-0/main on a cannot open 4 of its devices.
               runbook_url: docs/runbook.md#unrepaired-drift
           - exp_labels: {severity: critical, instance: b, container: jupyter}
             exp_annotations:
-              summary: A container has lost GPU devices and has not got them back.
+              summary: A container has lost access to its GPUs, and has not been repaired.
               description: jupyter on b cannot open 1 of its devices.
               runbook_url: docs/runbook.md#unrepaired-drift
       - {alertname: GpuCgroupUnrepairedDrift, eval_time: 5m}
@@ -44,7 +44,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: Something keeps undoing the repairs.
+              summary: Another program keeps undoing the repairs.
               description: 1 container(s) on a lose their GPUs again after each repair.
               runbook_url: docs/runbook.md#repair-fight
       - {alertname: GpuCgroupRepairFight, eval_time: 17m}
@@ -64,7 +64,7 @@ tests:
           - exp_labels: {severity: warning, instance: a, namespace: ml, pod: greedy, container: main}
             exp_annotations:
               summary: A container can open GPUs that it was not given.
-              description: ml/greedy/main on a can open 3 device(s) beyond its own.
+              description: ml/greedy/main on a can open 3 device(s) that it was not given.
               runbook_url: docs/runbook.md#excess-access
       - {alertname: GpuCgroupExcessAccess, eval_time: 12m}
 
@@ -82,7 +82,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, source: checkpoint}
             exp_annotations:
-              summary: The reconciler cannot read one of its sources.
+              summary: The reconciler cannot read one of its data sources.
               description: Source checkpoint is down on a.
               runbook_url: docs/runbook.md#source-down
       - {alertname: GpuCgroupSourceDown, eval_time: 12m}
@@ -101,7 +101,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, state: unknown}
             exp_annotations:
-              summary: Some containers cannot be judged, so they are not repaired.
+              summary: The reconciler cannot check some containers, so it does not repair them.
               description: 2 container(s) on a are in an unknown state.
               runbook_url: docs/runbook.md#unknown-containers
       - {alertname: GpuCgroupUnknownContainers, eval_time: 17m}
@@ -128,8 +128,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: stalled}
             exp_annotations:
-              summary: The reconciler has stopped sweeping.
-              description: The last full pass on stalled ended 5m 0s ago.
+              summary: The reconciler has stopped checking containers.
+              description: The last check of all containers on stalled ended 5m 0s ago.
               runbook_url: docs/runbook.md#stalled-daemon
       - {alertname: GpuCgroupDaemonStalled, eval_time: 8m}
 
@@ -149,8 +149,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: textfile}
             exp_annotations:
-              summary: The reconciler has stopped sweeping.
-              description: The last full pass on textfile ended 13m 0s ago.
+              summary: The reconciler has stopped checking containers.
+              description: The last check of all containers on textfile ended 13m 0s ago.
               runbook_url: docs/runbook.md#stalled-daemon
 
   - name: a daemon that is down fires, and another job does not
@@ -335,7 +335,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: The command that writes the textfile cannot run.
+              summary: The check that writes the node_exporter textfile fails to run.
               description: Nothing checks the containers on a.
               runbook_url: docs/monitoring.md#when-the-check-cannot-run
       - {alertname: GpuCgroupCheckError, eval_time: 7m}

@@ -88,7 +88,10 @@ def test_one_reload_is_one_cause_and_a_pod_has_one_name(rig):
     incidents = rig.reconciler.history.wait_for(*["repaired"] * 4)
     assert len({json.dumps(incident["trigger"]) for incident in incidents}) == 1
     assert (
-        rig.reconciler("history").stdout.count("systemd was reloaded. It hit 4 of the containers above.") == 1
+        rig.reconciler("history").stdout.count(
+            "systemd was reloaded. This affected 4 of the containers above."
+        )
+        == 1
     )
     daemon.wait_until(lambda: "devices were lost because" in daemon.log, "the cause")
 

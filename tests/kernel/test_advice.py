@@ -123,7 +123,7 @@ def test_a_container_is_told_the_ways_that_its_runtime_has(v2):
     assert ways == {docker.id: (True, False), podman.id: (False, False), pod.id: (False, True)}
 
     v2.set_toolkit(hardened=True)
-    assert "ask through CDI, not" in hints(run(v2, "doctor"), "hook-never-ran")[docker.id]
+    assert "request the GPU through CDI, not" in hints(run(v2, "doctor"), "hook-never-ran")[docker.id]
 
 
 def test_a_refused_request_shows_in_explain_and_doctor(v2):
@@ -158,7 +158,7 @@ def test_excess_under_a_wide_grant_names_the_setting(bench):
     assert ("which is not among" in message, "major" in hint) == (True, False)
 
     bench.configure()
-    assert "A grant of ours" in excess(bench.once(dry_run=True), container)[1]
+    assert "A rule that the reconciler added" in excess(bench.once(dry_run=True), container)[1]
 
 
 def test_excess_after_a_changed_allocation_names_the_allocation(bench):

@@ -54,7 +54,7 @@ def test_explain_refuses_an_unclear_target(v2):
     for target, message in (("abc", "matches 2 containers"), ("nothing", "no running container matches")):
         result = v2.cli("explain", target)
         assert (result.returncode, message in result.stderr) == (2, True)
-    assert "it has no GPU to lose" in v2.cli("explain", "abc1").stdout
+    assert "the container has no GPU to lose" in v2.cli("explain", "abc1").stdout
 
 
 def test_tables_fit_80_columns_and_honour_no_color(v2):

@@ -96,7 +96,7 @@ def test_a_driver_that_hangs_holds_up_no_command(v2):
     patch = "import time\nfrom reconciler.nvidia import procfs\n"
     patch += "procfs.parse_information = lambda *_: time.sleep(9000)"
     result = v2.cli("once", patch=patch)
-    assert (result.returncode, "give no answer" in result.stdout, container.allowed()) == (2, True, set())
+    assert (result.returncode, "files timed out" in result.stdout, container.allowed()) == (2, True, set())
 
 
 def test_inotify_overflow(bench):

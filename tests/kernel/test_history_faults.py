@@ -117,7 +117,7 @@ def test_a_disk_that_hangs_holds_up_neither_a_repair_nor_a_stop(v2):
     daemon.wait_for("incidents_total", 1)
     lose_and_regain(container)
     assert daemon.stop() == 0
-    assert "up to 2 incidents are lost" in daemon.log
+    assert "up to 2 incidents were lost" in daemon.log
 
 
 def test_a_removed_history_is_said_to_be(v2):
@@ -141,7 +141,9 @@ def test_a_damaged_file_is_set_aside_and_said_to_be(v2, damage):
     v2.history_file.write_bytes(damaged := damage(v2.history_file.read_bytes()))
     if damage is not overwrite_a_page:
         done = v2.cli("history")
-        assert done.returncode == 2 and "it is damaged" in done.stderr and "restart the daemon" in done.stderr
+        assert (
+            done.returncode == 2 and "file is damaged" in done.stderr and "restart the daemon" in done.stderr
+        )
         assert v2.once(dry_run=True).status == 0
 
     daemon = v2.daemon()

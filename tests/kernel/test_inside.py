@@ -370,7 +370,7 @@ class TestBadImages:
 
         assert (report.status, report.codes(other)) == (0, {"missing-uvm"})
         assert report.codes(hung) == {"not-inspected", "node-permissions"}
-        assert report.messages(hung)["not-inspected"].endswith("its libraries: no answer in time")
+        assert report.messages(hung)["not-inspected"].endswith("the container's libraries: no answer in time")
 
 
 def test_a_process_whose_main_thread_has_ended(v2):

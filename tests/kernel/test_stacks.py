@@ -190,7 +190,7 @@ class TestNvml:
         assert (report.status, plain.allowed([*NVIDIA, *self.CAPS])) == (0, own)
         assert "nvml" not in report["sources"]
         [finding] = (each for each in report["findings"] if each["code"] == "no-nvml")
-        assert "unless that is more than it was allotted" in finding["message"]
+        assert "was given more than the kubelet allocated" in finding["message"]
 
         greedy = self.greedy(v2, self.MIG)
         assert (v2.once().state(greedy), greedy.allowed()) == ("unknown", set())

@@ -41,7 +41,7 @@ def test_root_gets_the_whole_report_without_a_port(v2):
     v2.daemon().stop()  # a second daemon leaves the socket to the first
     container.wipe()
     daemon.wait_until(lambda: status(v2)[0] == 1, "drift")
-    assert "only observes" in v2.cli("status").stdout
+    assert "dry run: losses are reported" in v2.cli("status").stdout
     v2.configure(listen="", paths={"history": v2.root / "moved"})
     daemon.reload()
     daemon.wait_until(lambda: v2.cli("status").returncode == 0, "the repair")

@@ -47,9 +47,10 @@ def test_the_messages_give_the_cause_the_length_and_the_processes():
         notices.lost(repaired, is_dry_run=False).message == f"Container main lost access to its GPUs {cause}"
     )
     assert notices.restored(repaired).message == (
-        f"Container main has its GPUs again after 7.6 s. It lost them {cause} "
+        f"Container main has its GPUs again after 7.6 s. Access was lost {cause} "
         "Restart these processes, which started without a GPU: train.py (PID 338 on the node). "
-        "These may have started without a GPU, and then need a restart: sh (PID 340 on the node)."
+        "These processes may have started without a GPU, and need a restart if they did: "
+        "sh (PID 340 on the node)."
     )
     assert "after 7.6 s or more." in notices.restored(repaired._replace(is_exact=False, good_at=0)).message
 

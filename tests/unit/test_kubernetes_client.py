@@ -127,7 +127,7 @@ def test_a_plugin_gets_a_home_and_the_cluster_if_it_asks(check, tmp_path, monkey
         (kubeconfig().replace("context: gpu", "context: other"), "no cluster named missing"),
         (kubeconfig().replace("user: node", "user: nobody"), "no user named nobody"),
         (kubeconfig(user=f"token: [{SECRET}]"), "users.0.user.token"),
-        (kubeconfig(user=f'token: "{SECRET}\\nHost: x"'), "not one word"),
+        (kubeconfig(user=f'token: "{SECRET}\\nHost: x"'), "the token has spaces"),
         (kubeconfig(user="tokenFile: gone"), "/gone: No such file"),
         (kubeconfig(user="client-certificate-data: YQ=="), "not a pair"),
         (kubeconfig(user="client-certificate-data: Y"), "not base64"),

@@ -82,4 +82,4 @@ class DriverSource:
 
 
 def _cause(error: Exception) -> str:
-    return "the driver's procfs files give no answer" if isinstance(error, TimeoutError) else reason(error)
+    return "reading the driver's procfs files timed out" if isinstance(error, TimeoutError) else reason(error)

@@ -34,5 +34,5 @@ def stale(paths: Paths, inventory: Inventory) -> Iterator[Finding]:
             device, number = inventory.device(node), number_at(place(dev, node))
             if device and number and number[0] != device.major:
                 yield Code.STALE_HOST_NODE(
-                    f"{place(dev, node)} has major {number[0]}, but its driver now has {device.major}"
+                    f"{place(dev, node)} has major {number[0]}, but its driver now has major {device.major}"
                 )
