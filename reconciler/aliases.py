@@ -58,7 +58,7 @@ MODULES = {
     "watch.uevents": "triggers.uevents",
 }
 
-# By today's module: the names that it no longer has, each as "module:name".
+# For each current module, the released names that have left it, and their new "module:name".
 NAMES: dict[str, dict[str, str]] = {
     "cgroup.ledger": {"log": "base.health:log"},
     "commands.lookalikes": {"unhooked": "released.output:unhooked"},

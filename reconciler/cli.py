@@ -85,7 +85,7 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
             "this command needs root (CAP_SYS_ADMIN) to read device filters and containers' bundles",
             "Run the command with sudo.",
         )
-    # A report already holds what the log would say.
+    # The report repeats what the log would say, so only errors are logged.
     logs.configure(
         config.model_copy(update={"log_level": "error"}) if quiet and config.log_level != "debug" else config
     )
@@ -111,24 +111,24 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]], *, 
         error.hint = hints.with_flags(error.hint, config)
         raise
     finally:
-        logs.flush()  # so that its lines come before the report
+        logs.flush()  # so that log lines come before the report
 
 
 @contextmanager
 def _writing() -> Iterator[None]:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit 1, which means drift
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # otherwise a closed pipe would exit 1, which means drift
     try:
         yield
         sys.stdout.flush()
     except OSError as error:
-        # Python would try again as it exits, and then change our exit status.
+        # Python would flush stdout again at exit, fail again, and change the exit status.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         hint = "Check the file or the disk that the output goes to."
         raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
 
 def _show(report: "BaseModel", output: str, layout: str, *advice: str, omit: set[str] | None = None) -> None:
-    """`layout` names the function in `output.table` that prints it for people."""
+    """Prints a report. `layout` names the function in `output.table` that prints it as a table."""
     with _writing():
         if output == "json":
             click.echo(json.dumps(report.model_dump(exclude=omit), indent=2))
@@ -152,7 +152,7 @@ def run(config_path: str | None, dry_run: bool) -> int:
 
     The daemon watches every container and serves metrics. Send SIGHUP to reload the config.
     """
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon can act on it
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon has installed its own handler
     from reconciler.daemon.process import serve
 
     serve(_start(config_path, dry_run=dry_run), lambda: _load(config_path, dry_run=dry_run))
@@ -199,7 +199,7 @@ def once(
         raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
     if names and output == "prometheus":
         raise click.UsageError("--output prometheus describes the whole node. Leave out the names.")
-    gc.disable()  # one pass leaves little garbage, and looking for it takes a tenth of the time
+    gc.disable()  # one pass leaves little garbage, and collecting it takes a tenth of the run time
     from reconciler.commands.once import once
     from reconciler.output import npd
 
@@ -217,7 +217,7 @@ def once(
             config.model_copy(update={"dry_run": False}) if no_dry_run else config, work, record=record
         )
     except Exception as error:
-        # A monitor reads only the output, and would take none for good news.
+        # A monitoring agent reads only the output, and would treat empty output as healthy.
         if output == "npd":
             click.echo(npd.fit(f"cannot tell: {reason(error)}"))
         elif output == "prometheus":
@@ -225,7 +225,7 @@ def once(
 
             click.echo(metrics.as_textfile(None), nl=False)
         raise
-    gc.freeze()  # Python would otherwise collect as it exits
+    gc.freeze()  # skips the garbage collection at exit
     if not text:
         return _show_pass(result, output, "audit")
     with _writing():
@@ -360,7 +360,7 @@ def _fail(message: str, hint: str) -> NoReturn:
 
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be unable to encode a name
     try:
         sys.exit(cli.main(prog_name="reconciler", standalone_mode=False))
     except click.ClickException as error:

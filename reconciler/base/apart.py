@@ -1,7 +1,7 @@
-"""Runs calls that may hang for good in a child process.
+"""Runs calls that may hang forever in a child process.
 
-A thread that waits for a FUSE server cannot be killed, and its process never exits. This way that is the
-child, which has answered by then and holds none of our output.
+A thread that waits for a FUSE server cannot be killed, and keeps its process from exiting. Here only the
+child is stuck. It has already sent its results, and does not hold our stdout or stderr open.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ _EXIT = 0.5
 
 
 async def run(calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
-    """As `BlockingCalls.run`. The keys, the calls and their results must pickle."""
+    """Like `BlockingCalls.run`. The keys, the calls and their results must be picklable."""
     if not calls:
         return {}
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -1,4 +1,4 @@
-"""Runs a short-lived program without ever waiting long for it."""
+"""Runs a program with a timeout, and returns its output."""
 
 import asyncio
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Seconds since boot: the clock of process start times and BPF load times, which nobody can set."""
+"""Times in seconds since boot, and their formatting.
+
+Process start times and BPF load times use this clock, and setting the system time does not change it.
+"""
 
 import time
 from datetime import UTC, datetime
@@ -6,13 +9,13 @@ from math import inf
 
 
 def since_boot(monotonic: float | None = None) -> float:
-    """Now, or a moment that `time.monotonic` gave."""
+    """The current time since boot, or a `time.monotonic` value converted to it."""
     now = time.clock_gettime(time.CLOCK_BOOTTIME)
     return now if monotonic is None else now - (time.monotonic() - monotonic)
 
 
 def booted_at() -> float:
-    """The Unix time of the boot, by today's clock."""
+    """The Unix time of the boot, according to the current system time."""
     return time.time() - since_boot()
 
 

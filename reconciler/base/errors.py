@@ -16,11 +16,11 @@ class UnreadableError(ReconcilerError):
 
 
 class GoneError(Exception):
-    """The cgroup was removed while we worked on it, which is no fault."""
+    """The cgroup or process went away while we worked on it. This is normal, and is not reported."""
 
 
 def is_exhaustion(error: OSError) -> bool:
-    """We ran out of descriptors or memory, which says nothing about what we tried to read."""
+    """Whether we ran out of descriptors or memory, which says nothing about the file being read."""
     return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 

@@ -1,4 +1,4 @@
-"""The one place that reads input files: bounded, in whatever encoding they were saved."""
+"""Reads input files with a size limit, and detects their encoding."""
 
 import codecs
 import os
@@ -22,7 +22,7 @@ MAX_TOML_KEY_PARTS = 64
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
-# A list that stops at its first bad item, so that a million of them are not a million errors.
+# Validation stops at the first bad item, so that a huge list cannot produce a huge list of errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 _building = threading.Lock()
@@ -32,14 +32,14 @@ _DEEP_KEY = re.compile(rf"^[^#=\n.]*(?:\.[^#=\n.]*){{{MAX_TOML_KEY_PARTS}}}", re
 class Document(BaseModel):
     """A JSON file, or a part of one. Its parser is built on first use, to keep start-up short.
 
-    pydantic's string cache would fill with the ids of containers long gone.
+    pydantic's string cache is off, because it would fill with the ids of exited containers.
     """
 
     model_config = ConfigDict(cache_strings=False, defer_build=True)
 
 
 def read_bytes(path: str, limit: int) -> bytes:
-    """Raises OSError when the file cannot be opened, so that callers can tell an absent one."""
+    """Raises OSError if the file cannot be opened, so that callers can recognize a missing file."""
     # Without O_NONBLOCK a FIFO in the file's place would hang us.
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
@@ -85,7 +85,7 @@ def parse_json(model: type[M], text: str) -> M:
             f"the JSON has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
         )
     if not model.__pydantic_complete__:
-        with _building:  # pydantic's own first use is not safe in two threads
+        with _building:  # pydantic's deferred build is not thread-safe
             model.model_rebuild()
     try:
         return model.model_validate_json(text)
@@ -100,7 +100,7 @@ def _has_too_many_values(text: str) -> bool:
 
 
 def _outside_strings(text: str) -> str:
-    """A variable or an annotation may hold JSON of its own, which to us is one value."""
+    """Removes the strings, because JSON inside a variable or an annotation counts as one value."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     # A key and its value have four quotes at most. Whatever comes after the limit is kept whole.
     return "".join(unescaped.split('"', 4 * MAX_JSON_VALUES)[::2])
@@ -118,7 +118,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def _lookalike(text: str, message: str) -> str:
-    """Names a curly quote or a no-break space, which a pasted line shows no sign of."""
+    """Names the character at a syntax error if it is not ASCII, such as a pasted curly quote."""
     if match := re.search(r"line ([0-9]+), column ([0-9]+)\)$", message):
         character = text.split("\n")[int(match[1]) - 1][int(match[2]) - 1 :][:1]
         if not character.isascii():
@@ -127,7 +127,7 @@ def _lookalike(text: str, message: str) -> str:
 
 
 class WatchedFile(Generic[T]):
-    """A file that is parsed again when it changes, and whose last good content outlives a bad one."""
+    """A file that is parsed again when it changes. If that fails, the last good value is kept."""
 
     def __init__(self, path: str, limit: int, parse: Callable[[str], T]) -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""How one source is doing. The source itself says so, each time it is used."""
+"""The health of one data source, which the source updates each time it is used."""
 
 import logging
 from collections.abc import Callable
@@ -48,14 +48,14 @@ class Health:
         self._become(Condition.UNUSED, "")
 
     def report(self, problem: str) -> None:
-        """Down if there is a problem, and otherwise up."""
+        """Marks the source down if there is a problem, and up otherwise."""
         if problem:
             self.down(problem)
         else:
             self.up()
 
     def failed(self, reason: str) -> UnreadableError:
-        """Marks it down, and returns the error to raise."""
+        """Marks the source down, and returns the error to raise."""
         self.down(reason)
         return UnreadableError(reason)
 

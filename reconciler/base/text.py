@@ -1,4 +1,4 @@
-"""Text for messages. What comes from containers stays text."""
+"""Escaping and formatting for messages, so that text from containers cannot control a terminal."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ def printable(text: str) -> str:
 
 
 def encodable(text: str) -> str:
-    """For formats with escapes of their own. Only a cgroup name that is not UTF-8 needs it."""
+    """Escapes only bytes that are not UTF-8, as in a cgroup name. For formats that escape the rest."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def first_of(items: Sequence[str], most: int) -> str:
-    """As in "a, b and 3 more"."""
+    """Joins at most `most` items, as in "a, b and 3 more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more

@@ -18,20 +18,23 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 IDLE_THREADS = 2
-NICER = 10  # than the event loop, so that a repair gets the CPU first
+NICER = 10  # added to the threads' nice value, so that a repair gets the CPU first
 MOST_HUNG = 64
-STALL = 0.05  # a call that takes longer no longer holds up the next one
+STALL = 0.05  # after this many seconds, the next call gets another thread
 
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 _idle: deque[SimpleQueue[_Job]] = deque()
 _imported: set[str] = set()
-# Two threads that import packages with common parts could each get the other's half-made module.
+# Two threads that import overlapping packages could each see the other's half-initialized module.
 IMPORT_LOCK = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Future[T]:
-    """Cancelling the future does not stop the call. A pressing call runs at the event loop's priority."""
+    """Runs a call in a thread. Cancelling the future does not stop the call.
+
+    An urgent call runs at the event loop's CPU priority.
+    """
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     if is_pressing:
         threading.Thread(
@@ -48,7 +51,7 @@ def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Fu
 
 
 async def imported(module: str, environment: Mapping[str, str] | None = None) -> None:
-    """Imports a heavy library, which can take a quarter of a second. It sees `environment` meanwhile."""
+    """Imports a slow library in a thread, with `environment` set for the duration of the import."""
     if module not in _imported:
         await in_thread(partial(_import, module, environment or {}))
 
@@ -77,7 +80,7 @@ def _serve_one(jobs: SimpleQueue[_Job]) -> bool:
     """Returns whether the thread stays for another job."""
     call, future = jobs.get()
     outcome = _attempt(call, future)
-    # It is free before the loop hears of the result, or the loop's next call would start another thread.
+    # Mark the thread idle before the result arrives, or the loop's next call would start another thread.
     if stays := len(_idle) < IDLE_THREADS:
         _idle.append(jobs)
     _settle(future, outcome)
@@ -85,7 +88,7 @@ def _serve_one(jobs: SimpleQueue[_Job]) -> bool:
 
 
 def _attempt(call: Callable[[], T], future: asyncio.Future[T]) -> Callable[[], None]:
-    """Makes the call, and returns what gives the future its result or its exception."""
+    """Makes the call, and returns a function that sets the future's result or exception."""
     try:
         return partial(future.set_result, call())
     except Exception as error:
@@ -111,7 +114,10 @@ class BlockingCalls(Generic[K, T]):
         return (await self.run({key: call}, seconds))[key]
 
     async def run(self, calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
-        """Gives each key its result, its exception, or TimeoutError. One thread serves, unless it stalls."""
+        """Returns each key's result, exception or TimeoutError.
+
+        One thread makes the calls in turn. If a call stalls, another thread takes over the rest.
+        """
         waiting = deque(calls.items())
         results: dict[K, T | Exception] = {}
 

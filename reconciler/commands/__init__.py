@@ -1,1 +1,1 @@
-"""The commands that do more than call the engine."""
+"""The commands' implementations, and their helpers."""

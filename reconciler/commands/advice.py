@@ -1,4 +1,7 @@
-"""Fits hints to this node, for `explain` and `doctor`. `once` and the daemon read too little for that."""
+"""Adapts hints to this node, for `explain` and `doctor`.
+
+`once` and the daemon do not collect the facts that this needs.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -66,7 +69,10 @@ class Advisor:
         return ""
 
     def _unserved(self, finding: Finding, state: ContainerState, container: Container) -> Finding:
-        """In CDI mode NVIDIA's runtime leaves no hook in the spec, so a refusal leaves no trace there."""
+        """Explains why a container has no hook in its OCI spec.
+
+        In CDI mode NVIDIA's runtime adds no hook, so the spec does not show that it refused a request.
+        """
         runtime = state.description.runtime_binary if state.description else ""
         is_nvidias = "nvidia" in runtime
         with suppress(UnreadableError):

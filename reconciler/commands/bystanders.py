@@ -1,4 +1,7 @@
-"""The containers without a GPU that a reload of systemd would harm. We neither repair nor protect them."""
+"""Finds containers without a GPU that would lose other devices at a systemd reload.
+
+`doctor` reports them. They are neither repaired nor protected.
+"""
 
 from contextlib import closing
 
@@ -27,7 +30,7 @@ async def at_risk(engine: Engine) -> list[Finding]:
                 loss = f"cannot tell: {reason(error)}"
             if loss:
                 losses[tracked] = loss
-            if preventer.systemd.health.is_down:  # or each would wait for it in turn
+            if preventer.systemd.health.is_down:  # otherwise every container would wait for its own timeout
                 break
     if not losses:
         return []

@@ -1,4 +1,4 @@
-"""`reconciler doctor`: what this node runs, whether we can help it, and its lasting cure."""
+"""`reconciler doctor`: what this node runs, whether repairs can work on it, and the permanent fix."""
 
 import asyncio
 import os
@@ -32,7 +32,8 @@ async def doctor(engine: Engine) -> report.Report:
     host = engine.host
     blockers = list(_blockers(host))
     findings = [*blockers, *await lookalikes.on_node(host)]
-    # Taken first, so that questions which only serve the notes change no exit status.
+    # The snapshot comes first, so that a source that fails in the extra checks does not change the exit
+    # status.
     snapshot = engine.snapshot()
     findings += await lookalikes.in_containers(host, snapshot.containers)
     findings += await bystanders.at_risk(engine)
@@ -65,7 +66,7 @@ async def doctor(engine: Engine) -> report.Report:
 
 
 async def _name_all(engine: Engine) -> bool:
-    """Asks Docker about the containers that the audit passed over. Returns whether all have their names."""
+    """Gets names from Docker for the containers that the audit skipped. Returns whether all now have one."""
 
     def unnamed() -> list[Tracked]:
         return [t for t in engine.registry if enquiries.wants_docker(engine, t, regardless=True)]
@@ -76,7 +77,7 @@ async def _name_all(engine: Engine) -> bool:
 
 
 def _blockers(host: Host) -> Iterator[Finding]:
-    """Tries what a repair needs, without attaching or writing anything."""
+    """Finds what would make a repair fail, without attaching or writing anything."""
     for each in host.hierarchies:
         if os.statvfs(each.root).f_flag & os.ST_RDONLY:
             yield Code.CANNOT_REPAIR(
@@ -107,7 +108,7 @@ def _blockers(host: Host) -> Iterator[Finding]:
 
 
 async def _systemd(engine: Engine) -> tuple[str, str]:
-    """Its version, and whether prevention can work."""
+    """Returns systemd's version, and a text that says whether prevention can work."""
     preventer = Preventer(engine)
     if not preventer.has_systemd:
         return _NOT_RUNNING, "not needed: prevention applies only to systemd, which is not running"

@@ -1,4 +1,4 @@
-"""`reconciler explain`: one container in full."""
+"""`reconciler explain`: the detailed report on one container or pod."""
 
 from reconciler.commands import lookalikes, names
 from reconciler.commands.advice import Advisor

@@ -1,4 +1,7 @@
-"""Looks at containers from their own side, for `explain` and `doctor`. Nothing from an image is run."""
+"""Inspects containers' device nodes and libraries, for `explain` and `doctor`.
+
+No program from a container's image is run.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -22,7 +25,8 @@ async def look_inside(host: Host, states: Iterable[ContainerState]) -> list[Find
     paths, inventory = host.config.paths, host.inventory
     version, has_uvm = nodefacts.driver_version(paths), nodefacts.has_uvm(paths, inventory)
     subjects: list[Subject] = []
-    # Two calls for each, so that a library on a hung volume hides nothing about the nodes.
+    # Nodes and libraries are separate calls, so that a library on a hung volume does not hide a fault in the
+    # device nodes.
     calls: dict[tuple[int, str], Callable[[], NodeView | Libraries]] = {}
     for state in states:
         container, init = state.container, state.description and state.description.init

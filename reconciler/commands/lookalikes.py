@@ -23,7 +23,10 @@ __all__ = ["cdi_specs", "driver_version", "in_containers", "never_hooked", "on_n
 
 
 def never_hooked(state: ContainerState) -> Iterator[Finding]:
-    """A CUDA image asks for GPUs even when it is run without any, so the daemon does not raise this."""
+    """Reports a container that asks for GPUs but has no NVIDIA hook.
+
+    The daemon does not report this, because a CUDA image asks for GPUs even when it is run without any.
+    """
     container = state.container
     if not container or container.sandbox or container.spec.hook or state.entitlement.doubt:
         return

@@ -1,4 +1,4 @@
-"""Finds the containers that an operator means by a name."""
+"""Resolves a name, id, PID or pod from the command line to running containers."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,7 +14,7 @@ _LONGEST_NAME = 384  # more than Kubernetes allows for NAMESPACE/POD/CONTAINER
 
 
 def find(engine: Engine, target: str) -> list[Tracked]:
-    """One container, or those of one pod. Raises ReconcilerError."""
+    """Returns one container, or all containers of one pod. Raises ReconcilerError."""
     target = target.strip()
 
     def matching(test: Callable[[Container], object]) -> list[Tracked]:
@@ -50,16 +50,16 @@ def pod_of(container: Container) -> str:
 
 
 def did_you_mean(target: str, containers: Iterable[Container]) -> str:
-    """The start of a hint, with names that `find` accepts. It is empty if none is close."""
+    """Returns a sentence that suggests similar names, or an empty string if none is close."""
     pods = {c.label: pod_of(c) for c in containers if not c.sandbox and len(c.label) <= _LONGEST_NAME}
     close = similar(target, filter(None, (*pods, *pods.values())))
-    # A pod's name stands for all of its containers.
+    # A container is not suggested if its pod already is.
     close = [name for index, name in enumerate(close) if pods.get(name) not in close[:index]]
     return f"Did you mean {' or '.join(map(printable, close))}? " if close else ""
 
 
 def _holding(engine: Engine, target: str) -> list[Tracked]:
-    """The innermost container that holds a process."""
+    """Returns the innermost container that contains the process, if `target` is a PID."""
     if not (target.isascii() and target.isdigit() and len(target) < 8):
         return []
     holders = []

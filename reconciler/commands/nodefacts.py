@@ -40,7 +40,7 @@ def driver_version(paths: Paths) -> str | None:
 
 
 def has_uvm(paths: Paths, inventory: Inventory) -> bool:
-    """Whether the module is loaded, and the host has its node."""
+    """Whether nvidia-uvm is loaded and the host has its device node."""
     places = (hostnodes.place(dev, nodes.UVM) for dev in paths.dev_directories)
     return bool(inventory.device(nodes.UVM)) and any(map(hostnodes.number_at, places))
 
@@ -53,7 +53,10 @@ def has_char_links(host: Host) -> bool:
 
 
 def has_rootless_engine(host: Host) -> bool:
-    """Whether a user who is logged in, or lingers, has run one. A user can fake it, so it is for advice."""
+    """Whether a logged-in or lingering user has run a rootless engine.
+
+    A user can fake the evidence, so it is used only to choose a hint.
+    """
     homes = glob.glob(glob.escape(host.config.paths.on_host("/run/user")) + "/[1-9]*")
     if any(os.path.lexists(f"{home}/{name}") for home in homes for name in _ROOTLESS_FILES):
         return True

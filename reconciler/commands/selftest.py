@@ -1,6 +1,6 @@
-"""`reconciler selftest`: the real watcher and repair, on a throwaway cgroup, judged by the kernel.
+"""`reconciler selftest`: runs the real daemon code on a temporary cgroup, and asks the kernel for the result.
 
-Only the driver's procfs files are made up. The keeper is shown nothing but the throwaway cgroup.
+Only the driver's procfs files are fake. The daemon code sees no other cgroup.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
             async with asyncio.timeout(WAIT):
                 await keeper.ready.wait()
             check("a temporary cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
-            # The keeper shares this thread, so it cannot act before the loss is seen.
+            # The daemon code runs on this thread, so it cannot repair before the next check sees the loss.
             _take_devices(version, job, f"{top}/job")
             check(
                 "rewriting the device rules takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN)
@@ -78,7 +78,7 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
 
 
 def _take_devices(version: int, job: Directory, path: str) -> None:
-    """As systemd does on a reload."""
+    """Denies the devices in the way that systemd does on a reload."""
     if version == 1:
         job.write("devices.deny", "a")
         job.write("devices.allow", "c 1:3 rwm")
@@ -115,6 +115,6 @@ def _remove(path: str) -> None:
         except OSError as error:
             if error.errno != errno.EBUSY or not patience:
                 raise
-            time.sleep(0.02)  # the kernel has yet to let go of the probe
+            time.sleep(0.02)  # the probe process still counts as a member of the cgroup
         else:
             return

@@ -1,4 +1,4 @@
-"""Reads a time as journalctl's users type it."""
+"""Parses `--since`, in the formats that journalctl accepts."""
 
 import re
 import time
@@ -35,7 +35,7 @@ _HINT = (
 
 
 def parse(text: str, now: float) -> float:
-    """A Unix time. Without a zone, a time is local. Raises ReconcilerError."""
+    """Returns a Unix time. A time without a zone is local. Raises ReconcilerError."""
     words = " ".join(text.split())
     with suppress(ValueError, KeyError, OverflowError, OSError):
         if span := re.fullmatch(rf"-?((?:{_SPAN})+)", re.sub(r"(?i) ago$", "", words)):

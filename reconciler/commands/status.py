@@ -1,4 +1,4 @@
-"""`reconciler status`: asks the running daemon what it knows."""
+"""`reconciler status`: fetches the running daemon's report."""
 
 import asyncio
 import os
@@ -20,10 +20,10 @@ _NO_DAEMON = "Check `systemctl status gpu-cgroup-reconciler`. `reconciler once -
 
 
 async def status(config: Config) -> StatusReport:
-    """Root gets the full report from the daemon's socket. Anybody else gets what its port tells."""
+    """Root gets the full report from the daemon's Unix socket. Other users get what the TCP port serves."""
     seconds, failures = max(config.source_timeout, 5), []
     directory = config.paths.history
-    # Our own kind of daemon comes first. A pod that stands by has no socket, so then the host's answers.
+    # In a pod, ask the pod's daemon first. A pod on standby has no socket, so the host's daemon answers.
     is_pod = config.kubernetes.defer_to_host
     own, other = (file.POD_SOCKET, file.SOCKET) if is_pod else (file.SOCKET, file.POD_SOCKET)
     for name in (own, other):

@@ -14,12 +14,15 @@ from reconciler.config import Paths, load
 
 NAME = "gpu-cgroup-reconciler.service"
 _COMMANDS = {"ExecStart": "run", "ExecReload": "check-config"}
-# Before this version there is no @system-service, and the unit's filter would allow next to nothing.
+# Older versions lack @system-service, so the unit's system call filter would block nearly everything.
 _FILTERING_SYSTEMD = 239
 
 
 def install_and_advise(directory: str, config: str | None) -> str:
-    """Returns what to tell the operator. A reload is the very trigger, so only a changed unit gets one."""
+    """Installs the unit, and returns the operator's next steps.
+
+    A daemon-reload is what takes GPUs away, so it is advised only if the unit has changed.
+    """
     before = _read(Path(directory, NAME))
     target = install(directory, config)
     if before is None:
@@ -28,7 +31,7 @@ def install_and_advise(directory: str, config: str | None) -> str:
     if before == _read(target):
         return f"{target} is up to date. Start this version with:\n{restart}"
     once = shlex.join([*_program(), "once", "--no-dry-run", *_config_option(config)])
-    # The first pass protects what it can, and the second repairs the rest.
+    # The first `once` prevents the losses that it can, and the second repairs the rest.
     return (
         f"Changed {target}. To start this version, run these commands when GPU containers can tolerate a "
         "short outage:\n"
@@ -39,7 +42,7 @@ def install_and_advise(directory: str, config: str | None) -> str:
 def install(directory: str, config: str | None) -> Path:
     text = _unit(config)
     target = Path(directory, NAME)
-    if _read(target) == text:  # systemd would take a newer file for a changed one
+    if _read(target) == text:  # systemd treats a newer mtime as a change
         return target
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +65,7 @@ def _read(path: Path) -> str | None:
 
 def _unit(config: str | None) -> str:
     package = Path(__file__).resolve().parent.parent
-    # A wheel has the unit inside the package; a checkout has it beside.
+    # A wheel has the unit inside the package. A checkout has it next to the package.
     source = next(
         path for path in (package / "data" / NAME, package.parent / "systemd" / NAME) if path.exists()
     )
@@ -87,7 +90,7 @@ def _config_option(config: str | None) -> list[str]:
 
 def _program() -> list[str]:
     python = Path(sys.executable)
-    # Only the bundle has this file. Its launcher keeps the host's variables from Python and its children.
+    # Only the self-contained build has this file. Its launcher hides the host's PYTHON* variables.
     if python.with_name("python3._pth").exists():
         bundle = python.resolve().parents[2]
         _refuse_if_writable(bundle)
@@ -122,7 +125,7 @@ def _history_settings(history: str) -> str:
         f"ReadWritePaths={_quoted('-' + history)}",
     ]
     if any(map(Path(history).is_relative_to, ("/tmp", "/var/tmp"))):
-        # PrivateTmp= would hide it. A bare colon would end the path.
+        # PrivateTmp= would hide the directory. An unescaped colon would end the path.
         lines.append("BindPaths=" + _quoted("-" + history).replace(":", "\\:"))
     return "".join(f"{line}\n" for line in lines)
 

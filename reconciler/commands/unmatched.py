@@ -12,7 +12,7 @@ MOST_NOTES = 16  # for each key: a config that a fleet shares may list thousands
 
 
 def patterns(config: Config, states: Sequence[ContainerState], *, has_names: bool) -> Iterator[Finding]:
-    """Without `has_names` Docker did not name every container, so `exclude` is not judged."""
+    """`has_names` says that Docker named every container. Without that, `exclude` is not checked."""
     containers = [container for state in states if (container := state.container)]
     known = [name for c in containers for name in (c.name, c.id, c.cgroup, c.label, names.pod_of(c)) if name]
     unused = [p for p in config.exclude if has_names and Patterns([p]).first_match(known) is None]

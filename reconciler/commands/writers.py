@@ -1,4 +1,4 @@
-"""For `once`, which has no history of events: waits until no v1 writer is at work on a container."""
+"""Lets `once` wait until no other program is rewriting a container's cgroup v1 device list."""
 
 import select
 import time
@@ -14,7 +14,7 @@ class WriterWait:
     def __init__(self, host: Host) -> None:
         self._watcher: CgroupWatcher | None = None
         if host.hierarchies[0].version == 1:
-            with suppress(OSError):  # without inotify the repair matters more
+            with suppress(OSError):  # without inotify, repair anyway and do not wait
                 self._watcher = CgroupWatcher(host.config.paths.cgroup)
 
     def wait(self, tracked: Tracked) -> None:

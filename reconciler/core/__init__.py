@@ -1,1 +1,1 @@
-"""What a container should have. Pure: values in, values out. `decision.decide` is the way in."""
+"""Decides which devices a container should have, without any I/O. Start at `decision.decide`."""

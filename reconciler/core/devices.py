@@ -1,4 +1,4 @@
-"""Devices, and the rules and requests that cgroups speak in."""
+"""Devices, device cgroup rules, and the access requests that the rules decide."""
 
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
@@ -27,7 +27,7 @@ def access_letters(bits: int) -> str:
 
 
 class Driver(IntEnum):
-    """Whose major a device has. The values are stored in the kernel: never renumber them."""
+    """The driver that owns a device's major. The values are stored in the kernel: never renumber them."""
 
     GPU = 1
     UVM = 2
@@ -61,7 +61,7 @@ DYNAMIC_MAJORS = frozenset((*range(234, 255), *range(384, 512)))
 
 
 class Request(NamedTuple):
-    """One question to a device filter."""
+    """An attempt to access one device, which a device filter allows or denies."""
 
     kind: int
     major: int
@@ -102,7 +102,7 @@ def covered(rules: Iterable[Rule], request: Request) -> bool:
 
 
 def witnesses(rules: Iterable[Rule]) -> set[Request]:
-    """One request for each group of devices that the rules tell apart."""
+    """Returns one sample request for each group of devices that the rules can distinguish."""
     return {
         Request(
             kind,
@@ -116,7 +116,7 @@ def witnesses(rules: Iterable[Rule]) -> set[Request]:
 
 
 class Device(NamedTuple):
-    """A character device under its present number."""
+    """A character device, with its current major and minor."""
 
     driver: Driver
     major: int
@@ -133,7 +133,7 @@ class Device(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """What a repair allows. It remembers its driver, so that we notice when the major moves."""
+    """A rule that a repair adds. It includes the driver, so that a change of the major can be detected."""
 
     driver: Driver
     major: int
@@ -148,7 +148,7 @@ class Grant(NamedTuple):
         return Rule(CHAR, self.major, self.minor, RWM)
 
     def is_stale(self, majors: Mapping[Driver, int] | None) -> bool:
-        """`majors` is None while /proc/devices is unreadable, which proves nothing."""
+        """Whether the driver's major has changed. False if `majors` is None: /proc/devices was unreadable."""
         return majors is not None and self.driver in DYNAMIC_DRIVERS and majors.get(self.driver) != self.major
 
 

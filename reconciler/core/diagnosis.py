@@ -1,4 +1,4 @@
-"""Why a container lacks what it asked for, and why we doubt what it has."""
+"""Findings that explain why a container lacks GPUs that it asked for, or why its devices are unproven."""
 
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import replace
@@ -36,7 +36,7 @@ def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Fin
 
 
 def stale_node_hint(container: Container, stale: Set[Node]) -> str:
-    """mknod helps only with uvm, whose new major we grant, and only where no mount is in the way."""
+    """mknod helps only for nvidia-uvm, whose new major is granted, and only if the node is not a mount."""
     is_mounted = stale & (container.injection.nodes | container.injection.other_nodes)
     if is_mounted or any(node.driver != Driver.UVM for node in stale):
         return (
@@ -47,7 +47,7 @@ def stale_node_hint(container: Container, stale: Set[Node]) -> str:
 
 
 def how_to_ask(container: Container) -> str:
-    """For a container that asks for GPUs, and that NVIDIA's toolkit never saw."""
+    """The hint for a container that asks for GPUs, but was not started through NVIDIA's toolkit."""
     if container.pod:
         return (
             "Give the pod the nvidia runtime class, or have the device plugin use CDI. Then recreate the pod."
@@ -62,7 +62,7 @@ def how_to_ask(container: Container) -> str:
 
 
 def would_be_refused(container: Container) -> bool:
-    """Whether the toolkit is set to ignore its request, even if no hook is there to show it."""
+    """Whether the toolkit's config would refuse the container's request, even if the spec has no hook."""
     return requests.is_refused(replace(container, spec=replace(container.spec, hook="any")))
 
 
@@ -82,7 +82,7 @@ def refusal(container: Container, *, is_promised: bool) -> Finding:
         )
     message = f"NVIDIA's container toolkit refused the request for GPUs, because its config has {_HARDENING}"
     finding = Code.TOOLKIT_REFUSED(message, hint)
-    # Every CUDA image asks, and keeping those out is what the setting is for.
+    # Every CUDA image asks for GPUs, and the setting exists to refuse those requests.
     return finding if is_promised else finding._replace(severity="info")
 
 
@@ -99,7 +99,7 @@ def _no_cgroups_hint(container: Container) -> str:
 
 
 def _not_given_hint(container: Container) -> str:
-    """A pod's own variable can override the plugin's only if that is how the toolkit was asked."""
+    """A pod's own NVIDIA_VISIBLE_DEVICES matters only if the device plugin also uses that variable."""
     spec = container.spec
     is_by_mount = container.injection.toolkit.accepts_mounts and spec.listed_by_mount
     if "NVIDIA_VISIBLE_DEVICES" in spec.env and not is_by_mount:

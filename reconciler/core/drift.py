@@ -1,4 +1,4 @@
-"""Compares expected with actual, and names the state. Pure."""
+"""Compares a container's expected devices with what its filter allows, and derives its state."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ def compare(
     tried: bool = False,
     failure: Finding | None = None,
 ) -> Status:
-    """`lost` was missing before a repair. `tried` says that we were free to write."""
+    """`lost` lists the devices that were missing before a repair. `tried` says that a repair was allowed."""
     missing = actual.denials(goal.needed)
     lost = set(lost)
     restored = tuple(device for device in goal.needed if device in lost and device not in missing)
@@ -108,7 +108,7 @@ def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived:
 
 
 def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
-    """What the filter says, set against what we doubt and what we leave alone."""
+    """Adjusts a status for a container that is ignored, or whose expected devices are uncertain."""
     if ignored and not status.excess:
         stale = (finding for finding in status.findings if finding.code == Code.STALE_GRANT.code)
         return Status(State.IGNORED, findings=tuple(stale))

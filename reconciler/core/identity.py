@@ -1,4 +1,4 @@
-"""Whether the devices that a container was given are still the ones behind their numbers."""
+"""Checks that a container's device numbers still refer to the same GPUs that it was given."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from reconciler.core.model import Node
 
 
 class Present(NamedTuple):
-    devices: dict[Node, Device]  # under today's majors
+    devices: dict[Node, Device]  # with the current majors
     absent: list[Device]
     doubts: list[Finding]
 
 
 def identities(evidence: Evidence, given: Mapping[Node, int]) -> frozenset[Gpu]:
-    """Which GPU each given minor was at our first sight of it, or when the operator last vouched."""
+    """The GPU that each given minor referred to when we first saw it, or at the last --trust-mounts."""
     recorded = {gpu.minor: gpu for gpu in evidence.recorded.gpus} if evidence.recorded else {}
     for node in nodes.gpus_among(given):
         then, now = recorded.get(node.minor), evidence.inventory.by_minor(node.minor)
@@ -40,7 +40,8 @@ def present(
     moved = []
     for node, major in sorted(expected.items()):
         device = inventory.device(node)
-        # A module reload ends MIG instances and IMEX domains, so only uvm means the same under a new major.
+        # A module reload destroys MIG instances and IMEX domains. Only nvidia-uvm is the same device under a
+        # new major.
         if not device or (device.major != major and node.driver != Driver.UVM):
             moved += [node] if nodes.is_instance(node) else []
         elif not nodes.is_gpu(node):
@@ -74,7 +75,7 @@ def _check_gpu(
     else:
         problem = f"{name} is not listed by the driver"
     found.doubts.append(Code.GPU_MISSING(problem))
-    # Doubt ends no grant of ours, but a minor that has passed to a GPU in another slot is no doubt.
+    # Our grant stays while the GPU is only uncertain, but not if its minor now belongs to another PCI slot.
     if not (now and then and now.address != then.address):
         found.absent.append(device)
 

@@ -1,6 +1,6 @@
-"""An incident is one loss of devices, from its beginning to its end. Pure.
+"""An incident is one loss of devices, from its beginning to its end.
 
-Its times are seconds since boot, so that setting the clock changes no outage's length.
+Its times are seconds since boot, so that setting the system time does not change an outage's length.
 """
 
 from collections import Counter
@@ -27,7 +27,7 @@ class TriggerKind(StrEnum):
 class Trigger(NamedTuple):
     kind: TriggerKind = TriggerKind.UNKNOWN
     detail: str = ""
-    at: float | None = None  # Unix time, and the same for every container that it hit
+    at: float | None = None  # Unix time; the same for every container that the trigger affected
     caller: str | None = None  # the unit that asked for a reload
 
 
@@ -36,7 +36,7 @@ class Ending(StrEnum):
     REPAIRED = "repaired"
     RECOVERED = "recovered"  # the devices came back without a repair that we know of
     EXITED = "exited"
-    NOT_EXPECTED = "not-expected"  # it was excluded, or is no longer expected to have those devices
+    NOT_EXPECTED = "not-expected"  # the container was excluded, or should no longer have those devices
 
 
 class Subject(NamedTuple):
@@ -63,7 +63,7 @@ class Subject(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """A process that may have started during an outage. With its start time, a reused PID is another."""
+    """A process that may have started during an outage. The start time guards against PID reuse."""
 
     pid: int
     started_at: float
@@ -73,21 +73,21 @@ class Suspect(NamedTuple):
 
 class Incident(NamedTuple):
     subject: Subject
-    booted_at: float  # the Unix time from which the others count
+    booted_at: float  # the Unix time of the boot, from which the other times count
     devices: tuple[str, ...]
-    good_at: float  # it is known to have had its devices then
+    good_at: float  # when the container was last known to have its devices
     lost_at: float  # unless exact, the latest moment at which the loss can have begun
     is_exact: bool
-    found_at: float  # first seen without them
-    seen_at: float  # last seen without them
+    found_at: float  # when the container was first seen without the devices
+    seen_at: float  # when it was last seen without them
     ending: Ending = Ending.ONGOING
     ended_at: float = inf  # unless exact, the latest moment at which it can have ended
     is_end_exact: bool = False
     repair_seconds: float | None = None
     trigger: Trigger = Trigger()
     suspects: tuple[Suspect, ...] = ()
-    unlisted: int = 0  # suspects beyond MOST_PROCESSES
-    repeats: int = 0  # other losses that were folded into this one
+    unlisted: int = 0  # how many processes did not fit in the list
+    repeats: int = 0  # how many other losses were merged into this one
     number: int = 0  # 0 until it is stored
 
     @property
@@ -113,7 +113,10 @@ class Incident(NamedTuple):
 
     @property
     def longest(self) -> float:
-        """Infinite without a bound: for a cgroup that never had the devices, or an exit that nobody saw."""
+        """The outage lasted at most this many seconds.
+
+        This is infinite if the cgroup never had the devices, or if nobody saw the container exit.
+        """
         is_bounded = self.earliest_start and (self.is_end_exact or self.ended_at > self.seen_at)
         return self.ended_at - self.earliest_start if is_bounded else inf
 
@@ -121,13 +124,19 @@ class Incident(NamedTuple):
         return self.lost_at <= suspect.started_at <= self.earliest_end - TICK
 
     def may_have_hurt(self, suspect: Suspect) -> bool:
-        """A process that has a GPU open, and may have started outside the outage, did start outside it."""
+        """Whether the process may have started during the outage.
+
+        If its start time is inconclusive and it has a GPU open, it must have started outside the outage.
+        """
         overlaps = self.earliest_start - TICK < suspect.started_at <= self.ended_at
         is_init = (suspect.pid, suspect.started_at) == (self.subject.init_pid, self.subject.init_started_at)
         return self.is_certain(suspect) or (overlaps and not suspect.has_gpu_open and not is_init)
 
     def with_suspects(self, suspects: Iterable[Suspect]) -> "Incident":
-        """Keeps the certain ones first. Commands take turns, so that many shells cannot hide one job."""
+        """Lists the affected processes, with the certain ones first.
+
+        The list takes one process of each command in turn, so that many shells cannot crowd out one job.
+        """
         found = {each[:2]: each for each in suspects if self.may_have_hurt(each)}
         turns, ranks = Counter[tuple[bool, str]](), {}
         for each in sorted(found.values(), key=lambda each: (each.started_at, each.pid)):
@@ -142,7 +151,7 @@ class Incident(NamedTuple):
         return self._replace(ending=ending, ended_at=max(at, self.seen_at), is_end_exact=is_exact)
 
     def lost_again(self, after: float) -> "Incident":
-        """For an observer who missed that the devices were back for a while."""
+        """The second loss, for an observer that did not see the devices come back in between."""
         seen = self.seen_at
         again = self._replace(good_at=after, lost_at=seen, found_at=seen, is_exact=False, trigger=Trigger())
         return again.with_suspects(self.suspects)
@@ -159,12 +168,12 @@ def is_same_loss(one: Incident, other: Incident) -> bool:
 
 
 def merged(first: Incident, second: Incident) -> Incident:
-    """What two accounts of one loss say together."""
+    """Combines two observations of the same loss."""
     start = min(first, second, key=lambda each: (not each.is_exact, each.lost_at))
     end = min(
         first, second, key=lambda each: (each.ending != Ending.REPAIRED, not each.is_end_exact, each.ended_at)
     )
-    # Whoever saw the loss begin knows its cause best, even if that is `unknown`.
+    # Prefer the trigger from the observer that saw the loss begin, even if it is `unknown`.
     triggers = [each.trigger for each in (start, first, second) if each.trigger.detail]
     good_at = max(first.good_at, second.good_at)
     both = end._replace(

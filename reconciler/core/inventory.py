@@ -1,4 +1,4 @@
-"""The GPUs and majors of this node, as a value."""
+"""An immutable description of this node's GPUs and major numbers."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class MigDevice(NamedTuple):
 
 
 class NvmlFacts(NamedTuple):
-    """What procfs lacks."""
+    """What NVML reports and procfs does not."""
 
     indices: tuple[tuple[int, int, str], ...]  # (index, minor, UUID)
     mig: tuple[MigDevice, ...]
@@ -88,7 +88,7 @@ class Inventory:
         """NVML's index. Without NVML it is the place in PCI order, which NVML normally follows."""
         if self.nvml:
             return next((self.by_minor(minor) for i, minor, _ in self.nvml.indices if i == index), None)
-        # A GPU that cannot be read keeps its place, so that the others keep theirs.
+        # An unreadable GPU still takes up an index, so that the other GPUs' indices do not shift.
         usable = {gpu.address: gpu for gpu in self.gpus if not gpu.excluded}
         order = sorted([*usable, *(gpu.address for gpu in self.unreadable)])
         return usable.get(order[index]) if index < len(order) else None

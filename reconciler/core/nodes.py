@@ -74,7 +74,7 @@ def is_instance(node: Node) -> bool:
 
 
 def is_exclusive(node: Node) -> bool:
-    """A GPU or a MIG instance: what one tenant has and another must not."""
+    """Whether it is a GPU or a MIG instance, which tenants must not share."""
     return is_gpu(node) or is_instance(node)
 
 

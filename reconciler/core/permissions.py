@@ -18,7 +18,7 @@ IdMap = tuple[IdRange, ...] | None  # None in our own user namespace
 
 
 class User(NamedTuple):
-    """A process's credentials. Ids are as we see them, and so are a file's."""
+    """A process's credentials. Its ids, like a file's, are those of our own user namespace."""
 
     uid: int
     gid: int

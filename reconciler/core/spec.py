@@ -1,4 +1,4 @@
-"""The devices that an OCI spec allows, told by their numbers."""
+"""Finds the devices that an OCI spec allows. Devices are identified by number, not by path."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,9 +13,9 @@ _FIXED_MISC_MINORS = range(128, 256)  # such as fuse and kvm; rdma_cm's minor is
 
 
 def nodes_in(evidence: Evidence) -> dict[Node, int]:
-    """The nodes that the spec opens for rw, each with the major that the spec gives it."""
+    """The nodes that the spec allows for read and write, each with the major that the spec gives it."""
     spec, inventory = evidence.container.spec, evidence.inventory
-    # After a module reload, a number in the spec may be another driver's than it was.
+    # After a module reload, a major in the spec may belong to a different driver.
     recorded = {(d.major, d.minor): d.driver for d in evidence.recorded.given} if evidence.recorded else {}
     found = {}
     for listed in _listed(spec, inventory):
@@ -26,16 +26,16 @@ def nodes_in(evidence: Evidence) -> dict[Node, int]:
 
 
 def by_privilege(spec: Spec, in_spec: Mapping[Node, int]) -> set[Node]:
-    """The nodes that it has only because a privileged container gets all of the host's."""
+    """The nodes that the container has only because a privileged container gets every host device."""
     return {
         n for n, major in in_spec.items() if not spec.allows(Request(CHAR, major, n.minor), by_number=True)
     }
 
 
 def _listed(spec: Spec, inventory: Inventory) -> Iterator[SpecNode]:
-    """Its nodes, and then the devices that only a rule names."""
+    """Yields the spec's allowed device nodes, and then the devices that have a rule but no node."""
     for listed in spec.nodes:
-        # A privileged container gets even the nodes that no driver or GPU is behind.
+        # A privileged container also gets leftover nodes that have no driver or GPU behind them.
         is_dead = not inventory.loaded or _is_absent_gpu(listed, inventory)
         if spec.allows(Request(CHAR, listed.major, listed.minor), by_number=is_dead):
             yield listed
@@ -57,7 +57,10 @@ def _is_absent_gpu(listed: SpecNode, inventory: Inventory) -> bool:
 
 
 def _identify(listed: SpecNode, inventory: Inventory) -> Node | None:
-    """The user picks the path, so it counts in one case only: a uvm node with a major that has moved."""
+    """Identifies a node by its numbers.
+
+    The user chooses the path, so the path is trusted only for an nvidia-uvm node whose major has changed.
+    """
     named = nodes.node_at(listed.path)
     if named and named == Node(Driver.UVM, listed.minor) and listed.major in DYNAMIC_MAJORS:
         return named
@@ -67,7 +70,7 @@ def _identify(listed: SpecNode, inventory: Inventory) -> Node | None:
 
 
 def stale_nodes(spec: Spec, inventory: Inventory) -> dict[Node, int]:
-    """The nodes whose name is one driver's and whose major is no NVIDIA driver's. For the diagnosis only."""
+    """The nodes that have an NVIDIA name, but a major that no NVIDIA driver has. Used only for findings."""
     return {
         node: listed.major
         for listed in spec.nodes
@@ -77,7 +80,7 @@ def stale_nodes(spec: Spec, inventory: Inventory) -> dict[Node, int]:
 
 
 def tegra(spec: Spec, inventory: Inventory) -> list[Device]:
-    """Tegra's drivers have no numbers of their own, so the path says which these are."""
+    """Tegra's devices have no recognizable numbers, so they are identified by path."""
     return [
         Device(Driver.TEGRA, listed.major, listed.minor, listed.path)
         for listed in spec.nodes

@@ -53,12 +53,15 @@ class DriverFollower:
             try:
                 async for _ in uevents.driver_changes(health.up):
                     self._on_change()
-            except Exception as error:  # pyroute2 passes on the socket's and its own
+            except Exception as error:  # pyroute2 raises both socket errors and its own
                 health.down(reason(error))
             await asyncio.sleep(self._host.config.sweep_interval)
 
     async def poll(self) -> NoReturn:
-        """Uevents do not reach every network namespace, and an old major may soon be another driver's."""
+        """Polls /proc/devices, because uevents do not reach every network namespace.
+
+        A major that NVIDIA's driver has released may soon belong to another driver.
+        """
         while True:
             known = self._host.inventory.registered
             await asyncio.sleep(MAJORS_POLL)
@@ -69,5 +72,5 @@ class DriverFollower:
     def _on_change(self) -> None:
         self._host.refresh_majors()
         self._sweep()
-        # The GPUs appear in procfs only after the module has announced itself.
+        # The GPUs appear in procfs some time after the module's uevent, so sweep again later.
         asyncio.get_running_loop().call_later(RETRY, self._sweep)

@@ -1,4 +1,4 @@
-"""Tells Kubernetes about incidents. Nothing waits for this task."""
+"""The task that publishes incidents as Kubernetes Events. Repairs never wait for it."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from reconciler.sources.host import Host
 
 BATCH, PER_SECOND = 10, 5  # client-go's limits for one client
 RETRY = (1.0, 60.0)  # the first and the longest wait
-STALL = 120.0  # each request has its own limit, so this is for a disk or a resolver that hangs
+STALL = 120.0  # requests have their own timeout; this one is for a hung disk or resolver
 
 log = logging.getLogger(__name__)
 
@@ -69,13 +69,13 @@ class EventPublisher:
                 pause = RETRY[0]
                 await asyncio.sleep(len(events) / PER_SECOND)
             else:
-                # A fleet that lost its API server together should not return together.
+                # The jitter keeps all nodes from retrying at once after an API server outage.
                 wait = max(pause * random.uniform(0.5, 1), min(retry_after, RETRY[1]))
                 await self._reconfigured.wait_at_most(wait)
                 pause = min(2 * pause, RETRY[1])
 
     async def _deliver(self, events: Sequence[Event]) -> float:
-        """Sets the source's health. Returns how long the server asks us to stay away."""
+        """Sends the Events and updates the source's health. Returns the server's Retry-After, in seconds."""
         await imported("reconciler.kubernetes.client")
         from reconciler.kubernetes.client import deliver
 

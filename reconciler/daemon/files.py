@@ -42,7 +42,7 @@ class FileFollower:
 
     async def _arm(self) -> None:
         if not self._watcher:
-            with suppress(OSError):  # the cgroups' watcher reports inotify
+            with suppress(OSError):  # the cgroup watcher already reports inotify failures
                 files = self._host.files
                 self._watcher = FileWatcher([files.checkpoint.path, files.isolation.path], armed=False)
                 asyncio.get_running_loop().add_reader(self._watcher.fileno(), self._on_readable)

@@ -1,7 +1,7 @@
-"""A read-only HTTP server that cannot crowd out a repair.
+"""A small read-only HTTP server that cannot delay a repair.
 
-It shares the repairs' event loop. A general server takes on every waiting client at once; this one admits
-them one by one, keeps only so many, and gives each a deadline. h11 does the parsing.
+It shares the event loop with repairs. A general-purpose server would accept every waiting client at once.
+This one accepts them one at a time, limits their number, and gives each a deadline. h11 does the parsing.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ Answer = Callable[[str], Awaitable[Response]]
 
 
 async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
-    """Keeps trying to listen: whoever holds the port must not be able to stop the repairs."""
+    """Retries while the port is in use, because a port conflict must not stop the daemon."""
     has_said_so = False
     while True:
         try:
@@ -72,7 +72,7 @@ async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
                 with suppress(OSError):
                     client, _ = await loop.sock_accept(listener)
                     if len(clients) >= MAX_CLIENTS:
-                        # The oldest goes, so that idle clients cannot lock others out.
+                        # Drop the oldest client, so that idle clients cannot lock others out.
                         next(iter(clients)).cancel()
                     task = asyncio.create_task(_talk(client, answer))
                     clients[task] = client
@@ -98,7 +98,7 @@ async def _talk(client: socket.socket, answer: Answer) -> None:
 
 
 async def _read_request(client: socket.socket) -> h11.Request | None:
-    """None for a client that leaves, or sends too much."""
+    """Returns None if the client disconnects or sends too much."""
     received = b""
     while chunk := await asyncio.get_running_loop().sock_recv(client, MAX_REQUEST):
         received += chunk
@@ -109,7 +109,7 @@ async def _read_request(client: socket.socket) -> h11.Request | None:
         connection.receive_data(received.replace(b" HTTP/1.1", b" HTTP/1.0", 1))
         if isinstance(event := connection.next_event(), h11.Request):
             return event
-        await asyncio.sleep(25 * ADMIT_GAP)  # a client that drips bytes gets few wake-ups
+        await asyncio.sleep(25 * ADMIT_GAP)  # limits the wake-ups that a slow client can cause
     return None
 
 

@@ -1,4 +1,4 @@
-"""Keeps the history, a moment after each repair, and follows the processes that need a restart."""
+"""Writes incidents to the history shortly after each repair, and tracks the processes to restart."""
 
 import asyncio
 import logging
@@ -22,8 +22,8 @@ from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import suspects
 
-DELAY = 0.25  # lets a reload finish, so that its repairs come first and its incidents share one write
-GAP = 0.75  # after a write, so that a fight costs one write a second
+DELAY = 0.25  # lets a systemd reload finish, so that its repairs run first and share one write
+GAP = 0.75  # the pause after a write, so that constant losses cost only one write a second
 RETRY = (1.0, 30.0)  # the first and the longest wait while the history cannot be written
 UPKEEP = 3600.0  # old incidents expire this often
 HURT_POLL = 2.0
@@ -63,7 +63,7 @@ class IncidentFollower:
             self._due.set()
 
     def note_role_change(self) -> None:
-        """The daemon that works keeps the history, so what we had read of it is out of date."""
+        """Reloads the history after a change of standby, because the other daemon has been writing it."""
         self._is_loaded = False
         self._due.set()
 
@@ -115,7 +115,7 @@ class IncidentFollower:
                 hurt = [tracked for tracked in hurt if tracked.state.aftermath.hurt]
 
     async def finish(self) -> None:
-        """Stores what it can in the time that a stop allows."""
+        """Stores the pending incidents at shutdown, for at most STOP_TIME."""
         if self._has_events and self._recorder.health.is_up:
             self._recorder.note_stop(clock.since_boot(self._pulse.deaf_since(time.monotonic())))
         if self._recorder.unsaved:

@@ -1,4 +1,4 @@
-"""The one owner of starting, reloading and stopping. It also serves the routes and systemd's watchdog."""
+"""Starts, reloads and stops the daemon. It also answers HTTP requests and systemd's watchdog."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ from reconciler.sources.host import Settings
 from reconciler.systemd.notify import notify, watchdog_seconds
 
 STOP_TIME = 1.5
-# A background thread hands Python's lock to the event loop this soon. The default is 5 ms.
+# A background thread releases the GIL to the event loop within this time. The default is 5 ms.
 SWITCH_INTERVAL = 0.00005
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -53,7 +53,11 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
 
 
 def _log_loose_error(_loop: object, context: Mapping[str, Any]) -> None:
-    """One line. A library that leaves a failed future behind has told us of that failure in another way."""
+    """Logs an error from the event loop on one line.
+
+    A failed future that a library abandoned is logged at debug level, because the library has already
+    reported that failure.
+    """
     level = (
         logging.DEBUG
         if "future" in context and not isinstance(context["future"], asyncio.Task)
@@ -64,7 +68,7 @@ def _log_loose_error(_loop: object, context: Mapping[str, Any]) -> None:
 
 
 def _set_deadline(*_: object) -> None:
-    """Whatever hangs on the way out, the process ends. The kernel holds all of our state."""
+    """Forces an exit after STOP_TIME. That is safe, because all state that repairs need is in the kernel."""
     if not signal.getitimer(signal.ITIMER_REAL)[0]:
         signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
         signal.setitimer(signal.ITIMER_REAL, STOP_TIME)
@@ -92,13 +96,13 @@ class Daemon:
         )
 
     async def run(self, *, on_stop_signal: Callable[..., None] | None = None) -> None:
-        """`on_stop_signal` is called from the signal's handler, so even while the event loop is blocked."""
+        """`on_stop_signal` is called from the signal handler, even if the event loop is blocked."""
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         loop.add_signal_handler(signal.SIGHUP, self._reload_due.set)
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, stop.set)
             if on_stop_signal:
-                signal.signal(number, on_stop_signal)  # asyncio still hears of it, through its pipe
+                signal.signal(number, on_stop_signal)  # asyncio still gets the signal, through its wakeup fd
         mode = hierarchy.mode(self._keeper.host.hierarchies)
         log.info("gpu-cgroup-reconciler %s starts on cgroup %s", __version__, mode, extra=self._settings())
         async with asyncio.TaskGroup() as tasks:
@@ -120,7 +124,7 @@ class Daemon:
                 await self._reload_config()
 
     async def _reload_config(self) -> None:
-        """All that can fail comes first, so that a config applies whole or not at all."""
+        """Every step that can fail comes first, so that a new config applies completely or not at all."""
         try:
             settings = await self._read_config()
             config, keeper = settings.config, self._keeper
@@ -165,11 +169,11 @@ class Daemon:
         return read
 
     async def _listen(self, address: tuple[str, int]) -> socket.socket:
-        """Raises ReconcilerError, and then the old address is still served."""
+        """Listens on a new address. If that raises ReconcilerError, the old address is still served."""
         old = self._config.address
         if not old or not old[1] or old[1] != address[1]:
             return http.listen(address)
-        await _stop(self._serving)  # we may be what holds the port
+        await _stop(self._serving)  # our own listener may be holding the port
         try:
             return http.listen(address)
         except ReconcilerError:
@@ -185,7 +189,7 @@ class Daemon:
 
     async def _report_to_systemd(self) -> NoReturn:
         await self._keeper.ready.wait()
-        # What start-up made stays for good, and a collection over it would stall a repair.
+        # Objects from start-up are never freed, and scanning them in a collection would stall a repair.
         gc.collect()
         gc.freeze()
         notify("READY=1")
@@ -203,7 +207,7 @@ class Daemon:
             await http.serve(address, self._answer)
 
     async def _serve_root(self) -> None:
-        """A daemon that stands by leaves the socket to the one that works."""
+        """Serves the Unix socket, except on standby, when the active daemon needs it."""
         standby, answer = self._keeper.standby, partial(self._answer, is_root=True)
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -219,7 +223,8 @@ class Daemon:
 
         def render() -> bytes:
             with IMPORT_LOCK:
-                from reconciler.output import status  # its models take memory, and many nodes are never asked
+                # Imported late to save memory on nodes that are never asked.
+                from reconciler.output import status
 
             report = status.from_snapshot(snapshot, status.Times(*times), is_full=is_full)
             return f"{report.model_dump_json()}\n".encode()

@@ -1,4 +1,7 @@
-"""Notices when the daemon has been held up. An event carries no time, so one heard then may be an old one."""
+"""Detects when the daemon was stopped or starved of CPU.
+
+inotify events have no timestamp, so an event that is read just after a stall may be an old one.
+"""
 
 import asyncio
 import time
@@ -21,7 +24,10 @@ class Pulse:
             await asyncio.sleep(PERIOD)
 
     def note_resumed(self, *_: object) -> None:
-        """The handler for SIGCONT, which tells of a stop however short."""
+        """Records a stall.
+
+        As the SIGCONT handler, it also catches stops that are too short to miss a heartbeat.
+        """
         now = time.monotonic()
         if now > self._held_until:
             self._held_from = min(self._beat_at, now)
@@ -32,6 +38,6 @@ class Pulse:
             self.note_resumed()
 
     def deaf_since(self, heard_at: float) -> float | None:
-        """If an event heard at that moment may have waited, when we were last known to be listening."""
+        """If an event that was read at that time may have been delayed, returns when the stall began."""
         self._check()
         return self._held_from if self._held_from <= heard_at <= self._held_until else None

@@ -1,4 +1,8 @@
-"""The one work queue. A key is queued once, is worked on by one caller at a time, and fails alone."""
+"""The daemon's work queue.
+
+A key is queued at most once and is processed by one caller at a time. If its work fails, only that key is
+retried.
+"""
 
 import asyncio
 import time
@@ -13,7 +17,7 @@ from reconciler.daemon.waiting import SLICE, in_slices
 
 K = TypeVar("K", bound=Hashable)
 
-Rest = Coroutine[Any, Any, None] | None  # what is left of an item's work, if it has to wait for a thread
+Rest = Coroutine[Any, Any, None] | None  # the part of an item's work that has to wait for a thread, if any
 
 FIRST_RETRY, LONGEST_RETRY = 0.05, 30.0
 
@@ -21,7 +25,7 @@ FIRST_RETRY, LONGEST_RETRY = 0.05, 30.0
 class Priority(IntEnum):
     URGENT = 0  # a container may have lost its devices
     NORMAL = 1
-    BULK = 2  # every container's turn
+    BULK = 2  # a pass over all containers
 
 
 class WorkQueue(Generic[K]):
@@ -37,9 +41,9 @@ class WorkQueue(Generic[K]):
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._retry_delays: dict[K, float] = {}
         self._next_slice: asyncio.TimerHandle | None = None
-        # Routine items wait for the one before, so that a single thread competes with the repairs.
-        self._routine: tuple[K, float] | None = None  # the last to start, and when it stops holding them up
-        self._unstarted: set[K] = set()  # of those that `run_all` waits for
+        # Routine items run one at a time, so that at most one thread competes with repairs for the GIL.
+        self._routine: tuple[K, float] | None = None  # the latest one, and when to stop waiting for it
+        self._unstarted: set[K] = set()  # these two sets hold the keys that `run_all` waits for
         self._unfinished: set[K] = set()
         self._all_done = asyncio.Event()
 
@@ -48,7 +52,7 @@ class WorkQueue(Generic[K]):
         self.wake()
 
     def put(self, key: K, priority: Priority) -> None:
-        """As `add`, for a caller who follows it with `run_urgent` or `wake`."""
+        """Like `add`, but the caller must then call `run_urgent` or `wake`."""
         earlier = self._queued.get(key)
         if earlier is not None:
             if earlier <= priority:
@@ -63,7 +67,10 @@ class WorkQueue(Generic[K]):
             self._resume_at(0)
 
     def add_at(self, key: K, moment: float, priority: Priority) -> None:
-        """The earliest moment wins. Any work on the key before then cancels it."""
+        """Queues the key later.
+
+        The earliest time wins, and any work on the key before then cancels the timer.
+        """
         if timer := self._timers.get(key):
             if timer.when() <= moment:
                 return
@@ -76,7 +83,7 @@ class WorkQueue(Generic[K]):
         self.run_urgent()
 
     def is_waiting(self, key: K) -> bool:
-        """Whether it has a timer."""
+        """Whether the key is scheduled for later."""
         return key in self._timers
 
     def forget(self, key: K) -> None:
@@ -86,7 +93,7 @@ class WorkQueue(Generic[K]):
         self._note_done(key)
 
     async def run_all(self, keys: Iterable[K]) -> None:
-        """Queues them behind all else, and waits until each has had a turn."""
+        """Queues the keys at the lowest priority, and waits until each has been processed."""
         async for key in in_slices(keys):
             self._unstarted.add(key)
             self._unfinished.add(key)
@@ -163,7 +170,7 @@ class WorkQueue(Generic[K]):
         self.wake()
 
     def _finish(self, key: K, error: Exception | None) -> None:
-        """The error boundary."""
+        """Ends an item's work. After an error, schedules a retry with exponential back-off."""
         if key not in self._unstarted:
             self._note_done(key)
         if not error:

@@ -1,4 +1,4 @@
-"""Serves the routes on a Unix socket that only root can reach, where /status may tell everything."""
+"""Serves the HTTP routes on a Unix socket that only root can open. There, /status gives full details."""
 
 import asyncio
 import errno
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 async def serve(directory: str, answer: http.Answer, *, is_pod: bool) -> NoReturn:
     name = file.POD_SOCKET if is_pod else file.SOCKET
     calls, pause = BlockingCalls[str, socket.socket](), RETRY[0]
-    # The history's health already tells of a directory that cannot be written.
+    # The history's health already reports an unwritable directory, so this logs at debug level.
     while isinstance(
         listener := await calls.run_one("listen", partial(_listen, directory, name), RETRY[1]), Exception
     ):

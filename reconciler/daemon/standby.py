@@ -1,4 +1,7 @@
-"""Lets one daemon repair a node. With `defer_to_host`, ours stands by while another one does."""
+"""Makes sure that only one daemon repairs a node.
+
+With `defer_to_host`, this daemon stays on standby while another one repairs.
+"""
 
 import asyncio
 import logging
@@ -20,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Standby:
     def __init__(self, host: Host, on_change: Callable[[], None], on_poll: Callable[[], None]) -> None:
-        """`on_poll` is called about once a second while it stands by."""
+        """`on_poll` is called about once a second during standby."""
         self.is_working, self.is_standing_by = asyncio.Event(), asyncio.Event()
         self._host = host
         self._on_change = on_change
@@ -29,18 +32,18 @@ class Standby:
         self._checked = Wakeup()
 
     def check(self) -> None:
-        """Tells the other daemons what we do, and decides whether to stand by. It never waits."""
+        """Publishes this daemon's role, and decides whether to go on standby. It never blocks."""
         config, other = self._host.own_config, ""
         if not config.kubernetes.defer_to_host:
             self._claims.hold(Claim.HOST_OBSERVES if config.dry_run else Claim.HOST_REPAIRS)
         else:
             other = self._daemon_on_host()
-            # The claim comes before the question, so that of two pods that start together only one works.
+            # Claim first and check second, so that two pods that start together do not both repair.
             self._claims.hold(None if other or config.dry_run else Claim.POD_REPAIRS)
             if not other and self._claims.is_held_by_another(Claim.POD_REPAIRS):
                 other = "another pod"
         if other != self._host.standing_by_for:
-            if not other:  # standing by is a finding, which the next sweep logs
+            if not other:  # entering standby is a finding, which the next sweep logs
                 log.info(
                     "taking over this node, because %s has stopped repairing it", self._host.standing_by_for
                 )
@@ -53,12 +56,12 @@ class Standby:
     def _daemon_on_host(self) -> str:
         if self._claims.is_held_by_another(Claim.HOST_REPAIRS):
             return "the host's daemon"
-        # A service that claims nothing is starting, or is of the first release.
+        # A running service without a claim is still starting, or is from the first release.
         is_silent = self._is_service_running() and not self._claims.is_held_by_another(Claim.HOST_OBSERVES)
         return "the host's daemon" if is_silent else ""
 
     def _is_service_running(self) -> bool:
-        """False if we are that service."""
+        """Whether the host's systemd service is running, and is not this process."""
         try:
             return os.readlink(self._host.config.paths.on_host(_SERVICE)) != os.environ.get("INVOCATION_ID")
         except OSError:

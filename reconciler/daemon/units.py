@@ -1,4 +1,4 @@
-"""Has each container's unit looked at, and told, after its filter changes."""
+"""The task that checks and updates a container's systemd unit after its device filter changes."""
 
 import asyncio
 from collections import Counter

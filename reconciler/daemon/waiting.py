@@ -1,4 +1,4 @@
-"""What the tasks share."""
+"""Helpers that the daemon's tasks use to wait, and to yield to repairs."""
 
 import asyncio
 import time
@@ -43,12 +43,12 @@ class Waitlist(Wakeup):
 
 
 async def give_way() -> None:
-    """Resumes after the events that are due. With no delay at all, asyncio would resume before them."""
+    """Yields until pending I/O events are handled. With sleep(0), asyncio would resume before them."""
     await asyncio.sleep(1e-9)
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
-    """Gives way to repairs between items."""
+    """Iterates over the items, and yields to the event loop every SLICE so that repairs can run."""
     deadline = time.monotonic() + SLICE
     for item in items:
         yield item

@@ -11,7 +11,7 @@ _Key = tuple[object, float]
 
 
 def key_of(incident: Incident) -> _Key:
-    """The same for all of one observer's news about one loss."""
+    """A key that is the same for all of this process's updates about one loss."""
     return incident.subject.key, incident.found_at
 
 
@@ -36,7 +36,7 @@ class Backlog:
         self._counts[container] += 1
         last, self._last[container] = self._last.get(container), key
         if last and self._counts[container] > PER_CONTAINER:
-            # The newest stands for itself and for the one before it.
+            # Over the limit, the new incident replaces the previous one and counts it as a repeat.
             self._waiting[key] = incident._replace(repeats=self._waiting.pop(last).repeats + 1)
         return True
 

@@ -8,12 +8,15 @@ from reconciler.history import schema
 
 PER_CONTAINER = 500
 FOLDED_AT_ONCE = 50
-NEWEST = 100  # of a container's incidents, which are never folded
+NEWEST = 100  # this many of a container's latest incidents are never merged
 LONG_OUTAGE = 1.0
 
 
 def fold(database: sqlite3.Connection, container_id: str) -> None:
-    """Past a container's share, a brief incident that came close behind another is counted in that one."""
+    """Merges a container's incidents once it has more than PER_CONTAINER.
+
+    Short incidents that closely follow another go first. Each becomes a repeat of the incident before it.
+    """
     count = database.execute("SELECT count(*) FROM incidents WHERE id = ?", (container_id,)).fetchone()[0]
     if count <= PER_CONTAINER:
         return
@@ -41,7 +44,7 @@ def expire(database: sqlite3.Connection, before: float) -> int:
 
 
 def shrink(database: sqlite3.Connection, limit: int) -> int:
-    """Removes those that ended first. It leaves some room, so that the next incident need not do the same."""
+    """Removes the oldest incidents. It frees some extra room, so that the next write need not do the same."""
     removed = 0
     if _size(database) > limit:
         oldest = (

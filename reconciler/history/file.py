@@ -32,7 +32,7 @@ def make_directory(directory: str) -> None:
     with suppress(FileExistsError):
         os.mkdir(directory, 0o700)
     status = os.stat(directory)
-    # It may be a directory that others need, such as /var/lib, so it is closed only if it is all ours.
+    # The directory may be shared, such as /var/lib, so its mode is changed only if it holds just our files.
     if (
         all(name.startswith((NAME, SOCKET)) for name in os.listdir(directory))
         and status.st_uid == os.geteuid()
@@ -46,7 +46,7 @@ def make_directory(directory: str) -> None:
 
 
 def obstacle(directory: str) -> str:
-    """Tells a reader why the latest incidents may not be in the file."""
+    """Returns why the latest incidents may be missing from the file, or an empty string."""
     with suppress(OSError):
         disk = os.statvfs(directory)
         if disk.f_flag & os.ST_RDONLY or (disk.f_blocks and disk.f_bfree * disk.f_frsize < _ROOM):
@@ -56,7 +56,7 @@ def obstacle(directory: str) -> str:
 
 
 def create(directory: str) -> None:
-    """The file appears whole, so that one without our tables is known to be damaged."""
+    """Creates the file atomically, so that a file without our tables is known to be damaged."""
     path = f"{directory}/{NAME}"
     if os.path.lexists(path):
         return
@@ -90,14 +90,17 @@ def opened(path: str, mode: Literal["ro", "rw"]) -> Iterator[sqlite3.Connection]
             yield database
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", None)
-        # Our statements are sound, so a plain error means that a table or a column is gone.
+        # Our SQL is valid, so a generic error means that a table or a column is missing.
         if code is None or code & 0xFF in (*_DAMAGE, sqlite3.SQLITE_ERROR):
             raise DamagedError(reason(error)) from error
         raise
 
 
 def set_aside(directory: str) -> tuple[str, int]:
-    """Starts a new file with what can still be read. Returns the old file's path, and how many were saved."""
+    """Renames a damaged file, and copies its readable incidents to a new one.
+
+    Returns the old file's new path, and the number of incidents that were saved.
+    """
     path = f"{directory}/{NAME}"
     aside = f"{directory}/{_DAMAGED}{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(2).hex()}"
     with suppress(FileNotFoundError):
@@ -107,7 +110,7 @@ def set_aside(directory: str) -> tuple[str, int]:
     create(directory)
     with opened(path, "rw") as database, database:
         database.execute("BEGIN IMMEDIATE")
-        # From both ends, as far as the damage.
+        # Read from each end of the table until the damage is reached.
         for order in ("ASC", "DESC"):
             with suppress(DamagedError, UnreadableError), opened(aside, "ro") as damaged:
                 for incident in schema.select(damaged, f"ORDER BY number {order}"):

@@ -12,7 +12,7 @@ from reconciler.core.incident import Ending, Incident, Subject
 from reconciler.history import file, schema
 from reconciler.history.schema import DamagedError
 
-_NAMES_COMPARED = 1000  # of the newest incidents, for a suggestion
+_NAMES_COMPARED = 1000  # suggestions for a name come from this many of the newest incidents
 
 
 class Reader:
@@ -23,11 +23,11 @@ class Reader:
         return schema.select(self._database, clause, *values) if self._database else iter(())
 
     def since(self, unix_time: float) -> list[Incident]:
-        """Those that still lasted at that time, or began later."""
+        """The incidents that were still ongoing at that time, or began later."""
         return list(self._select("WHERE until >= ?", unix_time))
 
     def of(self, target: str) -> list[Incident]:
-        """By a name, NAMESPACE/POD, NAMESPACE/POD/CONTAINER, or else the start of an id."""
+        """The incidents that match a name, NAMESPACE/POD or NAMESPACE/POD/CONTAINER, or else an id prefix."""
         target = encodable(target)
         namespace, _, rest = target.partition("/")
         pod, _, container = rest.partition("/")
@@ -71,7 +71,7 @@ def exists(directory: str) -> bool:
 
 @contextmanager
 def reading(directory: str, *, may_recover: bool = False) -> Iterator[Reader]:
-    """Raises UnreadableError. It writes only with `may_recover`, to undo a write that was cut off."""
+    """Raises UnreadableError. It writes only with `may_recover`, to roll back an interrupted write."""
     path = f"{directory}/{file.NAME}"
     try:
         if not exists(directory):

@@ -1,4 +1,4 @@
-"""Takes incidents from the looks at containers to the history, for the daemon and for `once`."""
+"""Turns the results of checks into incidents and stores them, for both the daemon and `once`."""
 
 import logging
 from collections import Counter
@@ -30,11 +30,11 @@ class _Stored(NamedTuple):
     still_open: list[Incident]
     hurt: Mapping[Subject, list[Hurt]]
     last: list[list[Incident]]  # for each named container
-    obstacle: str  # to writing it
+    obstacle: str  # why the history cannot be written, if so
 
 
 class Recorder:
-    """No method raises for a fault of the history's. Its health says what is wrong."""
+    """No method raises when the history fails. The failure is reported through `health`."""
 
     def __init__(self, engine: Engine, counts: Counter[str] | None = None) -> None:
         # Called with the incidents that have begun and those that have ended, stored or not.
@@ -51,7 +51,10 @@ class Recorder:
         self._is_verified = False
 
     def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Incident | None:
-        """It never waits. Returns the incident, if there is news of one."""
+        """Takes the outcome of a check, without blocking.
+
+        Returns the incident if it is new or has changed.
+        """
         return self._take(self._outages.note(tracked, outcome, deaf_since))
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Incident | None:
@@ -75,18 +78,18 @@ class Recorder:
 
     @property
     def unsaved(self) -> int:
-        """How many pieces of news have yet to be stored."""
+        """The number of updates that are not stored yet."""
         return len(self._noted) + len(self._backlog)
 
     async def load(self, named: Sequence[Tracked] = (), *, may_recover: bool = False) -> bool:
-        """Reads what is still open or still hurts, and the last incidents of the named containers."""
+        """Loads the open incidents, the processes to restart, and the named containers' latest incidents."""
         if not (found := await self._call(partial(self._read, named, may_recover=may_recover))):
             return False
         self._open = {incident.number: incident for incident in found.still_open}
         self._add_hurt(found.hurt)
         if found.obstacle and named:
             self.health.down(found.obstacle)
-        # What is over is shown as such, also by a command that may not write that down.
+        # An incident that has ended is shown as ended, even by a command that may not write the history.
         closed = self._outages.close_earlier(found.still_open, self._engine.registry.at)
         over = {
             each.incident.number: each.incident for each in closed if each.incident.ending != Ending.EXITED
@@ -107,7 +110,10 @@ class Recorder:
             return _Stored(history.still_open(), hurt, last, file.obstacle(paths.history))
 
     async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
-        """Completes and stores what has been noted. With `verify`, the file is checked the first time."""
+        """Completes and stores the pending updates.
+
+        With `verify`, the first call checks the file for damage.
+        """
         count = len(self._noted)
         noted = await self._after_earlier_repairs(self._noted[:count])
         accounts = await self._investigator.complete(noted, may_wait=may_wait)
@@ -125,7 +131,8 @@ class Recorder:
 
         stored = await self._store(verify=verify)
         latest = {key: stored.get(key, own) for key, own in news.items()}
-        # Two accounts may turn out to be of one incident, and somebody else may have told of its beginning.
+        # Two updates may belong to one stored incident, and another process may already have reported its
+        # start.
         ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
         hurt: dict[Subject, list[Hurt]] = {}
         for incident in ended:
@@ -136,7 +143,7 @@ class Recorder:
         )
 
     async def _after_earlier_repairs(self, accounts: list[Account]) -> list[Account]:
-        """A loss that we did not hear began after the last repair, which may have been another's."""
+        """An unobserved loss began after the last stored repair, which another process may have made."""
         unheard = {
             key_of(a.incident): a.incident for a in accounts if a.circumstances and not a.incident.is_exact
         }
@@ -152,7 +159,7 @@ class Recorder:
         return [account.after(found.get(key_of(account.incident), 0.0)) for account in accounts]
 
     async def _store(self, *, verify: bool) -> dict[object, Incident]:
-        """Returns the backlog's incidents as they are now stored, or none."""
+        """Writes the backlog. Returns its incidents as stored, or an empty dict if the write failed."""
         waiting = self._backlog.waiting()
         stored = await self._call(partial(self._save, waiting, verify=verify))
         if stored is None:

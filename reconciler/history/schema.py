@@ -38,11 +38,11 @@ _PUT = f"INSERT OR REPLACE INTO incidents VALUES ({', '.join('?' * 30)})"
 
 
 class DamagedError(Exception):
-    """The file is not a sound history."""
+    """The file is not a valid history database."""
 
 
 def put(database: sqlite3.Connection, incident: Incident) -> Incident:
-    """Adds it, or replaces the row with its number."""
+    """Inserts the incident, or replaces the row that has its number."""
     subject, trigger = incident.subject, incident.trigger
     row = (
         incident.number or None,

@@ -1,4 +1,4 @@
-"""Stores incidents. The daemon and `once` may both tell of one loss, and it stays one incident."""
+"""Stores incidents. If the daemon and `once` both report a loss, it is stored as one incident."""
 
 import logging
 import sqlite3
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def save(config: Config, incidents: Sequence[Incident], *, verify: bool = False) -> list[Incident]:
-    """Returns each as it is now stored. It is safe to save the same again. Raises UnreadableError.
+    """Returns the incidents as stored. Saving one twice is harmless. Raises UnreadableError.
 
     `verify` first reads the whole file for damage.
     """
@@ -63,7 +63,7 @@ def _verify(database: sqlite3.Connection) -> None:
     if (problem := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
         raise DamagedError(" ".join(problem.split()))
     for _ in schema.select(database, ""):
-        pass  # a row can be sound to SQLite, and still not an incident
+        pass  # a row can pass SQLite's check and still be malformed
 
 
 def _add(database: sqlite3.Connection, news: Incident) -> Incident:

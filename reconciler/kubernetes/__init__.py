@@ -1,1 +1,1 @@
-"""Events on the pods that lose their GPUs. The client is imported only while they are on."""
+"""Kubernetes Events for pods that lose their GPUs. The client is imported only if Events are enabled."""

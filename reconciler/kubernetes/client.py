@@ -16,7 +16,7 @@ from reconciler.kubernetes.outbox import Delivery, Event
 COMPONENT = "gpu-cgroup-reconciler"
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-# These are about one Event: its namespace is gone, say, or over its quota.
+# These statuses may concern only one Event, for example if its namespace is gone or over its quota.
 _REJECTIONS = (
     HTTPStatus.BAD_REQUEST,
     HTTPStatus.FORBIDDEN,
@@ -33,7 +33,7 @@ class _RefusedError(UnreadableError):
 
 
 def deliver(config: Config, events: Sequence[Event]) -> Delivery:
-    """With no Events, it only checks that they could be written."""
+    """Writes the Events. If there are none, it only checks the connection and the permissions."""
     delivery, listed = Delivery(left=list(events)), _listed_pods(config.paths.pod_logs)
     try:
         access = credentials.load(config.kubernetes.kubeconfig)
@@ -57,7 +57,7 @@ def deliver(config: Config, events: Sequence[Event]) -> Delivery:
 
 
 def _listed_pods(pod_logs: str) -> set[PodReference]:
-    """The kubelet names a directory NAMESPACE_NAME_UID for each pod, which confirms the runtime's word."""
+    """The pods that have a NAMESPACE_NAME_UID log directory, which confirms the names from the runtime."""
     with suppress(OSError):
         parts = (entry.split("_") for entry in os.listdir(pod_logs))
         return {PodReference(*each) for each in parts if len(each) == len(PodReference._fields)}
@@ -65,7 +65,7 @@ def _listed_pods(pod_logs: str) -> set[PodReference]:
 
 
 def _check_permissions(connection: Connection) -> None:
-    """Anybody may ask what they themselves may do, and the question stores nothing."""
+    """Uses SelfSubjectAccessReview, which needs no permission and stores nothing."""
     for verb in ("create", "patch"):
         review = {
             "apiVersion": "authorization.k8s.io/v1",
@@ -80,13 +80,13 @@ def _check_permissions(connection: Connection) -> None:
 
 
 def _write(connection: Connection, event: Event) -> str:
-    """Returns why the Event is rejected, or nothing. Raises UnreadableError if any other would fail too."""
+    """Returns why this Event was rejected, or "". Raises UnreadableError if every Event would fail."""
     path, answer = f"/api/v1/namespaces/{event.notice.pod.namespace}/events", None
     if event.is_created:
         answer = connection.ask("PATCH", f"{path}/{event.name}", _news(event))
     if not answer or answer.status == HTTPStatus.NOT_FOUND:  # Events expire
         answer = connection.ask("POST", path, _whole(event))
-    if answer.status == HTTPStatus.CONFLICT:  # an earlier try arrived, and its answer did not
+    if answer.status == HTTPStatus.CONFLICT:  # an earlier POST succeeded, but its response was lost
         answer = connection.ask("PATCH", f"{path}/{event.name}", _news(event))
     if _is_success(answer):
         return ""

@@ -35,7 +35,7 @@ class Connection(HTTPConnection):
     def connect(self) -> None:
         super().connect()
         if tls := self._credentials.tls:
-            # Until it is verified, the plain socket must not be where a later request would use it.
+            # If the handshake fails, a later request must not find the unencrypted socket in `self.sock`.
             plain, self.sock = self.sock, None
             with plain:
                 self.sock = tls.wrap_socket(plain, server_hostname=self._credentials.server_name or self.host)
@@ -73,13 +73,16 @@ class Connection(HTTPConnection):
 
 @contextmanager
 def _deadline(connected: socket.socket, seconds: float) -> Iterator[None]:
-    """The socket's own timeout is for each read, and would never end an answer that trickles."""
+    """Limits the whole response.
+
+    The socket's timeout applies to each read, so a slow server could evade it.
+    """
     is_late = threading.Event()
 
     def cut() -> None:
         is_late.set()
         with suppress(OSError):
-            socket.socket.shutdown(connected, socket.SHUT_RDWR)  # beneath TLS, which the reader is using
+            socket.socket.shutdown(connected, socket.SHUT_RDWR)  # bypasses the TLS layer, which is in use
 
     timer = threading.Timer(seconds, cut)
     timer.daemon = True

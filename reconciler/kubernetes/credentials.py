@@ -1,4 +1,4 @@
-"""Where the API server is, how to verify it, and who we are to it.
+"""The API server's address and CA, and our credentials for it.
 
 They are read again for each connection, so that a rotated token, certificate or CA is used at once.
 """
@@ -125,12 +125,12 @@ def _is_loopback(host: str) -> bool:
 
 
 def _tls(authority: str | None) -> ssl.SSLContext:
-    """With no authority, it trusts the node's."""
+    """Without a certificate authority, the node's trust store is used."""
     # From Python 3.13 create_default_context() is stricter than Go, and rejects the CA of older clusters.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if authority is None:
-        with IMPORT_LOCK:  # an import may have changed SSL_CERT_FILE for its duration
+        with IMPORT_LOCK:  # an import may set SSL_CERT_FILE temporarily
             tls.load_default_certs()
         return tls
     try:
@@ -178,7 +178,7 @@ def _run_plugin(plugin: "Plugin", folder: str, cluster_info: dict[str, object]) 
     spec = {"interactive": False, **({"cluster": cluster_info} if plugin.provide_cluster_info else {})}
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     with IMPORT_LOCK:
-        # systemd gives a service of root's no HOME, and plugins look there for their settings.
+        # systemd sets no HOME for a root service, and plugins look there for their settings.
         env = {"HOME": os.path.expanduser("~"), **os.environ}
     env |= {each.name: each.value for each in plugin.env or ()}
     command = os.path.join(folder, plugin.command) if "/" in plugin.command else plugin.command

@@ -62,7 +62,7 @@ class User(_Table):
     client_key: str = ""
     client_key_data: Decoded = ""
     exec: Plugin | None = None
-    # These are read only to be refused by name.
+    # These are unsupported. They are parsed only so that the error can name them.
     auth_provider: Any = None
     username: Any = None
     impersonate: Any = Field(default=None, alias="as")
@@ -106,7 +106,7 @@ def read(path: str) -> tuple[Cluster, User]:
 
 
 def _document(text: str) -> object:
-    """As for kubectl, the first one counts. JSON may be indented with tabs, and YAML may not."""
+    """Parses the first document, as kubectl does. JSON is tried first, because YAML forbids tabs."""
     with suppress(ValueError):
         return json.loads(text)
     return next(yaml.safe_load_all(text), None) or {}

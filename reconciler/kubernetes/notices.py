@@ -1,4 +1,4 @@
-"""What a pod's owner is told about an incident."""
+"""The wording of the Events about an incident."""
 
 import re
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Notice(NamedTuple):
 
 
 def lost(incident: Incident, *, is_dry_run: bool) -> Notice | None:
-    """None unless the container is a pod's."""
+    """The notice of a loss. None unless the container is in a pod."""
     sentences = [f"Container {incident.subject.container} lost access to its GPUs{_cause(incident)}."]
     if incident.is_open:
         sentences.append("Processes that start now cannot use the GPUs.")
@@ -45,7 +45,7 @@ def lost(incident: Incident, *, is_dry_run: bool) -> Notice | None:
 
 
 def restored(incident: Incident) -> Notice | None:
-    """None unless the container is a pod's, and has its devices again."""
+    """The notice of a recovery. None unless the container is in a pod and has its devices again."""
     if not incident.is_restored:
         return None
     length = clock.duration_between(incident.shortest, incident.longest)

@@ -1,7 +1,7 @@
-"""Folds repeated notices into one Event, and limits how often a pod's Events are written. It does no I/O.
+"""Merges repeated notices into one Event, and rate-limits each pod's Events. It does no I/O.
 
-The figures are client-go's. It discards what is over the limit. We let that wait, so that the last count and
-message do arrive. Times called `now` are monotonic.
+The limits are client-go's. client-go discards an Event that is over the limit. We delay it instead, so that
+the final count and message still arrive. Times called `now` are monotonic.
 """
 
 import time
@@ -17,7 +17,7 @@ BURST, REFILL_TIME = 25, 300.0  # writes for one pod and reason
 LONGEST_WAIT = 3600.0  # the API server would have deleted the Event by then
 MOST = 1024  # Events and limits that are remembered
 
-_LONGEST_PREFIX = 230  # of the pod's name, since an Event's has the same limit of 253
+_LONGEST_PREFIX = 230  # the pod's name is cut to this, because an Event's name is also limited to 253
 
 
 class Event(NamedTuple):
@@ -32,17 +32,21 @@ class Event(NamedTuple):
 
 @dataclass(slots=True)
 class Delivery:
-    """What became of a batch."""
+    """The result of sending a batch of Events."""
 
     written: list[Event] = field(default_factory=list)
-    rejected: list[tuple[Event, str]] = field(default_factory=list)  # for good, each with the reason
-    left: list[Event] = field(default_factory=list)  # the first of these met the problem
+    rejected: list[tuple[Event, str]] = field(default_factory=list)  # never retried; each has its reason
+    left: list[Event] = field(default_factory=list)  # not written; the first is the one that failed
     problem: str = ""  # with the server or the credentials
     retry_after: float = 0.0
 
 
 def _kind(notice: Notice) -> object:
-    """Equal for the notices that share an Event. A call for a restart is never replaced by an all-clear."""
+    """Notices with the same key share an Event.
+
+    The key includes `asks_for_restart`, so that a later "no restart needed" cannot overwrite a request to
+    restart.
+    """
     return notice.pod, notice.container, notice.reason, notice.trigger, notice.asks_for_restart
 
 
@@ -52,7 +56,7 @@ def _limited(notice: Notice) -> object:
 
 class Outbox:
     def __init__(self, on_drop: Callable[[], None]) -> None:
-        """`on_drop` is called for each Event that is given up with news unwritten."""
+        """`on_drop` is called for each Event that is discarded before its latest update was written."""
         self._on_drop = on_drop
         self._events: dict[str, Event] = {}  # by name, the least recently noticed first
         self._current: dict[object, str] = {}  # for each kind, the Event that takes the next notice
@@ -80,7 +84,7 @@ class Outbox:
         return f"{notice.pod.name[:_LONGEST_PREFIX].rstrip('.-')}.{self._last_number:x}"
 
     def due(self, now: float, most: int) -> list[Event]:
-        """The next Events to write. They stay until a delivery settles them."""
+        """The next Events to write. They stay queued until `settle` is called."""
         self._expire(now)
         found: list[Event] = []
         refilled_at = dict(self._refilled_at)
@@ -101,7 +105,7 @@ class Outbox:
             self._note_written(event, now)
         for event, _ in delivery.rejected:
             self._forget(event.name)
-        # It goes to the back, so that one Event that always fails does not hold up the others.
+        # Move the failed Event to the back, so that it cannot block the others.
         if delivery.left and (failed := delivery.left[0].name) in self._waiting:
             self._waiting[failed] = self._waiting.pop(failed)
 

@@ -10,7 +10,7 @@ Text = Annotated[str, AfterValidator(encodable)]
 
 
 class Labelled:
-    """For a report about a container: the name that tables give it."""
+    """A mixin for reports about a container. `label` is the name that tables show."""
 
     if TYPE_CHECKING:
         name: str

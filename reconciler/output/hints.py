@@ -1,4 +1,4 @@
-"""Adds to the commands in a hint the flags that they need with this config."""
+"""Adds the flags that this config requires to the commands that a hint suggests."""
 
 import re
 import shlex
@@ -9,9 +9,9 @@ _COMMAND = re.compile(r"`reconciler (once|explain|doctor|selftest|history|status
 
 
 def with_flags(hint: str, config: Config, name: str | None = None) -> str:
-    """Each command keeps the operator's config file, and one that should repair overrides its `dry_run`.
+    """Adds --config, and adds --no-dry-run to a repair if the config sets `dry_run`.
 
-    With a `name`, a repair that is advised is of that container alone.
+    With a `name`, a suggested `reconciler once` is limited to that container.
     """
     path, overridden = config.origin.path, []
 

@@ -63,7 +63,7 @@ def process_report(process: Hurt, booted_at: float, *, is_running: bool = True) 
 
 
 def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> IncidentReport:
-    """`running` has the hurt processes that still run. `now` is seconds since boot."""
+    """`running` lists the affected processes that are still running. `now` is seconds since boot."""
     subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
     ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
     alive = {process[:2] for process in running}

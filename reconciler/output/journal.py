@@ -1,4 +1,4 @@
-"""One log line for each change, and none for a look that found the same as the last."""
+"""Logs each change of a container's state once. A check that finds no change logs nothing."""
 
 import logging
 from collections import Counter
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 _SAID_ELSEWHERE = {Code.DRIFT.code, Code.RESTART_APPLICATION.code, Code.SOURCE_DOWN.code}
+# Operators match on these released messages, so their wording is fixed.
 _CHANGES = {
     State.OK: (logging.INFO, "it has its devices"),
     State.REPAIRED: (logging.INFO, "restored its devices"),
@@ -37,13 +38,16 @@ class ChangeLog:
         self._driver: object = None
 
     def note(self, container: ContainerState, outcome: Outcome, incident: Incident | None = None) -> bool:
-        """Returns whether the container's state changed. `incident` is one that this look had news of."""
+        """Returns whether the container's state changed.
+
+        `incident` is the one that this check updated, if any.
+        """
         status, cgroup = container.status, container.site.cgroup
         if not status or not (container.is_reported or container.entitlement.notes):
             self.note_exit(cgroup)
             return False
         if container.awaits:
-            return False  # its status is from before the question
+            return False  # its status is out of date until the source answers
         state = State.OK if status.state == State.REPAIRED else status.state
         summary = state, tuple(status.missing), container.goal.needed
         changed = self._summaries.get(cgroup) != summary
@@ -106,7 +110,10 @@ def _outage_fields(incident: Incident) -> dict[str, str]:
 
 
 def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
-    """What is known only a moment after a repair. One trigger gets one line, however many it hit."""
+    """Logs causes and affected processes, which are known only shortly after a repair.
+
+    Each trigger gets one line, however many containers it affected.
+    """
     triggers = Counter(each.trigger for each in begun if each.trigger.kind != TriggerKind.UNKNOWN)
     for trigger, count in triggers.items():
         fields = {

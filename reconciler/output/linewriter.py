@@ -13,7 +13,7 @@ FLUSH_TIME = 0.25
 class LineWriter:
     def __init__(self, fd: int) -> None:
         self.dropped = 0
-        self.notice: Callable[[int], bytes] = lambda count: b""  # the line that admits to a gap
+        self.notice: Callable[[int], bytes] = lambda count: b""  # makes the line that reports dropped lines
         self._fd = fd
         self._lines: deque[bytes] = deque()
         self._size = 0
@@ -35,7 +35,7 @@ class LineWriter:
             self._thread.start()
 
     def flush(self) -> None:
-        """Waits for the queue to empty, but only for as long as it shrinks."""
+        """Waits for the queue to empty, and gives up if the reader stops making progress."""
         with self._changed:
             while self._lines and self._changed.wait(FLUSH_TIME):
                 pass

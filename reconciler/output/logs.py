@@ -83,7 +83,7 @@ def flush() -> None:
 
 
 def configure(config: "Config") -> None:
-    """Lines go to stderr from a thread, so that a reader who stops cannot stop us."""
+    """Lines go to stderr from a thread, so that a blocked reader cannot block the daemon."""
     handler: logging.Handler
     if sys.stderr is sys.__stderr__:
         handler = _QueuedHandler()

@@ -183,7 +183,7 @@ class _Families(Collector):
 
 
 def as_textfile(snapshot: Snapshot | None) -> str:
-    """For node_exporter's textfile collector, with no counters. None says that the check could not run."""
+    """The gauges, for node_exporter's textfile collector. `snapshot` is None if the check failed to run."""
     error = _gauge("check_error", "Whether the check failed to run.", snapshot is None)
     families = [*node_gauges(snapshot, time.time()), error] if snapshot else [error]
     return generate_latest(_Families(lambda: families)).decode()

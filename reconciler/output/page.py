@@ -1,4 +1,4 @@
-"""A page that is rendered in a thread, and takes a small share of the time however many clients ask."""
+"""An HTTP page that is rendered in a thread, with a cap on its CPU use however many clients ask."""
 
 import asyncio
 import time
@@ -18,7 +18,10 @@ class Page:
         self._rendered_at = self._next_at = 0.0
 
     async def render(self) -> bytes:
-        """Never older than the request. Clients that come too fast wait, and share one rendering."""
+        """Returns a page that is no older than the request.
+
+        Frequent requests wait, and share one rendering.
+        """
         asked_at = time.monotonic()
         async with self._rendering:
             if self._rendered_at < asked_at:

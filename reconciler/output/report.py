@@ -29,7 +29,7 @@ class DeviceReport(BaseModel):
     denied_by: Text | None
     evidence: str
     isolated: bool
-    uuid: Text | None = None  # these two are a GPU's
+    uuid: Text | None = None  # these two are set only for a GPU
     pci_address: Text | None = None
 
 
@@ -92,7 +92,7 @@ def from_snapshot(
     lists_all: bool = False,
     fit: Callable[[Finding], Finding] = lambda finding: finding,
 ) -> Report:
-    """Without `lists_all`, only the containers that have to do with GPUs are listed. `fit` revises advice."""
+    """Without `lists_all`, only GPU containers are listed. `fit` may rewrite each finding's hint."""
     isolated = snapshot.node.inventory.devices(gpu.node for gpu in snapshot.node.isolated)
     containers = [
         _container(s, snapshot.node.inventory, isolated)

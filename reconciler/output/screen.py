@@ -1,4 +1,4 @@
-"""Prints for people. No cell is given to rich as a string, so nothing from a container is read as markup."""
+"""Terminal output. Cells are never passed to rich as strings, so container names are not parsed as markup."""
 
 from collections.abc import Iterable, Sequence
 
@@ -14,8 +14,8 @@ from reconciler.base.text import printable
 
 YES_NO = {True: "yes", False: "no", None: "?"}
 _UNBOUNDED = 10_000
-_NARROWEST = 76  # below this, folding would cut words and columns, so the terminal wraps whole rows
-# The columns that give way on a narrow terminal.
+_NARROWEST = 76  # on a narrower terminal rich would cut words, so whole rows wrap instead
+# The columns that wrap on a narrow terminal.
 _FOLDING = ("CONTAINER", "GPUS", "LOST", "OUTAGE", "RESTART")
 
 Cell = tuple[str, str]  # its text and its style
@@ -38,7 +38,10 @@ class Screen(Console):
             self.print(line, soft_wrap=True)
 
     def show_rows(self, rows: Sequence[Sequence[Cell]]) -> None:
-        """A table under its first row. rich's layout is slow, so it is used only when cells have to fold."""
+        """Prints a table whose first row is the header.
+
+        rich's layout is slow, so it is used only to wrap cells.
+        """
         widths = [max(cell_len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
         if self.is_terminal and sum(widths) - 2 > self.width >= _NARROWEST:
             table = grid(*(text for text, _ in rows[0]))

@@ -39,7 +39,7 @@ class Totals(BaseModel):
 
 
 class ContainerSummary(Labelled, BaseModel):
-    """As much about a container as its metrics tell."""
+    """The facts about a container that its metrics already expose."""
 
     name: Text
     namespace: Text | None
@@ -126,9 +126,10 @@ def _summary(container: ContainerReport) -> ContainerSummary:
 
 
 def _counted(snapshot: Snapshot) -> list[FindingReport]:
-    """Messages name cgroups, devices and processes, so only the number of each code is told.
+    """Returns only a count for each code, because messages name cgroups, devices and processes.
 
-    The history's trouble names no tenant, and is what keeps root from the full report.
+    A failure of the history is kept in full. It names no tenant, and it explains why root gets no full
+    report.
     """
     counts = snapshot.finding_counts()
     findings = [each for each in snapshot.findings if each.message.startswith("history: ")]

@@ -44,7 +44,7 @@ _ABSENT = ("no-kubelet", "no-docker")
 
 
 def _gpus(numbers: Iterable[str]) -> list[str]:
-    """By their nodes' names, since a bare number would pass for the index that `--gpus` takes."""
+    """Names GPUs by device node, because a bare minor could be mistaken for the index that `--gpus` takes."""
     minors = (number.partition(":") for number in numbers)
     return [f"nvidia{minor}" for major, _, minor in minors if major == "195" and int(minor) < 254]
 
@@ -87,7 +87,7 @@ def _summary(report: Report) -> str:
 
 
 def _findings(console: Screen, findings: Sequence[FindingReport]) -> None:
-    """Those with the same cure are listed together, above it."""
+    """Groups the findings that have the same hint, and prints the hint once below them."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for finding in findings:
         if finding.code not in _ABSENT:
@@ -100,7 +100,7 @@ def _findings(console: Screen, findings: Sequence[FindingReport]) -> None:
 
 
 def explanation(report: Report, protect: str = PROTECT) -> None:
-    """`protect` is the advice for a container that is well, but at risk."""
+    """`protect` is the advice for a container that has its GPUs, but is at risk."""
     console = Screen()
     for container in report.containers:
         console.print(

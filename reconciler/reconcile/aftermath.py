@@ -1,4 +1,4 @@
-"""Keeps each container's hurt processes in its state, for as long as they run."""
+"""Keeps the processes that an outage affected in their container's state, until they exit."""
 
 from collections.abc import Iterable, Sequence, Set
 
@@ -9,7 +9,7 @@ MOST_HURT = 2000  # for one container
 
 
 def add_hurt(tracked: Tracked, processes: Iterable[Hurt]) -> None:
-    """One incident may be certain of a process that another only suspects."""
+    """If two incidents list the same process, the one that is certain of it wins."""
     hurt: dict[object, Hurt] = {}
     for process in (*tracked.state.aftermath.hurt, *processes):
         if process.is_certain or process[:2] not in hurt:

@@ -1,4 +1,4 @@
-"""Questions to the slow sources. An answer only changes what a container is expected to have."""
+"""Queries to the slow sources, Docker and NVML. An answer changes only a container's expected devices."""
 
 import asyncio
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ async def inspect_all(engine: Engine, containers: Iterable[Tracked]) -> None:
 async def survey_gpus(engine: Engine) -> list[Tracked]:
     """Asks NVML for the containers that need it, and returns them.
 
-    Each keeps an answer given after it started, since MIG layouts change without notice.
+    Each container keeps an answer from after its own start, because MIG layouts change without notice.
     """
     host = engine.host
     asking = [tracked for tracked in engine.registry if tracked.state.entitlement.wants_nvml]
@@ -55,7 +55,7 @@ async def survey_gpus(engine: Engine) -> list[Tracked]:
         host.health["nvml"].up()
         host.is_kept_from_nvml = False
     except UnreadableError as error:
-        # An unprivileged pod is meant to lack it, and that should not raise an alert on every MIG node.
+        # An unprivileged pod cannot use NVML by design, which should not raise an alert on every MIG node.
         host.is_kept_from_nvml = nvml.is_out_of_reach(host.config.paths)
         if not host.is_kept_from_nvml:
             host.health["nvml"].down(str(error))

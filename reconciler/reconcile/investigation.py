@@ -1,4 +1,4 @@
-"""Completes incidents from what is slow to read: the trigger, and the processes that were hurt."""
+"""Adds to incidents the facts that are slow to read: the trigger, and the affected processes."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ class Investigator:
         self._calls = BlockingCalls[str, Any]()
 
     async def complete(self, accounts: Sequence[Account], *, may_wait: bool = True) -> list[Account]:
-        """In the same order, without those that say a container has exited when it has not."""
+        """Returns the updates in order, except those that report an exit that has not happened."""
         if not accounts:
             return []
         found = await self._calls.run_one("processes", partial(self._with_processes, accounts), self._seconds)
@@ -69,7 +69,7 @@ class Investigator:
         if not is_final and may_wait and pause > 0:
             await asyncio.sleep(pause)
             again, _ = await self._judge(accounts)
-            # A later update overwrites the traces of an earlier one.
+            # A later runtime update overwrites the evidence of an earlier one, so keep a known cause.
             verdicts = [
                 old if new.trigger.kind == TriggerKind.UNKNOWN else new
                 for old, new in zip(verdicts, again, strict=True)
@@ -79,7 +79,7 @@ class Investigator:
         return [v._replace(trigger=named.get(v.reload, v.trigger)) if v.reload else v for v in verdicts]
 
     async def _judge(self, accounts: Sequence[Account]) -> tuple[list[Verdict], bool]:
-        """Also returns whether no trace is still to come."""
+        """Finds each incident's cause. Also returns whether all of the evidence has been written yet."""
         subjects = {account.incident.subject for account in accounts}
         read = await self._calls.run_one("traces", partial(self._read_traces, subjects), self._seconds)
         if isinstance(read, Exception):
@@ -106,7 +106,7 @@ class Investigator:
         return rewrites.has_systemd(paths), rewrites.last_reload(paths), traces
 
     async def _reloads(self, since: float, last: Reload | None) -> tuple[list[Reload], bool]:
-        """Also returns whether the journal has caught up."""
+        """Returns the systemd reloads since that time, and whether the journal already has the latest one."""
         if last and last.at < since:
             return [], True
         try:
@@ -130,7 +130,7 @@ def _weigh(
     traces: Mapping[Subject, Traces],
     reloads: Sequence[Reload],
 ) -> tuple[list[Verdict], bool]:
-    """Also returns whether runc, by saving its state late, can change none of them."""
+    """Returns the verdicts, and whether they hold even if runc has yet to save its state file."""
     verdicts, is_complete = [], True
     for incident, facts in known:
         own = traces[incident.subject]._replace(reloads=reloads)
@@ -141,7 +141,7 @@ def _weigh(
 
 
 def _circumstances(account: Account) -> cause.Circumstances:
-    """Its runtime's version is learnt only after the first look."""
+    """Adds the runc version, which becomes known only after the container's first check."""
     assert account.circumstances
     is_old_runc = bool(account.tracked and account.tracked.state.unit.is_old_runc)
     return account.circumstances._replace(is_old_runc=is_old_runc)

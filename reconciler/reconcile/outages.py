@@ -1,4 +1,4 @@
-"""Turns the looks at each container into incidents. It never waits, so it can follow every repair."""
+"""Turns the results of checks into incidents. It never blocks, so it can run after every repair."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import suspects
 from reconciler.sources.process import Process
 
-# An event that comes later than this after a denying program was loaded is about something else.
+# An event that arrives more than this long after a denying program was loaded has another cause.
 HEARING_TIME = 1.0
-# While an incident lasts, it is stored again this often: after an event, and otherwise.
+# An ongoing incident is stored again at most this often: after an event, and after a sweep.
 EVENT_GAP, SWEEP_GAP = 1.0, 30.0
 
 _NEW_NEED = "the device numbers may be new to the container, as after a kernel module is reloaded"
@@ -25,14 +25,14 @@ _NEVER_HAD = "the cgroup lacked those devices when it was first seen"
 
 
 class Account(NamedTuple):
-    """News of an incident."""
+    """A new or changed incident."""
 
     tracked: Tracked | None
     incident: Incident
-    circumstances: Circumstances | None = None  # only in the first, whose trigger has yet to be found
+    circumstances: Circumstances | None = None  # set only in an incident's first update, to find its trigger
 
     def after(self, restored_at: float) -> "Account":
-        """Given that the container had its devices at that moment."""
+        """Returns a copy that reflects that the container had its devices at `restored_at`."""
         incident, known = self.incident, self.circumstances
         if restored_at <= incident.good_at:
             return self
@@ -46,10 +46,10 @@ class _Run:
 
     init: Process | None
     started_at: float
-    rewritten_at: float  # traces up to then are accounted for: it has been repaired, or came through
+    rewritten_at: float  # rewrites until then are already explained: repaired, or harmless
     good_at: float | None = None
-    held: tuple[Device, ...] = ()  # what it had then
-    touched_at: float | None = None  # an event whose look was called off
+    held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
+    touched_at: float | None = None  # the time of an event whose check was abandoned
     incident: Incident | None = None
     told_at: float = 0.0
 
@@ -59,7 +59,7 @@ class Outages:
         self._runs: dict[Tracked, _Run] = {}
 
     def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Account | None:
-        """`deaf_since` says that we were held up from that moment, so that an event may be an old one."""
+        """`deaf_since` is when the daemon began to stall, if it did. The event may then be an old one."""
         state, run = tracked.state, self._runs.get(tracked)
         description, status = state.description, state.status
         if run and (not description or description.init != run.init):
@@ -75,7 +75,7 @@ class Outages:
         if outcome.read_at is None or not status or not (status.was_read or status.state == State.IGNORED):
             return None
         is_prompt = bool(touched_at or outcome.was_written) and deaf_since is None
-        # The filter of a container that has exited is taken apart, which is neither a loss nor a recovery.
+        # A container's filter is torn down when it exits, which is neither a loss nor a recovery.
         if bool(status.missing) != bool(run.incident) and not outcome.tried and _has_exited(tracked, run):
             return self.note_exit(tracked, is_exact=is_prompt)
         read_at, account = clock.since_boot(outcome.read_at), None
@@ -102,14 +102,17 @@ class Outages:
         return Account(None, run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact))
 
     def still_lasting(self, at: float) -> list[Account]:
-        """For a daemon that stops, and that would have heard of a change until then."""
+        """The ongoing incidents at shutdown.
+
+        `at` is the last moment at which the daemon was reading events.
+        """
         lasting = [(tracked, run.incident) for tracked, run in self._runs.items() if run.incident]
         return [Account(tracked, each._replace(seen_at=max(each.seen_at, at))) for tracked, each in lasting]
 
     def close_earlier(
         self, stored: Iterable[Incident], at: Callable[[str], Tracked | None]
     ) -> Iterator[Account]:
-        """Ends for the open incidents that somebody else began, such as a daemon that has been stopped."""
+        """Ends the open incidents that another process stored, such as an earlier run of the daemon."""
         for incident in stored:
             tracked = at(incident.subject.cgroup)
             if tracked and not is_run_of(incident.subject, tracked):
@@ -157,7 +160,7 @@ def _begin(
     touched_at: float | None,
     deaf_since: float | None,
 ) -> Account:
-    # A copy of ours shows that it was repaired after the original was loaded.
+    # Our patched copy of a program shows that there was a repair after the original was loaded.
     repaired_after = max((each.loaded_at for each in outcome.programs if each.is_copy), default=0.0)
     since = max(run.rewritten_at, repaired_after)
     good_at = run.good_at or run.started_at
@@ -188,7 +191,7 @@ def _begin(
 
 
 def _why_no_trigger(tracked: Tracked, run: _Run, denied: Sequence[Device]) -> str:
-    """Empty if it had those devices, so that a rewrite must have taken them."""
+    """Returns why the loss may have no trigger, or "" if the container is known to have had the devices."""
     if run.good_at:
         return _NEW_NEED if set(denied).isdisjoint(run.held) else ""
     if not run.init:
@@ -202,10 +205,10 @@ def _may_be_systemds(
 ) -> bool:
     state = tracked.state
     if not is_exact and state.result.has_unit_grants:
-        return False  # it was protected, so the reloads since then say nothing
+        return False  # its unit listed the devices, so a reload cannot be the cause
     if outcome.programs:
         return any(program.is_systemds for program in denying)
-    # A list does not say who wrote it, but systemd takes only what the unit leaves out.
+    # A v1 list does not show who wrote it, but systemd removes only devices that the unit does not list.
     spec = state.container.spec if state.container else None
     is_in_spec = all(spec and spec.allows(device.request) for device in outcome.denied)
     return tracked.site.cgroup.endswith((".scope", ".service")) and (is_exact or not is_in_spec)
@@ -214,7 +217,7 @@ def _may_be_systemds(
 def _go_on(
     tracked: Tracked, run: _Run, outcome: Outcome, read_at: float, *, is_prompt: bool
 ) -> Account | None:
-    """`is_prompt` says that an event brought this look about, a moment ago."""
+    """Updates or ends the ongoing incident. `is_prompt` says that a recent event triggered this check."""
     state, incident = tracked.state, run.incident
     assert incident
     assert state.status

@@ -14,9 +14,9 @@ class Tracked:
         self.site = site
         self.found_at = found_at
         self.state = ContainerState(site)
-        # The engine opens these, and lends them to one user at a time.
+        # The engine opens these. Only one thread uses them at a time.
         self.filter: DeviceFilter | None = None
-        self.places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, once they are worth watching
+        self.places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, if they need to be watched
         self.memory = Memory()
 
     def close(self) -> None:

@@ -52,13 +52,13 @@ def _acl(path: str) -> tuple[AclEntry, ...]:
 
 def read_user(task: str) -> User:
     """The credentials of the process whose directory in /proc is `task`."""
-    # The kernel escapes a newline in the process's name, and no other line is the tenant's.
+    # The kernel escapes newlines in the process name, and the tenant controls no other line.
     with open(f"{task}/status", "rb") as file:
         fields = {key: value.split() for key, _, value in (line.partition(b":") for line in file)}
     has_maps = os.path.exists(f"{task}/uid_map")
     is_mapped = has_maps and os.readlink(f"{task}/ns/user") != os.readlink("/proc/self/ns/user")
     return User(
-        uid=int(fields[b"Uid"][3]),  # the fourth is the one for files
+        uid=int(fields[b"Uid"][3]),  # the fourth id is the file system uid
         gid=int(fields[b"Gid"][3]),
         groups=frozenset(map(int, fields[b"Groups"])),
         has_dac_override=bool(int(fields[b"CapEff"][0], 16) >> _CAP_DAC_OVERRIDE & 1),

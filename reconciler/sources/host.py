@@ -1,4 +1,4 @@
-"""The sources that describe the whole node, and what they say together."""
+"""Combines the data sources that describe the whole node."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -48,7 +48,7 @@ _HINTS = {
 
 
 class Settings(NamedTuple):
-    """A config that is ready for use. Making one may take long enough to belong in a thread."""
+    """A config with its patterns prepared. That can be slow, so the daemon does it in a thread."""
 
     config: Config
     excludes: Patterns
@@ -60,7 +60,7 @@ class Settings(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class NodeFacts:
-    """What every container's decision rests on. A change makes a new one, so they compare by identity."""
+    """The node-wide inputs to every decision. A change creates a new object, so they compare by identity."""
 
     config: Config
     excludes: Patterns
@@ -83,7 +83,7 @@ class Host:
         self._settings = Settings.of(config)
         self._config = config
         self.standing_by_for = ""
-        self.is_kept_from_nvml = False  # it is needed, and this pod may open no GPU
+        self.is_kept_from_nvml = False  # NVML is needed, but this pod may not open GPUs
         self._runc = versions.RuncVersions()
         self._published: tuple[object, ...] = ()
         self.facts: NodeFacts
@@ -91,7 +91,7 @@ class Host:
 
     @property
     def config(self) -> Config:
-        """The one in force, which is a dry run while we stand by."""
+        """The effective config, which has `dry_run` set during standby."""
         return self._config
 
     @property
@@ -107,7 +107,7 @@ class Host:
         return self.facts.isolated
 
     def configure(self, settings: Settings) -> None:
-        """For a config with the same paths."""
+        """Applies a new config, which must have the same paths."""
         self._settings = settings
         self.docker.seconds = settings.config.source_timeout
         self.stand_by_for(self.standing_by_for)
@@ -167,13 +167,13 @@ class Host:
 
     @property
     def docker_runs(self) -> bool:
-        """Told without connecting. A socket elsewhere was named on purpose, so it counts."""
+        """Whether Docker runs, judged without connecting to it. A custom socket counts if it exists."""
         paths = self.config.paths
         is_default = paths.docker_socket == paths.on_host("/run/docker.sock")
         return os.path.exists(paths.on_host("/run/docker.pid") if is_default else paths.docker_socket)
 
     async def runc_version(self, binary: str = "", *, docker: bool = False) -> str | None:
-        """As `ask_runc_version`, with None for any failure."""
+        """Like `ask_runc_version`, but returns None on any failure."""
         with suppress(UnreadableError):
             return await self.ask_runc_version(binary, docker=docker)
         return None

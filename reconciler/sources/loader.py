@@ -63,7 +63,10 @@ def _first(root: Root, name: str, places: Iterable[str]) -> Library | None:
 
 
 def _is_foreign(header: bytes) -> bool:
-    """The loader passes over a library for another machine. Any other bad file stops it."""
+    """Whether the library is for another architecture.
+
+    The loader skips those, but stops at other bad files.
+    """
     if len(header) < _ELF.size:
         return False
     magic, elf_class, machine = _ELF.unpack(header)

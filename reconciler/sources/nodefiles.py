@@ -21,7 +21,7 @@ class NodeFiles:
         self.isolation = WatchedFile(paths.unhealthy_devices, isolation.LIMIT, isolation.parse)
         self.read_at = -inf  # when the last finished read began
         self.is_hung = False
-        self._has_checkpoint = False  # once there has been one, its absence is a fault
+        self._has_checkpoint = False  # after a checkpoint was seen, its absence is an error
         self._health = health
         self._calls = BlockingCalls[str, bool]()
         self._reading = asyncio.Lock()

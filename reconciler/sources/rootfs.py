@@ -1,7 +1,7 @@
 """Reads a container's root file system, which its tenant controls.
 
-The kernel never follows a link for us: it would resolve an absolute one from our root. Each name is opened
-with O_PATH, which reaches no driver and waits for no FIFO. Any call may still hang on a file system.
+We resolve symlinks ourselves, because the kernel would resolve an absolute link from our root. Each name is
+opened with O_PATH, which neither calls a device driver nor waits for a FIFO. A file system can still hang.
 """
 
 import errno
@@ -31,12 +31,12 @@ class Entry(NamedTuple):
 
     @property
     def handle(self) -> str:
-        """A path to this very file, whatever has been renamed since."""
+        """A path that refers to this same file, even after a rename."""
         return f"/proc/self/fd/{self.fd}"
 
     def head(self, limit: int) -> bytes:
         """Its first bytes. Anything but an ordinary file reads as empty, and is not opened."""
-        # procfs, sysfs and their like have no blocks. Reading there can take messages from the kernel's log.
+        # Pseudo file systems have no blocks. Reading there can have side effects, as with /proc/kmsg.
         if not stat.S_ISREG(self.status.st_mode) or not os.fstatvfs(self.fd).f_blocks:
             return b""
         fd = os.open(self.handle, os.O_RDONLY | os.O_NONBLOCK)
@@ -52,7 +52,7 @@ class Root(NamedTuple):
 
     @contextmanager
     def find(self, path: str) -> Iterator[Entry | None]:
-        """What the container finds at that path."""
+        """Resolves a path as the container would. Yields None if there is no such file."""
         trail: list[Entry] = []
         try:
             yield trail[-1] if "\0" not in path and self._walk(path, trail) and trail else None
@@ -88,7 +88,7 @@ class Root(NamedTuple):
 
 
 def _names(path: str) -> list[str]:
-    """Last first."""
+    """The path's components in reverse order, for use as a stack."""
     return [name for name in reversed(path.split("/")) if name not in ("", ".")]
 
 

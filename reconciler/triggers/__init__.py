@@ -1,1 +1,1 @@
-"""Triggers. They only say which container to look at, and when."""
+"""Event sources that say which container to check, and when. They repair nothing."""

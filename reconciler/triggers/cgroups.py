@@ -44,7 +44,10 @@ class TreeChanged(NamedTuple):
 
 
 class AncestorClosed(NamedTuple):
-    """A program may have been attached above some containers. Far more often, a monitor has listed it."""
+    """An ancestor of watched containers was closed.
+
+    A program may have been attached to it. Far more often, a monitoring agent has only listed the directory.
+    """
 
     hierarchy: Hierarchy
     cgroup: str
@@ -61,14 +64,14 @@ _WRITES = {b"devices.deny": Sign.DENY, b"devices.allow": Sign.ALLOW}
 
 class CgroupWatcher:
     def __init__(self, mount: str) -> None:
-        """Raises OSError when no inotify instance is to be had."""
+        """Raises OSError if an inotify instance cannot be created."""
         self._mount = mount
         self._inotify = INotify(nonblocking=True)
         self._places: dict[int, Place] = {}
         self._watches: dict[Place, int] = {}
         self._owners: dict[Place, Tracked] = {}
         self._below: dict[Place, set[Tracked]] = {}  # the watched containers under each ancestor
-        self._owned: dict[Tracked, list[Place]] = {}  # its entries in both
+        self._owned: dict[Tracked, list[Place]] = {}  # each container's keys in `_owners` and `_below`
         self._tree: set[Place] = set()
         self._entered: set[Place] = set()
         self._is_tree_current = self._has_overflowed = False
@@ -84,7 +87,7 @@ class CgroupWatcher:
     def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         """Watches for children that come and go."""
         place, parent = (hierarchy, cgroup), (hierarchy, cgroup.rpartition("/")[0] or "/")
-        # Had it been removed and made again, its parent's watch would have told us.
+        # If the cgroup had been removed and recreated, its parent's watch would have reported that.
         is_watched = self._is_tree_current and place in self._tree and parent in self._tree
         mask = _CREATED_OR_REMOVED | (_MODIFY if hierarchy.version == 1 else 0)
         if is_watched or self._add(place, hierarchy.directory(cgroup), mask):
@@ -152,14 +155,14 @@ class CgroupWatcher:
         return True
 
     def _remove(self, place: Place) -> None:
-        # The kernel keeps the watch of a removed cgroup until it is told otherwise.
+        # The kernel keeps the watch on a removed cgroup until we remove the watch.
         if (descriptor := self._watches.pop(place, None)) is not None:
             self._places.pop(descriptor, None)
             with suppress(OSError):
                 self._inotify.rm_watch(descriptor)
 
     def read(self) -> list[Event]:
-        """Unpacks the events itself, since the library's parser would add a tenth to an outage."""
+        """Parses the events directly, because the library's parser would make an outage a tenth longer."""
         data = FileIO.read(self._inotify, _READ_SIZE) or b""
         events: list[Event] = []
         end = 0
@@ -194,7 +197,7 @@ class CgroupWatcher:
         tracked = self._owners.get(place)
         write = _WRITES.get(name) if mask & _MODIFY else None
         if write and place in self._below:
-            # A parent's denial reaches its children without an event of theirs.
+            # A denial on a parent propagates to its children without an event on them.
             events += [Touched(below, write) for below in self._below[place] if below is not tracked]
         if not tracked:
             return

@@ -11,7 +11,7 @@ _ENTRIES = flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | fla
 
 class FileWatcher:
     def __init__(self, paths: Iterable[str], *, armed: bool = True) -> None:
-        """Raises OSError when no inotify instance is to be had."""
+        """Raises OSError if an inotify instance cannot be created."""
         self._paths = tuple(paths)
         self._inotify = INotify(nonblocking=True)
         self._names: dict[int, set[str]] = {}
@@ -22,7 +22,7 @@ class FileWatcher:
         return int(self._inotify.fileno())
 
     def arm(self) -> None:
-        """Watches each directory on the way to each file, from the top, for the next step alone."""
+        """Watches every directory on each file's path, for changes to the next component of that path."""
         names: dict[int, set[str]] = {}
         for path in self._paths:
             parts = path.split("/")[1:]
@@ -42,7 +42,7 @@ class FileWatcher:
         return any(e.mask & flags.Q_OVERFLOW or e.name in self._names.get(e.wd, ()) for e in events)
 
     def read(self) -> bool:
-        """As `has_events`, and arms it again."""
+        """Like `has_events`, but also calls `arm`."""
         if changed := self.has_events():
             self.arm()
         return changed

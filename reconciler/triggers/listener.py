@@ -1,4 +1,4 @@
-"""Listens to the cgroup tree on the event loop, and passes on what it hears."""
+"""Reads the cgroup tree's inotify events on the event loop, and passes them to callbacks."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from reconciler.triggers.pacing import NoiseBudget
 
 
 class CgroupListener:
-    """`on_batch` follows each batch of events, and says whether they mattered."""
+    """`on_batch` is called after each batch of events, and returns whether any of them was useful."""
 
     def __init__(
         self,
@@ -25,14 +25,14 @@ class CgroupListener:
         on_event: Callable[[Event, float], None],
         on_batch: Callable[[], bool],
     ) -> None:
-        self.on_blind: Callable[[], None] = lambda: None  # events will be missed
+        self.on_blind: Callable[[], None] = lambda: None  # called when events will be missed
         self._mount = mount
         self._health = health
         self._on_event = on_event
         self._on_batch = on_batch
         self._watcher: CgroupWatcher | None = None
         self._noise = NoiseBudget()
-        self._programs: dict[Place, tuple[int, ...]] = {}  # of the ancestors that have any
+        self._programs: dict[Place, tuple[int, ...]] = {}  # program ids, by ancestor cgroup
 
     def start_scan(self) -> None:
         if not self._watcher:

@@ -1,18 +1,18 @@
-"""When a repair may run. Pure: the time is passed in."""
+"""State machines that decide when a repair may run. They do no I/O, and the time is passed in."""
 
 from enum import Enum, auto
 from math import inf
 
 
 class Sign(Enum):
-    """What an event says that somebody did to a cgroup."""
+    """What was done to a cgroup, according to an event."""
 
-    ATTACH = auto()  # perhaps
+    ATTACH = auto()  # a BPF program may have been attached
     DENY = auto()
     ALLOW = auto()
     READ = auto()
     FREEZE = auto()
-    REPAIR = auto()  # our own
+    REPAIR = auto()  # our own repair
 
 
 class Writer(Enum):
@@ -25,17 +25,17 @@ class Writer(Enum):
     """
 
     IDLE = auto()
-    WIPED = auto()  # one denial that nothing announced, so nobody will read the list back
-    REWRITING = auto()  # more than one
+    WIPED = auto()  # one denial with no read or freeze before it, so no read-back will follow
+    REWRITING = auto()  # more than one such denial
     LIST_READ = auto()  # by a monitor, or by runc as its update begins
     FROZEN = auto()  # both of runc's reads are due
-    READ_ONCE = auto()  # one of those has come
+    READ_ONCE = auto()  # the first of those reads has happened
     READ_BACK_DUE = auto()
-    READ_BACK = auto()  # the update is over, but for a last write to freezer.state
+    READ_BACK = auto()  # the update is over, except for a last write to freezer.state
 
 
 _ANNOUNCEMENTS = {Sign.READ: Writer.LIST_READ, Sign.FREEZE: Writer.FROZEN}
-# A sign that is not listed leaves the state, and its age, as they are.
+# An action that is not listed changes neither the state nor its age.
 WRITER_TRANSITIONS: dict[Writer, dict[Sign, Writer]] = {
     Writer.IDLE: {Sign.DENY: Writer.WIPED, **_ANNOUNCEMENTS},
     Writer.WIPED: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_ANNOUNCEMENTS},
@@ -73,17 +73,17 @@ class WriterGate:
     QUIET = 0.0005
     BETWEEN_READS = 0.005
     BETWEEN_DENIALS = 0.010
-    PATIENCE = 0.25  # for the writer's next step
+    PATIENCE = 0.25  # how long to wait for the writer's next step
     PATIENCE_WITH_OLD_RUNC = 1.0
-    LONGEST = 4  # times the patience, in all
-    MISSES = 2  # waits in vain, after which this container's writer is taken not to read back
-    POLLING = 4  # reads with no write between, after which the reader is taken for a monitor
+    LONGEST = 4  # the total wait is at most this multiple of the patience
+    MISSES = 2  # after this many waits time out, assume that the writer never reads back
+    POLLING = 4  # after this many reads without a write, assume that the reader is a monitor
 
     def __init__(self) -> None:
         self.is_old_runc: bool | None = None  # None while its version is unknown
-        self.needs_silence = True  # the rules that follow a wipe may change what there is to repair
+        self.needs_silence = True  # wait for the writer's last rule, which may change the repair
         self.state = Writer.IDLE
-        self.updates = 0  # how often runc seemed to begin one
+        self.updates = 0  # how many runc updates seem to have begun
         self._since = -inf
         self._last_write = -inf
         self._last_denial = -inf
@@ -96,7 +96,7 @@ class WriterGate:
         return self.PATIENCE_WITH_OLD_RUNC if self.is_old_runc else self.PATIENCE
 
     def _state_at(self, now: float) -> Writer:
-        """Every state ends by itself, since a writer may die or be no writer at all."""
+        """Every state times out, because the writer may have died or may have been only a monitor."""
         if self.state in _MID_UPDATE:
             life = self._patience
         else:
@@ -105,7 +105,7 @@ class WriterGate:
 
     def see(self, sign: Sign, now: float) -> None:
         if sign in _ANNOUNCEMENTS and self.is_old_runc is False:
-            return  # a later runc freezes too, but never reads the list back
+            return  # newer runc versions also freeze, but never read the list back
         state = self._state_at(now)
         if sign == Sign.READ:
             self._reads += 1
@@ -152,7 +152,10 @@ class WriterGate:
         return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()
 
     def opens_at(self, now: float) -> float:
-        """Ask again at that moment: the waiting is counted from the first time that it says to wait."""
+        """Returns when the repair may run. The caller must ask again at that time.
+
+        The limit on the total wait counts from the first call that returned a later time.
+        """
         state = self._state_at(now)
         is_over = state == Writer.READ_BACK or (state == Writer.WIPED and not self.needs_silence)
         moment = self._last_write + (0 if is_over else self.QUIET)
@@ -176,10 +179,10 @@ class Experience(Enum):
     FAILED = auto()
     OFTEN_UNDONE = auto()
     SELDOM_UNDONE = auto()
-    HELD = auto()  # it has had its devices for a second
+    HELD = auto()  # the container has kept its devices for a second
 
 
-# An experience that is not listed leaves the phase as it is.
+# An event that is not listed does not change the phase.
 BACKOFF_TRANSITIONS: dict[Phase, dict[Experience, Phase]] = {
     Phase.CALM: {Experience.FAILED: Phase.FAILING, Experience.OFTEN_UNDONE: Phase.FIGHTING},
     Phase.FAILING: {
@@ -195,7 +198,7 @@ class Backoff:
     """Slows down for a container whose repairs are undone at once (a fight), or keep failing."""
 
     SHORT_LIFE = 0.010  # if a repair is undone this soon, we assume that another program is undoing it
-    FIGHT = 8  # that many more short lives than long ones
+    FIGHT = 8  # the score of quickly undone repairs at which a fight begins
     PEACE = 1.0
     FIRST, LONGEST = 0.05, 5.0
 
@@ -220,7 +223,7 @@ class Backoff:
         self.not_before = since + self._delay
 
     def may_write(self, now: float, *, is_loss_known: bool) -> bool:
-        """In a fight a loss is first recorded, and the repair waits its turn."""
+        """During a fight, a loss is recorded first and is repaired only after the back-off delay."""
         return not self.fighting or (is_loss_known and now >= self.not_before)
 
     def lost(self, when: float) -> None:
@@ -242,14 +245,14 @@ class Backoff:
         self._wait(now)
 
     def holds(self, now: float) -> None:
-        """The devices are there."""
+        """Records that a check found all devices allowed."""
         if now - self._repaired_at >= self.PEACE:
             self._score = 0
             self._after(Experience.HELD)
 
 
 class NoiseBudget:
-    """Says when to stop listening for a moment, so that events which change nothing come in batches."""
+    """A token bucket that pauses reading when many events change nothing, so that they arrive in batches."""
 
     BURST = 64.0
     PER_SECOND = 10.0
@@ -260,7 +263,7 @@ class NoiseBudget:
         self._at = -inf
 
     def spend(self, now: float) -> bool:
-        """Counts a fruitless wake-up. Returns whether the budget is used up."""
+        """Counts a wake-up that found nothing to do. Returns whether the budget is used up."""
         self._left = max(min(self._left + (now - self._at) * self.PER_SECOND, self.BURST) - 1, 0)
         self._at = now
         return self._left == 0

@@ -13,14 +13,14 @@ _OTHER_FAMILIES = ("devlink", "diag", "event", "generic", "nfnetlink", "nl80211"
 
 
 def concerns_driver(event: Mapping[str, object]) -> bool:
-    # Any module will do: whichever one takes a freed major matters as much as NVIDIA's.
+    # Any module counts, because another driver may take a major that NVIDIA's has released.
     is_binding = event.get("SUBSYSTEM") == "pci" and event.get("ACTION") in ("bind", "unbind", "remove")
     return is_binding or event.get("SUBSYSTEM") == "module"
 
 
 @cache
 def load() -> Callable[[], Any]:
-    """Imports pyroute2, which is slow, and returns what opens a socket. Raises ImportError."""
+    """Imports pyroute2, which is slow, and returns a function that opens a socket. Raises ImportError."""
     with IMPORT_LOCK:
         is_ours_alone = "pyroute2" not in sys.modules
         from pyroute2.netlink.uevent import AsyncUeventSocket, MarshalUevent
@@ -43,7 +43,7 @@ def load() -> Callable[[], Any]:
 
 
 def _release_unused_modules() -> None:
-    """Any import of pyroute2 loads its 160 modules. The two classes keep alive the few that they use."""
+    """Frees most of the 160 modules that pyroute2 loads. Our two classes keep the ones that they need."""
     for family in _OTHER_FAMILIES:
         vars(sys.modules["pyroute2.netlink"]).pop(family, None)
     for name in [name for name in list(sys.modules) if name.partition(".")[0] == "pyroute2"]:
@@ -52,7 +52,7 @@ def _release_unused_modules() -> None:
 
 
 async def driver_changes(on_listening: Callable[[], None]) -> AsyncIterator[None]:
-    """Raises OSError when the socket cannot be had, or events were lost."""
+    """Yields for each relevant uevent. Raises OSError if the socket cannot be opened or events were lost."""
     socket = (await in_thread(load))()
     try:
         await socket.bind(groups=_KERNEL_GROUP)

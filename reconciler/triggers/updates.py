@@ -32,8 +32,8 @@ class UpdateGuard:
         self._poller = select.poll()
 
     def may_begin(self) -> bool:
-        """Whether runc has kept away since the gate opened."""
-        with suppress(OSError):  # without inotify the repair matters more
+        """Starts watching, and returns whether no runc update has begun since the gate opened."""
+        with suppress(OSError):  # without inotify, repair anyway
             self._inotify = INotify()
             self._poller.register(self._inotify)
             for path in self._paths:
@@ -45,6 +45,6 @@ class UpdateGuard:
         return not self._poller.poll(0)
 
     def close(self) -> None:
-        """Takes milliseconds, so it too belongs in the thread."""
+        """Closing inotify takes milliseconds, so this also runs in the repair's thread."""
         if self._inotify:
             self._inotify.close()

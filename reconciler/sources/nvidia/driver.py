@@ -23,7 +23,7 @@ class DriverSource:
         self._calls = BlockingCalls[str, Any]()
 
     async def refresh(self, seconds: float) -> None:
-        """The last good inventory outlives an unreadable one."""
+        """Reads the inventory again. If that fails, the last good one is kept."""
         proc = self._paths.proc
         addresses = await self._calls.run_one("gpus", partial(procfs.read_addresses, proc), seconds)
         if isinstance(addresses, Exception):
@@ -44,7 +44,7 @@ class DriverSource:
             self._give_up(_cause(TimeoutError()))
             return
 
-        # A GPU that is only slow to answer is still the one that we knew.
+        # If reading a GPU only timed out, keep what we already knew about it.
         known = {gpu.address: gpu for gpu in previous.gpus} if is_same_load else {}
         gpus: list[Gpu | UnreadableGpu] = []
         problems = []
@@ -62,11 +62,11 @@ class DriverSource:
         inventory = procfs.inventory_of(registered, gpus, mig_minors, previous)
         if inventory != self.inventory:
             self.inventory = inventory
-        self.refresh_majors()  # one may have moved while a GPU kept us waiting
+        self.refresh_majors()  # a major may have changed while we waited for a GPU
         self.health.report("; ".join(problems))
 
     async def check_nodes(self, seconds: float) -> None:
-        """The driver's root is a container's file system, which may hang."""
+        """Looks for stale host nodes. It uses a thread, because the driver root's file system may hang."""
         stale = hostnodes.stale(self._paths, self.inventory)
         found = await self._calls.run_one("nodes", lambda: list(stale), seconds)
         self.stale_nodes = [] if isinstance(found, Exception) else found

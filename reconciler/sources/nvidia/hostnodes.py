@@ -1,4 +1,4 @@
-"""The host's own device nodes, which may carry a major that has since moved."""
+"""Checks the host's device nodes, whose majors go stale when a module is reloaded."""
 
 import os
 import stat

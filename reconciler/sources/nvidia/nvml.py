@@ -1,4 +1,4 @@
-"""Asks NVML what procfs lacks, in a child: a hung driver must not hang us, and we must hold no GPU open."""
+"""Queries NVML in a child process, so that a hung driver cannot block us and we hold no GPU open."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ def library(paths: Paths) -> str:
 
 
 def is_out_of_reach(paths: Paths) -> bool:
-    """Whether we run in a pod that cannot open the node which NVML always opens."""
+    """Whether we run in a pod that cannot open /dev/nvidiactl, which NVML needs."""
     is_in_pod = paths.root != "/" and "KUBERNETES_SERVICE_HOST" in os.environ
     return is_in_pod and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)
 

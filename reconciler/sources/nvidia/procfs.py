@@ -1,4 +1,4 @@
-"""Reads the inventory from procfs, which opens no GPU and so pins no module."""
+"""Reads the inventory from procfs. That opens no GPU, so it never keeps the module from unloading."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def read_registered(proc: str) -> tuple[Registration, ...]:
 
 
 def moved_majors(proc: str, inventory: Inventory) -> tuple[Registration, ...]:
-    """Today's registrations if they differ from the inventory's. An unreadable list proves nothing."""
+    """The current /proc/devices entries if they differ from the inventory's. Empty if they cannot be read."""
     try:
         registered = read_registered(proc)
     except UnreadableError:

@@ -36,7 +36,10 @@ def _places(paths: Paths, hook: str) -> list[str]:
 
 
 def _changed_at(places: list[str]) -> float:
-    """By ctime, which neither `cp -p` nor a rename can set back. A removed file shows in its directory's."""
+    """When the config last changed, by ctime, which neither `cp -p` nor a rename can set back.
+
+    For a missing file, the ctime of its directory is used.
+    """
     latest = 0.0
     for path in places:
         with suppress(OSError, ValueError):
