@@ -155,6 +155,7 @@ class Config(_Table):
     sweep_interval: Seconds = 60
     exclude: Annotated[tuple[str, ...], Many] = ()
     repair_isolated: Flag = True
+    repair_lxc: Flag = False
     source_timeout: Seconds = 5
     history_days: Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=36500)] = 90
     history_megabytes: Annotated[float, BeforeValidator(_not_a_flag), Field(ge=1, le=100_000)] = 128

@@ -8,6 +8,7 @@ from reconciler.base.errors import GoneError
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.cgroup.ledger import Ledger, Memory
+from reconciler.cgroup.lxc import LxcLayer
 from reconciler.cgroup.v1 import V1Layer
 from reconciler.cgroup.v2 import V2Layer
 from reconciler.core.actual import Actual, View
@@ -34,17 +35,20 @@ class DeviceFilter:
         memory: Memory | None = None,
         *,
         read_only: bool = False,
+        lxc_name: str = "",
     ) -> None:
         """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
 
         `subgroup` names the child that the runtime runs the processes in, if there is one. In a hierarchy
         without the cgroup, `elsewhere` says where the processes are; that place is only ever read.
         `devs` are the host's /dev directories. With `read_only`, no plan has a write and no record is kept.
+        `lxc_name` is set for a container that LXC runs.
         """
         self.own: list[tuple[Hierarchy, Directory]] = []
         self._directories: list[Directory] = []
         self._layers: list[Layer] = []
         self._devs = devs
+        self._lxc_name = lxc_name
         self._users = 1
         try:
             for hierarchy in hierarchies:
@@ -76,6 +80,8 @@ class DeviceFilter:
     def _add(self, hierarchy: Hierarchy, chain: list[Directory], *, own: bool) -> None:
         if hierarchy.version == 1:
             self._layers.append(V1Layer(chain, self.ledger if own else None, self._devs))
+        elif own and self._lxc_name:
+            self._layers.append(LxcLayer(chain, self._lxc_name, self.ledger))
         else:
             self._layers.append(V2Layer(chain, own=own))
 

@@ -288,6 +288,9 @@ class V1View:
     def owner_allows(self, request: Request) -> bool:
         return self.allows(request)
 
+    def declares(self, request: Request) -> bool:
+        return not self.has_list or self.allows(request)
+
     def denier(self, device: Device) -> str | None:
         request = device.request
         for entry in (self.own[-1], *self.followers):

@@ -13,7 +13,7 @@ from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
-from reconciler.core.actual import ProgramLoad
+from reconciler.core.actual import ProgramLoad, Write
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
@@ -117,7 +117,7 @@ class V2View:
 
     @cached
     def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
-        required = [device.request for device in self.goal.needed]
+        required = [device.request for device in self.goal.needed] if self.goal.grants else []
         if not all(map(self.allows, required)):
             # A repair that grants a whole major has to open it in every program.
             required += [Request(CHAR, g.major, OTHER_MINOR) for g in self.goal.grants if g.minor == ANY]
@@ -141,8 +141,11 @@ class V2View:
         return all(program.logic.allows(request) for program in self._programs)
 
     def owner_allows(self, request: Request) -> bool:
-        current = [program for each in self.attachments for program in planner.current(each.programs)]
-        return all(logic_of(program.body).allows(request) for program in self.inherited + current)
+        return self.declares(request) and all(logic_of(p.body).allows(request) for p in self.inherited)
+
+    def declares(self, request: Request) -> bool:
+        current = (program for each in self.attachments for program in planner.current(each.programs))
+        return all(logic_of(program.body).allows(request) for program in current)
 
     def denier(self, device: Device) -> str | None:
         request = device.request
@@ -201,7 +204,7 @@ class V2View:
     def outlived(self) -> set[Grant]:
         return set(self.goal.ended(grant for program in self._own for grant in program.grants))
 
-    def plan(self) -> list["ReplaceProgram | DetachProgram"]:
+    def plan(self) -> list[Write]:
         return [
             ReplaceProgram(attachment, change)
             if isinstance(change, planner.Replace)

@@ -41,10 +41,11 @@ async def audit(
     """
     host, registry, recorder = engine.host, engine.registry, Recorder(engine)
     await host.refresh_driver()
-    found = list(filter(None, registry.walk()))
+    for _ in registry.walk():
+        pass
     await host.read_files()
     await registry.find_strays()
-    for batch in _in_batches(found, "Reading containers"):
+    for batch in _in_batches(list(registry), "Reading containers"):
         await engine.describe(batch)
 
     async def ask_docker(containers: Iterable[Tracked]) -> None:

@@ -28,6 +28,9 @@ def lasting_cure(
         for state in states
         if (c := state.container) and state.entitlement.devices and not is_incidental(c, state.entitlement)
     ]
+    if holders and all(state.site.manager for state, _ in holders):
+        return "none needed: Slurm, LXC and systemd-nspawn declare their workloads' devices themselves"
+    holders = [(state, container) for state, container in holders if not state.site.manager]
     if holders:
         starters = {_starter(c) for state, c in holders if not _has_all_in_spec(state, c)}
     elif host.files.checkpoint.present:

@@ -60,6 +60,9 @@ class View(Protocol):
     def owner_allows(self, request: Request) -> bool:
         """As `allows`, but without our own grants and leftovers, where those can be told apart."""
 
+    def declares(self, request: Request) -> bool:
+        """As `owner_allows`, but without the ancestors' rules, where those can be told apart."""
+
     def denier(self, device: Device) -> str | None:
         """What keeps the container from opening the device, in words."""
 
@@ -116,6 +119,9 @@ class Actual:
 
     def owner_allows(self, request: Request) -> bool:
         return all(view.owner_allows(request) for view in self.views)
+
+    def declares(self, request: Request) -> bool:
+        return all(view.declares(request) for view in self.views)
 
     def denials(self, devices: Sequence[Device]) -> dict[Device, str]:
         found: dict[Device, str] = {}

@@ -1,6 +1,6 @@
 """Findings that explain why a container lacks GPUs that it asked for, or why its devices are unproven."""
 
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import replace
 
 from reconciler.base.text import first_of
@@ -21,18 +21,23 @@ _MOST_NAMED = 8
 def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Finding]:
     if finding := _never_given(evidence, given, allotted):
         yield finding
+    carried = {**specs.stale_nodes(evidence.container.spec, evidence.inventory), **given.nodes}
+    if finding := stale_nodes(evidence, carried):
+        yield finding
+
+
+def stale_nodes(evidence: Evidence, carried: Mapping[Node, int]) -> Finding | None:
+    """`carried` has the major of each node in the container."""
     inventory = evidence.inventory
-    carried = {**specs.stale_nodes(evidence.container.spec, inventory), **given.nodes}
     stale = {
         node: f"{device.path} ({major}, now {device.major})"
         for node, major in sorted(carried.items())
         if (device := inventory.device(node)) and device.major != major
     }
-    if stale:
-        message = (
-            f"the container's device nodes have a stale major number: {', '.join(list(stale.values())[:4])}"
-        )
-        yield Code.STALE_CONTAINER_NODE(message, stale_node_hint(evidence.container, stale.keys()))
+    if not stale:
+        return None
+    message = f"the container's device nodes have a stale major number: {', '.join(list(stale.values())[:4])}"
+    return Code.STALE_CONTAINER_NODE(message, stale_node_hint(evidence.container, stale.keys()))
 
 
 def stale_node_hint(container: Container, stale: Set[Node]) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import Allocation, Container, Node
+from reconciler.core.model import Allocation, Container, Manager, Node
 from reconciler.core.record import Observation
 
 
@@ -24,6 +24,22 @@ class Configured:
     listed: tuple[str, ...] | None
     held: frozenset[Node] = frozenset()
     absent: tuple[str, ...] = ()  # the PCI addresses of GPUs that it held, and that the driver now lacks
+
+
+class Declared(NamedTuple):
+    """What the rules on a workload's own cgroup allow, whatever its ancestors say."""
+
+    nodes: frozenset[Node] = frozenset()  # among the GPUs and the control nodes
+    any_gpu: bool = False  # a wildcard allows the GPUs' whole major
+    any_device: bool = False
+
+
+class Managed(NamedTuple):
+    """A workload whose manager writes its device rules."""
+
+    manager: Manager
+    declared: Declared | None  # None until its filter has been read
+    may_add: bool  # the operator lets us add the control nodes
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,6 +84,10 @@ class Code(Enum):
         "If you know that the container could use these devices, run "
         "`reconciler once NAME --trust-mounts`. Otherwise recreate the container.",
     )
+    NODE_NOT_ALLOWED = (
+        "warning",
+        "If the container should have these devices, allow each in its config. Otherwise remove the mounts.",
+    )
     GPU_MISSING = (
         "error",
         "Check `nvidia-smi -L` and `dmesg` on the host. If the GPU is gone, recreate the container.",

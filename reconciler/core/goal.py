@@ -9,7 +9,7 @@ from reconciler.core.devices import ANY, Device, Driver, Grant, grants_for
 @dataclass(frozen=True, slots=True)
 class Goal:
     needed: tuple[Device, ...] = ()
-    grants: tuple[Grant, ...] = ()
+    grants: tuple[Grant, ...] = ()  # what we may add, which is less if a manager owns the rules
     gpus: tuple[Device, ...] = ()  # all of the node's, to see excess
     reports_excess: bool = True
     majors: Mapping[Driver, int] | None = None
@@ -44,6 +44,10 @@ class Goal:
         return ended
 
     def grants_of(self, devices: Iterable[Device]) -> dict[Grant, Device]:
-        """The grants that open these needed devices, each with one of them."""
+        """The grants that open these needed devices, each with one of them. Some devices have none."""
         by_number = {grant.number: grant for grant in self.grants}
-        return {by_number.get((d.major, d.minor)) or by_number[d.major, ANY]: d for d in devices}
+        return {
+            grant: device
+            for device in devices
+            if (grant := by_number.get((device.major, device.minor)) or by_number.get((device.major, ANY)))
+        }

@@ -69,7 +69,8 @@ class Subject(NamedTuple):
 
 def is_incidental(container: Container, entitlement: Entitlement) -> bool:
     """Whether it has GPUs only because a privileged container gets every device."""
-    if entitlement.source in ("checkpoint", "config") or container.requests or container.injection.has_mounts:
+    is_named = entitlement.source in ("checkpoint", "config", "manager")
+    if is_named or container.requests or container.injection.has_mounts:
         return False
     return not any(container.spec.allows(device.request, by_number=True) for device in entitlement.devices)
 
@@ -111,6 +112,8 @@ def _missing(
 
     def was_put_there(device: Device) -> bool:
         """A rule alone, as from --device-cgroup-rule, promises no node."""
+        if subject.entitlement.source == "manager":
+            return _node(device) in container.injection.other_nodes
         is_listed = any(node.path == places[device] for node in spec.nodes)
         is_by_hook = _node(device) in container.injection.nodes or not spec.allows(device.request)
         return device in subject.entitlement.devices and (is_listed or is_by_hook)
@@ -122,6 +125,8 @@ def _missing(
         return
     never_given = {_node(device) for device in absent if device not in lost}
     remedy = "Add the device node to the container's devices or to its CDI spec, and recreate the container."
+    if subject.entitlement.source == "manager":
+        remedy = "Add the node to the container's config, and restart the container."
     if nodes.CONTROL in never_given:
         yield Code.MISSING_NODE(
             "the container has a GPU but no /dev/nvidiactl, so neither nvidia-smi nor CUDA works", remedy

@@ -21,6 +21,14 @@ class State(StrEnum):
     IGNORED = "ignored"
 
 
+class Manager(StrEnum):
+    """What runs a workload that has no OCI bundle. The value is the report's `runtime`."""
+
+    SLURM = "slurm"
+    LXC = "lxc"
+    NSPAWN = "systemd-nspawn"
+
+
 class Node(NamedTuple):
     """A device by what it is, which outlasts its major."""
 

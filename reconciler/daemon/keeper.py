@@ -62,6 +62,7 @@ class Keeper:
         self._journal = ChangeLog()
         self._sweep_due = Wakeup()
         self._host_changed = Wakeup()
+        self._strays_due = Wakeup()
         scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_look)
         self._files = FileFollower(self.host, scheduler.request)
         self._docker = DockerFollower(self.engine, scheduler.request)
@@ -72,6 +73,7 @@ class Keeper:
         self._incidents.on_news = self._events.note
         self.standby = Standby(self.host, self._change_role, self._look_at_damaged)
         scheduler.on_blind = self._sweep_due.set
+        scheduler.on_unnamed = self._strays_due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
         self.engine.registry.on_drop = self._forget
@@ -109,7 +111,7 @@ class Keeper:
                         tasks.create_task(self._keep_running(job))
 
                 self.standby.check()
-                start(self.standby.run, self._files.answer, self._follow_host)
+                start(self.standby.run, self._files.answer, self._follow_host, self._follow_strays)
                 # The first pass takes the slow sources in turn, so that "ready" means that all are judged.
                 await self._sweep()
                 await self._docker.catch_up()
@@ -184,6 +186,14 @@ class Keeper:
             async for tracked in in_slices(await self._outdated()):
                 self._scheduler.request(tracked, Priority.BULK)
 
+    async def _follow_strays(self) -> NoReturn:
+        """A runtime writes the bundle before it makes the cgroup, so a new cgroup is the time to look."""
+        while True:
+            await self._strays_due.wait_at_most(None)
+            for tracked in await self.engine.registry.find_strays():
+                self._scheduler.request(tracked)
+            await asyncio.sleep(SWEEP_GAP)
+
     async def _sweeps(self) -> NoReturn:
         health = self.host.health
         while True:
@@ -201,7 +211,8 @@ class Keeper:
         self._scheduler.start_scan()
         found = [tracked async for tracked in in_slices(registry.walk()) if tracked]
         self._scheduler.finish_scan()
-        await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
+        _, strays = await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
+        found = list(dict.fromkeys(found + strays))
         # Children come before their parents, so that a shared cgroup is known as such.
         await self._scheduler.look_at_all(t for t in reversed(found) if is_thorough or _is_of_interest(t))
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
@@ -64,6 +65,7 @@ class Scheduler:
     ) -> None:
         self.on_blind: Callable[[], None] = lambda: None  # events were or will be missed
         self.on_write: Callable[[Tracked], None] = lambda tracked: None  # somebody wrote its v1 list
+        self.on_unnamed: Callable[[], None] = lambda: None  # a new cgroup's name has no container id
         self._engine = engine
         self._registry = engine.registry
         self._counts = counts
@@ -98,7 +100,8 @@ class Scheduler:
             is_crun = bool(state.description and state.description.subgroup)
             pace.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
             # Its unit may put the devices back, and a configured cgroup's owner may be choosing others.
-            pace.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or state.site.rule)
+            has_owner = bool(state.site.rule or state.site.manager)
+            pace.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
 
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
@@ -180,6 +183,11 @@ class Scheduler:
             if tracked.places and all(own != hierarchy for own, _ in tracked.places):
                 tracked.close()  # on a hybrid host its other half came late
             self.request(tracked)
+        known = self._registry.at(cgroup)
+        if (not known or known.site.bundle or known.site.manager) and os.path.isdir(
+            hierarchy.directory(cgroup)
+        ):
+            self.on_unnamed()
 
     def _look(self, tracked: Tracked) -> Rest:
         if tracked not in self._registry:

@@ -54,7 +54,9 @@ def saved(result: Result, device_filter: DeviceFilter) -> Result:
 
 
 def follows_holdings(inputs: Inputs, expectation: Expectation) -> bool:
-    """Whether it is a configured cgroup that lists no GPUs, and so keeps those that it is seen to hold."""
+    """Whether its filter says what it should have: it has a manager, or an entry that lists no GPUs."""
+    if inputs.description.manager:
+        return True
     rule, entitlement = inputs.site.rule, expectation.entitlement
     if not rule or rule.gpus is not None or expectation.ignored or not inputs.node.inventory.gpus:
         return False
@@ -62,7 +64,12 @@ def follows_holdings(inputs: Inputs, expectation: Expectation) -> bool:
 
 
 def with_holdings(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, actual: Actual) -> Seen:
-    ledger = device_filter.ledger
-    now, is_lasting = expected.seen_to_hold(seen.held, actual, inputs.node.inventory, ledger.memory.record)
+    ledger, inventory = device_filter.ledger, inputs.node.inventory
+    if inputs.description.manager:
+        declared = expected.declared_in(actual, inventory)
+        return seen if declared == seen.declared else seen._replace(declared=declared)
+    now, is_lasting = expected.seen_to_hold(
+        seen.held, actual, inventory, ledger.memory.record, follows_owner=bool(inputs.description.lxc_name)
+    )
     ledger.note_held(now if is_lasting else now & ledger.memory.record.held)
     return seen if now == seen.held else seen._replace(held=now)

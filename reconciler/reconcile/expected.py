@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from reconciler.core import rootless
+from reconciler.core import managed, rootless
 from reconciler.core.actual import Actual
 from reconciler.core.decision import decide
 from reconciler.core.devices import (
@@ -15,11 +15,11 @@ from reconciler.core.devices import (
     Request,
     grants_for,
 )
-from reconciler.core.evidence import Configured, Evidence
+from reconciler.core.evidence import Configured, Declared, Evidence, Managed
 from reconciler.core.findings import Code
 from reconciler.core.goal import Goal
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import Allocation, Container, Entitlement
+from reconciler.core.model import Allocation, Container, Entitlement, Manager, Node
 from reconciler.core.record import Record
 from reconciler.reconcile.state import Expectation, Inputs, Seen
 from reconciler.sources.describe import with_docker
@@ -37,6 +37,10 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
     entitlement, awaits = Entitlement(), ""
     if inputs.description.problem:
         entitlement = Entitlement(doubt=inputs.description.problem)
+    elif manager := inputs.description.manager:
+        evidence = Evidence(container, node.inventory)
+        found = managed.decide(Managed(manager, seen.declared, _may_add(inputs)), evidence)
+        entitlement, awaits = _given_the_sources(found, inputs, container, seen)
     elif not container.sandbox:
         seen = seen._replace(allocations=_allocations(inputs, container, seen))
         found, observation = decide(_evidence(inputs, container, seen))
@@ -46,9 +50,30 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
     if not node.inventory.loaded and "driver" not in node.down and not _had_gpus(seen, entitlement):
         entitlement, awaits = Entitlement(), ""  # there is no GPU to be unsure about
     excluded = _why_excluded(container, entitlement, node)
-    ignored = excluded or ("it was never given a GPU" if entitlement.withheld else "")
     goal = _goal(inputs, container, entitlement, is_excluded=bool(excluded))
+    withheld = "it was never given a GPU"
+    if inputs.description.manager:
+        goal, withheld = _under_a_manager(goal, inputs), "its device rules allow it no GPU"
+    ignored = excluded or (withheld if entitlement.withheld else "")
     return Expectation(container, entitlement, awaits, ignored, goal), seen
+
+
+def _may_add(inputs: Inputs) -> bool:
+    return inputs.description.manager == Manager.LXC and inputs.node.config.repair_lxc
+
+
+def _under_a_manager(goal: Goal, inputs: Inputs) -> Goal:
+    """Its GPUs are the manager's choice, so none is excess and none is ever granted."""
+    inventory = inputs.node.inventory
+    controls = tuple(sorted(inventory.devices(managed.CONTROL_NODES)))
+    addable = [device for device in goal.needed if device in controls and _may_add(inputs)]
+    return replace(
+        goal,
+        grants=grants_for(addable, whole_major=False),
+        gpus=inventory.gpu_devices + controls,
+        reports_excess=False,
+        whole_major=False,
+    )
 
 
 def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_excluded: bool) -> Goal:
@@ -128,7 +153,7 @@ def _given_the_sources(
     if container.pod and allocations is None and "checkpoint" in node.down:
         return doubtful("checkpoint", "its allocation"), ""
     is_blind = "driver" in node.down and not (inventory.gpus or inventory.unreadable)
-    if is_blind and (found.source or container.spec.nodes or inputs.site.rule):
+    if is_blind and (found.source or container.spec.nodes or inputs.site.rule or inputs.site.manager):
         return doubtful("driver", "what its devices are"), ""
     lacks_list = "isolation" in node.down and not node.has_isolation_list
     if found.source and not node.config.repair_isolated and lacks_list:
@@ -151,10 +176,24 @@ def _why_excluded(container: Container, entitlement: Entitlement, node: NodeFact
     return ""
 
 
+def declared_in(actual: Actual, inventory: Inventory) -> Declared:
+    devices = (*inventory.gpu_devices, *inventory.devices(managed.CONTROL_NODES))
+    allowed = frozenset(Node(each.driver, each.minor) for each in devices if actual.declares(each.request))
+    return Declared(allowed, actual.declares(_NO_SUCH_GPU), actual.declares(_NO_SUCH_DEVICE))
+
+
 def seen_to_hold(
-    known: frozenset[str], actual: Actual, inventory: Inventory, record: Record | None = None
+    known: frozenset[str],
+    actual: Actual,
+    inventory: Inventory,
+    record: Record | None = None,
+    *,
+    follows_owner: bool = False,
 ) -> tuple[frozenset[str], bool]:
-    """The GPUs of a configured cgroup that lists none, and whether that is worth remembering."""
+    """The GPUs of a configured cgroup that lists none, and whether that is worth remembering.
+
+    With `follows_owner`, a GPU that it no longer holds was taken away on purpose.
+    """
     now = frozenset(
         gpu.address
         for gpu in inventory.gpus
@@ -168,5 +207,7 @@ def seen_to_hold(
     ours = (*record.filter, *record.unit) if record else ()
     if actual.owner_allows(_NO_SUCH_GPU) and any(grant.minor == ANY for grant in ours):
         return known, True
+    if follows_owner:
+        return now, False
     # A loss only takes away. A GPU that we have not seen before means that the owner chose anew.
     return (known if now <= known else now), True

@@ -1,14 +1,15 @@
 """Keeps the set of containers in step with the cgroup tree."""
 
+import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import closing, suppress
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from reconciler.base.errors import GoneError, UnreadableError, reason
+from reconciler.base.errors import GoneError, reason
 from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup import hierarchy as hierarchies
 from reconciler.cgroup.directory import Directory
@@ -19,10 +20,11 @@ from reconciler.core.model import Container
 from reconciler.core.record import Run
 from reconciler.reconcile.state import ContainerState
 from reconciler.reconcile.tracked import Tracked
-from reconciler.sources import bundle, process, tree
-from reconciler.sources.describe import Describer, Description
+from reconciler.sources import process, tree
+from reconciler.sources.describe import Describer, Description, name_of
 from reconciler.sources.host import Host
 from reconciler.sources.process import Process
+from reconciler.sources.strays import Stray, StrayBundles
 from reconciler.sources.tree import Site
 
 # An empty configured cgroup is still being set up until it is this many seconds old.
@@ -37,9 +39,6 @@ class Sighting(NamedTuple):
     is_gone: bool = False
 
 
-Strays = Mapping[str, str | None]  # bundles with no cgroup of their own, and the cgroup that each names
-
-
 class Registry:
     def __init__(self, host: Host, track: Callable[[Site, float], Tracked] = Tracked) -> None:
         self.host = host
@@ -48,10 +47,11 @@ class Registry:
         self._track = track
         self._describer = Describer(host.config.paths)
         self._sightings = BlockingCalls[Tracked, Sighting]()
-        self._calls = BlockingCalls[str, Any]()
         self._by_cgroup: dict[str, Tracked] = {}
         self._listings: dict[Hierarchy, tree.Listings] = {}
-        self._strays: Strays = {}
+        self._strays = StrayBundles(self._describer.bundles)
+        self._finding_strays = asyncio.Lock()
+        self._named: tree.Strays = {}
         self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
         self._lookalikes: set[Tracked] = set()  # those that have turned out not to be
         self._first_scan_end = inf
@@ -77,7 +77,9 @@ class Registry:
         seen, rules = set(), self.host.config.cgroups
         for hierarchy in self.host.hierarchies:
             listings = self._listings.setdefault(hierarchy, {})
-            for site in tree.visit(hierarchy, "/", rules, self.on_enter, listings=listings):
+            for site in tree.visit(
+                hierarchy, "/", rules, self.on_enter, listings=listings, strays=self._named
+            ):
                 if site and site.cgroup not in seen:
                     seen.add(site.cgroup)
                     yield self._see(site)
@@ -97,15 +99,18 @@ class Registry:
                 return []
         except OSError:
             return []
-        nested = any(self._above(cgroup))
-        sites = tree.walk(hierarchy, cgroup, self.host.config.cgroups, self.on_enter, nested=nested)
+        nested = any(outer.site.is_tenants for outer in self._above(cgroup))
+        rules = self.host.config.cgroups
+        sites = tree.walk(hierarchy, cgroup, rules, self.on_enter, nested=nested, strays=self._named)
         return [self._see(now) for site in sites if (now := self._site_now(site))]
 
     def _site_now(self, site: Site) -> Site | None:
         inode = hierarchies.identity(self.host.hierarchies, site.cgroup)
-        if inode is None:
-            return None
-        return tree.site_at(site.cgroup, inode, self.host.config.cgroups, nested=site.nested)
+        return None if inode is None else self._site_with(site, inode)
+
+    def _site_with(self, site: Site, inode: int) -> Site | None:
+        rules = self.host.config.cgroups
+        return tree.site_at(site.cgroup, inode, rules, nested=site.nested, strays=self._named)
 
     def _see(self, site: Site) -> Tracked:
         tracked = self._by_cgroup.get(site.cgroup)
@@ -116,15 +121,15 @@ class Registry:
             tracked = self._by_cgroup[site.cgroup] = self._track(site, time.monotonic())
             if site.nested:
                 self._unchecked.add(tracked)
-            if site.rule and self._first_scan_end < inf:
-                # A new or edited entry in the config can match a cgroup that already holds containers.
+            if (site.rule or site.bundle) and self._first_scan_end < inf:
+                # A new entry in the config, or a bundle, can name a cgroup that already holds containers.
                 below = (
                     t.state for cgroup, t in self._by_cgroup.items() if cgroup.startswith(f"{site.cgroup}/")
                 )
                 _add_tenants(
                     tracked, {s.site.cgroup for s in below if s.description and s.description.has_bundle}
                 )
-                self._take_strays(self._strays)
+                self._count_strays(self._strays.by_directory.values(), _add_tenants)
         return tracked
 
     def _above(self, cgroup: str) -> Iterator[Tracked]:
@@ -138,8 +143,7 @@ class Registry:
 
     def has_same_rule(self, tracked: Tracked) -> bool:
         """False between a reload that edits its [[cgroups]] entry and the sweep that follows."""
-        site = tracked.site
-        return tree.site_at(site.cgroup, site.inode, self.host.config.cgroups, nested=site.nested) == site
+        return self._site_with(tracked.site, tracked.site.inode) == tracked.site
 
     def has_children(self, tracked: Tracked) -> bool:
         try:
@@ -147,33 +151,42 @@ class Registry:
         except OSError:
             return False
 
-    async def find_strays(self) -> None:
-        """A container can be told to run in another's cgroup, which then has two tenants."""
-        seconds = self.host.config.source_timeout
-        listing = await self._calls.run_one("listing", self._list_strays, seconds)
-        if not isinstance(listing, Exception):
-            read = await self._calls.run(listing, seconds) if listing else {}
-            self._take_strays(
-                {id: cgroup for id, cgroup in read.items() if not isinstance(cgroup, Exception)}
+    async def find_strays(self) -> list[Tracked]:
+        """Reads the bundles that no cgroup is named after. Returns the containers that this brings to light.
+
+        Such a container can also be told to run in another's cgroup, which then has two tenants.
+        """
+        async with self._finding_strays:
+            return self._take_strays(
+                await self._strays.read(self._found_ids(), self.host.config.source_timeout)
             )
 
-    def _list_strays(self) -> dict[str, Callable[[], str | None]]:
-        """For each bundle with no cgroup of its own, the call that gives the cgroup which it names."""
-        known, bundles = {state.site.id for state in self.states()}, self._describer.bundles
-        bundles.refresh()
-        return {
-            id: partial(self._strays.get, id) if id in self._strays else partial(_cgroup_of_bundle, directory)
-            for id, directory in bundles.listing().items()
-            if id not in known
-        }
+    def _found_ids(self) -> set[str]:
+        return {state.site.id for state in self.states() if not state.site.bundle}
 
-    def _take_strays(self, strays: Strays) -> None:
-        before, self._strays = self._strays, strays
-        for listed, change in ((before, _remove_tenants), (strays, _add_tenants)):
-            for container_id, cgroup in listed.items():
-                for tracked in self._above(f"{cgroup}/") if cgroup else ():
-                    if tracked.site.id != container_id:
-                        change(tracked, {container_id})
+    def _take_strays(self, strays: Mapping[str, Stray]) -> list[Tracked]:
+        earlier, were_named = self._strays.by_directory, self._named
+        self._strays.by_directory = strays
+        self._named = self._strays.by_cgroup()
+        changed = {cgroup for cgroup, _ in were_named.items() ^ self._named.items() if cgroup != "/"}
+        self._count_strays(earlier.values(), _remove_tenants)
+        found = [
+            tracked
+            for cgroup in sorted(changed)
+            if not (known := self.at(cgroup)) or known.site.bundle or known.site.manager
+            for hierarchy in self.host.hierarchies
+            for tracked in self.rescan(hierarchy, cgroup)
+        ]
+        self._count_strays(strays.values(), _add_tenants)
+        return list(dict.fromkeys(found))
+
+    def _count_strays(self, strays: Iterable[Stray], change: Callable[[Tracked, Set[str]], None]) -> None:
+        """Applies `change` to each container in or below whose cgroup another's bundle runs."""
+        for stray in strays:
+            for tracked in self._above(f"{stray.cgroup}/") if stray.cgroup else ():
+                site = tracked.site
+                if site.bundle != stray.directory and (site.bundle or site.id != stray.id):
+                    change(tracked, {stray.directory})
 
     def drop(self, tracked: Tracked) -> None:
         if tracked in self:
@@ -198,11 +211,12 @@ class Registry:
         )
         try:
             with closing(self._open(site)) as directory:
-                description = self._describer.describe(site, directory, settled=settled)
+                description = self._describer.describe(
+                    site, directory, settled=settled, hierarchies=self.host.hierarchies
+                )
         except GoneError:
             return Sighting(None, is_gone=True)
-        is_lookalike = site.nested and not site.rule and not self._describer.bundles.has(site.id)
-        return Sighting(description, may_start=not (is_lookalike or site.user))
+        return Sighting(description, may_start=not (self._describer.is_lookalike(site) or site.user))
 
     def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
         if isinstance(sighting, Exception):
@@ -254,7 +268,14 @@ class Registry:
                 self.host.hierarchies, site.cgroup, site.inode, "", elsewhere, devs, read_only=True
             )
         return DeviceFilter(
-            self.host.hierarchies, site.cgroup, site.inode, subgroup, elsewhere, devs, tracked.memory
+            self.host.hierarchies,
+            site.cgroup,
+            site.inode,
+            subgroup,
+            elsewhere,
+            devs,
+            tracked.memory,
+            lxc_name=description.lxc_name,
         )
 
     def _current_run(self, site: Site, init: Process | None, stored: Run | None) -> Run | None:
@@ -270,14 +291,7 @@ class Registry:
 
 
 def _unknown(site: Site, problem: Finding) -> Description:
-    return Description(Container(site.key, site.cgroup, "unknown", site.key[:12]), problem=problem)
-
-
-def _cgroup_of_bundle(directory: str) -> str | None:
-    """Raises UnreadableError, also for a bundle that is still being written."""
-    if not (found := bundle.read(directory)):
-        raise UnreadableError(f"{directory} has no config.json")
-    return bundle.cgroup_named(found.spec.cgroups_path)
+    return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=problem)
 
 
 def _add_tenants(tracked: Tracked, tenants: Set[str]) -> None:

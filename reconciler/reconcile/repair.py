@@ -79,9 +79,7 @@ def reconcile(
         if result.is_met and before.fingerprint == result.fingerprint:
             return _with_traces(result, before, device_filter), Outcome(read_at=started)
         if evidence.follows_holdings(inputs, result.expectation):
-            seen = evidence.with_holdings(result.seen, inputs, device_filter, before)
-            result = evidence.decided(result, inputs, seen)
-            before = device_filter.read(result.expectation.goal)
+            result, before = _with_holdings(result, inputs, device_filter, before)
         if look.write and not look.is_watched:
             result = _with_traces(result, before, device_filter)
             if result.is_watched:
@@ -105,6 +103,21 @@ def reconcile(
     return result, outcome._replace(
         seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost, read_at=started
     )
+
+
+def _with_holdings(
+    result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual
+) -> tuple[Result, Actual]:
+    """The goal and the filter from one moment, or a GPU detached between two reads would pass for a loss."""
+    for _ in range(ATTEMPTS):
+        seen = evidence.with_holdings(result.seen, inputs, device_filter, actual)
+        if seen is result.seen:
+            return result, actual
+        result = evidence.decided(result, inputs, seen)
+        actual = device_filter.read(result.expectation.goal)
+        if not evidence.follows_holdings(inputs, result.expectation):
+            return result, actual
+    raise UnreadableError("its owner changes its devices faster than they can be read")
 
 
 def _write(
@@ -184,7 +197,9 @@ def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
     if awaits:
         return result
     # A container that expects nothing can miss nothing.
-    can_miss = entitlement.source or inputs.site.rule
+    can_miss = (
+        entitlement.source or inputs.site.rule or (inputs.site.manager and inputs.node.inventory.loaded)
+    )
     status = Status(findings=(Code.UNREADABLE_FILTER(reason(error)),)) if can_miss else Status(State.OK)
     return result._replace(status=drift.qualified(status, entitlement, ignored), is_met=False)
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from reconciler.core.devices import Device
 from reconciler.core.drift import unexpected
-from reconciler.core.evidence import RuleSet
+from reconciler.core.evidence import Declared, RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.incident import Hurt, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
 from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status
 from reconciler.core.record import Observation
+from reconciler.sources.bundle import is_generated_id
 from reconciler.sources.describe import Description, with_docker
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.host import NodeFacts
@@ -51,6 +52,7 @@ class Seen(NamedTuple):
     stored: Observation | None = None  # the record's, when we last read or wrote it
     allocations: tuple[Allocation, ...] | None = None  # None until a sound checkpoint was consulted
     held: frozenset[str] = frozenset()  # PCI addresses, for a configured cgroup
+    declared: Declared | None = None  # what its manager allows; None until its filter was read
     excess: frozenset[Device] = frozenset()
 
 
@@ -87,8 +89,8 @@ class Result(NamedTuple):
         if self.has_copies or self.has_listed_grants or self.has_unit_grants:
             return True
         _, entitlement, _, ignored, goal = self.expectation
-        is_configured = bool(self.inputs and self.inputs.site.rule)
-        return bool(goal.needed or is_configured or entitlement.partial_doubts) and not ignored
+        may_gain_gpus = bool(self.inputs and (self.inputs.site.rule or self.inputs.site.manager))
+        return bool(goal.needed or may_gain_gpus or entitlement.partial_doubts) and not ignored
 
 
 class UnitState(NamedTuple):
@@ -208,7 +210,11 @@ class ContainerState(NamedTuple):
             return {"cgroup": self.site.cgroup}
         pod = {"pod": f"{container.pod.namespace}/{container.pod.name}"} if container.pod else {}
         name = container.pod.container if container.pod else container.name  # as in the metrics
-        return {"container": name, **pod, **({"id": container.id[:12]} if self.site.id else {})}
+        return {
+            "container": name,
+            **pod,
+            **({"id": container.id[:12]} if is_generated_id(self.site.id) else {}),
+        }
 
     def own_findings(self) -> list[Finding]:
         status, unit = self.status, self.unit

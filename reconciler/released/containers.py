@@ -125,11 +125,11 @@ class Registry(registry.Registry):
 
     def scan(self) -> Iterator[current.Tracked]:
         yield from filter(None, self.walk())
-        strays = {}
-        for container_id, read in self._list_strays().items():
-            with suppress(UnreadableError):
-                strays[container_id] = read()
-        self._take_strays(strays)
+        strays, reads = self._strays.list_work(self._found_ids())
+        for directory, read in reads.items():
+            with suppress(OSError, UnreadableError):
+                strays[directory] = read()
+        yield from self._take_strays(strays)
 
     def sighting(self, tracked: current.Tracked) -> registry.Sighting | Exception:
         try:

@@ -40,6 +40,7 @@ _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
 _READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _LONGEST_VALUE = 4096
+_GENERATED_ID = re.compile(r"[0-9a-f]{64}")
 _PID_FILES = ("init.pid", "pidfile")
 # It leaves out the driver's libraries and programs, of which CDI mounts dozens.
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
@@ -163,15 +164,23 @@ class Bundles:
         """In a place that existed at the last `refresh`."""
         return any(os.path.isdir(head + container_id + tail) for head, tail in self._places)
 
-    def listing(self) -> dict[str, str]:
-        """The directory of every bundle, by id."""
+    def directories(self) -> dict[str, str]:
+        """The id of every bundle, by its directory. containerd hides one that it is removing behind a dot."""
         found: dict[str, str] = {}
         for head, tail in self._places:
-            try:
-                found |= {name: head + name + tail for name in os.listdir(head) if len(name) == 64}
-            except OSError:
-                continue
+            with suppress(OSError), os.scandir(head) as entries:
+                names = (entry.name for entry in entries if entry.is_dir())
+                found |= {head + name + tail: name for name in names if not name.startswith(".")}
         return found
+
+    def listing(self) -> dict[str, str]:
+        """The directory of every bundle with a generated id, by that id."""
+        return {id: directory for directory, id in self.directories().items() if is_generated_id(id)}
+
+
+def is_generated_id(container_id: str) -> bool:
+    """Engines make ids of 64 hex digits, and never use one again. `ctr` takes any name."""
+    return bool(_GENERATED_ID.fullmatch(container_id))
 
 
 def read(directory: str) -> Bundle | None:

@@ -1,8 +1,7 @@
 """Turns a cgroup into a Container: waits until it runs, finds its bundle, and checks who it claims to be."""
 
-import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -10,23 +9,23 @@ from typing import NamedTuple
 from pydantic import RootModel
 
 from reconciler.base import clock
-from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.errors import UnreadableError
 from reconciler.base.files import MIB, Document, WatchedFile, parse_json
 from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Spec, Toolkit
-from reconciler.sources import bundle, pods, process, rootless
+from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit
+from reconciler.sources import bundle, managers, pods, process, rootless
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
-from reconciler.sources.mountinfo import read_injection
+from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
 from reconciler.sources.nvidia.toolkit import toolkit_of
 from reconciler.sources.process import Process
 from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
-_EXITING = (errno.EINVAL, errno.ESRCH)  # every thread has let go of its mounts
 _FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
 _BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman"}
 
@@ -38,10 +37,12 @@ class Description(NamedTuple):
     runtime_binary: str = ""
     problem: Finding | None = None
     created: int = 0  # when the runtime had set its filter up, in nanoseconds since boot
+    manager: Manager | None = None  # what runs it, if no OCI runtime does
+    lxc_name: str = ""  # set if LXC's monitor holds its device rules
 
     @property
     def has_bundle(self) -> bool:
-        return bool(self.init) and not self.problem and self.container.runtime != ROOTLESS
+        return bool(self.init) and not (self.problem or self.manager) and self.container.runtime != ROOTLESS
 
     @property
     def may_have_devices(self) -> bool:
@@ -67,27 +68,35 @@ class Describer:
         self.bundles = Bundles(paths)
         self._podman_names: dict[str, WatchedFile[dict[str, str]]] = {}
 
-    def describe(self, site: Site, directory: Directory, *, settled: bool) -> Description | None:
+    def describe(
+        self, site: Site, directory: Directory, *, settled: bool, hierarchies: Sequence[Hierarchy] = ()
+    ) -> Description | None:
         """None for a container that is not running, and for a cgroup that only looks like one.
 
         `settled` says that a configured cgroup is old enough to be judged while it is empty.
         """
         if site.user:
             return self._rootless(site, directory)
-        if site.nested and not site.rule and not self.bundles.has(site.id):
+        if self.is_lookalike(site):
             return None
         pids = directory.pids()
         if not pids and not site.nested and directory.is_crowded():
             crowded = Code.TOO_MANY_CGROUPS(f"none of its first {MAX_CHILDREN} cgroups holds a process")
-            return Description(
-                Container(site.key, site.cgroup, "unknown", site.id[:12] or site.key), problem=crowded
-            )
+            return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=crowded)
+        if site.bundle:
+            return self._from_named_bundle(site, directory, pids)
+        workload, lxc_name = site.workload, ""
+        if workload and workload.manager == Manager.LXC and managers.has_lxc_monitor(hierarchies, workload):
+            lxc_name = workload.name
+        if workload and site.manager:
+            running = managers.describe(self._paths, workload, directory, pids)
+            return running and Description(*running, manager=workload.manager, lxc_name=lxc_name)
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
         configured = Container(site.key, site.cgroup, "config", site.cgroup)
         if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
             return None
         if not site.id:
-            return Description(configured)
+            return Description(configured, lxc_name=lxc_name)
 
         bare = Container(site.id, site.cgroup, _BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
         try:
@@ -115,6 +124,23 @@ class Describer:
         container, init = found
         return Description(container, init, created=int(init.started_by * 1e9))
 
+    def is_lookalike(self, site: Site) -> bool:
+        """Whether it lies inside a container, and only its name makes it look like another."""
+        return site.nested and not (site.rule or site.bundle or self.bundles.has(site.id))
+
+    def _from_named_bundle(self, site: Site, directory: Directory, pids: list[int]) -> Description | None:
+        """Names and paths are reused, so the bundle counts only while its own first process is here."""
+        try:
+            found = bundle.read(site.bundle)
+            if not found or not bundle.places(found.spec.cgroups_path, site.cgroup, exactly=True):
+                return None
+            if found.init_pid() not in pids and 0 not in pids:
+                return None
+            return self._from_bundle(site, directory, found, pids, None)
+        except UnreadableError as error:
+            bare = Container(site.id, site.cgroup, "unknown", name_of(site))
+            return Description(bare, problem=Code.UNDESCRIBED(str(error))) if pids else None
+
     def _from_bundle(
         self, site: Site, directory: Directory, found: Bundle, pids: list[int], init: Process | None
     ) -> Description | None:
@@ -125,20 +151,20 @@ class Describer:
         if not init or init.is_runtime:
             return None
         spec = found.spec
-        runtime = _BY_PREFIX.get(site.prefix) or ("docker" if "/moby/" in found.directory else "containerd")
+        is_dockers = "/moby/" in found.directory and not site.bundle
+        runtime = _BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
         name, unnamed_because = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
             name, unnamed_because = self._podman_name(found, site.id)
-        container = Container(site.id, site.cgroup, runtime, name or site.id[:12], spec)
+        container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         boot = clock.booted_at()
         created_at = found.created_at()
         try:
             # The pid file's time still holds if the clock has been set forward since.
             injection = self._injection(spec, init, min(boot + init.started_by, created_at or inf))
         except OSError as error:
-            if error.errno in _EXITING or init.pid not in directory.pids():
-                return None
-            raise UnreadableError(f"cannot read the mounts of process {init.pid}: {reason(error)}") from error
+            raise_unless_exiting(error, init.pid, directory)
+            return None
         container = replace(container, injection=injection)
         # The pid may have passed to another process while we read.
         if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
@@ -170,6 +196,13 @@ class Describer:
         names.refresh()
         name = (names.value or {}).get(container_id)
         return name, "" if name else names.error
+
+
+def name_of(site: Site) -> str:
+    """What to call a container for which no engine has a name."""
+    if site.manager and site.workload:
+        return site.workload.name
+    return site.id[:12] if bundle.is_generated_id(site.id) else site.key
 
 
 def with_docker(container: Container, facts: DockerFacts) -> Container:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from reconciler.base.errors import UnreadableError
+from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, read_bytes
+from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.devices import DYNAMIC_DRIVERS, FIXED_MAJORS, Driver
@@ -89,6 +90,13 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
         # Asked after the mounts were read, because a process can enter a user namespace but never leave it.
         forgeable=process.has_user_namespace(paths.proc, pid),
     )
+
+
+def raise_unless_exiting(error: OSError, pid: int, directory: Directory) -> None:
+    """For an error from `read_injection`, which is no fault if the process is leaving that cgroup."""
+    has_no_mounts = error.errno in (errno.EINVAL, errno.ESRCH)  # every thread has let go of them
+    if not has_no_mounts and pid in directory.pids():
+        raise UnreadableError(f"cannot read the mounts of process {pid}: {reason(error)}") from error
 
 
 def _read_table(proc: str, pid: int) -> tuple[str, bytes]:

@@ -22,6 +22,7 @@ class Process(NamedTuple):
     name: str
     has_executed: bool
     is_zombie: bool = False  # every thread has ended
+    parent: int = 0
 
     @property
     def started_at(self) -> float:
@@ -54,7 +55,8 @@ def read(proc: str, pid: int) -> Process | None:
         fields = tail.split(maxsplit=20)
         name = head.partition(b"(")[2].decode(errors="replace")
         is_zombie = fields[0] == b"Z" and int(fields[17]) <= 1
-        return Process(pid, int(fields[19]), name, not int(fields[6]) & _PF_FORKNOEXEC, is_zombie)
+        has_executed = not int(fields[6]) & _PF_FORKNOEXEC
+        return Process(pid, int(fields[19]), name, has_executed, is_zombie, int(fields[1]))
     except (FileNotFoundError, ProcessLookupError):
         return None
     except (ValueError, IndexError) as error:

@@ -5,7 +5,8 @@ import tomllib
 import pytest
 
 from tests.rig.fixtures import *  # noqa: F403
-from tests.rig.image import CHECKOUT, PYTHON
+from tests.rig.image import CHECKOUT, root
+from tests.support.images import python_of
 
 from .support import run
 
@@ -27,7 +28,7 @@ def wheelhouse(tmp_path_factory):
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], "pip"]
     folder = tmp_path_factory.mktemp("wheelhouse")
-    for python in {PYTHON, f"{sys.version_info.major}.{sys.version_info.minor}"}:
+    for python in {python_of(root()), f"{sys.version_info.major}.{sys.version_info.minor}"}:
         options = [f"--dest={folder}", f"--python-version={python}", "--only-binary=:all:"]
         run(sys.executable, "-m", "pip", "download", *options, *wanted)
     return folder

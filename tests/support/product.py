@@ -40,3 +40,6 @@ class Installed:
 
     def audit(self):
         return self.once("--dry-run")
+
+    def status(self):
+        return Report.printed_by(self("status", "--output", "json"))

@@ -1,0 +1,148 @@
+"""cgroup v2 under LXC: rules are changed by asking the container's monitor, as `lxc-cgroup` does.
+
+The monitor keeps its program open and replaces it by that descriptor. If we swapped the program for a copy,
+the monitor's next change would fail, and a device could no longer be attached or detached.
+"""
+
+import errno
+import re
+import socket
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.v1 import RecordGrants
+from reconciler.cgroup.v2 import V2Layer, V2View
+from reconciler.core.actual import Write
+from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Grant, Request
+from reconciler.core.goal import Goal
+
+TIMEOUT = 2.0  # seconds for each answer
+MOST_SOCKETS = 64  # any user can listen on names that look like a monitor's
+
+# From LXC's commands.h. A request and a response are both two integers and a pointer.
+_LXC_CMD_GET_INIT_PID, _LXC_CMD_ADD_BPF_DEVICE_CGROUP = 4, 14
+_MESSAGE = struct.Struct("iiP")
+_DEVICE_ITEM = struct.Struct("cii4si")
+# What follows in struct device_item: a list head in LXC 5 and later, nothing in 4.0.7, a flag before that.
+# The monitor refuses any size but its own.
+_DEVICE_ITEM_TAILS = (bytes(20), b"", struct.pack("i", -1))
+_UCRED = struct.Struct("iII")
+_LISTENING = "00010000"  # in the flags of /proc/net/unix
+
+
+class Monitor(NamedTuple):
+    """The process that runs one LXC container."""
+
+    name: str
+    directory: Directory
+
+    def set_rule(self, grant: Grant, *, allow: bool) -> None:
+        """Raises OSError."""
+        address = self._address()
+        item = _DEVICE_ITEM.pack(b"c", grant.major, grant.minor, b"rwm", allow)
+        for tail in _DEVICE_ITEM_TAILS:
+            result, _ = _ask(address, _LXC_CMD_ADD_BPF_DEVICE_CGROUP, item + tail)
+            if result == 0:
+                return
+            if result != -errno.EINVAL:
+                break
+        raise OSError(errno.EIO, "LXC's monitor refuses the change")
+
+    def _address(self) -> str:
+        """A name proves nothing, so the listener must be root and name a process in this cgroup."""
+        pids = self.directory.pids()
+        for address in self._candidates()[:MOST_SOCKETS]:
+            with suppress(OSError):
+                result, pid = _ask(address, _LXC_CMD_GET_INIT_PID)
+                if result == 0 and pid and pid in pids:
+                    return address
+        raise OSError(errno.EHOSTUNREACH, "LXC's monitor does not answer in our network namespace")
+
+    def _candidates(self) -> list[str]:
+        # LXC numbers a cgroup whose name is taken, and hashes a socket's name that is too long.
+        names = "|".join(map(re.escape, {self.name, re.sub(r"-[0-9]+$", "", self.name)}))
+        pattern = re.compile(rf"@(.*/({names})|lxc/[0-9a-f]{{16}})/command")
+        with open("/proc/self/net/unix", errors="surrogateescape") as table:
+            rows = (line.rstrip("\n").split(maxsplit=7) for line in table)
+            found = {row[7] for row in rows if len(row) == 8 and row[3] == _LISTENING}
+        return ["\0" + address[1:] for address in sorted(found) if pattern.fullmatch(address)]
+
+
+def _ask(address: str, command: int, data: bytes = b"") -> tuple[int, int]:
+    """The response's result and its pointer, which carries a number."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(TIMEOUT)
+        connection.connect(address)
+        _, uid, _ = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+        if uid != 0:
+            raise OSError(errno.EPERM, "the socket of LXC's monitor belongs to another user")
+        connection.sendall(_MESSAGE.pack(command, len(data), 0) + data)
+        response = connection.recv(_MESSAGE.size)
+    if len(response) < _MESSAGE.size:
+        return -errno.EINVAL, 0  # older monitors hang up on a request that they cannot read
+    result, _, pointer = _MESSAGE.unpack(response)
+    return result, pointer
+
+
+class SetRule(NamedTuple):
+    monitor: Monitor
+    grant: Grant
+    allow: bool
+
+    @property
+    def summary(self) -> str:
+        return f"have LXC {'allow' if self.allow else 'withdraw'} {self.grant.rule}"
+
+    def run(self) -> None:
+        self.monitor.set_rule(self.grant, allow=self.allow)
+
+
+class LxcLayer(V2Layer):
+    def __init__(self, chain: Sequence[Directory], name: str, ledger: Ledger) -> None:
+        super().__init__(chain, own=True)
+        self._monitor = Monitor(name, chain[0])
+        self._ledger = ledger
+
+    def read(self, goal: Goal) -> V2View:
+        view = super().read(goal)
+        if view.has_copies:
+            return view  # an earlier release replaced LXC's program, so the monitor can no longer change it
+        parts = {each.name: getattr(view, each.name) for each in fields(view)}
+        return LxcView(**parts, monitor=self._monitor, ledger=self._ledger)
+
+
+@dataclass(frozen=True)
+class LxcView(V2View):
+    """Our grants become rules of LXC's, so only the record tells them apart."""
+
+    monitor: Monitor = field(kw_only=True)
+    ledger: Ledger = field(kw_only=True)
+
+    @property
+    def is_large(self) -> bool:
+        return True  # the monitor may be slow to answer
+
+    def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
+        return self.goal.ended(self.ledger.latest().filter)
+
+    def outlived(self) -> set[Grant]:
+        return {grant for grant in self._ended() if self.declares(_request(grant))}
+
+    def plan(self) -> list[Write]:
+        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
+        ended = self._ended()
+        denied = [d for d in self.goal.needed if not self.allows(d.request) and not self.beyond_reach(d)]
+        added = sorted({*self.goal.grants_of(denied), *(grant for rest in ended.values() for grant in rest)})
+        writes: list[Write] = [RecordGrants(self.ledger, dict.fromkeys(added, 0), set())] if added else []
+        writes += [SetRule(self.monitor, grant, allow=True) for grant in added]
+        writes += [SetRule(self.monitor, grant, allow=False) for grant in sorted(self.outlived())]
+        return [*writes, RecordGrants(self.ledger, {}, ended.keys())] if ended else writes
+
+
+def _request(grant: Grant) -> Request:
+    return Request(CHAR, grant.major, OTHER_MINOR if grant.minor == ANY else grant.minor)

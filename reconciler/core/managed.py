@@ -1,0 +1,94 @@
+"""The devices of a Slurm job or a system container, whose manager writes the device rules itself.
+
+No hook adds anything behind such a manager's back, so its rules say what the workload should have. When it
+takes a GPU away it means to, and we never grant one.
+"""
+
+from collections.abc import Set
+
+from reconciler.base.text import first_of
+from reconciler.core import diagnosis, nodes
+from reconciler.core.evidence import Declared, Evidence, Managed
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import Entitlement, Manager, Node
+
+# CUDA needs these beside a GPU. They are the only devices that we may add, and only under LXC.
+CONTROL_NODES = frozenset((nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS))
+
+_MOST_NAMED = 8
+_TITLES = {Manager.SLURM: "Slurm", Manager.LXC: "LXC", Manager.NSPAWN: "its systemd unit"}
+_NSPAWN_HINT = (
+    "If the container should have these devices, add a DeviceAllow= line for each to its unit. Otherwise "
+    "exclude it."
+)
+_LXC_HINT = (
+    "The major of nvidia-uvm can change at each boot. Compare the container's devices.allow lines with "
+    "/proc/devices and correct them, or set repair_lxc = true to have the present major allowed."
+)
+
+
+def decide(managed: Managed, evidence: Evidence) -> Entitlement:
+    inventory, injection = evidence.inventory, evidence.container.injection
+    if not (declared := managed.declared):
+        return Entitlement()
+    title = _TITLES[managed.manager]
+    # Only root on the host can mount from the host's /dev. Incus mounts nodes of its own.
+    from_host = {node for node in injection.other_nodes if inventory.device(node)}
+    gpus = _gpus(managed.manager, declared, from_host | injection.strangers)
+    closed = from_host - declared.nodes
+    closed_gpus = {node for node in nodes.gpus_among(closed) if inventory.by_minor(node.minor)}
+    closed_controls = closed & CONTROL_NODES if gpus else frozenset[Node]()
+
+    allowed = gpus | (declared.nodes & CONTROL_NODES) if gpus else set()
+    devices = dict.fromkeys(inventory.devices(allowed), f"allowed by {title}")
+    notes, doubts = list[Finding](), list[Finding]()
+    if managed.manager == Manager.NSPAWN:
+        # A reload drops any rule that the unit does not list, so this denial may be nobody's choice.
+        if closed_gpus or closed_controls:
+            doubts.append(_not_allowed(closed_gpus | closed_controls, title, _NSPAWN_HINT))
+    else:
+        if closed_gpus:
+            notes.append(_not_allowed(closed_gpus, title))
+        if managed.may_add:
+            devices |= dict.fromkeys(inventory.devices(closed_controls), "mounted, and repair_lxc is on")
+        elif closed_controls:
+            doubts.append(_not_allowed(closed_controls, title, _LXC_HINT))
+    carried = {node: major for node, major in injection.majors if node in from_host}
+    if gpus and (stale := diagnosis.stale_nodes(evidence, carried)):
+        notes.append(stale)
+
+    if gone := {node for node in nodes.gpus_among(from_host) if not inventory.by_minor(node.minor)}:
+        doubts.append(Code.GPU_MISSING(f"the driver lists no GPU for the container's {_paths(gone)}"))
+
+    is_listed = bool(gpus or closed_gpus or gone)
+    return Entitlement(
+        source="manager" if is_listed else "",
+        detail=f"the device rules of {title}" if is_listed else "",
+        devices=dict(sorted(devices.items())),
+        doubt=doubts[-1] if gone and not gpus else None,
+        withheld=is_listed and not gpus and not doubts,
+        notes=tuple(notes),
+        partial_doubts=tuple(doubts),
+        is_complete=inventory.loaded and not inventory.unreadable,
+    )
+
+
+def _gpus(manager: Manager, declared: Declared, mounted: Set[Node]) -> set[Node]:
+    """A rule for a whole major allows GPUs that a container has no node for, so its mounts narrow it."""
+    allowed = nodes.gpus_among(declared.nodes)
+    if not declared.any_gpu or manager == Manager.SLURM:
+        return allowed
+    if declared.any_device or nodes.gpus_among(mounted):
+        return allowed & mounted
+    return allowed
+
+
+def _not_allowed(closed: Set[Node], title: str, hint: str = "") -> Finding:
+    message = (
+        f"the host has mounted {_paths(closed)} in the container, but the device rules of {title} deny access"
+    )
+    return Code.NODE_NOT_ALLOWED(message, hint)
+
+
+def _paths(found: Set[Node]) -> str:
+    return first_of([nodes.path_of(node) for node in sorted(found)], _MOST_NAMED)

@@ -1,0 +1,84 @@
+"""Recognises the cgroups and processes of Slurm, LXC and systemd-nspawn. Incus, LXD and Proxmox use LXC."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.config import Paths
+from reconciler.core.model import Container, Manager, Spec, Toolkit
+from reconciler.sources import process
+from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
+from reconciler.sources.process import Process
+
+# Only root can make cgroups in these places.
+_LAYOUTS = (
+    (Manager.SLURM, re.compile(r"/slurm[^/]*/uid_[0-9]+/(job_[0-9]+)")),
+    (Manager.SLURM, re.compile(r"/[^/]+\.slice/[^/]*slurmstepd\.scope/(?!system$)([^/]+)")),
+    (Manager.LXC, re.compile(r"/lxc\.payload[./]([^/]+)")),
+    (Manager.LXC, re.compile(r"/lxc/([^/]+)")),  # Proxmox
+    (Manager.NSPAWN, re.compile(r"/machine\.slice/systemd-nspawn@([^/]+)\.service")),
+    (Manager.NSPAWN, re.compile(r"/machine\.slice/(?!machine-qemu\\|libpod-)(?:machine-)?([^/]+)\.scope")),
+)
+_TOPS = ("/slurm", "/lxc", "/machine.slice/")
+_UNIT_ESCAPE = re.compile(r"\\x([2-7][0-9a-f])")
+_NSPAWN = "systemd-nspawn"
+# Where a container's first process is, unless the container has moved it.
+_INIT_CGROUPS = (".", "init.scope", "ns", "ns/init.scope", "payload", "payload/init.scope")
+_PIDS_SEARCHED = 256
+
+
+class Workload(NamedTuple):
+    manager: Manager
+    name: str
+
+
+def workload_at(cgroup: str) -> Workload | None:
+    """What the path says. Only `describe` confirms it."""
+    if not cgroup.startswith(_TOPS) and "slurmstepd" not in cgroup:
+        return None
+    for manager, layout in _LAYOUTS:
+        if match := layout.fullmatch(cgroup):
+            return Workload(manager, _UNIT_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), match[1]))
+    return None
+
+
+def has_lxc_monitor(hierarchies: Sequence[Hierarchy], workload: Workload) -> bool:
+    """Whether LXC runs the container, and so holds its device rules."""
+    cgroups = (f"/lxc.monitor.{workload.name}", f"/lxc.monitor/{workload.name}")
+    return any(os.path.isdir(each.directory(cgroup)) for each in hierarchies for cgroup in cgroups)
+
+
+def describe(
+    paths: Paths, workload: Workload, directory: Directory, pids: list[int]
+) -> tuple[Container, Process | None] | None:
+    """The workload and its first process, or None if it is not running. Raises UnreadableError."""
+    container = Container(directory.cgroup, directory.cgroup, workload.manager.value, workload.name)
+    if workload.manager == Manager.SLURM:
+        return (container, None) if pids else None  # a job has the host's /dev, and no process lasts as long
+    if not (init := _first_process(paths.proc, workload.manager, directory, pids)):
+        return None
+    try:
+        return replace(container, injection=read_injection(paths, init.pid, Spec(), Toolkit())), init
+    except OSError as error:
+        raise_unless_exiting(error, init.pid, directory)
+        return None
+
+
+def _first_process(proc: str, manager: Manager, directory: Directory, pids: list[int]) -> Process | None:
+    """A system container's init. None until its manager has set the container up."""
+    likely = [pid for path in _INIT_CGROUPS for pid in sorted(directory.pids_in(path))]
+    found = filter(None, (process.read(proc, pid) for pid in (likely or pids)[:_PIDS_SEARCHED]))
+    if manager == Manager.LXC:
+        init = min(found, key=_start_order, default=None)
+        return init if init and init.has_executed else None
+    init = min((each for each in found if each.name != _NSPAWN), key=_start_order, default=None)
+    parent = init and process.read(proc, init.parent)
+    return init if parent and parent.name == _NSPAWN else None
+
+
+def _start_order(each: Process) -> tuple[int, int]:
+    return each.started, each.pid
