@@ -18,8 +18,8 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 IDLE_THREADS = 2
-NICER = 10  # added to the threads' nice value, so that a repair gets the CPU first
-MOST_HUNG = 64
+NICE_INCREMENT = 10  # added to the threads' nice value, so that a repair gets the CPU first
+MAX_HUNG = 64
 STALL = 0.05  # after this many seconds, the next call gets another thread
 
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
@@ -38,7 +38,7 @@ def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Fu
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     if is_pressing:
         threading.Thread(
-            target=lambda: _settle(future, _attempt(call, future)), name="pressing", daemon=True
+            target=lambda: _report_to_loop(future, _attempt(call, future)), name="pressing", daemon=True
         ).start()
         return future
     try:
@@ -71,7 +71,7 @@ def _import(module: str, environment: Mapping[str, str]) -> None:
 
 def _serve(jobs: SimpleQueue[_Job]) -> None:
     with suppress(OSError):
-        os.nice(NICER)  # on Linux this changes the calling thread alone
+        os.nice(NICE_INCREMENT)  # on Linux this changes the calling thread alone
     while _serve_one(jobs):
         pass
 
@@ -83,7 +83,7 @@ def _serve_one(jobs: SimpleQueue[_Job]) -> bool:
     # Mark the thread idle before the result arrives, or the loop's next call would start another thread.
     if stays := len(_idle) < IDLE_THREADS:
         _idle.append(jobs)
-    _settle(future, outcome)
+    _report_to_loop(future, outcome)
     return stays
 
 
@@ -95,7 +95,7 @@ def _attempt(call: Callable[[], T], future: asyncio.Future[T]) -> Callable[[], N
         return partial(future.set_exception, error)
 
 
-def _settle(future: asyncio.Future[T], outcome: Callable[[], None]) -> None:
+def _report_to_loop(future: asyncio.Future[T], outcome: Callable[[], None]) -> None:
     def report() -> None:
         if not future.cancelled():
             outcome()
@@ -125,7 +125,7 @@ class BlockingCalls(Generic[K, T]):
             with suppress(IndexError):
                 while True:
                     key, call = waiting.popleft()
-                    if key in self._running or len(self._running) >= MOST_HUNG:
+                    if key in self._running or len(self._running) >= MAX_HUNG:
                         continue
                     self._running.add(key)
                     try:

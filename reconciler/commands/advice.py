@@ -37,7 +37,7 @@ class Advisor:
         state = self._states.get(finding.container or "")
         container = state.container if state else None
         if state and container and finding.code == Code.HOOK_NEVER_RAN.code and not container.spec.hook:
-            return self._unserved(finding, state, container)
+            return self._explain_missing_hook(finding, state, container)
         return finding._replace(hint=self._hint(finding, container) or finding.hint)
 
     def _hint(self, finding: Finding, container: Container | None) -> str:
@@ -68,7 +68,7 @@ class Advisor:
                 )
         return ""
 
-    def _unserved(self, finding: Finding, state: ContainerState, container: Container) -> Finding:
+    def _explain_missing_hook(self, finding: Finding, state: ContainerState, container: Container) -> Finding:
         """Explains why a container has no hook in its OCI spec.
 
         In CDI mode NVIDIA's runtime adds no hook, so the spec does not show that it refused a request.

@@ -90,8 +90,8 @@ async def audit(
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
     await recorder.load(named, may_recover=may_write)
-    if may_write and (recorder.close_earlier() or recorder.unsaved):
-        recorder.on_news = journal.say_incidents
+    if may_write and (recorder.close_stale() or recorder.unsaved):
+        recorder.on_incidents = journal.log_incidents
         await recorder.record()
         if named and recorder.health.is_up:
             await recorder.load(named)

@@ -6,7 +6,7 @@ No program from a container's image is run.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from reconciler.base import apart
+from reconciler.base import childcalls
 from reconciler.base.errors import GoneError, reason
 from reconciler.commands import nodefacts
 from reconciler.core import inside
@@ -35,17 +35,17 @@ async def look_inside(host: Host, states: Iterable[ContainerState]) -> list[Find
             subjects.append(subject)
             calls[index, _NODES] = partial(read_nodes, paths.proc, init, list(subject.places.values()))
             calls[index, _LIBRARIES] = partial(read_libraries, paths.proc, init, container.spec.library_path)
-    results = await apart.run(calls, host.config.source_timeout)
+    results = await childcalls.run(calls, host.config.source_timeout)
     return [
         finding._replace(
             message=f"{subject.container.label}: {finding.message}", container=subject.container.id
         )
         for index, subject in enumerate(subjects)
-        for finding in _judge(subject, results[index, _NODES], results[index, _LIBRARIES])
+        for finding in _findings(subject, results[index, _NODES], results[index, _LIBRARIES])
     ]
 
 
-def _judge(subject: Subject, view: object, libraries: object) -> Iterator[Finding]:
+def _findings(subject: Subject, view: object, libraries: object) -> Iterator[Finding]:
     if isinstance(view, GoneError) or isinstance(libraries, GoneError):
         return
     for part, result in ((_NODES, view), (_LIBRARIES, libraries)):

@@ -65,6 +65,7 @@ def _holding(engine: Engine, target: str) -> list[Tracked]:
     holders = []
     for tracked in engine.registry:
         with suppress(GoneError, OSError), engine.filters.of(tracked) as device_filter:
-            if int(target) in device_filter.own[0][1].pids():
+            _, directory = device_filter.own[0]
+            if int(target) in directory.pids():
                 holders.append(tracked)
     return sorted(holders, key=lambda tracked: len(tracked.site.cgroup))[-1:]

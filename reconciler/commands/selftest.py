@@ -24,14 +24,14 @@ from reconciler.daemon.keeper import Keeper
 
 WAIT = 10.0
 
-_ITS_OWN = (Request(CHAR, 195, 0), Request(CHAR, 195, 255))
-_ANOTHER = Request(CHAR, 195, 1)
+_OWN_DEVICES = (Request(CHAR, 195, 0), Request(CHAR, 195, 255))
+_OTHER_GPU = Request(CHAR, 195, 1)
 
 
 async def selftest(config: Config, say: Callable[[str], None]) -> None:
     for each in hierarchy.detect(config.paths.cgroup):
         try:
-            with _throwaway(each) as top, tempfile.TemporaryDirectory() as folder:
+            with _temporary_cgroup(each) as top, tempfile.TemporaryDirectory() as folder:
                 await _exercise(each.version, top, _make_driver(Path(folder)), say)
         except OSError as error:
             raise ReconcilerError(
@@ -59,25 +59,26 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
         with closing(Directory.open("/job", f"{top}/job")) as job:
             async with asyncio.timeout(WAIT):
                 await keeper.ready.wait()
-            check("a temporary cgroup can open its GPU", not probe.denied(job, _ITS_OWN))
+            check("a temporary cgroup can open its GPU", not probe.denied(job, _OWN_DEVICES))
             # The daemon code runs on this thread, so it cannot repair before the next check sees the loss.
-            _take_devices(version, job, f"{top}/job")
+            _deny_devices(version, job, f"{top}/job")
             check(
-                "rewriting the device rules takes the GPU away", probe.denied(job, _ITS_OWN) == set(_ITS_OWN)
+                "rewriting the device rules takes the GPU away",
+                probe.denied(job, _OWN_DEVICES) == set(_OWN_DEVICES),
             )
             with suppress(TimeoutError):
                 async with asyncio.timeout(WAIT):
                     await repaired.wait()
             check("the reconciler detects the loss", repaired.is_set())
-            denied = probe.denied(job, (*_ITS_OWN, _ANOTHER))
-            check("the repair brings the GPU back", denied.isdisjoint(_ITS_OWN))
-            check("another GPU is still denied", _ANOTHER in denied)
+            denied = probe.denied(job, (*_OWN_DEVICES, _OTHER_GPU))
+            check("the repair brings the GPU back", denied.isdisjoint(_OWN_DEVICES))
+            check("another GPU is still denied", _OTHER_GPU in denied)
     finally:
         running.cancel()
         await asyncio.gather(running, return_exceptions=True)
 
 
-def _take_devices(version: int, job: Directory, path: str) -> None:
+def _deny_devices(version: int, job: Directory, path: str) -> None:
     """Denies the devices in the way that systemd does on a reload."""
     if version == 1:
         job.write("devices.deny", "a")
@@ -99,7 +100,7 @@ def _make_driver(root: Path) -> str:
 
 
 @contextmanager
-def _throwaway(within: Hierarchy) -> Iterator[str]:
+def _temporary_cgroup(within: Hierarchy) -> Iterator[str]:
     top = within.directory(f"/gpu-cgroup-selftest-{os.getpid()}-{os.urandom(3).hex()}")
     with ExitStack() as stack:
         for path in (top, f"{top}/job"):
@@ -109,11 +110,11 @@ def _throwaway(within: Hierarchy) -> Iterator[str]:
 
 
 def _remove(path: str) -> None:
-    for patience in range(50, -1, -1):
+    for retries_left in range(50, -1, -1):
         try:
             os.rmdir(path)
         except OSError as error:
-            if error.errno != errno.EBUSY or not patience:
+            if error.errno != errno.EBUSY or not retries_left:
                 raise
             time.sleep(0.02)  # the probe process still counts as a member of the cgroup
         else:

@@ -15,7 +15,7 @@ from reconciler.core.traces import Given
 
 DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
 _HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Finding]:
@@ -173,4 +173,4 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
 
 
 def _paths(found: Iterable[Node]) -> str:
-    return first_of([nodes.path_of(node) for node in sorted(found)], _MOST_NAMED)
+    return first_of([nodes.path_of(node) for node in sorted(found)], _MAX_NAMED)

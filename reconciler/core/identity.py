@@ -21,15 +21,21 @@ def identities(evidence: Evidence, given: Mapping[Node, int]) -> frozenset[Gpu]:
     """The GPU that each given minor referred to when we first saw it, or at the last --trust-mounts."""
     recorded = {gpu.minor: gpu for gpu in evidence.recorded.gpus} if evidence.recorded else {}
     for node in nodes.gpus_among(given):
-        then, now = recorded.get(node.minor), evidence.inventory.by_minor(node.minor)
-        if now and (not then or _is_same(then, now) or evidence.trust_mounts):
-            uuid = now.uuid or (then.uuid if then and _is_same(then, now) else "")
-            recorded[node.minor] = Gpu(now.address, now.minor, uuid)
+        recorded_gpu, current_gpu = recorded.get(node.minor), evidence.inventory.by_minor(node.minor)
+        if current_gpu and (not recorded_gpu or _is_same(recorded_gpu, current_gpu) or evidence.trust_mounts):
+            uuid = current_gpu.uuid or (
+                recorded_gpu.uuid if recorded_gpu and _is_same(recorded_gpu, current_gpu) else ""
+            )
+            recorded[node.minor] = Gpu(current_gpu.address, current_gpu.minor, uuid)
     return frozenset(recorded.values())
 
 
-def _is_same(then: Gpu, now: Gpu) -> bool:
-    return then.uuid == now.uuid if then.uuid and now.uuid else then.address == now.address
+def _is_same(recorded_gpu: Gpu, current_gpu: Gpu) -> bool:
+    return (
+        recorded_gpu.uuid == current_gpu.uuid
+        if recorded_gpu.uuid and current_gpu.uuid
+        else recorded_gpu.address == current_gpu.address
+    )
 
 
 def present(
@@ -59,24 +65,32 @@ def present(
 
 
 def _check_gpu(
-    device: Device, then: Gpu | None, inventory: Inventory, found: Present, *, vouched: bool
+    device: Device, recorded_gpu: Gpu | None, inventory: Inventory, found: Present, *, vouched: bool
 ) -> None:
-    now = inventory.by_minor(device.minor)
-    unreadable = [gpu for gpu in inventory.unreadable if not then or gpu.address == then.address]
-    is_confirmed = (not then or _is_same(then, now)) if now else bool(unreadable and vouched)
+    current_gpu = inventory.by_minor(device.minor)
+    unreadable = [
+        gpu for gpu in inventory.unreadable if not recorded_gpu or gpu.address == recorded_gpu.address
+    ]
+    is_confirmed = (
+        (not recorded_gpu or _is_same(recorded_gpu, current_gpu))
+        if current_gpu
+        else bool(unreadable and vouched)
+    )
     if is_confirmed:
         found.devices[Node(device.driver, device.minor)] = device
         return
-    name = f"the container's GPU {device.path}" + (f" ({_label(then)})" if then else "")
-    if now:
-        problem = f"{name} has been replaced by another GPU with the same minor number ({_label(now)})"
+    name = f"the container's GPU {device.path}" + (f" ({_label(recorded_gpu)})" if recorded_gpu else "")
+    if current_gpu:
+        problem = (
+            f"{name} has been replaced by another GPU with the same minor number ({_label(current_gpu)})"
+        )
     elif unreadable:
         problem = f"{name} cannot be confirmed, because {'; '.join(map(str, unreadable))}"
     else:
         problem = f"{name} is not listed by the driver"
     found.doubts.append(Code.GPU_MISSING(problem))
     # Our grant stays while the GPU is only uncertain, but not if its minor now belongs to another PCI slot.
-    if not (now and then and now.address != then.address):
+    if not (current_gpu and recorded_gpu and current_gpu.address != recorded_gpu.address):
         found.absent.append(device)
 
 

@@ -13,8 +13,8 @@ from reconciler.base.text import first_of
 from reconciler.core.findings import Code, Finding
 
 TICK = 0.01  # the kernel rounds a process's start time down to this
-MOST_PROCESSES = 1000
-_MOST_NAMED = 10
+MAX_PROCESSES = 1000
+_MAX_NAMED = 10
 
 
 class TriggerKind(StrEnum):
@@ -69,6 +69,10 @@ class Suspect(NamedTuple):
     started_at: float
     command: str
     has_gpu_open: bool = False
+
+    @property
+    def key(self) -> tuple[int, float]:
+        return self.pid, self.started_at
 
 
 class Incident(NamedTuple):
@@ -129,7 +133,7 @@ class Incident(NamedTuple):
         If its start time is inconclusive and it has a GPU open, it must have started outside the outage.
         """
         overlaps = self.earliest_start - TICK < suspect.started_at <= self.ended_at
-        is_init = (suspect.pid, suspect.started_at) == (self.subject.init_pid, self.subject.init_started_at)
+        is_init = suspect.key == (self.subject.init_pid, self.subject.init_started_at)
         return self.is_certain(suspect) or (overlaps and not suspect.has_gpu_open and not is_init)
 
     def with_suspects(self, suspects: Iterable[Suspect]) -> "Incident":
@@ -137,15 +141,15 @@ class Incident(NamedTuple):
 
         The list takes one process of each command in turn, so that many shells cannot crowd out one job.
         """
-        found = {each[:2]: each for each in suspects if self.may_have_hurt(each)}
+        found = {each.key: each for each in suspects if self.may_have_hurt(each)}
         turns, ranks = Counter[tuple[bool, str]](), {}
         for each in sorted(found.values(), key=lambda each: (each.started_at, each.pid)):
             group = not self.is_certain(each), each.command
             turns[group] += 1
             ranks[each] = group[0], turns[group]
         ranked = sorted(ranks, key=ranks.__getitem__)
-        unlisted = max(self.unlisted, len(ranked) - MOST_PROCESSES)
-        return self._replace(suspects=tuple(ranked[:MOST_PROCESSES]), unlisted=unlisted)
+        unlisted = max(self.unlisted, len(ranked) - MAX_PROCESSES)
+        return self._replace(suspects=tuple(ranked[:MAX_PROCESSES]), unlisted=unlisted)
 
     def ended(self, ending: Ending, at: float, *, is_exact: bool = False) -> "Incident":
         return self._replace(ending=ending, ended_at=max(at, self.seen_at), is_end_exact=is_exact)
@@ -201,13 +205,19 @@ class Hurt(NamedTuple):
     command: str
     is_certain: bool
 
+    @property
+    def key(self) -> tuple[int, float]:
+        return self.pid, self.started_at
+
 
 def hurt_by(incident: Incident) -> list[Hurt]:
-    return [Hurt(*suspect[:3], incident.is_certain(suspect)) for suspect in incident.suspects]
+    return [
+        Hurt(each.pid, each.started_at, each.command, incident.is_certain(each)) for each in incident.suspects
+    ]
 
 
 def _process_names(processes: Sequence[Hurt]) -> str:
-    return first_of([f"PID {each.pid} ({each.command})" for each in processes], _MOST_NAMED)
+    return first_of([f"PID {each.pid} ({each.command})" for each in processes], _MAX_NAMED)
 
 
 def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:

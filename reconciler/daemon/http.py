@@ -36,14 +36,14 @@ Answer = Callable[[str], Awaitable[Response]]
 
 async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
     """Retries while the port is in use, because a port conflict must not stop the daemon."""
-    has_said_so = False
+    is_logged = False
     while True:
         try:
             listener = listen(address)
         except ReconcilerError as error:
-            if not has_said_so:
+            if not is_logged:
                 log.error("%s", error, extra={"hint": f"{error.hint} Repairs continue in the meantime."})
-            has_said_so = True
+            is_logged = True
             await asyncio.sleep(BIND_RETRY)
         else:
             await serve_on(listener, answer)
@@ -74,7 +74,7 @@ async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
                     if len(clients) >= MAX_CLIENTS:
                         # Drop the oldest client, so that idle clients cannot lock others out.
                         next(iter(clients)).cancel()
-                    task = asyncio.create_task(_talk(client, answer))
+                    task = asyncio.create_task(_serve_client(client, answer))
                     clients[task] = client
                     task.add_done_callback(lambda done: clients.pop(done).close())
                 await asyncio.sleep(ADMIT_GAP)
@@ -83,7 +83,7 @@ async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
                 task.cancel()
 
 
-async def _talk(client: socket.socket, answer: Answer) -> None:
+async def _serve_client(client: socket.socket, answer: Answer) -> None:
     loop = asyncio.get_running_loop()
     with suppress(OSError):
         async with asyncio.timeout(DEADLINE):

@@ -37,13 +37,15 @@ class IncidentFollower:
         self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], pulse: Pulse
     ) -> None:
         # Called with the incidents that have begun and those that have ended.
-        self.on_news: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: None
+        self.on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: (
+            None
+        )
         self._engine = engine
         self._counts = counts
         self._on_outage = on_outage
         self._pulse = pulse
         self._recorder = Recorder(engine, counts)
-        self._recorder.on_news = self._tell
+        self._recorder.on_incidents = self._publish
         self._due = Wakeup()
         self._may_hurt = Wakeup()
         self._is_loaded = False
@@ -51,14 +53,14 @@ class IncidentFollower:
     def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
         if self._is_standing_by:
             return None
-        heard_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
-        incident = self._recorder.note(tracked, outcome, heard_at and self._pulse.deaf_since(heard_at))
+        event_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
+        incident = self._recorder.note(tracked, outcome, event_at and self._pulse.stalled_since(event_at))
         if incident:
             self._due.set()
         return incident
 
     def forget(self, tracked: Tracked) -> None:
-        is_listening = self._has_events and not self._pulse.deaf_since(time.monotonic())
+        is_listening = self._has_events and not self._pulse.stalled_since(time.monotonic())
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
 
@@ -76,7 +78,7 @@ class IncidentFollower:
         return self._engine.host.health["inotify"].is_up
 
     def after_sweep(self) -> None:
-        if not self._is_standing_by and self._recorder.close_earlier():
+        if not self._is_standing_by and self._recorder.close_stale():
             self._due.set()
 
     async def catch_up(self) -> None:
@@ -117,7 +119,7 @@ class IncidentFollower:
     async def finish(self) -> None:
         """Stores the pending incidents at shutdown, for at most STOP_TIME."""
         if self._has_events and self._recorder.health.is_up:
-            self._recorder.note_stop(clock.since_boot(self._pulse.deaf_since(time.monotonic())))
+            self._recorder.note_stop(clock.since_boot(self._pulse.stalled_since(time.monotonic())))
         if self._recorder.unsaved:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_TIME):
@@ -125,14 +127,16 @@ class IncidentFollower:
         if count := self._recorder.unsaved:
             log.error("up to %d incidents were lost, because they could not be written to the history", count)
 
-    def _tell(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+    def _publish(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         for incident in begun:
             self._counts[f"incidents {incident.trigger.kind}"] += 1
         for incident in ended:
             self._on_outage(incident.shortest)
-        journal.say_incidents(begun, ended)
-        self.on_news(begun, ended)
+        journal.log_incidents(begun, ended)
+        self.on_incidents(begun, ended)
 
 
 def _ended(proc: str, groups: Iterable[Iterable[Hurt]]) -> set[Hurt]:
-    return {each for group in groups for each in group if not suspects.still_runs(proc, *each[:2])}
+    return {
+        each for group in groups for each in group if not suspects.still_runs(proc, each.pid, each.started_at)
+    }

@@ -70,7 +70,7 @@ class Keeper:
         self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
         self._events = EventPublisher(self.host, counts)
         self._incidents = IncidentFollower(self.engine, counts, on_outage, pulse or Pulse())
-        self._incidents.on_news = self._events.note
+        self._incidents.on_incidents = self._events.note
         self.standby = Standby(self.host, self._change_role, self._look_at_damaged)
         scheduler.on_blind = self._sweep_due.set
         scheduler.on_unnamed = self._strays_due.set

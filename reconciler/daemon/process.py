@@ -42,7 +42,7 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
     sys.setswitchinterval(SWITCH_INTERVAL)
 
     async def run() -> None:
-        asyncio.get_running_loop().set_exception_handler(_log_loose_error)
+        asyncio.get_running_loop().set_exception_handler(_log_loop_error)
         daemon = Daemon(config, reload)
         signal.signal(signal.SIGCONT, daemon.pulse.note_resumed)
         await daemon.run(on_stop_signal=_set_deadline)
@@ -52,7 +52,7 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _log_loose_error(_loop: object, context: Mapping[str, Any]) -> None:
+def _log_loop_error(_loop: object, context: Mapping[str, Any]) -> None:
     """Logs an error from the event loop on one line.
 
     A failed future that a library abandoned is logged at debug level, because the library has already

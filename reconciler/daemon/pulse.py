@@ -37,7 +37,7 @@ class Pulse:
         if time.monotonic() > self._beat_at + PERIOD + LATE:
             self.note_resumed()
 
-    def deaf_since(self, heard_at: float) -> float | None:
+    def stalled_since(self, heard_at: float) -> float | None:
         """If an event that was read at that time may have been delayed, returns when the stall began."""
         self._check()
         return self._held_from if self._held_from <= heard_at <= self._held_until else None

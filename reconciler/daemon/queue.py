@@ -10,12 +10,18 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from enum import IntEnum
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from reconciler.base.threads import STALL
 from reconciler.daemon.waiting import SLICE, in_slices
 
 K = TypeVar("K", bound=Hashable)
+
+
+class _Routine(NamedTuple, Generic[K]):
+    key: K
+    blocks_until: float  # the next routine item waits for this one until then
+
 
 Rest = Coroutine[Any, Any, None] | None  # the part of an item's work that has to wait for a thread, if any
 
@@ -42,7 +48,7 @@ class WorkQueue(Generic[K]):
         self._retry_delays: dict[K, float] = {}
         self._next_slice: asyncio.TimerHandle | None = None
         # Routine items run one at a time, so that at most one thread competes with repairs for the GIL.
-        self._routine: tuple[K, float] | None = None  # the latest one, and when to stop waiting for it
+        self._routine: _Routine[K] | None = None
         self._unstarted: set[K] = set()  # these two sets hold the keys that `run_all` waits for
         self._unfinished: set[K] = set()
         self._all_done = asyncio.Event()
@@ -127,14 +133,14 @@ class WorkQueue(Generic[K]):
         deadline = time.monotonic() + SLICE
         while lane := self._lanes[Priority.NORMAL] or self._lanes[Priority.BULK]:
             now = time.monotonic()
-            if self._routine and self._routine[0] in self._running and now < self._routine[1]:
-                self._resume_at(self._routine[1])
+            if (last := self._routine) and last.key in self._running and now < last.blocks_until:
+                self._resume_at(last.blocks_until)
                 return
             if now > deadline:
                 self._resume_at(0)
                 return
             key = next(iter(lane))
-            self._routine = key, now + STALL
+            self._routine = _Routine(key, now + STALL)
             self._start(key, self._queued[key])
 
     def _unqueue(self, key: K) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from reconciler.core.incident import Incident, merged
 
 PER_CONTAINER = 200
-MOST = 2000
+MAX_INCIDENTS = 2000
 
 _Key = tuple[object, float]
 
@@ -30,7 +30,7 @@ class Backlog:
         if earlier := self._waiting.get(key):
             self._waiting[key] = merged(earlier, incident)
             return True
-        if len(self._waiting) >= MOST:
+        if len(self._waiting) >= MAX_INCIDENTS:
             return False
         self._waiting[key] = incident
         self._counts[container] += 1

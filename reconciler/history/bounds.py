@@ -7,7 +7,7 @@ from reconciler.core.incident import Incident
 from reconciler.history import schema
 
 PER_CONTAINER = 500
-FOLDED_AT_ONCE = 50
+MERGED_AT_ONCE = 50
 NEWEST = 100  # this many of a container's latest incidents are never merged
 LONG_OUTAGE = 1.0
 
@@ -22,13 +22,13 @@ def fold(database: sqlite3.Connection, container_id: str) -> None:
         return
     incidents = list(schema.select(database, "WHERE id = ? ORDER BY number", container_id))[:-NEWEST]
 
-    def worth(pair: tuple[Incident, Incident]) -> tuple[bool, bool, bool, float]:
+    def importance(pair: tuple[Incident, Incident]) -> tuple[bool, bool, bool, float]:
         before, incident = pair
         has_hurt = any(map(incident.is_certain, incident.suspects))
         gap = incident.booted_at + incident.lost_at - before.booted_at - before.lost_at
         return incident.is_open, incident.shortest >= LONG_OUTAGE, has_hurt, gap
 
-    least = sorted(pairwise(incidents), key=worth)[: count - PER_CONTAINER + FOLDED_AT_ONCE]
+    least = sorted(pairwise(incidents), key=importance)[: count - PER_CONTAINER + MERGED_AT_ONCE]
     folded, kept = {incident.number for _, incident in least}, incidents[0]
     for incident in incidents:
         if incident.number not in folded:

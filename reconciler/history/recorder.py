@@ -14,7 +14,7 @@ from reconciler.history.backlog import Backlog, key_of
 from reconciler.reconcile import aftermath
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.investigation import Investigator
-from reconciler.reconcile.outages import Account, Outages, is_run_of
+from reconciler.reconcile.outages import IncidentUpdate, Outages, is_run_of
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import suspects
@@ -38,43 +38,45 @@ class Recorder:
 
     def __init__(self, engine: Engine, counts: Counter[str] | None = None) -> None:
         # Called with the incidents that have begun and those that have ended, stored or not.
-        self.on_news: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: None
+        self.on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: (
+            None
+        )
         self.health = engine.host.health["history"]
         self._engine = engine
         self._counts = Counter[str]() if counts is None else counts
         self._outages = Outages()
         self._investigator = Investigator(engine.host)
         self._calls = BlockingCalls[str, Any]()
-        self._noted: list[Account] = []
+        self._noted: list[IncidentUpdate] = []
         self._backlog = Backlog()
         self._open: dict[int, Incident] = {}  # those that the history has as open, by number
         self._is_verified = False
 
-    def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Incident | None:
+    def note(self, tracked: Tracked, outcome: Outcome, stalled_since: float | None = None) -> Incident | None:
         """Takes the outcome of a check, without blocking.
 
         Returns the incident if it is new or has changed.
         """
-        return self._take(self._outages.note(tracked, outcome, deaf_since))
+        return self._take(self._outages.note(tracked, outcome, stalled_since))
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Incident | None:
         return self._take(self._outages.note_exit(tracked, is_exact=is_exact))
 
-    def _take(self, account: Account | None) -> Incident | None:
-        if account:
-            self._noted.append(account)
-        return account and account.incident
+    def _take(self, update: IncidentUpdate | None) -> Incident | None:
+        if update:
+            self._noted.append(update)
+        return update and update.incident
 
     def note_stop(self, listened_until: float) -> None:
-        self._noted += self._outages.still_lasting(listened_until)
+        self._noted += self._outages.ongoing(listened_until)
 
-    def close_earlier(self) -> bool:
+    def close_stale(self) -> bool:
         """Ends the stored incidents that are over. Returns whether there may be any."""
         if self.health.is_down:
             return False
-        accounts = list(self._outages.close_earlier(self._open.values(), self._engine.registry.at))
-        self._noted += accounts
-        return bool(accounts)
+        updates = list(self._outages.close_stale(self._open.values(), self._engine.registry.at))
+        self._noted += updates
+        return bool(updates)
 
     @property
     def unsaved(self) -> int:
@@ -90,12 +92,12 @@ class Recorder:
         if found.obstacle and named:
             self.health.down(found.obstacle)
         # An incident that has ended is shown as ended, even by a command that may not write the history.
-        closed = self._outages.close_earlier(found.still_open, self._engine.registry.at)
-        over = {
+        closed = self._outages.close_stale(found.still_open, self._engine.registry.at)
+        ended = {
             each.incident.number: each.incident for each in closed if each.incident.ending != Ending.EXITED
         }
         for tracked, incidents in zip(named, found.last, strict=True):
-            aftermath.keep_incidents(tracked, [over.get(each.number, each) for each in incidents])
+            aftermath.keep_incidents(tracked, [ended.get(each.number, each) for each in incidents])
         return True
 
     def _read(self, named: Sequence[Tracked], *, may_recover: bool) -> _Stored:
@@ -116,21 +118,21 @@ class Recorder:
         """
         count = len(self._noted)
         noted = await self._after_earlier_repairs(self._noted[:count])
-        accounts = await self._investigator.complete(noted, may_wait=may_wait)
+        updates = await self._investigator.complete(noted, may_wait=may_wait)
         del self._noted[:count]  # only now, so that a cancelled call loses nothing
-        news: dict[object, Incident] = {}
+        changed: dict[object, Incident] = {}
         dropped = 0
-        for account in accounts:
-            key = key_of(account.incident)
-            news[key] = merged(news[key], account.incident) if key in news else account.incident
-            dropped += not self._backlog.add(account.incident) and bool(account.circumstances)
+        for update in updates:
+            key = key_of(update.incident)
+            changed[key] = merged(changed[key], update.incident) if key in changed else update.incident
+            dropped += not self._backlog.add(update.incident) and bool(update.circumstances)
         if dropped:
             self._counts["incidents dropped"] += dropped
             log.error("%d incidents were dropped, because too many are waiting to be written", dropped)
-        begun = [key_of(account.incident) for account in accounts if account.circumstances]
+        begun = [key_of(update.incident) for update in updates if update.circumstances]
 
         stored = await self._store(verify=verify)
-        latest = {key: stored.get(key, own) for key, own in news.items()}
+        latest = {key: stored.get(key, own) for key, own in changed.items()}
         # Two updates may belong to one stored incident, and another process may already have reported its
         # start.
         ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
@@ -138,25 +140,25 @@ class Recorder:
         for incident in ended:
             hurt.setdefault(incident.subject, []).extend(hurt_by(incident))
         self._add_hurt(hurt)
-        self.on_news(
-            [latest[key] for key in begun if latest[key].found_at >= news[key].found_at], list(ended)
+        self.on_incidents(
+            [latest[key] for key in begun if latest[key].found_at >= changed[key].found_at], list(ended)
         )
 
-    async def _after_earlier_repairs(self, accounts: list[Account]) -> list[Account]:
+    async def _after_earlier_repairs(self, updates: list[IncidentUpdate]) -> list[IncidentUpdate]:
         """An unobserved loss began after the last stored repair, which another process may have made."""
-        unheard = {
-            key_of(a.incident): a.incident for a in accounts if a.circumstances and not a.incident.is_exact
+        unobserved = {
+            key_of(a.incident): a.incident for a in updates if a.circumstances and not a.incident.is_exact
         }
         config = self._engine.host.config
 
         def read() -> dict[object, float]:
             with reader.reading(config.paths.history, may_recover=True) as history:
-                return {key: history.last_restored(i.subject, i.found_at) for key, i in unheard.items()}
+                return {key: history.last_restored(i.subject, i.found_at) for key, i in unobserved.items()}
 
-        found = await self._calls.run_one("file", read, config.source_timeout) if unheard else {}
+        found = await self._calls.run_one("file", read, config.source_timeout) if unobserved else {}
         if isinstance(found, Exception):
-            return accounts  # the write that follows reports this
-        return [account.after(found.get(key_of(account.incident), 0.0)) for account in accounts]
+            return updates  # the write that follows reports this
+        return [update.after(found.get(key_of(update.incident), 0.0)) for update in updates]
 
     async def _store(self, *, verify: bool) -> dict[object, Incident]:
         """Writes the backlog. Returns its incidents as stored, or an empty dict if the write failed."""

@@ -44,11 +44,15 @@ class DamagedError(Exception):
 def put(database: sqlite3.Connection, incident: Incident) -> Incident:
     """Inserts the incident, or replaces the row that has its number."""
     subject, trigger = incident.subject, incident.trigger
+    names = subject.id, subject.name, subject.namespace, subject.pod, subject.container
     row = (
         incident.number or None,
-        *(text and encodable(text) for text in subject[:5]),
+        *(text and encodable(text) for text in names),
         subject.cgroup.encode(errors="surrogateescape"),
-        *subject[6:],
+        subject.boot,
+        subject.inode,
+        subject.init_pid,
+        subject.init_started_at,
         incident.booted_at,
         " ".join(incident.devices),
         incident.good_at,

@@ -66,20 +66,20 @@ def _verify(database: sqlite3.Connection) -> None:
         pass  # a row can pass SQLite's check and still be malformed
 
 
-def _add(database: sqlite3.Connection, news: Incident) -> Incident:
-    subject = news.subject._replace(id=encodable(news.subject.id))
-    news = news._replace(subject=subject, number=0)
+def _add(database: sqlite3.Connection, update: Incident) -> Incident:
+    subject = update.subject._replace(id=encodable(update.subject.id))
+    update = update._replace(subject=subject, number=0)
     clause = "WHERE id = ? AND ended_at >= ? AND boot = ? AND inode = ? ORDER BY ended_at"
     for known in list(
-        schema.select(database, clause, subject.id, news.found_at, subject.boot, subject.inode)
+        schema.select(database, clause, subject.id, update.found_at, subject.boot, subject.inode)
     ):
-        if is_same_loss(known, news):
-            if news.seen_at <= known.ended_at:
-                return schema.put(database, merged(known, news))
-            news = news.lost_again(after=known.ended_at)
-        elif known.is_open and known.found_at < news.good_at:
+        if is_same_loss(known, update):
+            if update.seen_at <= known.ended_at:
+                return schema.put(database, merged(known, update))
+            update = update.lost_again(after=known.ended_at)
+        elif known.is_open and known.found_at < update.good_at:
             is_same_run = known.subject.init_started_at == subject.init_started_at
             schema.put(
-                database, known.ended(Ending.RECOVERED if is_same_run else Ending.EXITED, news.good_at)
+                database, known.ended(Ending.RECOVERED if is_same_run else Ending.EXITED, update.good_at)
             )
-    return schema.put(database, news)
+    return schema.put(database, update)

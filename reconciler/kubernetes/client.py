@@ -83,11 +83,11 @@ def _write(connection: Connection, event: Event) -> str:
     """Returns why this Event was rejected, or "". Raises UnreadableError if every Event would fail."""
     path, answer = f"/api/v1/namespaces/{event.notice.pod.namespace}/events", None
     if event.is_created:
-        answer = connection.ask("PATCH", f"{path}/{event.name}", _news(event))
+        answer = connection.ask("PATCH", f"{path}/{event.name}", _patch_body(event))
     if not answer or answer.status == HTTPStatus.NOT_FOUND:  # Events expire
-        answer = connection.ask("POST", path, _whole(event))
+        answer = connection.ask("POST", path, _create_body(event))
     if answer.status == HTTPStatus.CONFLICT:  # an earlier POST succeeded, but its response was lost
-        answer = connection.ask("PATCH", f"{path}/{event.name}", _news(event))
+        answer = connection.ask("PATCH", f"{path}/{event.name}", _patch_body(event))
     if _is_success(answer):
         return ""
     if answer.status not in _REJECTIONS:
@@ -103,7 +103,7 @@ def _is_success(answer: Answer) -> bool:
     return answer.status in (HTTPStatus.OK, HTTPStatus.CREATED, HTTPStatus.ACCEPTED)
 
 
-def _news(event: Event) -> dict[str, object]:
+def _patch_body(event: Event) -> dict[str, object]:
     prefix = "(combined from similar events): " if event.is_combined else ""
     return {
         "count": event.times,
@@ -112,7 +112,7 @@ def _news(event: Event) -> dict[str, object]:
     }
 
 
-def _whole(event: Event) -> dict[str, object]:
+def _create_body(event: Event) -> dict[str, object]:
     pod, node = event.notice.pod, os.environ.get("NODE_NAME") or os.uname().nodename.lower()
     return {
         "apiVersion": "v1",
@@ -125,7 +125,7 @@ def _whole(event: Event) -> dict[str, object]:
         "reportingComponent": COMPONENT,
         "reportingInstance": node,
         "firstTimestamp": _timestamp(event.first_at),
-        **_news(event),
+        **_patch_body(event),
     }
 
 

@@ -80,7 +80,7 @@ def _from_kubeconfig(path: str) -> Credentials:
         has_authority = cluster.certificate_authority_data or cluster.certificate_authority
         tls = _tls(authority if has_authority else None)
         if certificate:
-            _identify(tls, certificate, key)
+            _load_client_certificate(tls, certificate, key)
     return Credentials(server, tls, token.strip(), cluster.tls_server_name)
 
 
@@ -140,7 +140,7 @@ def _tls(authority: str | None) -> ssl.SSLContext:
     return tls
 
 
-def _identify(tls: ssl.SSLContext, certificate: str, key: str) -> None:
+def _load_client_certificate(tls: ssl.SSLContext, certificate: str, key: str) -> None:
     # OpenSSL takes a key only from a file. This one has no name, and is never on a disk.
     with tempfile.TemporaryFile("w", encoding="utf-8", dir="/dev/shm") as file:
         print(certificate, key, sep="\n", file=file, flush=True)
@@ -193,8 +193,8 @@ def _run_plugin(plugin: "Plugin", folder: str, cluster_info: dict[str, object]) 
     except subprocess.TimeoutExpired:
         raise UnreadableError(f"{command} gave no answer in {PLUGIN_TIME:g} s") from None
     if done.returncode:
-        complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-        raise UnreadableError(f"{command} ended with status {done.returncode}: {complaint}")
+        last_error_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
+        raise UnreadableError(f"{command} ended with status {done.returncode}: {last_error_line}")
     try:
         return parse_json(_ExecCredential, done.stdout.decode(errors="replace")).status
     except UnreadableError as error:

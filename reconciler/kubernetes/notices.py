@@ -10,7 +10,7 @@ from reconciler.sources import pods
 
 LOST, RESTORED = "GPUAccessLost", "GPUAccessRestored"
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 _LONGEST_CAUSE = 300
 # Kubernetes allows nothing else in a name, and these become part of a URL.
 _NAME = re.compile(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?")
@@ -74,7 +74,7 @@ def _cause(incident: Incident) -> str:
 
 
 def _named(processes: list[Hurt]) -> str:
-    return first_of([f"{each.command} (PID {each.pid} on the node)" for each in processes], _MOST_NAMED)
+    return first_of([f"{each.command} (PID {each.pid} on the node)" for each in processes], _MAX_NAMED)
 
 
 def _notice(

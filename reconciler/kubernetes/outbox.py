@@ -15,7 +15,7 @@ from reconciler.kubernetes.notices import Notice
 FOLD_TIME = 600.0  # a notice after a longer silence begins a new Event
 BURST, REFILL_TIME = 25, 300.0  # writes for one pod and reason
 LONGEST_WAIT = 3600.0  # the API server would have deleted the Event by then
-MOST = 1024  # Events and limits that are remembered
+MAX_EVENTS = 1024  # Events and limits that are remembered
 
 _LONGEST_PREFIX = 230  # the pod's name is cut to this, because an Event's name is also limited to 253
 
@@ -41,7 +41,7 @@ class Delivery:
     retry_after: float = 0.0
 
 
-def _kind(notice: Notice) -> object:
+def _merge_key(notice: Notice) -> object:
     """Notices with the same key share an Event.
 
     The key includes `asks_for_restart`, so that a later "no restart needed" cannot overwrite a request to
@@ -50,7 +50,7 @@ def _kind(notice: Notice) -> object:
     return notice.pod, notice.container, notice.reason, notice.trigger, notice.asks_for_restart
 
 
-def _limited(notice: Notice) -> object:
+def _limit_key(notice: Notice) -> object:
     return notice.pod, notice.reason
 
 
@@ -65,7 +65,7 @@ class Outbox:
         self._last_number = 0
 
     def add(self, notice: Notice, now: float) -> None:
-        last = self._events.get(self._current.get(_kind(notice), ""))
+        last = self._events.get(self._current.get(_merge_key(notice), ""))
         if last and now - last.noticed_at <= FOLD_TIME:
             is_combined = last.is_combined or last.notice.message != notice.message
             event = last._replace(
@@ -74,9 +74,9 @@ class Outbox:
             del self._events[event.name]
         else:
             event = Event(self._new_name(notice), notice, notice.at, 1, False, now)
-        self._events[event.name], self._current[_kind(notice)] = event, event.name
+        self._events[event.name], self._current[_merge_key(notice)] = event, event.name
         self._waiting[event.name] = None
-        if len(self._events) > MOST:
+        if len(self._events) > MAX_EVENTS:
             self._forget(next(iter(self._events)))
 
     def _new_name(self, notice: Notice) -> str:
@@ -90,14 +90,14 @@ class Outbox:
         refilled_at = dict(self._refilled_at)
         for name in self._waiting:
             event = self._events[name]
-            key = _limited(event.notice)
+            key = _limit_key(event.notice)
             if len(found) < most and _allowed_at(refilled_at.get(key, -inf)) <= now:
                 refilled_at[key] = max(refilled_at.get(key, now), now) + REFILL_TIME
                 found.append(event)
         return found
 
     def next_due_at(self) -> float | None:
-        keys = {_limited(self._events[name].notice) for name in self._waiting}
+        keys = {_limit_key(self._events[name].notice) for name in self._waiting}
         return min((_allowed_at(self._refilled_at.get(key, -inf)) for key in keys), default=None)
 
     def settle(self, delivery: Delivery, now: float) -> None:
@@ -110,9 +110,9 @@ class Outbox:
             self._waiting[failed] = self._waiting.pop(failed)
 
     def _note_written(self, written: Event, now: float) -> None:
-        key = _limited(written.notice)
+        key = _limit_key(written.notice)
         self._refilled_at[key] = max(self._refilled_at.pop(key, now), now) + REFILL_TIME
-        if len(self._refilled_at) > MOST:
+        if len(self._refilled_at) > MAX_EVENTS:
             del self._refilled_at[next(iter(self._refilled_at))]
         if event := self._events.get(written.name):
             self._events[event.name] = event._replace(is_created=True)
@@ -122,8 +122,8 @@ class Outbox:
 
     def _forget(self, name: str) -> None:
         if event := self._events.pop(name, None):
-            if self._current.get(_kind(event.notice)) == name:
-                del self._current[_kind(event.notice)]
+            if self._current.get(_merge_key(event.notice)) == name:
+                del self._current[_merge_key(event.notice)]
             if name in self._waiting:
                 del self._waiting[name]
                 self._on_drop()

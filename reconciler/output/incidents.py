@@ -66,9 +66,9 @@ def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> 
     """`running` lists the affected processes that are still running. `now` is seconds since boot."""
     subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
     ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
-    alive = {process[:2] for process in running}
+    alive = {process.key for process in running}
     processes = [
-        (each.is_certain, process_report(each, booted_at, is_running=each[:2] in alive))
+        (each.is_certain, process_report(each, booted_at, is_running=each.key in alive))
         for each in hurt_by(incident)
     ]
     return IncidentReport(

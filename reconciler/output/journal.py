@@ -18,7 +18,7 @@ from reconciler.reconcile.state import ContainerState
 log = logging.getLogger(__name__)
 
 _LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-_SAID_ELSEWHERE = {Code.DRIFT.code, Code.RESTART_APPLICATION.code, Code.SOURCE_DOWN.code}
+_LOGGED_ELSEWHERE = {Code.DRIFT.code, Code.RESTART_APPLICATION.code, Code.SOURCE_DOWN.code}
 # Operators match on these released messages, so their wording is fixed.
 _CHANGES = {
     State.OK: (logging.INFO, "it has its devices"),
@@ -52,16 +52,16 @@ class ChangeLog:
         summary = state, tuple(status.missing), container.goal.needed
         changed = self._summaries.get(cgroup) != summary
         self._summaries[cgroup] = summary
-        findings = [finding for finding in container.own_findings() if finding.code not in _SAID_ELSEWHERE]
+        findings = [finding for finding in container.own_findings() if finding.code not in _LOGGED_ELSEWHERE]
         if outcome.tried and not status.missing:
-            _say_change(container, status, State.REPAIRED, outcome, incident)
+            _log_change(container, status, State.REPAIRED, outcome, incident)
         elif changed and (container.is_guarded or state != State.OK):
-            _say_change(container, status, state, outcome, incident)
+            _log_change(container, status, state, outcome, incident)
         for finding in findings:
             if finding.code not in self._codes.get(cgroup, ()):
                 inputs = container.result.inputs
                 hint = with_flags(finding.hint, inputs.node.config) if inputs else finding.hint
-                _say(finding._replace(hint=hint), container.log_fields)
+                _log_finding(finding._replace(hint=hint), container.log_fields)
         self._codes[cgroup] = {finding.code for finding in findings}
         return changed
 
@@ -70,9 +70,9 @@ class ChangeLog:
         if inventory.loaded and driver != self._driver:
             log.info("the driver has %d GPUs; uvm major %s", *driver)
         self._driver = driver
-        now = {finding for finding in findings if finding.code not in _SAID_ELSEWHERE}
+        now = {finding for finding in findings if finding.code not in _LOGGED_ELSEWHERE}
         for finding in sorted(now - self._node):
-            _say(finding, {})
+            _log_finding(finding, {})
         self._node = now
 
     def note_exit(self, cgroup: str) -> None:
@@ -80,7 +80,7 @@ class ChangeLog:
         self._codes.pop(cgroup, None)
 
 
-def _say_change(
+def _log_change(
     container: ContainerState, status: Status, state: State, outcome: Outcome, incident: Incident | None
 ) -> None:
     devices = status.missing or (status.restored if state == State.REPAIRED else container.goal.needed)
@@ -109,7 +109,7 @@ def _outage_fields(incident: Incident) -> dict[str, str]:
     return fields
 
 
-def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+def log_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
     """Logs causes and affected processes, which are known only shortly after a repair.
 
     Each trigger gets one line, however many containers it affected.
@@ -127,7 +127,7 @@ def say_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
             extra = _subject_fields(incident.subject) | {"outage_seconds": f"{incident.shortest:.4f}"}
             log.warning("the container exited without its devices", extra=extra)
         for finding in restart_findings(hurt_by(incident)):
-            _say(finding, _subject_fields(incident.subject))
+            _log_finding(finding, _subject_fields(incident.subject))
 
 
 def _subject_fields(subject: Subject) -> dict[str, object]:
@@ -136,7 +136,7 @@ def _subject_fields(subject: Subject) -> dict[str, object]:
     return {"container": subject.container or subject.name, **pod, **short_id}
 
 
-def _say(finding: Finding, fields: dict[str, object]) -> None:
+def _log_finding(finding: Finding, fields: dict[str, object]) -> None:
     log.log(
         _LEVELS[finding.severity],
         "%s",

@@ -17,7 +17,7 @@ class LineWriter:
         self._fd = fd
         self._lines: deque[bytes] = deque()
         self._size = 0
-        self._admitted = 0  # how many of the dropped lines a notice has covered
+        self._reported = 0  # how many of the dropped lines a notice has covered
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
@@ -49,10 +49,10 @@ class LineWriter:
             with self._changed:
                 self._size -= len(self._lines.popleft())
                 self.dropped += not is_written
-                unadmitted = self.dropped - self._admitted if is_written and not self._lines else 0
+                unreported = self.dropped - self._reported if is_written and not self._lines else 0
                 self._changed.notify_all()
-            if unadmitted and self._send(self.notice(unadmitted)):
-                self._admitted += unadmitted
+            if unreported and self._send(self.notice(unreported)):
+                self._reported += unreported
 
     def _send(self, data: bytes) -> bool:
         while data:

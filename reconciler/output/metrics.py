@@ -75,7 +75,8 @@ def _labelled(name: str, text: str, labels: list[str], values: Mapping[tuple[str
 
 
 def _labels(container: Container) -> tuple[str, ...]:
-    names = container.pod[1:] if container.pod else ("", "", container.name)
+    pod = container.pod
+    names = (pod.namespace, pod.name, pod.container) if pod else ("", "", container.name)
     return tuple(printable(part)[:MAX_LABEL] for part in names)
 
 
@@ -92,14 +93,14 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     reported = [state for state in snapshot.containers if state.is_reported]
     states = Counter(state.status.state for state in reported if state.status)
     codes = snapshot.finding_counts()
-    judged = [
+    checked = [
         (_labels(s.container), s, s.status)
         for s in reported
         if s.container and s.status and s.status.was_read
     ]
     risks = [
         (labels, s.unit.risk.at_risk)
-        for labels, s, _ in judged
+        for labels, s, _ in checked
         if s.is_guarded and s.unit.risk.at_risk is not None
     ]
 
@@ -120,7 +121,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
         "Containers that would lose their GPUs at the next systemd reload or resource update.",
         at_risk,
     )
-    needs = [(labels, s.needs_reconciler) for labels, s, _ in judged if s.needs_reconciler is not None]
+    needs = [(labels, s.needs_reconciler) for labels, s, _ in checked if s.needs_reconciler is not None]
     yield _gauge(
         "containers_needing_reconciler",
         "Containers that would be at risk if they were started the same way without the reconciler.",
@@ -152,12 +153,12 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _per_container(
         "container_missing_devices",
         "Devices that the container should have but cannot open.",
-        ((labels, len(status.missing)) for labels, _, status in judged),
+        ((labels, len(status.missing)) for labels, _, status in checked),
     )
     yield _per_container(
         "container_excess_devices",
         "Unexpected GPUs that the container can open, or that its systemd unit allows.",
-        ((labels, len(state.excess)) for labels, state, _ in judged),
+        ((labels, len(state.excess)) for labels, state, _ in checked),
     )
     yield _per_container(
         "container_at_risk",
@@ -170,7 +171,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _per_container(
         "container_processes_needing_restart",
         "Running processes that started while this container had no GPU access.",
-        ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in judged),
+        ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in checked),
     )
 
 

@@ -133,7 +133,7 @@ def _container(state: ContainerState, inventory: Inventory, isolated: list[Devic
     pod, booted_at = container.pod, clock.booted_at()
     was_read = status.was_read
     expected = {**entitlement.devices, **dict.fromkeys(entitlement.absent, "not confirmed by the driver")}
-    at_risk, risk = state.unit.risk[:2]
+    at_risk, risk = state.unit.risk.at_risk, state.unit.risk.reason
     if not state.is_guarded:
         at_risk, risk = (
             (False, "the container has no GPU to lose")

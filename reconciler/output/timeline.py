@@ -11,7 +11,7 @@ from reconciler.output.incidents import IncidentReport, ProcessReport
 from reconciler.output.screen import Cell, Screen, grid, header, plain
 
 _STYLES = {Ending.ONGOING: "red", Ending.EXITED: "yellow"}
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def local(rfc3339: str) -> str:
@@ -35,12 +35,12 @@ def _state(incident: IncidentReport) -> Cell:
 
 
 def _to_restart(incident: IncidentReport) -> str:
-    def named(processes: Sequence[ProcessReport], doubt: str) -> list[str]:
-        return [f"{each.pid} ({printable(each.command)}){doubt}" for each in processes if each.is_running]
+    def named(processes: Sequence[ProcessReport], suffix: str) -> list[str]:
+        return [f"{each.pid} ({printable(each.command)}){suffix}" for each in processes if each.is_running]
 
     names = named(incident.processes, "") + named(incident.possible_processes, "?")
     unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
-    return (first_of(names, _MOST_NAMED) or "-") + unlisted
+    return (first_of(names, _MAX_NAMED) or "-") + unlisted
 
 
 def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
@@ -52,8 +52,10 @@ def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
     rows = []
     for incident in incidents:
         trigger = incident.trigger
-        number, hit = causes.setdefault((trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, []))
-        hit.append(incident)
+        number, affected = causes.setdefault(
+            (trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, [])
+        )
+        affected.append(incident)
         rows.append(
             [
                 (_lost(incident), ""),
@@ -66,14 +68,14 @@ def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
         )
     console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "RESTART"), *rows])
     console.print()
-    lines = (f"[{number}] {_cause(hit)}" for number, hit in causes.values())
+    lines = (f"[{number}] {_cause(affected)}" for number, affected in causes.values())
     console.print(plain("").join(plain(line) + "\n" for line in lines), soft_wrap=True, end="")
 
 
-def _cause(hit: Sequence[IncidentReport]) -> str:
-    trigger, containers = hit[0].trigger, len({incident.id for incident in hit})
+def _cause(affected: Sequence[IncidentReport]) -> str:
+    trigger, containers = affected[0].trigger, len({incident.id for incident in affected})
     if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
-        return f"For {len(hit)} incident(s), {trigger.detail}."
+        return f"For {len(affected)} incident(s), {trigger.detail}."
     count = f" This affected {containers} of the containers above." if containers > 1 else ""
     return f"At {local(trigger.at)}, {trigger.detail}.{count}"
 

@@ -12,8 +12,8 @@ def add_hurt(tracked: Tracked, processes: Iterable[Hurt]) -> None:
     """If two incidents list the same process, the one that is certain of it wins."""
     hurt: dict[object, Hurt] = {}
     for process in (*tracked.state.aftermath.hurt, *processes):
-        if process.is_certain or process[:2] not in hurt:
-            hurt[process[:2]] = process
+        if process.is_certain or process.key not in hurt:
+            hurt[process.key] = process
     _keep_hurt(tracked, sorted(hurt.values(), key=lambda each: not each.is_certain)[:MOST_HURT])
 
 

@@ -18,7 +18,7 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
     can_ask_docker = container.runtime == "docker" and not state.answers.docker and host.has_docker
     uid = pods.uid_in(container.cgroup) if can_ask_docker else None
     may_be_in_gpu_pod = uid is not None and (
-        "checkpoint" in node.down or any(key[0] == uid for key in allocations)
+        "checkpoint" in node.down or any(pod_uid == uid for pod_uid, _ in allocations)
     )
     return Inputs(
         site=tracked.site,

@@ -14,13 +14,13 @@ from reconciler.base.threads import BlockingCalls, in_thread
 from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
 from reconciler.core.incident import Ending, Incident, Subject, Trigger, TriggerKind
-from reconciler.reconcile.outages import Account
+from reconciler.reconcile.outages import IncidentUpdate
 from reconciler.sources import rewrites, suspects
 from reconciler.sources.host import Host
 
 # runc saves its state, and journald stores systemd's lines, up to this long after a loss.
 TRACE_TIME = 1.0
-MOST_CALLERS = 4  # looked up for one batch, since each takes a run of journalctl
+MAX_CALLERS = 4  # looked up for one batch, since each takes a run of journalctl
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +30,17 @@ class Investigator:
         self._host = host
         self._calls = BlockingCalls[str, Any]()
 
-    async def complete(self, accounts: Sequence[Account], *, may_wait: bool = True) -> list[Account]:
+    async def complete(
+        self, updates: Sequence[IncidentUpdate], *, may_wait: bool = True
+    ) -> list[IncidentUpdate]:
         """Returns the updates in order, except those that report an exit that has not happened."""
-        if not accounts:
+        if not updates:
             return []
-        found = await self._calls.run_one("processes", partial(self._with_processes, accounts), self._seconds)
+        found = await self._calls.run_one("processes", partial(self._with_processes, updates), self._seconds)
         if isinstance(found, Exception):
             log.warning("cannot list the processes that started during an outage: %s", reason(found))
-            found = [account for account in accounts if account.incident.ending != Ending.EXITED]
-        new = [account for account in found if account.circumstances]
+            found = [update for update in updates if update.incident.ending != Ending.EXITED]
+        new = [update for update in found if update.circumstances]
         verdicts = iter(await self._verdicts(new, may_wait=may_wait))
         return [_with_verdict(each, next(verdicts)) if each.circumstances else each for each in found]
 
@@ -46,53 +48,53 @@ class Investigator:
     def _seconds(self) -> float:
         return self._host.config.source_timeout
 
-    def _with_processes(self, accounts: Sequence[Account]) -> list[Account]:
+    def _with_processes(self, updates: Sequence[IncidentUpdate]) -> list[IncidentUpdate]:
         proc, within = self._host.config.paths.proc, self._host.hierarchies
         since: dict[Subject, float] = {}
-        for incident in (account.incident for account in accounts if account.incident.is_restored):
+        for incident in (update.incident for update in updates if update.incident.is_restored):
             since[incident.subject] = min(since.get(incident.subject, inf), incident.earliest_start)
         running = {each: suspects.started_since(proc, within, each, since[each]) for each in since}
         found = []
-        for account in accounts:
-            incident, subject = account.incident, account.incident.subject
+        for update in updates:
+            incident, subject = update.incident, update.incident.subject
             if incident.is_restored:
-                found.append(account._replace(incident=incident.with_suspects(running[subject])))
+                found.append(update._replace(incident=incident.with_suspects(running[subject])))
             elif incident.ending != Ending.EXITED or suspects.has_exited(proc, within, subject):
-                found.append(account)
+                found.append(update)
         return found
 
-    async def _verdicts(self, accounts: Sequence[Account], *, may_wait: bool) -> list[Verdict]:
-        if not accounts:
+    async def _verdicts(self, updates: Sequence[IncidentUpdate], *, may_wait: bool) -> list[Verdict]:
+        if not updates:
             return []
-        verdicts, is_final = await self._judge(accounts)
-        pause = max(account.incident.lost_at for account in accounts) + TRACE_TIME - clock.since_boot()
+        verdicts, is_final = await self._judge(updates)
+        pause = max(update.incident.lost_at for update in updates) + TRACE_TIME - clock.since_boot()
         if not is_final and may_wait and pause > 0:
             await asyncio.sleep(pause)
-            again, _ = await self._judge(accounts)
+            again, _ = await self._judge(updates)
             # A later runtime update overwrites the evidence of an earlier one, so keep a known cause.
             verdicts = [
                 old if new.trigger.kind == TriggerKind.UNKNOWN else new
                 for old, new in zip(verdicts, again, strict=True)
             ]
         reloads = dict.fromkeys(v.reload for v in verdicts if v.reload and v.reload.may_name_caller)
-        named = {reload: await self._trigger_with_caller(reload) for reload in list(reloads)[:MOST_CALLERS]}
+        named = {reload: await self._trigger_with_caller(reload) for reload in list(reloads)[:MAX_CALLERS]}
         return [v._replace(trigger=named.get(v.reload, v.trigger)) if v.reload else v for v in verdicts]
 
-    async def _judge(self, accounts: Sequence[Account]) -> tuple[list[Verdict], bool]:
+    async def _judge(self, updates: Sequence[IncidentUpdate]) -> tuple[list[Verdict], bool]:
         """Finds each incident's cause. Also returns whether all of the evidence has been written yet."""
-        subjects = {account.incident.subject for account in accounts}
+        subjects = {update.incident.subject for update in updates}
         read = await self._calls.run_one("traces", partial(self._read_traces, subjects), self._seconds)
         if isinstance(read, Exception):
             unknown = Verdict(Trigger(detail=f"the evidence of the cause cannot be read: {reason(read)}"))
-            return [unknown] * len(accounts), True
+            return [unknown] * len(updates), True
         has_systemd, last_reload, traces = read
-        known = [(account.incident, _circumstances(account)) for account in accounts]
+        known = [(update.incident, _circumstances(update)) for update in updates]
         since = [cause.earliest_trace(incident, facts) for incident, facts in known if facts.by_systemd]
         reloads: list[Reload] = []
         is_final = True
         if since and has_systemd:
             reloads, is_final = await self._reloads(min(since), last_reload)
-        verdicts, is_complete = await in_thread(partial(_weigh, known, traces, reloads))
+        verdicts, is_complete = await in_thread(partial(_find_causes, known, traces, reloads))
         return verdicts, is_final and is_complete
 
     def _read_traces(self, subjects: set[Subject]) -> tuple[bool, Reload | None, dict[Subject, Traces]]:
@@ -125,7 +127,7 @@ class Investigator:
         return cause.reload_trigger(reload, *caller or ())
 
 
-def _weigh(
+def _find_causes(
     known: Sequence[tuple[Incident, cause.Circumstances]],
     traces: Mapping[Subject, Traces],
     reloads: Sequence[Reload],
@@ -140,16 +142,16 @@ def _weigh(
     return verdicts, is_complete
 
 
-def _circumstances(account: Account) -> cause.Circumstances:
+def _circumstances(update: IncidentUpdate) -> cause.Circumstances:
     """Adds the runc version, which becomes known only after the container's first check."""
-    assert account.circumstances
-    is_old_runc = bool(account.tracked and account.tracked.state.unit.is_old_runc)
-    return account.circumstances._replace(is_old_runc=is_old_runc)
+    assert update.circumstances
+    is_old_runc = bool(update.tracked and update.tracked.state.unit.is_old_runc)
+    return update.circumstances._replace(is_old_runc=is_old_runc)
 
 
-def _with_verdict(account: Account, verdict: Verdict) -> Account:
-    incident = account.incident._replace(trigger=verdict.trigger)
+def _with_verdict(update: IncidentUpdate, verdict: Verdict) -> IncidentUpdate:
+    incident = update.incident._replace(trigger=verdict.trigger)
     if verdict.lost_by:
         lost_at = min(incident.lost_at, verdict.lost_by - incident.booted_at)
         incident = incident._replace(lost_at=max(lost_at, incident.good_at))
-    return account._replace(incident=incident)
+    return update._replace(incident=incident)

@@ -16,28 +16,30 @@ from reconciler.sources import suspects
 from reconciler.sources.process import Process
 
 # An event that arrives more than this long after a denying program was loaded has another cause.
-HEARING_TIME = 1.0
+MAX_EVENT_DELAY = 1.0
 # An ongoing incident is stored again at most this often: after an event, and after a sweep.
 EVENT_GAP, SWEEP_GAP = 1.0, 30.0
 
-_NEW_NEED = "the device numbers may be new to the container, as after a kernel module is reloaded"
+_NEW_NUMBERS = "the device numbers may be new to the container, as after a kernel module is reloaded"
 _NEVER_HAD = "the cgroup lacked those devices when it was first seen"
 
 
-class Account(NamedTuple):
+class IncidentUpdate(NamedTuple):
     """A new or changed incident."""
 
     tracked: Tracked | None
     incident: Incident
     circumstances: Circumstances | None = None  # set only in an incident's first update, to find its trigger
 
-    def after(self, restored_at: float) -> "Account":
+    def after(self, restored_at: float) -> "IncidentUpdate":
         """Returns a copy that reflects that the container had its devices at `restored_at`."""
         incident, known = self.incident, self.circumstances
         if restored_at <= incident.good_at:
             return self
         incident = incident._replace(good_at=restored_at, lost_at=max(incident.lost_at, restored_at))
-        return Account(self.tracked, incident, known and known._replace(since=max(known.since, restored_at)))
+        return IncidentUpdate(
+            self.tracked, incident, known and known._replace(since=max(known.since, restored_at))
+        )
 
 
 @dataclass(slots=True)
@@ -51,19 +53,21 @@ class _Run:
     held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
     touched_at: float | None = None  # the time of an event whose check was abandoned
     incident: Incident | None = None
-    told_at: float = 0.0
+    reported_at: float = 0.0
 
 
 class Outages:
     def __init__(self) -> None:
         self._runs: dict[Tracked, _Run] = {}
 
-    def note(self, tracked: Tracked, outcome: Outcome, deaf_since: float | None = None) -> Account | None:
-        """`deaf_since` is when the daemon began to stall, if it did. The event may then be an old one."""
+    def note(
+        self, tracked: Tracked, outcome: Outcome, stalled_since: float | None = None
+    ) -> IncidentUpdate | None:
+        """`stalled_since` is when the daemon began to stall, if it did. The event may then be an old one."""
         state, run = tracked.state, self._runs.get(tracked)
         description, status = state.description, state.status
         if run and (not description or description.init != run.init):
-            return self.note_exit(tracked, is_exact=False) or self.note(tracked, outcome, deaf_since)
+            return self.note_exit(tracked, is_exact=False) or self.note(tracked, outcome, stalled_since)
         if not run:
             if not description or not state.is_guarded:
                 return None
@@ -74,44 +78,46 @@ class Outages:
         run.touched_at = touched_at if outcome.read_at is None and outcome.unsettled else None
         if outcome.read_at is None or not status or not (status.was_read or status.state == State.IGNORED):
             return None
-        is_prompt = bool(touched_at or outcome.was_written) and deaf_since is None
+        is_prompt = bool(touched_at or outcome.was_written) and stalled_since is None
         # A container's filter is torn down when it exits, which is neither a loss nor a recovery.
         if bool(status.missing) != bool(run.incident) and not outcome.tried and _has_exited(tracked, run):
             return self.note_exit(tracked, is_exact=is_prompt)
-        read_at, account = clock.since_boot(outcome.read_at), None
+        read_at, update = clock.since_boot(outcome.read_at), None
         if outcome.denied and status.was_read and not run.incident:
-            account = _begin(tracked, run, outcome, read_at, touched_at, deaf_since)
+            update = _begin(tracked, run, outcome, read_at, touched_at, stalled_since)
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
         run.rewritten_at = max([run.rewritten_at, *(program.loaded_at for program in outcome.programs)])
         if run.incident:
-            news = _go_on(tracked, run, outcome, read_at, is_prompt=is_prompt)
-            account = account._replace(incident=news.incident) if account and news else account or news
+            change = _continue_incident(tracked, run, outcome, read_at, is_prompt=is_prompt)
+            update = update._replace(incident=change.incident) if update and change else update or change
         if state.is_guarded and status.was_read and not status.missing:
             if run.good_at is None and not outcome.denied:
                 run.rewritten_at = read_at
             run.good_at = read_at + outcome.seconds if outcome.denied else read_at
             run.held = state.goal.needed
-        return account
+        return update
 
-    def note_exit(self, tracked: Tracked, *, is_exact: bool) -> Account | None:
+    def note_exit(self, tracked: Tracked, *, is_exact: bool) -> IncidentUpdate | None:
         """For a container that we no longer follow. Whether it has really exited is checked later."""
         run = self._runs.pop(tracked, None)
         if not run or not run.incident:
             return None
-        return Account(None, run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact))
+        return IncidentUpdate(None, run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact))
 
-    def still_lasting(self, at: float) -> list[Account]:
+    def ongoing(self, at: float) -> list[IncidentUpdate]:
         """The ongoing incidents at shutdown.
 
         `at` is the last moment at which the daemon was reading events.
         """
         lasting = [(tracked, run.incident) for tracked, run in self._runs.items() if run.incident]
-        return [Account(tracked, each._replace(seen_at=max(each.seen_at, at))) for tracked, each in lasting]
+        return [
+            IncidentUpdate(tracked, each._replace(seen_at=max(each.seen_at, at))) for tracked, each in lasting
+        ]
 
-    def close_earlier(
+    def close_stale(
         self, stored: Iterable[Incident], at: Callable[[str], Tracked | None]
-    ) -> Iterator[Account]:
+    ) -> Iterator[IncidentUpdate]:
         """Ends the open incidents that another process stored, such as an earlier run of the daemon."""
         for incident in stored:
             tracked = at(incident.subject.cgroup)
@@ -121,21 +127,30 @@ class Outages:
             if run and run.incident:
                 continue
             if run and run.good_at and run.good_at > incident.seen_at:
-                yield Account(tracked, incident.ended(Ending.RECOVERED, run.good_at))
+                yield IncidentUpdate(tracked, incident.ended(Ending.RECOVERED, run.good_at))
             elif tracked and tracked.state.ignored:
-                yield Account(tracked, incident.ended(Ending.NOT_EXPECTED, clock.since_boot()))
+                yield IncidentUpdate(tracked, incident.ended(Ending.NOT_EXPECTED, clock.since_boot()))
             else:  # if it has not exited, the investigation drops this
-                yield Account(None, incident.ended(Ending.EXITED, incident.seen_at))
+                yield IncidentUpdate(None, incident.ended(Ending.EXITED, incident.seen_at))
 
 
 def subject_of(tracked: Tracked) -> Subject:
     description, container = tracked.state.description, tracked.state.container
     assert description
     assert container
-    namespace, pod, name = container.pod[1:] if container.pod else (None, None, None)
-    init = (description.init.pid, description.init.started_at) if description.init else (0, 0.0)
-    place = container.cgroup, suspects.boot_id(), tracked.site.inode
-    return Subject(container.id, container.name, namespace, pod, name, *place, *init)
+    pod, init = container.pod, description.init
+    return Subject(
+        id=container.id,
+        name=container.name,
+        namespace=pod.namespace if pod else None,
+        pod=pod.name if pod else None,
+        container=pod.container if pod else None,
+        cgroup=container.cgroup,
+        boot=suspects.boot_id(),
+        inode=tracked.site.inode,
+        init_pid=init.pid if init else 0,
+        init_started_at=init.started_at if init else 0.0,
+    )
 
 
 def is_run_of(subject: Subject, tracked: Tracked) -> bool:
@@ -158,8 +173,8 @@ def _begin(
     outcome: Outcome,
     read_at: float,
     touched_at: float | None,
-    deaf_since: float | None,
-) -> Account:
+    stalled_since: float | None,
+) -> IncidentUpdate:
     # Our patched copy of a program shows that there was a repair after the original was loaded.
     repaired_after = max((each.loaded_at for each in outcome.programs if each.is_copy), default=0.0)
     since = max(run.rewritten_at, repaired_after)
@@ -167,12 +182,14 @@ def _begin(
     no_trigger = _why_no_trigger(tracked, run, outcome.denied)
     # A program is loaded just before it is attached, unless it is a pinned one that was there all along.
     programs = [each for each in outcome.programs if each.denies and each.loaded_at > since]
-    loaded_at = min((each.loaded_at for each in programs), default=None) if no_trigger != _NEW_NEED else None
-    heard_at = touched_at if run.good_at and not no_trigger else None
-    lost_at = max(min(filter(None, (loaded_at, heard_at, read_at))), good_at)
-    is_exact = bool(heard_at and heard_at - lost_at < HEARING_TIME and deaf_since is None)
-    if heard_at and deaf_since:
-        good_at = max(good_at, min(clock.since_boot(deaf_since), lost_at))
+    loaded_at = (
+        min((each.loaded_at for each in programs), default=None) if no_trigger != _NEW_NUMBERS else None
+    )
+    event_at = touched_at if run.good_at and not no_trigger else None
+    lost_at = max(min(filter(None, (loaded_at, event_at, read_at))), good_at)
+    is_exact = bool(event_at and event_at - lost_at < MAX_EVENT_DELAY and stalled_since is None)
+    if event_at and stalled_since:
+        good_at = max(good_at, min(clock.since_boot(stalled_since), lost_at))
 
     circumstances = Circumstances(
         since=since,
@@ -186,18 +203,18 @@ def _begin(
     incident = Incident(
         subject_of(tracked), clock.booted_at(), devices, good_at, lost_at, is_exact, read_at, read_at
     )
-    run.incident, run.rewritten_at, run.told_at = incident, lost_at, read_at
-    return Account(tracked, incident, circumstances)
+    run.incident, run.rewritten_at, run.reported_at = incident, lost_at, read_at
+    return IncidentUpdate(tracked, incident, circumstances)
 
 
 def _why_no_trigger(tracked: Tracked, run: _Run, denied: Sequence[Device]) -> str:
     """Returns why the loss may have no trigger, or "" if the container is known to have had the devices."""
     if run.good_at:
-        return _NEW_NEED if set(denied).isdisjoint(run.held) else ""
+        return _NEW_NUMBERS if set(denied).isdisjoint(run.held) else ""
     if not run.init:
         return _NEVER_HAD
     # The GPUs' major is fixed. Any other may have moved while nothing was watching.
-    return "" if any(device.driver == Driver.GPU for device in denied) else _NEW_NEED
+    return "" if any(device.driver == Driver.GPU for device in denied) else _NEW_NUMBERS
 
 
 def _may_be_systemds(
@@ -214,9 +231,9 @@ def _may_be_systemds(
     return tracked.site.cgroup.endswith((".scope", ".service")) and (is_exact or not is_in_spec)
 
 
-def _go_on(
+def _continue_incident(
     tracked: Tracked, run: _Run, outcome: Outcome, read_at: float, *, is_prompt: bool
-) -> Account | None:
+) -> IncidentUpdate | None:
     """Updates or ends the ongoing incident. `is_prompt` says that a recent event triggered this check."""
     state, incident = tracked.state, run.incident
     assert incident
@@ -229,15 +246,17 @@ def _go_on(
     if state.status.missing:
         run.incident = incident
         is_same = (incident.devices, incident.subject) == known
-        if is_same and read_at - run.told_at < (EVENT_GAP if is_prompt else SWEEP_GAP):
+        if is_same and read_at - run.reported_at < (EVENT_GAP if is_prompt else SWEEP_GAP):
             return None
-        run.told_at = read_at
-        return Account(tracked, incident)
+        run.reported_at = read_at
+        return IncidentUpdate(tracked, incident)
 
     run.incident = None
     if outcome.denied and state.status.was_read:
         incident = incident._replace(repair_seconds=outcome.seconds)
-        return Account(tracked, incident.ended(Ending.REPAIRED, read_at + outcome.seconds, is_exact=True))
+        return IncidentUpdate(
+            tracked, incident.ended(Ending.REPAIRED, read_at + outcome.seconds, is_exact=True)
+        )
     if state.status.was_read and any(device.number in incident.devices for device in state.goal.needed):
-        return Account(tracked, incident.ended(Ending.RECOVERED, read_at, is_exact=is_prompt))
-    return Account(tracked, incident.ended(Ending.NOT_EXPECTED, read_at))
+        return IncidentUpdate(tracked, incident.ended(Ending.RECOVERED, read_at, is_exact=is_prompt))
+    return IncidentUpdate(tracked, incident.ended(Ending.NOT_EXPECTED, read_at))

@@ -133,7 +133,10 @@ class Host:
             has_isolation_list=listed is not None,
             down=down,
             standing_by_for=self.standing_by_for,
-            driver_load=([gpu[:2] for gpu in inventory.gpus], inventory.majors.get(Driver.CAPS)),
+            driver_load=(
+                [(gpu.address, gpu.minor) for gpu in inventory.gpus],
+                inventory.majors.get(Driver.CAPS),
+            ),
         )
         self.on_change()
 

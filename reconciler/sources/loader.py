@@ -11,7 +11,7 @@ from reconciler.sources.rootfs import Root, root_of
 
 NAMES = ("libnvidia-ml.so", "libcuda.so")
 CACHE_LIMIT = 4 << 20
-MOST_PLACES = 64  # from LD_LIBRARY_PATH, and again from the cache
+MAX_PLACES = 64  # from LD_LIBRARY_PATH, and again from the cache
 
 _MACHINE = os.uname().machine
 _DEFAULT_FOLDERS = (
@@ -44,7 +44,7 @@ def read_libraries(proc: str, init: Process, library_path: str) -> Libraries:
             cache = entry.head(CACHE_LIMIT) if entry else b""
 
         def pick(name: str) -> Library | None:
-            places = [f"{folder}/{name}" for folder in first[:MOST_PLACES]]
+            places = [f"{folder}/{name}" for folder in first[:MAX_PLACES]]
             places += cached_paths(cache, name)
             return _first(root, name, [*places, *(f"{folder}/{name}" for folder in _DEFAULT_FOLDERS)])
 
@@ -87,5 +87,5 @@ def cached_paths(cache: bytes, name: str) -> Iterator[str]:
     for key, value in _ENTRY.iter_unpack(cache[_HEADER.size : end]):
         if cache.startswith(wanted, key):
             yield os.fsdecode(cache[value : value + _PATH_MAX].partition(b"\0")[0])
-            if (found := found + 1) == MOST_PLACES:
+            if (found := found + 1) == MAX_PLACES:
                 return

@@ -16,9 +16,9 @@ from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.sources import process
 from reconciler.sources.process import Process
 
-MOST_LINKS = 40  # as in the kernel
-MOST_NAMES = 1024
-MOST_DEPTH = 64
+MAX_LINKS = 40  # as in the kernel
+MAX_NAMES = 1024
+MAX_DEPTH = 64
 
 _THREADS_TRIED = 8
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
@@ -57,19 +57,19 @@ class Root(NamedTuple):
         try:
             yield trail[-1] if "\0" not in path and self._walk(path, trail) and trail else None
         finally:
-            _leave(trail, len(trail))
+            _close_last(trail, len(trail))
 
     def _walk(self, path: str, trail: list[Entry]) -> bool:
         """Leaves each directory on the way, and then the file, in `trail`."""
         names, links = _names(path), 0
-        for _ in range(MOST_NAMES):
+        for _ in range(MAX_NAMES):
             if not names:
                 return True
-            if len(trail) >= MOST_DEPTH:
+            if len(trail) >= MAX_DEPTH:
                 break
             name = names.pop()
             if name == "..":
-                _leave(trail, 1)
+                _close_last(trail, 1)
                 continue
             parent, place = (trail[-1].fd, trail[-1].path) if trail else (self.fd, "")
             try:
@@ -79,10 +79,10 @@ class Root(NamedTuple):
                     return False
                 raise
             if stat.S_ISLNK(trail[-1].status.st_mode):
-                if (links := links + 1) > MOST_LINKS:
+                if (links := links + 1) > MAX_LINKS:
                     return False
                 target = os.readlink("", dir_fd=trail[-1].fd)
-                _leave(trail, len(trail) if target.startswith("/") else 1)
+                _close_last(trail, len(trail) if target.startswith("/") else 1)
                 names += _names(target)
         raise UnreadableError("a path in the container is too deep")
 
@@ -101,7 +101,7 @@ def _entry(name: str, parent: int, path: str) -> Entry:
         raise
 
 
-def _leave(trail: list[Entry], count: int) -> None:
+def _close_last(trail: list[Entry], count: int) -> None:
     for _ in range(min(count, len(trail))):
         os.close(trail.pop().fd)
 

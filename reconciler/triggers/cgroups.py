@@ -174,15 +174,20 @@ class CgroupWatcher:
                 self._is_tree_current, self._has_overflowed = False, True
                 events.append(Overflowed())
             elif place := self._places.get(descriptor):
+                hierarchy, _ = place
                 if mask & _ISDIR:
                     if name:
-                        self._of_child(place, mask, name.decode(_ENCODING, "surrogateescape"), events)
-                elif place[0].version != 2:
-                    self._of_file(place, mask, name, events)
+                        self._add_directory_events(
+                            place, mask, name.decode(_ENCODING, "surrogateescape"), events
+                        )
+                elif hierarchy.version != 2:
+                    self._add_file_events(place, mask, name, events)
         return events
 
-    def _of_child(self, parent: Place, mask: int, name: str, events: list[Event]) -> None:
-        place = hierarchy, cgroup = parent[0], f"{parent[1].rstrip('/')}/{name}"
+    def _add_directory_events(self, parent: Place, mask: int, name: str, events: list[Event]) -> None:
+        hierarchy, parent_cgroup = parent
+        cgroup = f"{parent_cgroup.rstrip('/')}/{name}"
+        place = hierarchy, cgroup
         if mask & _CREATED_OR_REMOVED:
             if mask & _DELETE:
                 self._leave(place)
@@ -193,7 +198,8 @@ class CgroupWatcher:
             if place in self._below:
                 events.append(AncestorClosed(hierarchy, cgroup))
 
-    def _of_file(self, place: Place, mask: int, name: bytes, events: list[Event]) -> None:
+    def _add_file_events(self, place: Place, mask: int, name: bytes, events: list[Event]) -> None:
+        hierarchy, _ = place
         tracked = self._owners.get(place)
         write = _WRITES.get(name) if mask & _MODIFY else None
         if write and place in self._below:
@@ -203,7 +209,7 @@ class CgroupWatcher:
             return
         if write:
             events.append(Touched(tracked, write))
-        elif place[0] is _FREEZER and mask & _MODIFY:
+        elif hierarchy is _FREEZER and mask & _MODIFY:
             events.append(Touched(tracked, Sign.FREEZE))
         elif name == b"devices.list":
             events.append(Touched(tracked, Sign.READ))

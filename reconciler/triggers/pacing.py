@@ -34,13 +34,13 @@ class Writer(Enum):
     READ_BACK = auto()  # the update is over, except for a last write to freezer.state
 
 
-_ANNOUNCEMENTS = {Sign.READ: Writer.LIST_READ, Sign.FREEZE: Writer.FROZEN}
+_UPDATE_SIGNS = {Sign.READ: Writer.LIST_READ, Sign.FREEZE: Writer.FROZEN}
 # An action that is not listed changes neither the state nor its age.
 WRITER_TRANSITIONS: dict[Writer, dict[Sign, Writer]] = {
-    Writer.IDLE: {Sign.DENY: Writer.WIPED, **_ANNOUNCEMENTS},
-    Writer.WIPED: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_ANNOUNCEMENTS},
-    Writer.REWRITING: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_ANNOUNCEMENTS},
-    Writer.LIST_READ: {Sign.DENY: Writer.READ_BACK_DUE, Sign.REPAIR: Writer.IDLE, **_ANNOUNCEMENTS},
+    Writer.IDLE: {Sign.DENY: Writer.WIPED, **_UPDATE_SIGNS},
+    Writer.WIPED: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_UPDATE_SIGNS},
+    Writer.REWRITING: {Sign.DENY: Writer.REWRITING, Sign.REPAIR: Writer.REWRITING, **_UPDATE_SIGNS},
+    Writer.LIST_READ: {Sign.DENY: Writer.READ_BACK_DUE, Sign.REPAIR: Writer.IDLE, **_UPDATE_SIGNS},
     Writer.FROZEN: {
         Sign.READ: Writer.READ_ONCE,
         Sign.DENY: Writer.FROZEN,
@@ -104,7 +104,7 @@ class WriterGate:
         return self.state if now - self._since < life else Writer.IDLE
 
     def see(self, sign: Sign, now: float) -> None:
-        if sign in _ANNOUNCEMENTS and self.is_old_runc is False:
+        if sign in _UPDATE_SIGNS and self.is_old_runc is False:
             return  # newer runc versions also freeze, but never read the list back
         state = self._state_at(now)
         if sign == Sign.READ:
@@ -169,12 +169,12 @@ class WriterGate:
 
 
 class Phase(Enum):
-    CALM = auto()  # a loss is repaired at once
+    NORMAL = auto()  # a loss is repaired at once
     FAILING = auto()  # the last repair failed, so the next waits unless the filter changes
     FIGHTING = auto()  # another program seems to undo each repair, so every repair waits
 
 
-class Experience(Enum):
+class RepairEvent(Enum):
     REPAIRED = auto()
     FAILED = auto()
     OFTEN_UNDONE = auto()
@@ -183,14 +183,14 @@ class Experience(Enum):
 
 
 # An event that is not listed does not change the phase.
-BACKOFF_TRANSITIONS: dict[Phase, dict[Experience, Phase]] = {
-    Phase.CALM: {Experience.FAILED: Phase.FAILING, Experience.OFTEN_UNDONE: Phase.FIGHTING},
+BACKOFF_TRANSITIONS: dict[Phase, dict[RepairEvent, Phase]] = {
+    Phase.NORMAL: {RepairEvent.FAILED: Phase.FAILING, RepairEvent.OFTEN_UNDONE: Phase.FIGHTING},
     Phase.FAILING: {
-        Experience.REPAIRED: Phase.CALM,
-        Experience.HELD: Phase.CALM,
-        Experience.OFTEN_UNDONE: Phase.FIGHTING,
+        RepairEvent.REPAIRED: Phase.NORMAL,
+        RepairEvent.HELD: Phase.NORMAL,
+        RepairEvent.OFTEN_UNDONE: Phase.FIGHTING,
     },
-    Phase.FIGHTING: {Experience.SELDOM_UNDONE: Phase.CALM, Experience.HELD: Phase.CALM},
+    Phase.FIGHTING: {RepairEvent.SELDOM_UNDONE: Phase.NORMAL, RepairEvent.HELD: Phase.NORMAL},
 }
 
 
@@ -203,7 +203,7 @@ class Backoff:
     FIRST, LONGEST = 0.05, 5.0
 
     def __init__(self) -> None:
-        self.phase = Phase.CALM
+        self.phase = Phase.NORMAL
         self.not_before = -inf
         self._repaired_at = -inf
         self._score = 0
@@ -213,9 +213,9 @@ class Backoff:
     def fighting(self) -> bool:
         return self.phase == Phase.FIGHTING
 
-    def _after(self, experience: Experience) -> None:
-        self.phase = BACKOFF_TRANSITIONS[self.phase].get(experience, self.phase)
-        if self.phase == Phase.CALM:
+    def _after(self, event: RepairEvent) -> None:
+        self.phase = BACKOFF_TRANSITIONS[self.phase].get(event, self.phase)
+        if self.phase == Phase.NORMAL:
             self._delay, self.not_before = 0.0, -inf
 
     def _wait(self, since: float) -> None:
@@ -232,23 +232,23 @@ class Backoff:
             self._score = min(self._score + 1, 2 * self.FIGHT)
         else:
             self._score = max(self._score - 2, 0) if life < self.PEACE else 0
-        self._after(Experience.OFTEN_UNDONE if self._score >= self.FIGHT else Experience.SELDOM_UNDONE)
+        self._after(RepairEvent.OFTEN_UNDONE if self._score >= self.FIGHT else RepairEvent.SELDOM_UNDONE)
         if self.fighting:
             self._wait(when)
 
     def repaired(self, now: float) -> None:
         self._repaired_at = now
-        self._after(Experience.REPAIRED)
+        self._after(RepairEvent.REPAIRED)
 
     def failed(self, now: float) -> None:
-        self._after(Experience.FAILED)
+        self._after(RepairEvent.FAILED)
         self._wait(now)
 
     def holds(self, now: float) -> None:
         """Records that a check found all devices allowed."""
         if now - self._repaired_at >= self.PEACE:
             self._score = 0
-            self._after(Experience.HELD)
+            self._after(RepairEvent.HELD)
 
 
 class NoiseBudget:

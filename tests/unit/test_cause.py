@@ -82,10 +82,10 @@ def test_an_event_after_a_freeze_may_be_an_old_one(monkeypatch):
     beating = watch.run()
     beating.send(None)
     now = 101.9
-    assert watch.deaf_since(now) is None
+    assert watch.stalled_since(now) is None
     now = 109.0
     beating.send(None)
-    assert (watch.deaf_since(now), watch.deaf_since(99.0)) == (100.0, None)
+    assert (watch.stalled_since(now), watch.stalled_since(99.0)) == (100.0, None)
     now = 110.0
-    assert watch.deaf_since(now) is None
+    assert watch.stalled_since(now) is None
     beating.close()

@@ -130,10 +130,10 @@ def test_an_event_that_fails_goes_last(box):
 
 
 def test_what_waits_is_bounded_in_number_and_in_time(box):
-    for number in range(outbox.MOST + 5):
+    for number in range(outbox.MAX_EVENTS + 5):
         box.add(0, f"pod-{number}")
-    assert (len(box.outbox.due(0, 10_000)), box.counts["dropped"]) == (outbox.MOST, 5)
-    assert (box.write(outbox.LONGEST_WAIT + 1), box.counts["dropped"]) == ([], outbox.MOST + 5)
+    assert (len(box.outbox.due(0, 10_000)), box.counts["dropped"]) == (outbox.MAX_EVENTS, 5)
+    assert (box.write(outbox.LONGEST_WAIT + 1), box.counts["dropped"]) == ([], outbox.MAX_EVENTS + 5)
 
 
 def test_the_longest_pod_name_gives_a_valid_event_name(box):

@@ -10,7 +10,7 @@ import pytest
 from reconciler.base.errors import UnreadableError
 from reconciler.commands.history import history
 from reconciler.config import Config, Paths
-from reconciler.core.incident import MOST_PROCESSES, Ending, Suspect
+from reconciler.core.incident import MAX_PROCESSES, Ending, Suspect
 from reconciler.history import backlog, bounds, reader, writer
 
 from .incidents import incident
@@ -60,13 +60,13 @@ def test_incidents_expire_unless_they_last(config):
 
 def test_saving_twice_changes_nothing_and_any_name_survives(config):
     odd = incident(5, seconds=9).with_suspects(
-        Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, MOST_PROCESSES + 60)
+        Suspect(pid, 6.0, "\ufffd\n") for pid in range(10, MAX_PROCESSES + 60)
     )
     odd = odd._replace(subject=odd.subject._replace(id="/a\udcff", name="/a\udcff", cgroup="/a\udcff"))
     [first] = writer.save(config, [odd])
     assert writer.save(config, [odd]) == [first] and len(stored(config)) == 1
     assert (len(first.suspects), first.unlisted, stored(config)[0].subject.cgroup) == (
-        MOST_PROCESSES,
+        MAX_PROCESSES,
         50,
         "/a\udcff",
     )
@@ -74,7 +74,7 @@ def test_saving_twice_changes_nothing_and_any_name_survives(config):
 
 
 def test_many_shells_do_not_hide_a_job():
-    shells = [Suspect(pid, 6.0, "sh") for pid in range(10, 2 * MOST_PROCESSES)]
+    shells = [Suspect(pid, 6.0, "sh") for pid in range(10, 2 * MAX_PROCESSES)]
     kept = incident(5, seconds=9).with_suspects([*shells, Suspect(9, 7.0, "train.py")]).suspects
     assert [each.command for each in kept[:3]] == ["sh", "train.py", "sh"]
 
@@ -116,7 +116,7 @@ def test_a_fight_does_not_fill_the_backlog():
         backlog.PER_CONTAINER,
         10_000,
     )
-    taken = [waiting.add(incident(1, f"job-{number}")) for number in range(backlog.MOST)]
+    taken = [waiting.add(incident(1, f"job-{number}")) for number in range(backlog.MAX_INCIDENTS)]
     assert taken.count(False) == backlog.PER_CONTAINER
 
 

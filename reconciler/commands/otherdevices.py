@@ -14,7 +14,7 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
 from reconciler.reconcile.tracked import Tracked
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 async def at_risk(engine: Engine) -> list[Finding]:
@@ -36,10 +36,10 @@ async def at_risk(engine: Engine) -> list[Finding]:
         return []
     if not engine.host.docker.health.is_down:  # the audit did not ask for these containers' names
         unnamed = [each for each in losses if enquiries.wants_docker(engine, each, regardless=True)]
-        await enquiries.inspect_all(engine, unnamed[:_MOST_NAMED])
+        await enquiries.inspect_all(engine, unnamed[:_MAX_NAMED])
     harmed = [f"{_name(tracked)} ({loss})" for tracked, loss in losses.items()]
     message = "a reload of systemd may take devices from containers that have no GPU"
-    return [Code.OTHER_DEVICES_AT_RISK(f"{message}: {first_of(harmed, _MOST_NAMED)}")]
+    return [Code.OTHER_DEVICES_AT_RISK(f"{message}: {first_of(harmed, _MAX_NAMED)}")]
 
 
 def _name(tracked: Tracked) -> str:
@@ -52,4 +52,4 @@ async def _loss(engine: Engine, preventer: Preventer, tracked: Tracked) -> str:
     if not container or not (policy := await preventer.policy(tracked)):
         return ""
     actual = await engine.filters.use(tracked, lambda opened: opened.read(Goal()))
-    return first_of([str(rule) for rule in policy.would_end(container.spec, actual)], _MOST_NAMED)
+    return first_of([str(rule) for rule in policy.would_end(container.spec, actual)], _MAX_NAMED)
