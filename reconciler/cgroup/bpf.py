@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import re
 import resource
 import struct
 from contextlib import AbstractContextManager, suppress
@@ -26,6 +27,9 @@ BPF_F_QUERY_EFFECTIVE = 1
 BPF_CGROUP_MAX_PROGS = 64
 
 MAX_PROGRAM_BYTES = 8 * 65536
+
+_CAPABILITIES = {"CAP_SYS_ADMIN": 21, "CAP_NET_ADMIN": 12}
+_LAST_KERNEL_WITH_MEMLOCK = (5, 10)
 
 # Kernels 6.17 to 7.1 write past a bpf_attr shorter than 64 bytes.
 _ATTR_SIZE = 128
@@ -63,8 +67,32 @@ def _bpf(
     result: int = _syscall(SYS_BPF, command, attr, _ATTR_SIZE)
     if result < 0:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        cause = _why_refused(command) if code == errno.EPERM else ""
+        raise OSError(code, os.strerror(code) + (f" ({cause})" if cause else ""))
     return result, attr
+
+
+def _why_refused(command: int) -> str:
+    """The kernel answers EPERM both for a missing capability and for too little locked memory."""
+    if missing := _missing_capabilities():
+        return f"we run without {' and '.join(missing)}"
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    kernel = tuple(map(int, re.findall(r"[0-9]+", os.uname().release)[:2]))
+    if command == BPF_PROG_LOAD and limit != resource.RLIM_INFINITY and kernel <= _LAST_KERNEL_WITH_MEMLOCK:
+        return (
+            f"this kernel counts all of root's BPF programs against our locked-memory limit of "
+            f"{limit // 1024} KiB; raise `ulimit -l`, or give us CAP_SYS_RESOURCE so that we can raise it"
+        )
+    return ""
+
+
+def _missing_capabilities() -> list[str]:
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"CapEff:"):
+                held = int(line.split()[1], 16)
+                return [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]
+    return []
 
 
 class _Program(int):

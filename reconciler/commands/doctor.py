@@ -100,9 +100,7 @@ def _blockers(host: Host) -> Iterator[Finding]:
                     "BPF hardening is on, so the kernel does not let the reconciler read device programs"
                 )
         except OSError as error:
-            yield Code.CANNOT_REPAIR(
-                f"bpf(2) fails: {reason(error)}; the reconciler needs CAP_SYS_ADMIN and CAP_NET_ADMIN"
-            )
+            yield Code.CANNOT_REPAIR(f"bpf(2) fails: {reason(error)}")
         finally:
             root.close()
 
