@@ -27,7 +27,7 @@ from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
 _FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
-_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman"}
+_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "libpod-payload": "podman"}
 
 
 class Description(NamedTuple):
