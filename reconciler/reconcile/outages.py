@@ -223,6 +223,9 @@ def _may_be_systemds(
     state = tracked.state
     if not is_exact and state.result.has_unit_grants:
         return False  # its unit listed the devices, so a reload cannot be the cause
+    if outcome.programs and not denying and tracked.site.cgroup.endswith(".scope"):
+        # No program that denies is new. On a reload, systemd attaches crun's pinned program again.
+        return any(program.denies and not program.is_systemds for program in outcome.programs)
     if outcome.programs:
         return any(program.is_systemds for program in denying)
     # A v1 list does not show who wrote it, but systemd removes only devices that the unit does not list.

@@ -33,18 +33,25 @@ def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int],
     ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
     rules = ", ".join(f"`{grant.rule}`" for grant in sorted(goal.ended(ours))[:MOST_NAMED])
     omitted = policy.omits(goal.needed)
-    obstacle = ""
-    if prevent and goal.needed and unit.has_pinned_program:
-        obstacle = "its filter is a pinned program, which DeviceAllow= does not reach"
-    elif prevent and omitted and not unit.name.endswith(".scope"):
+    obstacle, is_scope = "", unit.name.endswith(".scope")
+    if prevent and _is_denied_by_pinned_program(state, policy):
+        obstacle = "systemd attaches a pinned program to it (BPFProgram=), which DeviceAllow= cannot change"
+    elif prevent and omitted and not is_scope:
         obstacle = f"{unit.name} outlives its processes; give it DeviceAllow= lines yourself"
     return Review(
         ours,
         stale=rules and f"its unit still has {rules} from us, for which the reason has ended",
-        wants_addition=prevent and bool(omitted) and not obstacle,
+        wants_addition=prevent and bool(omitted) and is_scope,
         obstacle=obstacle,
         was_reset=not set(state.unit.protected).isdisjoint(omitted),
     )
+
+
+def _is_denied_by_pinned_program(state: ContainerState, policy: Policy) -> bool:
+    """crun 1.23 and later pin a program that allows what the OCI spec allows, and nothing else."""
+    assert state.container
+    spec = state.container.spec
+    return policy.unit.has_pinned_program and not all(spec.allows(d.request) for d in state.goal.needed)
 
 
 def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *, prevent: bool) -> UnitPlan:
@@ -92,12 +99,16 @@ def assess(
         risk = Risk(
             True, f"{name} does not list {' '.join(device.number for device in omitted[:MOST_NAMED])}"
         )
-    elif unit.has_pinned_program and not all(spec.allows(device.request) for device in goal.needed):
+    elif _is_denied_by_pinned_program(state, policy):
         risk = Risk(True, f"{name} attaches the runtime's pinned program again on each reload")
+    elif update_risk:
+        risk = update_risk
+    elif unit.filters:
+        risk = Risk(False, f"{name} lists its devices")
+    elif unit.has_pinned_program:
+        risk = Risk(False, f"{name} attaches the runtime's pinned program, which allows its devices")
     else:
-        risk = update_risk or Risk(
-            False, f"{name} lists its devices" if unit.filters else f"{name} has no device policy"
-        )
+        risk = Risk(False, f"{name} has no device policy")
     # On v2 another program may keep these closed.
     others = goal.gpus if unit.filters and goal.reports_excess else ()
     unexpected = (gpu for gpu in others if gpu not in goal.needed and not spec.allows(gpu.request))

@@ -56,9 +56,9 @@ class Systemd:
         allow = await self._get(path, interface, "DeviceAllow", "a(ss)")
         if policy is None or allow is None:
             return None
-        unit = Unit(name, cgroup, policy, tuple((entry[0], entry[1]) for entry in allow))
-        programs = None if unit.filters else await self._get(path, interface, "BPFProgram", "a(ss)")
-        return unit._replace(has_pinned_program=any(kind == "device" for kind, _ in programs or ()))
+        programs = await self._get(path, interface, "BPFProgram", "a(ss)")
+        has_pinned_program = any(kind == "device" for kind, _ in programs or ())
+        return Unit(name, cgroup, policy, tuple((entry[0], entry[1]) for entry in allow), has_pinned_program)
 
     async def allow(self, name: str, entries: Sequence[Entry], *, reset: bool) -> None:
         """Appends entries, or with `reset` makes them the whole list. One call, so one rewrite."""

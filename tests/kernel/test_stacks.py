@@ -311,3 +311,14 @@ class TestConfiguredCgroups:
         bench.container(wipe=False)
         report = bench.once()
         assert [(report.state(cgroup), cgroup.allowed()) for cgroup in shared] == [("failed", set())] * 2
+
+
+def test_a_quadlet_container_is_podmans_and_can_be_excluded_by_name(v2):
+    bundle = "var/lib/containers/storage/overlay-containers/{id}/userdata"
+    container = v2.gpu_container(0, name="/system.slice/llama.service/libpod-payload-{id}", bundle=bundle)
+    names = json.dumps([{"id": container.id, "names": ["llama"]}])
+    files.write(container.bundle.parent.parent / "containers.json", names)
+    v2.configure(exclude=["llama"])
+    entry = v2.once().of(container)
+    assert (entry["runtime"], entry["name"], entry["state"]) == ("podman", "llama", "ignored")
+    assert container.allowed() == set()
