@@ -17,11 +17,11 @@ from reconciler.reconcile.tracked import Tracked
 
 LONG_AUDIT = 200  # containers
 BATCH = 100
-ROUNDS = 2  # for a container that changes while we work on it
+ROUNDS = 2  # attempts for a container that changes while we work on it
 
 
 def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tracked]]:
-    """A terminal is shown the progress of a long audit."""
+    """Splits the containers into batches. On a terminal, a long audit shows a progress bar."""
     batches = [containers[start : start + BATCH] for start in range(0, len(containers), BATCH)]
     if len(containers) < LONG_AUDIT or not sys.stderr.isatty():
         return batches
@@ -34,7 +34,7 @@ def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tr
 async def audit(
     engine: Engine, *, name_all: bool = False, choose: Callable[[], Iterable[Tracked]] | None = None
 ) -> list[Tracked]:
-    """Returns the containers that it checked.
+    """Checks and repairs the node's containers, and returns those that were checked.
 
     `name_all` asks Docker even about containers that have nothing to do with GPUs. `choose` limits the pass,
     and is called once every container has been described.
@@ -67,7 +67,7 @@ async def audit(
             if tracked in registry and engine.is_outdated(tracked):
                 has_work[tracked] = _look(engine, recorder, tracked, write=False).has_work
 
-    # The filter and the record are evidence too, so only now is it known who needs the slow sources.
+    # Only a check of the filter and the record shows which containers need Docker or NVML.
     await ask_docker(chosen)
     catch_up()
     if any(tracked.state.awaits == "nvml" for tracked in chosen):
@@ -100,7 +100,7 @@ async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_writ
 def _look(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) -> Outcome:
     try:
         outcome = engine.reconcile(tracked, write=write)
-    except Exception as error:  # whatever one container does to us, the others are still checked
+    except Exception as error:  # one container's failure must not stop the others' checks
         engine.mark_failed(tracked, error)
         return Outcome()
     incident = recorder.note(tracked, outcome)
@@ -111,7 +111,7 @@ def _look(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) 
 
 
 def _announce(tracked: Tracked) -> None:
-    """Our v2 repair raises no event. Opening the cgroup does, so that a daemon beside us looks at it now."""
+    """Opens the cgroup to raise an inotify event, so that a running daemon notices our v2 repair."""
     for hierarchy, cgroup in tracked.places:
         if hierarchy.version == 2:
             with suppress(OSError):
@@ -126,7 +126,7 @@ async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Track
             for _ in range(ROUNDS):
                 if engine.needs_description(tracked, verify=True):
                     await engine.describe([tracked])
-                with suppress(GoneError, OSError):  # the look that follows reports these
+                with suppress(GoneError, OSError):  # the check that follows reports these
                     engine.filters.hold(tracked)
                 writers.wait(tracked)
                 if not _look(engine, recorder, tracked, write=True).unsettled:

@@ -1,4 +1,4 @@
-"""What would make this node's GPU containers keep their devices without us."""
+"""Works out the permanent fix: what would let this node's containers keep their GPUs without us."""
 
 import re
 from collections.abc import Iterator, Mapping, Set
@@ -70,7 +70,7 @@ def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
 def _for_runc(host: Host, version: str, *, uses_systemd: bool) -> Iterator[str]:
     if versions.runc_rewrites_on_update(version):
         yield "upgrade runc, because this version rewrites the device rules on every update"
-    # These leave a device out of the unit when its link in /dev/char is missing.
+    # These versions leave a device out of the systemd unit if its /dev/char link is missing.
     elif re.match(r"1\.1\.[3-6](?![0-9])", version) and uses_systemd and not nodefacts.has_char_links(host):
         yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
 

@@ -1,4 +1,4 @@
-"""Everything that we can find wrong, each with its cure. docs/runbook.md explains every code."""
+"""Every finding code, with its severity and default hint. docs/runbook.md explains each one."""
 
 from enum import Enum
 from typing import Literal, NamedTuple
@@ -44,7 +44,7 @@ class Code(Enum):
         "Nothing to do if the pattern is for a workload that starts later. Otherwise correct the pattern.",
     )
 
-    # A container's entitlement
+    # Which devices a container should have
     NO_BUNDLE = (
         "error",
         "Add the runtime's bundle directory to paths.bundles, or list the cgroup in `exclude`.",
@@ -142,7 +142,7 @@ class Code(Enum):
         "A loss of GPU access will still be repaired. `reconciler doctor` suggests a permanent fix.",
     )
 
-    # What `explain` and `doctor` see from the container's side
+    # What `explain` and `doctor` find inside a container
     MISSING_NODE = (
         "warning",
         "Something in the container removed or hid the device node. Recreate the container.",

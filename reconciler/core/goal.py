@@ -10,16 +10,16 @@ from reconciler.core.devices import ANY, Device, Driver, Grant, grants_for
 class Goal:
     needed: tuple[Device, ...] = ()
     grants: tuple[Grant, ...] = ()  # what we may add, which is less if a manager owns the rules
-    gpus: tuple[Device, ...] = ()  # all of the node's, to see excess
+    gpus: tuple[Device, ...] = ()  # all of the node's GPUs, for detecting excess access
     reports_excess: bool = True
     majors: Mapping[Driver, int] | None = None
     systemd_lifted: bool = False  # the container's unit no longer has a device policy
-    # Every device for which a grant of ours may stay, whether or not we would add one. None while in doubt.
+    # The devices for which our existing grants may stay, even if we would not add them. None if unknown.
     justified: tuple[Device, ...] | None = None
     whole_major: bool = False
 
     def ended(self, ours: Iterable[Grant]) -> dict[Grant, tuple[Grant, ...]]:
-        """Those of our grants whose reason has ended, each with the narrower ones that take its place."""
+        """Our grants that are no longer justified, each with the narrower grants that replace it."""
         if ours == self.grants or not ours:
             return {}
         unwanted = set(ours).difference(self.grants)
@@ -44,7 +44,7 @@ class Goal:
         return ended
 
     def grants_of(self, devices: Iterable[Device]) -> dict[Grant, Device]:
-        """The grants that open these needed devices, each with one of them. Some devices have none."""
+        """Maps each grant for these needed devices to one device that it allows. Some devices have none."""
         by_number = {grant.number: grant for grant in self.grants}
         return {
             grant: device

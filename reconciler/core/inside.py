@@ -1,4 +1,4 @@
-"""Faults that show only from the container's side: its nodes and its libraries. Pure."""
+"""Finds faults that are visible only inside a container: in its device nodes and its libraries."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,8 +31,8 @@ class NodeView(NamedTuple):
 
 
 class Library(NamedTuple):
-    name: str  # that the loader is asked for
-    path: str  # of the file that it picks, with links resolved
+    name: str  # the name that programs ask the loader for
+    path: str  # the file that the loader picks, with symlinks resolved
     is_compat: bool = False  # it comes from CUDA's forward-compatibility package
 
 
@@ -41,7 +41,7 @@ class Libraries(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """A container with NVIDIA's devices, and its node."""
+    """A container that has NVIDIA devices, with the facts about the host that the checks need."""
 
     container: Container
     entitlement: Entitlement
@@ -51,7 +51,7 @@ class Subject(NamedTuple):
 
     @property
     def places(self) -> dict[Device, str]:
-        """Where it should find each device. A path that its spec covers with /dev/null is left out."""
+        """The path of each device in the container. A path that the spec masks with /dev/null is left out."""
         spec = self.container.spec
         devices = [d for d in self.entitlement.devices if d.driver in (Driver.GPU, *DYNAMIC_DRIVERS)]
         devices += self.inventory.devices((nodes.CONTROL, nodes.UVM))
@@ -68,7 +68,7 @@ class Subject(NamedTuple):
 
 
 def is_incidental(container: Container, entitlement: Entitlement) -> bool:
-    """Whether it has GPUs only because a privileged container gets every device."""
+    """Whether the container has GPUs only because a privileged container gets every device."""
     is_named = entitlement.source in ("checkpoint", "config", "manager")
     if is_named or container.requests or container.injection.has_mounts:
         return False
@@ -76,7 +76,7 @@ def is_incidental(container: Container, entitlement: Entitlement) -> bool:
 
 
 def findings(subject: Subject, view: NodeView | None, libraries: Libraries | None) -> Iterator[Finding]:
-    """Each of the two is None if it could not be read."""
+    """`view` or `libraries` is None if it could not be read."""
     if is_incidental(subject.container, subject.entitlement) and not (libraries and libraries.picked):
         return  # an agent that never uses a GPU
     if view:
@@ -95,12 +95,11 @@ def _node(device: Device) -> Node:
 
 
 def _is_vital(subject: Subject, device: Device) -> bool:
-    """Most programs do without the others, such as modeset and uvm-tools."""
+    """Whether GPU programs need the device. Most work without modeset and uvm-tools, for example."""
     node = _node(device)
     if nodes.is_instance(node):
-        return (
-            not subject.container.injection.all_caps
-        )  # a manager of MIG may open hundreds that have no node
+        # A container that manages MIG may be allowed hundreds of capabilities that have no node.
+        return not subject.container.injection.all_caps
     return nodes.is_gpu(node) or node == nodes.CONTROL or (node == nodes.UVM and subject.wants_cuda)
 
 
@@ -111,7 +110,7 @@ def _missing(
     has_gpu = any(nodes.is_gpu(_node(device)) for device in present)
 
     def was_put_there(device: Device) -> bool:
-        """A rule alone, as from --device-cgroup-rule, promises no node."""
+        """Whether a node was created for it. A rule alone, as from --device-cgroup-rule, creates none."""
         if subject.entitlement.source == "manager":
             return _node(device) in container.injection.other_nodes
         is_listed = any(node.path == places[device] for node in spec.nodes)
@@ -145,12 +144,12 @@ def _missing(
 
 def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
     if any(note.code == Code.STALE_CONTAINER_NODE.code for note in subject.entitlement.notes):
-        return  # its spec or its mounts have shown that already
+        return  # already reported, from the spec or the mounts
     stale = {d: file for d, file in present.items() if (file.major, file.minor) != (d.major, d.minor)}
     if stale:
         listed = [f"{d.path} ({file.major}:{file.minor}, now {d.number})" for d, file in stale.items()]
         hint = diagnosis.stale_node_hint(subject.container, set(map(_node, stale)))
-        # A new node is of no use for a device that it may not open.
+        # Recreating the node does not help if the container may not open the device.
         if not stale.keys() <= subject.entitlement.devices.keys():
             hint = "Recreate the container with that device, and do not run mknod inside the container."
         yield Code.STALE_CONTAINER_NODE(
@@ -178,7 +177,7 @@ def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) ->
 
 
 def _opening(container: Container, user: User, closed: Sequence[Permissions]) -> str:
-    """Names the groups that would do, if the container can join them."""
+    """The hint for unreadable nodes. It names the groups that give access, if the container can join them."""
     member = user._replace(groups=user.groups | {file.gid for file in closed})
     groups = {permissions.inside(user.gid_map, file.gid) for file in closed}
     if None in groups or not all(permissions.allows(file, member, R_OK | W_OK) for file in closed):
@@ -215,7 +214,7 @@ def _mismatch(subject: Subject, library: Library, driver: str) -> Iterator[Findi
         "toolkit mounts the driver's own copy. Then recreate the container."
     )
     if library.is_compat and library.name.startswith("libcuda") and _numbers(match[1]) > _numbers(driver):
-        # A newer libcuda is the point of forward compatibility, which GeForce GPUs lack.
+        # Forward compatibility allows a newer libcuda, except on GeForce GPUs.
         own = {device.minor for device in subject.entitlement.devices if device.driver == Driver.GPU}
         if not any("GeForce" in gpu.model for gpu in subject.inventory.gpus if gpu.minor in own):
             return

@@ -1,4 +1,4 @@
-"""The daemon's work on one node: the sweep, and the wiring of the scheduler to the sources' tasks."""
+"""Runs the periodic sweep over all containers, and connects the scheduler to the data sources' tasks."""
 
 import asyncio
 import logging
@@ -33,8 +33,8 @@ from reconciler.triggers import uevents
 
 BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
-THOROUGH = 5  # every so many sweeps also look at containers without GPUs, and at every unit
-WRITE_TIME = 0.5  # how long a repair that a thread has begun is waited for
+THOROUGH = 5  # every Nth sweep also checks containers without GPUs, and every systemd unit
+WRITE_TIME = 0.5  # how long to wait for a repair that is running in a thread
 
 _ABOUT_THE_DRIVER = (Code.UNRESOLVED_ID.code, Code.GPU_MISSING.code)
 
@@ -79,11 +79,11 @@ class Keeper:
         self.engine.registry.on_drop = self._forget
 
     def reconfigure(self, config: Config) -> None:
-        """For a config with the same paths, which keeps what was learnt."""
+        """Applies a config that has the same paths, and keeps what is known about the containers."""
         self.apply(Settings.of(config))
 
     def apply(self, settings: Settings) -> None:
-        """From here on, no write begins under the old settings."""
+        """After this returns, no write starts under the old settings."""
         self.host.configure(settings)
         self.standby.check()
         self._events.reconfigure()
@@ -94,7 +94,7 @@ class Keeper:
         self._sweep_due.set()
 
     def _look_at_damaged(self) -> None:
-        """Another daemon's repair raises no event on v2."""
+        """Checks the containers that lack devices, because another daemon's repair raises no event on v2."""
         for tracked in self.engine.registry:
             if tracked.state.status and tracked.state.status.missing:
                 self._scheduler.request(tracked, Priority.BULK)
@@ -112,7 +112,8 @@ class Keeper:
 
                 self.standby.check()
                 start(self.standby.run, self._files.answer, self._follow_host, self._follow_strays)
-                # The first pass takes the slow sources in turn, so that "ready" means that all are judged.
+                # The first pass queries each slow source in turn, so that "ready" means every container was
+                # checked.
                 await self._sweep()
                 await self._docker.catch_up()
                 await self._look_at_outdated()
@@ -122,7 +123,8 @@ class Keeper:
                 await self._look_at_outdated()
                 start(self._docker.answer, self._driver.answer, self._units.answer)
                 start(self._driver.poll, self._sweeps)
-                # Each listener reports a library that is missing. aiodocker reuses what pyroute2 releases.
+                # Each listener reports its own missing library. pyroute2 is loaded first, so that aiodocker
+                # reuses the memory that it frees.
                 with suppress(ImportError):
                     await in_thread(uevents.load)
                 start(self._driver.listen, self._docker.listen)
@@ -142,7 +144,10 @@ class Keeper:
             self.standby.close()
 
     async def _keep_running(self, job: Callable[[], Awaitable[object]]) -> NoReturn:
-        """One task's fault must not end the repairs. If it is the sweep's and lasts, the watchdog ends us."""
+        """Restarts a task that fails, so that repairs continue.
+
+        If sweeps keep failing, the watchdog ends us.
+        """
         while True:
             try:
                 await job()
@@ -160,7 +165,7 @@ class Keeper:
         if self._journal.note(state, outcome, self._incidents.note(tracked, outcome)):
             doubts = (state.entitlement.doubt, *state.entitlement.partial_doubts)
             if any(doubt and doubt.code in _ABOUT_THE_DRIVER for doubt in doubts):
-                self._sweep_due.set()  # the driver may have changed unannounced
+                self._sweep_due.set()  # the driver may have changed without a uevent
         for follower in (self._files, self._docker, self._driver, self._units):
             follower.consider(tracked)
 

@@ -1,4 +1,4 @@
-"""The queue's worker. It describes a container, waits for a safe moment, reconciles it, and follows up."""
+"""Processes the work queue: describes a container, waits for a safe moment, reconciles it, and follows up."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class _Change(NamedTuple):
-    """An event about a cgroup, as a key. Events of two kinds would be equal as tuples."""
+    """A cgroup event as a queue key. Without `kind`, events of different types would be equal as tuples."""
 
     kind: type
     event: TreeChanged | AncestorClosed
@@ -40,16 +40,16 @@ class _Change(NamedTuple):
 
 @dataclass(slots=True)
 class _Pace:
-    places: object  # the container's, which are replaced when its cgroups are opened anew
+    places: object  # `Tracked.places`, which is replaced when the cgroups are reopened
     gate: WriterGate | None
     is_watched: bool = False
     backoff: Backoff = field(default_factory=Backoff)
-    was_written: bool = False  # its v1 list, since the last look
-    touched_at: float | None = None  # the first sign of a loss since the last look
+    was_written: bool = False  # its v1 list was written since the last check
+    touched_at: float | None = None  # the first sign of a loss since the last check
 
 
 class _Turn(NamedTuple):
-    """How one look began."""
+    """The conditions at the start of one check."""
 
     pace: _Pace | None
     now: float
@@ -63,8 +63,8 @@ class Scheduler:
     def __init__(
         self, engine: Engine, counts: Counter[str], on_look: Callable[[Tracked, Outcome], None]
     ) -> None:
-        self.on_blind: Callable[[], None] = lambda: None  # events were or will be missed
-        self.on_write: Callable[[Tracked], None] = lambda tracked: None  # somebody wrote its v1 list
+        self.on_blind: Callable[[], None] = lambda: None  # called when events were or will be missed
+        self.on_write: Callable[[Tracked], None] = lambda tracked: None  # called when its v1 list was written
         self.on_unnamed: Callable[[], None] = lambda: None  # a new cgroup's name has no container id
         self._engine = engine
         self._registry = engine.registry
@@ -94,12 +94,12 @@ class Scheduler:
         await self._queue.run_all(containers)
 
     def note_unit(self, tracked: Tracked) -> None:
-        """Tells its gate what has been learnt of its runtime and its unit."""
+        """Passes what is now known about the container's runtime and unit to its `WriterGate`."""
         pace, state = self._paces.get(tracked), tracked.state
         if pace and pace.gate:
             is_crun = bool(state.description and state.description.subgroup)
             pace.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
-            # Its unit may put the devices back, and a configured cgroup's owner may be choosing others.
+            # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
             has_owner = bool(state.site.rule or state.site.manager)
             pace.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
 
@@ -108,7 +108,7 @@ class Scheduler:
         self._queue.forget(tracked)
 
     def is_quiet(self, tracked: Tracked) -> bool:
-        """No v1 writer has been at work lately."""
+        """Whether no program has rewritten the container's v1 list recently."""
         pace = self._paces.get(tracked)
         if not pace or not pace.gate:
             return True
@@ -181,7 +181,7 @@ class Scheduler:
     def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
         for tracked in self._registry.rescan(hierarchy, cgroup):
             if tracked.places and all(own != hierarchy for own, _ in tracked.places):
-                tracked.close()  # on a hybrid host its other half came late
+                tracked.close()  # on a hybrid host, its cgroup in the other hierarchy appeared later
             self.request(tracked)
         known = self._registry.at(cgroup)
         if (not known or known.site.bundle or known.site.manager) and os.path.isdir(
@@ -203,7 +203,7 @@ class Scheduler:
         return self._look_again(tracked, outcome) if self._follow_up(tracked, turn, outcome) else None
 
     def _look_again(self, tracked: Tracked, first: Outcome) -> Rest:
-        """For a container that has just come under watch."""
+        """Checks a container again just after its watches were added."""
         gate = self._paces[tracked].gate
         if gate and first.has_work and first.unsettled:
             gate.read(time.monotonic())  # runc may have read the list just before we began to watch
@@ -226,7 +226,7 @@ class Scheduler:
             await rest
 
     def _take_turn(self, tracked: Tracked) -> _Turn | None:
-        """None if the look has to wait, in which case it is queued for later."""
+        """Returns None if the check has to wait. The check is then queued for later."""
         pace = self._watch(tracked)
         is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
         if not pace:
@@ -249,13 +249,13 @@ class Scheduler:
         return _Turn(pace, now, is_slow, write, touched_at, was_written)
 
     def _follow_up(self, tracked: Tracked, turn: _Turn, outcome: Outcome) -> bool:
-        """Passes the outcome on, and sets the time of the next look. Returns whether that is at once."""
+        """Reports the outcome, and schedules the next check. Returns whether that check must run now."""
         if tracked not in self._registry:
             return False
         state, now = tracked.state, turn.now
         if turn.pace and state.status:
             self._back_off(tracked, turn.pace, turn, outcome)
-        # One that looks unserved may have been read from a runtime's helper, before the hook ran.
+        # A container that seems to have no GPUs may have been read before NVIDIA's hook ran.
         if (not state.is_described or state.is_unserved) and self._registry.may_yet_start(tracked):
             pause = min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1])
             self._queue.add_at(tracked, now + pause, Priority.NORMAL)
@@ -266,7 +266,7 @@ class Scheduler:
         if turn.was_written:
             self.on_write(tracked)
         self._on_look(tracked, outcome._replace(touched_at=turn.touched_at, was_written=turn.was_written))
-        # A container that has turned out to need watching is read again, so that no change falls between.
+        # A container that has only now been watched is read again, so that no change is missed in between.
         return not turn.pace and self._watch(tracked) is not None
 
     def _back_off(self, tracked: Tracked, pace: _Pace, turn: _Turn, outcome: Outcome) -> None:
@@ -301,10 +301,13 @@ class Scheduler:
             tracked.state = tracked.state._replace(fighting=backoff.fighting)
 
     def _watch(self, tracked: Tracked) -> _Pace | None:
-        """Watches the container before its filter is read, if it is worth watching."""
+        """Watches the container, if it needs that.
+
+        This precedes reading its filter, so that no change is missed.
+        """
         pace = self._paces.get(tracked)
         if not (pace and pace.is_watched and pace.places is tracked.places):
-            with suppress(GoneError, OSError):  # the look that follows reports these
+            with suppress(GoneError, OSError):  # the check that follows reports these
                 self._engine.filters.hold(tracked)
             if not tracked.places:
                 self._unwatch(tracked)

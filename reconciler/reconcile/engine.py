@@ -1,4 +1,4 @@
-"""Gathers a container's inputs, lends its filter to `repair.reconcile`, and keeps the result."""
+"""Collects a container's inputs, calls `repair.reconcile` on its device filter, and stores the result."""
 
 from collections.abc import Iterable, Set
 from functools import partial
@@ -25,12 +25,12 @@ class Engine:
     def __init__(
         self, config: Config, *, records_dry_runs: bool = False, registry: Registry | None = None
     ) -> None:
-        """With `records_dry_runs` it keeps each container's record even while it only observes."""
+        """With `records_dry_runs`, each container's record is written even in a dry run."""
         bpf.raise_limits()
         self.registry = registry or Registry(Host(config))
         self.host = self.registry.host
         self.sweep = 0
-        self.vouched: Set[Tracked] = frozenset()  # by the operator, with --trust-mounts
+        self.vouched: Set[Tracked] = frozenset()  # named by the operator with --trust-mounts
         self.filters = Filters(self.registry, records_dry_runs=records_dry_runs)
 
     def snapshot(self, containers: Iterable[Tracked] | None = None) -> Snapshot:
@@ -43,13 +43,16 @@ class Engine:
         tracked.state = tracked.state._replace(result=result)
 
     def mark_failed(self, tracked: Tracked, error: Exception) -> None:
-        """After an error that nothing expected. The container is unknown until a look succeeds."""
+        """Handles an unexpected error. The container is unknown until a check succeeds."""
         finding = Code.CHECK_FAILED(f"the check failed with {type(error).__name__}: {reason(error)}")
         self.registry.describe_as_unknown(tracked, finding)
         self._keep(tracked, tracked.state.result._replace(status=Status(findings=(finding,)), is_met=False))
 
     def needs_description(self, tracked: Tracked, *, verify: bool) -> bool:
-        """`verify` also notices what raises no event: a container that ended but left its cgroup."""
+        """Whether to read its bundle and mounts.
+
+        `verify` also detects an exit that left the cgroup in place.
+        """
         state = tracked.state
         if not state.is_described or state.result.needs_description:
             return True
@@ -62,7 +65,7 @@ class Engine:
         try:
             return bool(init and not process.is_alive(self.host.config.paths.proc, init))
         except OSError:
-            return False  # we cannot tell, and the check before a write says so
+            return False  # the check before a write reports the error
 
     async def describe(self, containers: Iterable[Tracked]) -> None:
         """Reads their bundles and mounts, off the event loop."""
@@ -74,7 +77,7 @@ class Engine:
         earlier = tracked.state
         has_ended = self.has_ended(tracked)
         if isinstance(sighting, Exception) and earlier.is_described and not has_ended:
-            # It is still the container that we knew, so a bundle that hangs takes nothing from it.
+            # It is still the same container, so keep its description if the bundle cannot be read again.
             self._keep(tracked, earlier.result._replace(needs_description=False))
             return
         self.registry.take_sighting(tracked, sighting)
@@ -95,11 +98,14 @@ class Engine:
         return inputs_of(tracked, self.host, trust_mounts=tracked in self.vouched)
 
     def is_outdated(self, tracked: Tracked) -> bool:
-        """Whether a source has said something new about it since the last look."""
+        """Whether the container's inputs have changed since its last check."""
         return tracked.state.description is not None and self.inputs(tracked) != tracked.state.result.inputs
 
     def still_holds(self, tracked: Tracked, inputs: Inputs) -> bool:
-        """The last check before a write. It changes nothing, so any thread may ask."""
+        """Whether the inputs are still valid, just before a write.
+
+        It changes nothing, so any thread may call it.
+        """
         state, proc = tracked.state, inputs.node.config.paths.proc
         if tracked not in self.registry or not state.description or self.inputs(tracked) != inputs:
             return False
@@ -110,10 +116,11 @@ class Engine:
         init = inputs.description.init
         if init and not process.is_alive(proc, init):
             return False  # it may be starting again in the same cgroup
-        return not procfs.moved_majors(proc, inputs.node.inventory)  # an old one may now be another driver's
+        # An old major may now be another driver's.
+        return not procfs.moved_majors(proc, inputs.node.inventory)
 
     def reconcile(self, tracked: Tracked, *, write: bool = True) -> Outcome:
-        """Looks at a container now. With `write` off, drift is only recorded."""
+        """Checks and repairs a container now. With `write` off, drift is only recorded."""
         if not tracked.state.description:
             return Outcome()
         inputs, result = self.inputs(tracked), tracked.state.result
@@ -127,7 +134,7 @@ class Engine:
     async def reconcile_in_thread(
         self, tracked: Tracked, *, write: bool, guard: Guard | None = None
     ) -> Outcome:
-        """For a large container."""
+        """Like `reconcile`, for a container that is too large to check on the event loop."""
         await self.filters.returned(tracked)
         if not tracked.state.description:
             return Outcome()
@@ -136,7 +143,8 @@ class Engine:
             self.filters.hold(tracked)
             look = self._terms(tracked, inputs, write)._replace(guard=guard)
             work = partial(repair.reconcile, inputs, result, look=look)
-            # A thread that loses the CPU between the guard's word and its write could still be in runc's way.
+            # A thread that is preempted between the guard's check and the write could still make runc's
+            # update fail.
             found = await self.filters.lend(tracked, work, is_pressing=guard is not None)
         except (GoneError, OSError) as error:
             return self._take_error(tracked, inputs, error)

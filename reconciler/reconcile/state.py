@@ -21,7 +21,7 @@ from reconciler.sources.tree import Site
 
 
 class Answers(NamedTuple):
-    """What the slow sources said. Each answer outlives an outage of its source."""
+    """The answers from Docker and NVML. Each is kept while its source is down."""
 
     docker: DockerFacts | None = None
     has_asked_docker: bool = False
@@ -30,7 +30,7 @@ class Answers(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that a decision takes from outside the cgroup. While these stay equal, it is not made again."""
+    """Everything that a decision needs from outside the cgroup. It is made again only when these change."""
 
     site: Site
     description: Description
@@ -38,19 +38,19 @@ class Inputs(NamedTuple):
     node: NodeFacts
     listed: tuple[Allocation, ...] | None  # its entries in the checkpoint
     is_checkpoint_current: bool  # the checkpoint was read after its cgroup appeared
-    can_ask_docker: bool  # it is Docker's, and Docker has yet to describe it
-    may_be_in_gpu_pod: bool  # for such a container, whose labels are unknown
+    can_ask_docker: bool  # it is a Docker container that Docker has not described yet
+    may_be_in_gpu_pod: bool  # for such a container, whose pod labels are still unknown
     systemd_lifted: bool
     trust_mounts: bool
 
 
 class Seen(NamedTuple):
-    """What was learnt during this run of the container, and may not be there to read again."""
+    """What was observed during this run of the container, and may not be readable again."""
 
-    rules: tuple[RuleSet, ...] | None = None  # what others had allowed; None until its filter was read
+    rules: tuple[RuleSet, ...] | None = None  # rules that others added; None until the filter was read
     observation: Observation | None = None
-    stored: Observation | None = None  # the record's, when we last read or wrote it
-    allocations: tuple[Allocation, ...] | None = None  # None until a sound checkpoint was consulted
+    stored: Observation | None = None  # the observation in the record, as last read or written
+    allocations: tuple[Allocation, ...] | None = None  # None until a valid checkpoint was read
     held: frozenset[str] = frozenset()  # PCI addresses, for a configured cgroup
     declared: Declared | None = None  # what its manager allows; None until its filter was read
     excess: frozenset[Device] = frozenset()
@@ -59,13 +59,13 @@ class Seen(NamedTuple):
 class Expectation(NamedTuple):
     container: Container | None = None
     entitlement: Entitlement = Entitlement()
-    awaits: str = ""  # a slow source that has not had its turn
-    ignored: str = ""  # why it is left alone
+    awaits: str = ""  # the slow source that must answer first, if any
+    ignored: str = ""  # why the container is ignored, if it is
     goal: Goal = Goal()
 
 
 class Result(NamedTuple):
-    """What the last look found."""
+    """What the last check found."""
 
     inputs: Inputs | None = None
     seen: Seen = Seen()
@@ -78,36 +78,37 @@ class Result(NamedTuple):
     has_listed_grants: bool = False  # the record has grants of ours in a v1 list
     has_unit_grants: bool = False
     record_error: str = ""
-    is_large: bool = True  # so it is looked at in a thread, as is one that has not been read yet
+    is_large: bool = True  # checked in a thread; also true until the filter was read
     needs_description: bool = False  # its bundle and its mounts must be read again
-    revision: int = 0  # counts the changes that its unit may have to follow
+    revision: int = 0  # counts the changes that may require an update of its unit
     sweep: int = 0  # the number of the sweep during which it was made
 
     @property
     def is_watched(self) -> bool:
-        """A change to its filter may call for a write: to repair it, or to clear away what we left there."""
+        """Whether a change to its filter may need a write: a repair, or the removal of our old grants."""
         if self.has_copies or self.has_listed_grants or self.has_unit_grants:
             return True
-        _, entitlement, _, ignored, goal = self.expectation
+        expected = self.expectation
+        has_devices = expected.goal.needed or expected.entitlement.partial_doubts
         may_gain_gpus = bool(self.inputs and (self.inputs.site.rule or self.inputs.site.manager))
-        return bool(goal.needed or may_gain_gpus or entitlement.partial_doubts) and not ignored
+        return bool(has_devices or may_gain_gpus) and not expected.ignored
 
 
 class UnitState(NamedTuple):
-    """What systemd and the runtime mean for it."""
+    """How systemd and the runtime affect the container."""
 
     risk: Risk = Risk()
-    protected: tuple[Device, ...] = ()  # what its unit kept when last seen
+    protected: tuple[Device, ...] = ()  # the devices that its unit allowed when last read
     listed_excess: tuple[Device, ...] = ()  # GPUs that its unit lists, and that it is not expected to have
-    stale_entries: str = ""  # why entries of ours stay in its unit although their reason has ended
+    stale_entries: str = ""  # why our entries are still in its unit although they no longer apply
     is_lifted: bool = False  # its unit has no device policy
     is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
-    revision: int = -1  # of the result that this was worked out for
+    revision: int = -1  # the `Result.revision` that this was computed for
     needs_reconciler: bool | None = None  # started the same way without us, it would be at risk
 
 
 class Aftermath(NamedTuple):
-    """What its incidents have left behind."""
+    """The container's recent incidents, and the running processes that they affected."""
 
     hurt: tuple[Hurt, ...] = ()
     incidents: tuple[Incident, ...] = ()  # the last few, and only when an operator has named it
@@ -122,7 +123,7 @@ class Aftermath(NamedTuple):
 
 
 class ContainerState(NamedTuple):
-    """Each field has one writer, which is named beside it. A test holds them to that."""
+    """Each field is written by only one module, which is named beside it. A test enforces that."""
 
     site: Site
     description: Description | None = None  # reconcile.registry; None until it runs
@@ -170,19 +171,22 @@ class ContainerState(NamedTuple):
 
     @property
     def is_partly_described(self) -> bool:
-        """The toolkit's config could not be read, or a rootless container's permissions may change."""
+        """Whether to describe it again at each sweep.
+
+        An unreadable toolkit config may become readable, and a rootless container's permissions may change.
+        """
         if self.site.user:
             return self.is_guarded
         return bool(self.description and self.description.container.injection.toolkit.error)
 
     @property
     def is_guarded(self) -> bool:
-        """It has devices to keep."""
+        """Whether the container has expected devices, which the reconciler keeps accessible."""
         return bool(self.goal.needed)
 
     @property
     def is_unserved(self) -> bool:
-        """It asked for GPUs, and shows no trace of any."""
+        """Whether the container asked for GPUs, but shows no sign of having been given any."""
         return any(note.code == Code.HOOK_NEVER_RAN.code for note in self.entitlement.notes)
 
     @property
@@ -236,7 +240,7 @@ class ContainerState(NamedTuple):
         return found
 
     def findings(self) -> Iterator[Finding]:
-        """As `own_findings`, each naming the container."""
+        """Like `own_findings`, but each message starts with the container's name."""
         if container := self.container:
             for finding in self.own_findings():
                 yield finding._replace(

@@ -1,4 +1,7 @@
-"""Processes, from /proc/PID/stat alone: most other files there can block on a process stuck in a driver."""
+"""Reads processes from /proc/PID/stat.
+
+Most other files there can block if the process is stuck in a driver.
+"""
 
 import errno
 import os
@@ -18,7 +21,7 @@ _RUNTIME_SECONDS = 5
 
 class Process(NamedTuple):
     pid: int
-    started: int  # in ticks since boot; with the pid, it outlasts pid reuse
+    started: int  # in ticks since boot; together with the pid, it guards against PID reuse
     name: str
     has_executed: bool
     is_zombie: bool = False  # every thread has ended
@@ -36,7 +39,7 @@ class Process(NamedTuple):
 
     @property
     def is_runtime(self) -> bool:
-        """Still the runtime's own init, which has not yet become the workload."""
+        """Whether it is still the runtime's init process, which has not yet executed the workload."""
         if self.name.startswith("runc:["):
             return True
         if not _RUNTIME_NAMES.fullmatch(self.name):
@@ -74,7 +77,10 @@ def oldest(proc: str, pids: Iterable[int]) -> Process | None:
 
 
 def has_user_namespace(proc: str, pid: int) -> bool:
-    """Whether it is in another than ours. Its uid_map would not do: a tenant can write the host's there."""
+    """Whether its user namespace differs from ours.
+
+    uid_map cannot show that: a tenant can copy the host's.
+    """
     try:
         return os.readlink(f"{proc}/{pid}/ns/user") != os.readlink("/proc/self/ns/user")
     except FileNotFoundError:
