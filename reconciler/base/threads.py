@@ -30,15 +30,15 @@ IMPORT_LOCK = threading.Lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_thread(call: Callable[[], T], *, is_pressing: bool = False) -> asyncio.Future[T]:
+def in_thread(call: Callable[[], T], *, is_high_priority: bool = False) -> asyncio.Future[T]:
     """Runs a call in a thread. Cancelling the future does not stop the call.
 
-    An urgent call runs at the event loop's CPU priority.
+    A high-priority call runs at the event loop's CPU priority.
     """
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-    if is_pressing:
+    if is_high_priority:
         threading.Thread(
-            target=lambda: _report_to_loop(future, _attempt(call, future)), name="pressing", daemon=True
+            target=lambda: _report_to_loop(future, _attempt(call, future)), name="high-priority", daemon=True
         ).start()
         return future
     try:

@@ -57,7 +57,7 @@ async def audit(
     await ask_docker(registry)
     chosen = list(choose() if choose else registry)
     has_work = {
-        tracked: _look(engine, recorder, tracked, write=False).has_work
+        tracked: _check(engine, recorder, tracked, write=False).has_work
         for batch in _in_batches(chosen, "Checking devices")
         for tracked in batch
     }
@@ -65,7 +65,7 @@ async def audit(
     def catch_up() -> None:
         for tracked in chosen:
             if tracked in registry and engine.is_outdated(tracked):
-                has_work[tracked] = _look(engine, recorder, tracked, write=False).has_work
+                has_work[tracked] = _check(engine, recorder, tracked, write=False).has_work
 
     # Only a check of the filter and the record shows which containers need Docker or NVML.
     await ask_docker(chosen)
@@ -97,7 +97,7 @@ async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_writ
             await recorder.load(named)
 
 
-def _look(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) -> Outcome:
+def _check(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) -> Outcome:
     try:
         outcome = engine.reconcile(tracked, write=write)
     except Exception as error:  # one container's failure must not stop the others' checks
@@ -106,11 +106,11 @@ def _look(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) 
     incident = recorder.note(tracked, outcome)
     if outcome.tried:
         journal.ChangeLog().note(tracked.state, outcome, incident)
-        _announce(tracked)
+        _notify_daemon(tracked)
     return outcome
 
 
-def _announce(tracked: Tracked) -> None:
+def _notify_daemon(tracked: Tracked) -> None:
     """Opens the cgroup to raise an inotify event, so that a running daemon notices our v2 repair."""
     for hierarchy, cgroup in tracked.places:
         if hierarchy.version == 2:
@@ -129,5 +129,5 @@ async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Track
                 with suppress(GoneError, OSError):  # the check that follows reports these
                     engine.filters.hold(tracked)
                 writers.wait(tracked)
-                if not _look(engine, recorder, tracked, write=True).unsettled:
+                if not _check(engine, recorder, tracked, write=True).unsettled:
                     break

@@ -12,7 +12,7 @@ from reconciler.commands import nodefacts
 from reconciler.core import inside
 from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
-from reconciler.core.inside import Libraries, NodeView, Subject
+from reconciler.core.inside import InspectedContainer, Libraries, NodeView
 from reconciler.reconcile.state import ContainerState
 from reconciler.sources.containernodes import read_nodes
 from reconciler.sources.host import Host
@@ -24,14 +24,17 @@ _NODES, _LIBRARIES = "device nodes", "libraries"
 async def look_inside(host: Host, states: Iterable[ContainerState]) -> list[Finding]:
     paths, inventory = host.config.paths, host.inventory
     version, has_uvm = nodefacts.driver_version(paths), nodefacts.has_uvm(paths, inventory)
-    subjects: list[Subject] = []
+    subjects: list[InspectedContainer] = []
     # Nodes and libraries are separate calls, so that a library on a hung volume does not hide a fault in the
     # device nodes.
     calls: dict[tuple[int, str], Callable[[], NodeView | Libraries]] = {}
     for state in states:
         container, init = state.container, state.description and state.description.init
         if container and init and any(device.driver == Driver.GPU for device in state.entitlement.devices):
-            subject, index = Subject(container, state.entitlement, inventory, version, has_uvm), len(subjects)
+            subject, index = (
+                InspectedContainer(container, state.entitlement, inventory, version, has_uvm),
+                len(subjects),
+            )
             subjects.append(subject)
             calls[index, _NODES] = partial(read_nodes, paths.proc, init, list(subject.places.values()))
             calls[index, _LIBRARIES] = partial(read_libraries, paths.proc, init, container.spec.library_path)
@@ -45,7 +48,7 @@ async def look_inside(host: Host, states: Iterable[ContainerState]) -> list[Find
     ]
 
 
-def _findings(subject: Subject, view: object, libraries: object) -> Iterator[Finding]:
+def _findings(subject: InspectedContainer, view: object, libraries: object) -> Iterator[Finding]:
     if isinstance(view, GoneError) or isinstance(libraries, GoneError):
         return
     for part, result in ((_NODES, view), (_LIBRARIES, libraries)):

@@ -39,7 +39,7 @@ class Ending(StrEnum):
     NOT_EXPECTED = "not-expected"  # the container was excluded, or should no longer have those devices
 
 
-class Subject(NamedTuple):
+class ContainerRun(NamedTuple):
     """One run of a container."""
 
     id: str
@@ -76,7 +76,7 @@ class Suspect(NamedTuple):
 
 
 class Incident(NamedTuple):
-    subject: Subject
+    subject: ContainerRun
     booted_at: float  # the Unix time of the boot, from which the other times count
     devices: tuple[str, ...]
     good_at: float  # when the container was last known to have its devices
@@ -127,7 +127,7 @@ class Incident(NamedTuple):
     def is_certain(self, suspect: Suspect) -> bool:
         return self.lost_at <= suspect.started_at <= self.earliest_end - TICK
 
-    def may_have_hurt(self, suspect: Suspect) -> bool:
+    def may_have_affected(self, suspect: Suspect) -> bool:
         """Whether the process may have started during the outage.
 
         If its start time is inconclusive and it has a GPU open, it must have started outside the outage.
@@ -141,7 +141,7 @@ class Incident(NamedTuple):
 
         The list takes one process of each command in turn, so that many shells cannot crowd out one job.
         """
-        found = {each.key: each for each in suspects if self.may_have_hurt(each)}
+        found = {each.key: each for each in suspects if self.may_have_affected(each)}
         turns, ranks = Counter[tuple[bool, str]](), {}
         for each in sorted(found.values(), key=lambda each: (each.started_at, each.pid)):
             group = not self.is_certain(each), each.command
@@ -197,7 +197,7 @@ def merged(first: Incident, second: Incident) -> Incident:
     return both.with_suspects(first.suspects + second.suspects)
 
 
-class Hurt(NamedTuple):
+class AffectedProcess(NamedTuple):
     """A process that started during an outage, or may have, and that still runs."""
 
     pid: int
@@ -210,19 +210,20 @@ class Hurt(NamedTuple):
         return self.pid, self.started_at
 
 
-def hurt_by(incident: Incident) -> list[Hurt]:
+def affected_processes(incident: Incident) -> list[AffectedProcess]:
     return [
-        Hurt(each.pid, each.started_at, each.command, incident.is_certain(each)) for each in incident.suspects
+        AffectedProcess(each.pid, each.started_at, each.command, incident.is_certain(each))
+        for each in incident.suspects
     ]
 
 
-def _process_names(processes: Sequence[Hurt]) -> str:
+def _process_names(processes: Sequence[AffectedProcess]) -> str:
     return first_of([f"PID {each.pid} ({each.command})" for each in processes], _MAX_NAMED)
 
 
-def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:
+def restart_findings(affected: Sequence[AffectedProcess]) -> list[Finding]:
     found = []
-    if certain := [process for process in hurt if process.is_certain]:
+    if certain := [process for process in affected if process.is_certain]:
         message = (
             "these processes started while the container had no GPUs, and are still running: "
             f"{_process_names(certain)}"
@@ -232,7 +233,7 @@ def restart_findings(hurt: Sequence[Hurt]) -> list[Finding]:
             "CPU. The PIDs are host PIDs."
         )
         found.append(Code.RESTART_APPLICATION(message, hint)._replace(severity="warning"))
-    if possible := [process for process in hurt if not process.is_certain]:
+    if possible := [process for process in affected if not process.is_certain]:
         message = (
             "these processes may have started while the container had no GPUs, and are still running: "
             f"{_process_names(possible)}"

@@ -14,7 +14,7 @@ from reconciler.core.permissions import R_OK, W_OK, Permissions, User
 
 _VERSION = re.compile(r"\.so\.([0-9]{3,4}(?:\.[0-9]{1,4}){1,2})$")
 _NEED_UVM = {"all", "compute", "video"}  # of NVIDIA_DRIVER_CAPABILITIES
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 _LONGEST_PATH = 200
 
 
@@ -40,7 +40,7 @@ class Libraries(NamedTuple):
     picked: tuple[Library, ...] = ()
 
 
-class Subject(NamedTuple):
+class InspectedContainer(NamedTuple):
     """A container that has NVIDIA devices, with the facts about the host that the checks need."""
 
     container: Container
@@ -75,7 +75,9 @@ def is_incidental(container: Container, entitlement: Entitlement) -> bool:
     return not any(container.spec.allows(device.request, by_number=True) for device in entitlement.devices)
 
 
-def findings(subject: Subject, view: NodeView | None, libraries: Libraries | None) -> Iterator[Finding]:
+def findings(
+    subject: InspectedContainer, view: NodeView | None, libraries: Libraries | None
+) -> Iterator[Finding]:
     """`view` or `libraries` is None if it could not be read."""
     if is_incidental(subject.container, subject.entitlement) and not (libraries and libraries.picked):
         return  # an agent that never uses a GPU
@@ -84,7 +86,7 @@ def findings(subject: Subject, view: NodeView | None, libraries: Libraries | Non
         present = {device: view.files[path] for device, path in places.items() if path in view.files}
         yield from _missing(subject, places, present)
         yield from _stale(subject, present)
-        yield from _closed(subject, view.user, present)
+        yield from _permission_findings(subject, view.user, present)
     if libraries and subject.driver_version and (not view or view.files):
         for library in libraries.picked:
             yield from _mismatch(subject, library, subject.driver_version)
@@ -94,7 +96,7 @@ def _node(device: Device) -> Node:
     return Node(device.driver, device.minor)
 
 
-def _is_vital(subject: Subject, device: Device) -> bool:
+def _is_required(subject: InspectedContainer, device: Device) -> bool:
     """Whether GPU programs need the device. Most work without modeset and uvm-tools, for example."""
     node = _node(device)
     if nodes.is_instance(node):
@@ -104,7 +106,7 @@ def _is_vital(subject: Subject, device: Device) -> bool:
 
 
 def _missing(
-    subject: Subject, places: Mapping[Device, str], present: Mapping[Device, NodeFile]
+    subject: InspectedContainer, places: Mapping[Device, str], present: Mapping[Device, NodeFile]
 ) -> Iterator[Finding]:
     container, spec = subject.container, subject.container.spec
     has_gpu = any(nodes.is_gpu(_node(device)) for device in present)
@@ -117,7 +119,7 @@ def _missing(
         is_by_hook = _node(device) in container.injection.nodes or not spec.allows(device.request)
         return device in subject.entitlement.devices and (is_listed or is_by_hook)
 
-    absent = [device for device in places if device not in present and _is_vital(subject, device)]
+    absent = [device for device in places if device not in present and _is_required(subject, device)]
     if lost := [device for device in absent if was_put_there(device)]:
         yield Code.MISSING_NODE(f"the container was given {_paths(lost)}, but has no such device node now")
     if not has_gpu:
@@ -142,7 +144,7 @@ def _missing(
         )
 
 
-def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
+def _stale(subject: InspectedContainer, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
     if any(note.code == Code.STALE_CONTAINER_NODE.code for note in subject.entitlement.notes):
         return  # already reported, from the spec or the mounts
     stale = {d: file for d, file in present.items() if (file.major, file.minor) != (d.major, d.minor)}
@@ -153,34 +155,38 @@ def _stale(subject: Subject, present: Mapping[Device, NodeFile]) -> Iterator[Fin
         if not stale.keys() <= subject.entitlement.devices.keys():
             hint = "Recreate the container with that device, and do not run mknod inside the container."
         yield Code.STALE_CONTAINER_NODE(
-            f"the container's device nodes have stale numbers: {first_of(listed, _MOST_NAMED)}", hint
+            f"the container's device nodes have stale numbers: {first_of(listed, _MAX_NAMED)}", hint
         )
 
 
-def _closed(subject: Subject, user: User, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
-    vital = {device: file for device, file in present.items() if _is_vital(subject, device)}
-    if on_nodev := [device for device, file in vital.items() if file.is_nodev]:
+def _permission_findings(
+    subject: InspectedContainer, user: User, present: Mapping[Device, NodeFile]
+) -> Iterator[Finding]:
+    required = {device: file for device, file in present.items() if _is_required(subject, device)}
+    if on_nodev := [device for device, file in required.items() if file.is_nodev]:
         message = f"the container cannot open {_paths(on_nodev)}, because the mount has the nodev option"
         yield Code.NODE_PERMISSIONS(message, "Recreate the container without that mount option.")
-    closed = {
+    unopenable = {
         device: file.permissions
-        for device, file in vital.items()
+        for device, file in required.items()
         if not permissions.allows(
             file.permissions, user, R_OK if device.driver == Driver.CAPS else R_OK | W_OK
         )
     }
-    if closed:
-        listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in closed.items()]
+    if unopenable:
+        listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in unopenable.items()]
         ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
-        message = f"the container runs with {ids}, which may not open {first_of(listed, _MOST_NAMED)}"
-        yield Code.NODE_PERMISSIONS(message, _opening(subject.container, user, list(closed.values())))
+        message = f"the container runs with {ids}, which may not open {first_of(listed, _MAX_NAMED)}"
+        yield Code.NODE_PERMISSIONS(
+            message, _permission_hint(subject.container, user, list(unopenable.values()))
+        )
 
 
-def _opening(container: Container, user: User, closed: Sequence[Permissions]) -> str:
+def _permission_hint(container: Container, user: User, unopenable: Sequence[Permissions]) -> str:
     """The hint for unreadable nodes. It names the groups that give access, if the container can join them."""
-    member = user._replace(groups=user.groups | {file.gid for file in closed})
-    groups = {permissions.inside(user.gid_map, file.gid) for file in closed}
-    if None in groups or not all(permissions.allows(file, member, R_OK | W_OK) for file in closed):
+    member = user._replace(groups=user.groups | {file.gid for file in unopenable})
+    groups = {permissions.inside(user.gid_map, file.gid) for file in unopenable}
+    if None in groups or not all(permissions.allows(file, member, R_OK | W_OK) for file in unopenable):
         return Code.NODE_PERMISSIONS.hint
     numbers = sorted(map(str, groups))
     if container.pod:
@@ -193,7 +199,7 @@ def _opening(container: Container, user: User, closed: Sequence[Permissions]) ->
     return f"Recreate the container with {' and '.join(numbers)} among its user's groups."
 
 
-def _mismatch(subject: Subject, library: Library, driver: str) -> Iterator[Finding]:
+def _mismatch(subject: InspectedContainer, library: Library, driver: str) -> Iterator[Finding]:
     path = library.path if len(library.path) <= _LONGEST_PATH else f"...{library.path[-_LONGEST_PATH:]}"
     match = _VERSION.search(library.path)
     if not match:
@@ -229,4 +235,4 @@ def _numbers(version: str) -> list[int]:
 
 
 def _paths(devices: Sequence[Device]) -> str:
-    return first_of([device.path for device in devices], _MOST_NAMED)
+    return first_of([device.path for device in devices], _MAX_NAMED)

@@ -25,7 +25,7 @@ class DriverFollower:
         self._engine = engine
         self._host = engine.host
         self._sweep = sweep
-        self._look = look
+        self._request_check = look
         self._nvml_due = Wakeup()
 
     def consider(self, tracked: Tracked) -> None:
@@ -35,7 +35,7 @@ class DriverFollower:
     async def catch_up(self) -> None:
         self._nvml_due.clear()
         for tracked in await enquiries.survey_gpus(self._engine):
-            self._look(tracked)
+            self._request_check(tracked)
 
     async def answer(self) -> NoReturn:
         delay, health = NVML_RETRY[0], self._host.health["nvml"]

@@ -16,7 +16,7 @@ class FileFollower:
     def __init__(self, host: Host, look: Callable[[Tracked], None]) -> None:
         self.backlog = Waitlist()
         self._host = host
-        self._look = look
+        self._request_check = look
         self._watcher: FileWatcher | None = None
         self._arming = BlockingCalls[str, None]()
         self._has_changed = False
@@ -31,7 +31,7 @@ class FileFollower:
             await self._arm()
         await self._host.read_files(force=has_changed)
         for tracked in waiting:
-            self._look(tracked)
+            self._request_check(tracked)
         if self._host.files.is_hung and rearm:
             self.backlog.set()
 

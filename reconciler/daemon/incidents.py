@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from reconciler.base import clock
 from reconciler.base.threads import BlockingCalls
-from reconciler.core.incident import Hurt, Incident
-from reconciler.daemon.pulse import Pulse
+from reconciler.core.incident import AffectedProcess, Incident
+from reconciler.daemon.stalls import StallDetector
 from reconciler.daemon.waiting import Wakeup, in_slices
 from reconciler.history.recorder import Recorder
 from reconciler.output import journal
@@ -26,7 +26,7 @@ DELAY = 0.25  # lets a systemd reload finish, so that its repairs run first and 
 GAP = 0.75  # the pause after a write, so that constant losses cost only one write a second
 RETRY = (1.0, 30.0)  # the first and the longest wait while the history cannot be written
 UPKEEP = 3600.0  # old incidents expire this often
-HURT_POLL = 2.0
+PROCESS_POLL = 2.0
 STOP_TIME = 0.8
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 class IncidentFollower:
     def __init__(
-        self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], pulse: Pulse
+        self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], stalls: StallDetector
     ) -> None:
         # Called with the incidents that have begun and those that have ended.
         self.on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: (
@@ -43,24 +43,24 @@ class IncidentFollower:
         self._engine = engine
         self._counts = counts
         self._on_outage = on_outage
-        self._pulse = pulse
+        self._stalls = stalls
         self._recorder = Recorder(engine, counts)
         self._recorder.on_incidents = self._publish
         self._due = Wakeup()
-        self._may_hurt = Wakeup()
+        self._affected_changed = Wakeup()
         self._is_loaded = False
 
     def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
         if self._is_standing_by:
             return None
         event_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
-        incident = self._recorder.note(tracked, outcome, event_at and self._pulse.stalled_since(event_at))
+        incident = self._recorder.note(tracked, outcome, event_at and self._stalls.stalled_since(event_at))
         if incident:
             self._due.set()
         return incident
 
     def forget(self, tracked: Tracked) -> None:
-        is_listening = self._has_events and not self._pulse.stalled_since(time.monotonic())
+        is_listening = self._has_events and not self._stalls.stalled_since(time.monotonic())
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
 
@@ -89,7 +89,7 @@ class IncidentFollower:
         if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load():
             self._is_loaded = True
             self.after_sweep()
-        self._may_hurt.set()
+        self._affected_changed.set()
 
     async def answer(self) -> NoReturn:
         retry = RETRY[0]
@@ -102,24 +102,24 @@ class IncidentFollower:
             await self.catch_up()
             await asyncio.sleep(GAP)
 
-    async def watch_hurt(self) -> NoReturn:
-        proc, calls = self._engine.host.config.paths.proc, BlockingCalls[str, set[Hurt]]()
+    async def watch_affected(self) -> NoReturn:
+        proc, calls = self._engine.host.config.paths.proc, BlockingCalls[str, set[AffectedProcess]]()
         while True:
-            await self._may_hurt.wait_at_most(None)
-            hurt = [t async for t in in_slices(self._engine.registry) if t.state.aftermath.hurt]
-            while hurt and not self._may_hurt.is_set():
-                await asyncio.sleep(HURT_POLL)
-                check = partial(_ended, proc, [tracked.state.aftermath.hurt for tracked in hurt])
-                ended = await calls.run_one("processes", check, HURT_POLL)
+            await self._affected_changed.wait_at_most(None)
+            affected = [t async for t in in_slices(self._engine.registry) if t.state.aftermath.affected]
+            while affected and not self._affected_changed.is_set():
+                await asyncio.sleep(PROCESS_POLL)
+                check = partial(_ended, proc, [tracked.state.aftermath.affected for tracked in affected])
+                ended = await calls.run_one("processes", check, PROCESS_POLL)
                 if ended and not isinstance(ended, Exception):
-                    async for tracked in in_slices(hurt):
-                        aftermath.drop_hurt(tracked, ended)
-                hurt = [tracked for tracked in hurt if tracked.state.aftermath.hurt]
+                    async for tracked in in_slices(affected):
+                        aftermath.drop_affected(tracked, ended)
+                affected = [tracked for tracked in affected if tracked.state.aftermath.affected]
 
     async def finish(self) -> None:
         """Stores the pending incidents at shutdown, for at most STOP_TIME."""
         if self._has_events and self._recorder.health.is_up:
-            self._recorder.note_stop(clock.since_boot(self._pulse.stalled_since(time.monotonic())))
+            self._recorder.note_stop(clock.since_boot(self._stalls.stalled_since(time.monotonic())))
         if self._recorder.unsaved:
             with suppress(TimeoutError):
                 async with asyncio.timeout(STOP_TIME):
@@ -136,7 +136,7 @@ class IncidentFollower:
         self.on_incidents(begun, ended)
 
 
-def _ended(proc: str, groups: Iterable[Iterable[Hurt]]) -> set[Hurt]:
+def _ended(proc: str, groups: Iterable[Iterable[AffectedProcess]]) -> set[AffectedProcess]:
     return {
         each for group in groups for each in group if not suspects.still_runs(proc, each.pid, each.started_at)
     }

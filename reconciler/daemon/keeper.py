@@ -17,9 +17,9 @@ from reconciler.daemon.driver import DriverFollower
 from reconciler.daemon.events import EventPublisher
 from reconciler.daemon.files import FileFollower
 from reconciler.daemon.incidents import IncidentFollower
-from reconciler.daemon.pulse import Pulse
 from reconciler.daemon.queue import Priority
 from reconciler.daemon.scheduler import Scheduler
+from reconciler.daemon.stalls import StallDetector
 from reconciler.daemon.standby import Standby
 from reconciler.daemon.units import UnitFollower
 from reconciler.daemon.waiting import RETRY, Wakeup, in_slices
@@ -50,7 +50,7 @@ class Keeper:
         engine: Engine | None = None,
         *,
         on_outage: Callable[[float], None] = lambda seconds: None,
-        pulse: Pulse | None = None,
+        stalls: StallDetector | None = None,
     ) -> None:
         self.engine = engine or Engine(config, records_dry_runs=True)
         self.host = self.engine.host
@@ -63,16 +63,16 @@ class Keeper:
         self._sweep_due = Wakeup()
         self._host_changed = Wakeup()
         self._strays_due = Wakeup()
-        scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_look)
+        scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_check)
         self._files = FileFollower(self.host, scheduler.request)
         self._docker = DockerFollower(self.engine, scheduler.request)
         self._driver = DriverFollower(self.engine, self._sweep_due.set, scheduler.request)
         self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
         self._events = EventPublisher(self.host, counts)
-        self._incidents = IncidentFollower(self.engine, counts, on_outage, pulse or Pulse())
+        self._incidents = IncidentFollower(self.engine, counts, on_outage, stalls or StallDetector())
         self._incidents.on_incidents = self._events.note
-        self.standby = Standby(self.host, self._change_role, self._look_at_damaged)
-        scheduler.on_blind = self._sweep_due.set
+        self.standby = Standby(self.host, self._change_role, self._check_drifted)
+        scheduler.on_missed_events = self._sweep_due.set
         scheduler.on_unnamed = self._strays_due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
@@ -93,7 +93,7 @@ class Keeper:
         self._incidents.note_role_change()
         self._sweep_due.set()
 
-    def _look_at_damaged(self) -> None:
+    def _check_drifted(self) -> None:
         """Checks the containers that lack devices, because another daemon's repair raises no event on v2."""
         for tracked in self.engine.registry:
             if tracked.state.status and tracked.state.status.missing:
@@ -116,11 +116,11 @@ class Keeper:
                 # checked.
                 await self._sweep()
                 await self._docker.catch_up()
-                await self._look_at_outdated()
+                await self._check_outdated()
                 await self._driver.catch_up()
-                await self._look_at_outdated()
+                await self._check_outdated()
                 await self._units.catch_up()
-                await self._look_at_outdated()
+                await self._check_outdated()
                 start(self._docker.answer, self._driver.answer, self._units.answer)
                 start(self._driver.poll, self._sweeps)
                 # Each listener reports its own missing library. pyroute2 is loaded first, so that aiodocker
@@ -132,7 +132,7 @@ class Keeper:
                     with suppress(ImportError):
                         await docker.load_library()
                 await self._incidents.catch_up()
-                start(self._incidents.answer, self._incidents.watch_hurt, self._events.run)
+                start(self._incidents.answer, self._incidents.watch_affected, self._events.run)
                 self.ready.set()
         finally:
             self._scheduler.close()
@@ -156,7 +156,7 @@ class Keeper:
                 log.error("%s failed, and will be restarted: %s", job.__qualname__, reason(error))
             await asyncio.sleep(RETRY)
 
-    def _after_look(self, tracked: Tracked, outcome: Outcome) -> None:
+    def _after_check(self, tracked: Tracked, outcome: Outcome) -> None:
         state = tracked.state
         self._counts["drifts"] += outcome.lost
         if outcome.tried and state.status:
@@ -182,8 +182,8 @@ class Keeper:
             tracked async for tracked in in_slices(self.engine.registry) if self.engine.is_outdated(tracked)
         ]
 
-    async def _look_at_outdated(self) -> None:
-        await self._scheduler.look_at_all(await self._outdated())
+    async def _check_outdated(self) -> None:
+        await self._scheduler.check_all(await self._outdated())
 
     async def _follow_host(self) -> NoReturn:
         while True:
@@ -219,7 +219,7 @@ class Keeper:
         _, strays = await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
         found = list(dict.fromkeys(found + strays))
         # Children come before their parents, so that a shared cgroup is known as such.
-        await self._scheduler.look_at_all(t for t in reversed(found) if is_thorough or _is_of_interest(t))
+        await self._scheduler.check_all(t for t in reversed(found) if is_thorough or _needs_every_sweep(t))
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
         self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.risk.at_risk is None))
         self._journal.note_node(self.host.inventory, self.host.findings())
@@ -227,5 +227,5 @@ class Keeper:
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 
 
-def _is_of_interest(tracked: Tracked) -> bool:
+def _needs_every_sweep(tracked: Tracked) -> bool:
     return bool(tracked.places) or not tracked.state.status or tracked.state.is_reported

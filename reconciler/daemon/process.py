@@ -20,7 +20,7 @@ from reconciler.cgroup import hierarchy
 from reconciler.config import Config
 from reconciler.daemon import http, rootsocket
 from reconciler.daemon.keeper import Keeper
-from reconciler.daemon.pulse import Pulse
+from reconciler.daemon.stalls import StallDetector
 from reconciler.daemon.waiting import Wakeup
 from reconciler.output import logs
 from reconciler.output.metrics import MetricsPage
@@ -44,7 +44,7 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(_log_loop_error)
         daemon = Daemon(config, reload)
-        signal.signal(signal.SIGCONT, daemon.pulse.note_resumed)
+        signal.signal(signal.SIGCONT, daemon.stalls.note_resumed)
         await daemon.run(on_stop_signal=_set_deadline)
 
     asyncio.run(run())
@@ -85,14 +85,14 @@ class Daemon:
         )
         self._started_at = time.time()
         self._status = {is_full: Page(partial(self._prepare_status, is_full)) for is_full in (False, True)}
-        self.pulse = Pulse()
+        self.stalls = StallDetector()
         self._keeper = self._new_keeper(config)
         self._reload_due = Wakeup()
 
     def _new_keeper(self, config: Config) -> Keeper:
         metrics = self._metrics
         return Keeper(
-            config, self._counts, metrics.observe_repair, on_outage=metrics.observe_outage, pulse=self.pulse
+            config, self._counts, metrics.observe_repair, on_outage=metrics.observe_outage, stalls=self.stalls
         )
 
     async def run(self, *, on_stop_signal: Callable[..., None] | None = None) -> None:
@@ -117,7 +117,7 @@ class Daemon:
             self._keeping = self._tasks.create_task(self._keeper.run())
             self._serving = self._tasks.create_task(self._serve(None))
             self._serving_root = self._tasks.create_task(self._serve_root())
-            self._tasks.create_task(self.pulse.run())
+            self._tasks.create_task(self.stalls.run())
             self._tasks.create_task(self._report_to_systemd())
             while True:
                 await self._reload_due.wait_at_most(None)

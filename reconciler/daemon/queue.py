@@ -23,7 +23,9 @@ class _Routine(NamedTuple, Generic[K]):
     blocks_until: float  # the next routine item waits for this one until then
 
 
-Rest = Coroutine[Any, Any, None] | None  # the part of an item's work that has to wait for a thread, if any
+RemainingWork = (
+    Coroutine[Any, Any, None] | None
+)  # the part of an item's work that has to wait for a thread, if any
 
 FIRST_RETRY, LONGEST_RETRY = 0.05, 30.0
 
@@ -36,7 +38,7 @@ class Priority(IntEnum):
 
 class WorkQueue(Generic[K]):
     def __init__(
-        self, work: Callable[[K, Priority], Rest], on_failure: Callable[[K, Exception], None]
+        self, work: Callable[[K, Priority], RemainingWork], on_failure: Callable[[K, Exception], None]
     ) -> None:
         self._work = work
         self._on_failure = on_failure
@@ -153,14 +155,14 @@ class WorkQueue(Generic[K]):
         self._unqueue(key)
         self._unstarted.discard(key)
         try:
-            rest = self._work(key, priority)
+            remaining = self._work(key, priority)
         except Exception as error:
             self._finish(key, error)
             return
-        if rest is None:
+        if remaining is None:
             self._finish(key, None)
             return
-        task = self._running[key] = self._loop.create_task(rest)
+        task = self._running[key] = self._loop.create_task(remaining)
         task.add_done_callback(partial(self._on_task_done, key))
         if (again := self._queued.get(key)) is not None:
             self._lanes[again].pop(key, None)

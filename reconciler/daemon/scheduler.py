@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.daemon.queue import Priority, Rest, WorkQueue
+from reconciler.daemon.queue import Priority, RemainingWork, WorkQueue
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
@@ -39,7 +39,7 @@ class _Change(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Pace:
+class _Pacing:
     places: object  # `Tracked.places`, which is replaced when the cgroups are reopened
     gate: WriterGate | None
     is_watched: bool = False
@@ -48,10 +48,10 @@ class _Pace:
     touched_at: float | None = None  # the first sign of a loss since the last check
 
 
-class _Turn(NamedTuple):
+class _CheckStart(NamedTuple):
     """The conditions at the start of one check."""
 
-    pace: _Pace | None
+    pacing: _Pacing | None
     now: float
     is_slow: bool
     write: bool
@@ -63,21 +63,21 @@ class Scheduler:
     def __init__(
         self, engine: Engine, counts: Counter[str], on_look: Callable[[Tracked, Outcome], None]
     ) -> None:
-        self.on_blind: Callable[[], None] = lambda: None  # called when events were or will be missed
+        self.on_missed_events: Callable[[], None] = lambda: None  # called when events were or will be missed
         self.on_write: Callable[[Tracked], None] = lambda tracked: None  # called when its v1 list was written
         self.on_unnamed: Callable[[], None] = lambda: None  # a new cgroup's name has no container id
         self._engine = engine
         self._registry = engine.registry
         self._counts = counts
-        self._on_look = on_look
+        self._on_checked = on_look
         self._queue = WorkQueue[Tracked | _Change](self._work, self._on_failure)
-        self._paces: dict[Tracked, _Pace] = {}
-        self._has_mattered = False
+        self._pacings: dict[Tracked, _Pacing] = {}
+        self._was_batch_useful = False
         host = engine.host
         self._listener = CgroupListener(
             host.config.paths.cgroup, host.health["inotify"], self._on_event, self._on_batch
         )
-        self._listener.on_blind = lambda: self.on_blind()
+        self._listener.on_missed_events = lambda: self.on_missed_events()
         self._registry.on_enter = self._listener.enter
 
     def start_scan(self) -> None:
@@ -90,18 +90,18 @@ class Scheduler:
         if tracked in self._registry:
             self._queue.add(tracked, priority)
 
-    async def look_at_all(self, containers: Iterable[Tracked]) -> None:
+    async def check_all(self, containers: Iterable[Tracked]) -> None:
         await self._queue.run_all(containers)
 
     def note_unit(self, tracked: Tracked) -> None:
         """Passes what is now known about the container's runtime and unit to its `WriterGate`."""
-        pace, state = self._paces.get(tracked), tracked.state
-        if pace and pace.gate:
+        pacing, state = self._pacings.get(tracked), tracked.state
+        if pacing and pacing.gate:
             is_crun = bool(state.description and state.description.subgroup)
-            pace.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
+            pacing.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
             # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
             has_owner = bool(state.site.rule or state.site.manager)
-            pace.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
+            pacing.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
 
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
@@ -109,35 +109,35 @@ class Scheduler:
 
     def is_quiet(self, tracked: Tracked) -> bool:
         """Whether no program has rewritten the container's v1 list recently."""
-        pace = self._paces.get(tracked)
-        if not pace or not pace.gate:
+        pacing = self._pacings.get(tracked)
+        if not pacing or not pacing.gate:
             return True
         self._drain()
-        return pace.gate.is_idle(time.monotonic())
+        return pacing.gate.is_idle(time.monotonic())
 
     def close(self) -> None:
         self._queue.close()
         self._listener.close()
-        self._paces.clear()
+        self._pacings.clear()
 
     def _on_event(self, event: Event, now: float) -> None:
         if isinstance(event, Touched):
             self._on_touch(event.tracked, event.sign, now)
         elif isinstance(event, TreeChanged | AncestorClosed):
-            self._has_mattered |= isinstance(event, TreeChanged)
+            self._was_batch_useful |= isinstance(event, TreeChanged)
             self._queue.put(_Change(type(event), event), Priority.NORMAL)
         else:
             self._counts["overflows"] += 1
-            self.on_blind()
+            self.on_missed_events()
 
     def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
-        pace = self._paces[tracked]
-        if pace.touched_at is None and sign in _MAY_DENY:
-            pace.touched_at = now
-        if pace.gate:
-            pace.gate.see(sign, now)
+        pacing = self._pacings[tracked]
+        if pacing.touched_at is None and sign in _MAY_DENY:
+            pacing.touched_at = now
+        if pacing.gate:
+            pacing.gate.see(sign, now)
         if sign in _WRITES:
-            pace.was_written = True
+            pacing.was_written = True
         elif sign is not Sign.ATTACH and not self._queue.is_waiting(tracked):
             return  # a read or a freeze matters only to a repair that is waiting
         self._queue.put(tracked, Priority.URGENT)
@@ -148,16 +148,16 @@ class Scheduler:
 
     def _on_batch(self) -> bool:
         self._queue.run_urgent()
-        has_mattered, self._has_mattered = self._has_mattered, False
-        return has_mattered
+        was_useful, self._was_batch_useful = self._was_batch_useful, False
+        return was_useful
 
-    def _work(self, item: Tracked | _Change, priority: Priority) -> Rest:
+    def _work(self, item: Tracked | _Change, priority: Priority) -> RemainingWork:
         if isinstance(item, Tracked):
             if item not in self._registry:
                 return None
             if self._engine.needs_description(item, verify=priority != Priority.URGENT):
-                return self._look_after(item, partial(self._engine.describe, [item]))
-            return self._look(item)
+                return self._check_after(item, partial(self._engine.describe, [item]))
+            return self._check(item)
         if isinstance(item.event, TreeChanged):
             self._rescan(*item.event)
         else:
@@ -176,7 +176,7 @@ class Scheduler:
             )
         elif item in self._registry:
             self._engine.mark_failed(item, error)
-            self._on_look(item, Outcome())
+            self._on_checked(item, Outcome())
 
     def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
         for tracked in self._registry.rescan(hierarchy, cgroup):
@@ -189,93 +189,95 @@ class Scheduler:
         ):
             self.on_unnamed()
 
-    def _look(self, tracked: Tracked) -> Rest:
+    def _check(self, tracked: Tracked) -> RemainingWork:
         if tracked not in self._registry:
             return None
         engine = self._engine
         if engine.filters.is_lent(tracked):
-            return self._look_after(tracked, partial(engine.filters.returned, tracked))
-        if not (turn := self._take_turn(tracked)):
+            return self._check_after(tracked, partial(engine.filters.returned, tracked))
+        if not (start := self._begin_check(tracked)):
             return None
-        if turn.is_slow:
-            return self._look_in_thread(tracked, turn)
-        outcome = engine.reconcile(tracked, write=turn.write)
-        return self._look_again(tracked, outcome) if self._follow_up(tracked, turn, outcome) else None
+        if start.is_slow:
+            return self._check_in_thread(tracked, start)
+        outcome = engine.reconcile(tracked, write=start.write)
+        return self._check_again(tracked, outcome) if self._follow_up(tracked, start, outcome) else None
 
-    def _look_again(self, tracked: Tracked, first: Outcome) -> Rest:
+    def _check_again(self, tracked: Tracked, first: Outcome) -> RemainingWork:
         """Checks a container again just after its watches were added."""
-        gate = self._paces[tracked].gate
+        gate = self._pacings[tracked].gate
         if gate and first.has_work and first.unsettled:
             gate.read(time.monotonic())  # runc may have read the list just before we began to watch
-            return self._look_after(tracked, partial(asyncio.sleep, WriterGate.BETWEEN_READS))
-        return self._look(tracked)
+            return self._check_after(tracked, partial(asyncio.sleep, WriterGate.BETWEEN_READS))
+        return self._check(tracked)
 
-    async def _look_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
+    async def _check_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
         await wait()
-        if rest := self._look(tracked):
-            await rest
+        if remaining := self._check(tracked):
+            await remaining
 
-    async def _look_in_thread(self, tracked: Tracked, turn: _Turn) -> None:
-        gate, guard = turn.pace and turn.pace.gate, None
+    async def _check_in_thread(self, tracked: Tracked, start: _CheckStart) -> None:
+        gate, guard = start.pacing and start.pacing.gate, None
         if gate and gate.is_old_runc is not False:
             guard = UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, gate)
-        outcome = await self._engine.reconcile_in_thread(tracked, write=turn.write, guard=guard)
+        outcome = await self._engine.reconcile_in_thread(tracked, write=start.write, guard=guard)
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)
-        if self._follow_up(tracked, turn, outcome) and (rest := self._look_again(tracked, outcome)):
-            await rest
+        if self._follow_up(tracked, start, outcome) and (remaining := self._check_again(tracked, outcome)):
+            await remaining
 
-    def _take_turn(self, tracked: Tracked) -> _Turn | None:
+    def _begin_check(self, tracked: Tracked) -> _CheckStart | None:
         """Returns None if the check has to wait. The check is then queued for later."""
-        pace = self._watch(tracked)
+        pacing = self._watch(tracked)
         is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
-        if not pace:
-            return _Turn(None, time.monotonic(), is_slow, write=True)
-        if pace.gate and (pace.gate.is_old_runc is not False or pace.gate.needs_silence):
+        if not pacing:
+            return _CheckStart(None, time.monotonic(), is_slow, write=True)
+        if pacing.gate and (pacing.gate.is_old_runc is not False or pacing.gate.needs_silence):
             self._drain()  # as late as possible, since runc may have just begun
-        now, backoff, status = time.monotonic(), pace.backoff, tracked.state.status
-        moment = pace.gate.opens_at(now) if pace.gate else now
-        is_retry = backoff.phase == Phase.FAILING and pace.touched_at is None
+        now, backoff, status = time.monotonic(), pacing.backoff, tracked.state.status
+        moment = pacing.gate.opens_at(now) if pacing.gate else now
+        is_retry = backoff.phase == Phase.FAILING and pacing.touched_at is None
         if is_retry and not self._engine.is_outdated(tracked):
             moment = max(moment, backoff.not_before)
         if moment > now:
             self._queue.add_at(tracked, moment, Priority.URGENT)
             return None
-        if pace.was_written and tracked.filter:
+        if pacing.was_written and tracked.filter:
             tracked.filter.was_written()
-        touched_at, was_written = pace.touched_at, pace.was_written
-        pace.touched_at, pace.was_written = None, False
+        touched_at, was_written = pacing.touched_at, pacing.was_written
+        pacing.touched_at, pacing.was_written = None, False
         write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
-        return _Turn(pace, now, is_slow, write, touched_at, was_written)
+        return _CheckStart(pacing, now, is_slow, write, touched_at, was_written)
 
-    def _follow_up(self, tracked: Tracked, turn: _Turn, outcome: Outcome) -> bool:
+    def _follow_up(self, tracked: Tracked, start: _CheckStart, outcome: Outcome) -> bool:
         """Reports the outcome, and schedules the next check. Returns whether that check must run now."""
         if tracked not in self._registry:
             return False
-        state, now = tracked.state, turn.now
-        if turn.pace and state.status:
-            self._back_off(tracked, turn.pace, turn, outcome)
+        state, now = tracked.state, start.now
+        if start.pacing and state.status:
+            self._back_off(tracked, start.pacing, start, outcome)
         # A container that seems to have no GPUs may have been read before NVIDIA's hook ran.
-        if (not state.is_described or state.is_unserved) and self._registry.may_yet_start(tracked):
+        if (not state.is_described or state.lacks_requested_gpus) and self._registry.may_yet_start(tracked):
             pause = min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1])
             self._queue.add_at(tracked, now + pause, Priority.NORMAL)
         if outcome.unsettled:
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
         if state.result.needs_description:
             self.request(tracked)
-        if turn.was_written:
+        if start.was_written:
             self.on_write(tracked)
-        self._on_look(tracked, outcome._replace(touched_at=turn.touched_at, was_written=turn.was_written))
+        self._on_checked(
+            tracked, outcome._replace(touched_at=start.touched_at, was_written=start.was_written)
+        )
         # A container that has only now been watched is read again, so that no change is missed in between.
-        return not turn.pace and self._watch(tracked) is not None
+        return not start.pacing and self._watch(tracked) is not None
 
-    def _back_off(self, tracked: Tracked, pace: _Pace, turn: _Turn, outcome: Outcome) -> None:
-        backoff, now, status = pace.backoff, turn.now, tracked.state.status
+    def _back_off(self, tracked: Tracked, pacing: _Pacing, start: _CheckStart, outcome: Outcome) -> None:
+        backoff, now, status = pacing.backoff, start.now, tracked.state.status
         is_missing = bool(status and status.missing)
         if outcome.lost:
-            backoff.lost(now if turn.touched_at is None else turn.touched_at)
-        if outcome.tried and pace.gate:
-            pace.gate.repaired(began=now)
+            backoff.lost(now if start.touched_at is None else start.touched_at)
+        if outcome.tried and pacing.gate:
+            pacing.gate.repaired(began=now)
         if outcome.overtaken:
             backoff.repaired(now)
             backoff.lost(now)
@@ -286,12 +288,12 @@ class Scheduler:
             self._listener.note_repair()
         elif not is_missing:
             backoff.holds(now)
-        self._has_mattered |= outcome.tried
+        self._was_batch_useful |= outcome.tried
 
         if is_missing and not self._engine.host.config.dry_run and not tracked.state.awaits:
             pause = 0 if outcome.overtaken or not outcome.unsettled else SETTLE
             self._queue.add_at(tracked, max(backoff.not_before, now + pause), Priority.URGENT)
-        elif turn.touched_at is not None and not pace.gate:
+        elif start.touched_at is not None and not pacing.gate:
             # systemd closes its old program after the last event.
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
         elif backoff.fighting:
@@ -300,25 +302,25 @@ class Scheduler:
             self._counts["fights"] += backoff.fighting
             tracked.state = tracked.state._replace(fighting=backoff.fighting)
 
-    def _watch(self, tracked: Tracked) -> _Pace | None:
+    def _watch(self, tracked: Tracked) -> _Pacing | None:
         """Watches the container, if it needs that.
 
         This precedes reading its filter, so that no change is missed.
         """
-        pace = self._paces.get(tracked)
-        if not (pace and pace.is_watched and pace.places is tracked.places):
+        pacing = self._pacings.get(tracked)
+        if not (pacing and pacing.is_watched and pacing.places is tracked.places):
             with suppress(GoneError, OSError):  # the check that follows reports these
                 self._engine.filters.hold(tracked)
             if not tracked.places:
                 self._unwatch(tracked)
                 return None
-            if not pace or pace.places is not tracked.places:
+            if not pacing or pacing.places is not tracked.places:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
-                pace = self._paces[tracked] = _Pace(tracked.places, WriterGate() if has_list else None)
+                pacing = self._pacings[tracked] = _Pacing(tracked.places, WriterGate() if has_list else None)
                 self.note_unit(tracked)
-            pace.is_watched = self._listener.watch(tracked)
-        return pace
+            pacing.is_watched = self._listener.watch(tracked)
+        return pacing
 
     def _unwatch(self, tracked: Tracked) -> None:
-        if self._paces.pop(tracked, None):
+        if self._pacings.pop(tracked, None):
             self._listener.unwatch(tracked)

@@ -24,9 +24,9 @@ def fold(database: sqlite3.Connection, container_id: str) -> None:
 
     def importance(pair: tuple[Incident, Incident]) -> tuple[bool, bool, bool, float]:
         before, incident = pair
-        has_hurt = any(map(incident.is_certain, incident.suspects))
+        has_affected = any(map(incident.is_certain, incident.suspects))
         gap = incident.booted_at + incident.lost_at - before.booted_at - before.lost_at
-        return incident.is_open, incident.shortest >= LONG_OUTAGE, has_hurt, gap
+        return incident.is_open, incident.shortest >= LONG_OUTAGE, has_affected, gap
 
     least = sorted(pairwise(incidents), key=importance)[: count - PER_CONTAINER + MERGED_AT_ONCE]
     folded, kept = {incident.number for _, incident in least}, incidents[0]

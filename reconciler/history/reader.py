@@ -8,7 +8,7 @@ from math import inf
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.text import encodable
-from reconciler.core.incident import Ending, Incident, Subject
+from reconciler.core.incident import ContainerRun, Ending, Incident
 from reconciler.history import file, schema
 from reconciler.history.schema import DamagedError
 
@@ -43,7 +43,7 @@ class Reader:
         clause = "WHERE id = ? ORDER BY until DESC LIMIT ?"
         return list(self._select(clause, encodable(container_id), count))[::-1]
 
-    def last_restored(self, subject: Subject, before: float) -> float:
+    def last_restored(self, subject: ContainerRun, before: float) -> float:
         """When that run of the container last got its devices back, or 0."""
         clause = "WHERE id = ? AND ended_at < ? AND boot = ? AND inode = ? AND ending IN (?, ?)"
         values = encodable(subject.id), before, subject.boot, subject.inode, Ending.REPAIRED, Ending.RECOVERED

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from reconciler.base.errors import UnreadableError
 from reconciler.base.threads import BlockingCalls
-from reconciler.core.incident import Ending, Hurt, Incident, Subject, hurt_by, merged
+from reconciler.core.incident import (
+    AffectedProcess,
+    ContainerRun,
+    Ending,
+    Incident,
+    affected_processes,
+    merged,
+)
 from reconciler.history import file, reader, writer
 from reconciler.history.backlog import Backlog, key_of
 from reconciler.reconcile import aftermath
@@ -28,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class _Stored(NamedTuple):
     still_open: list[Incident]
-    hurt: Mapping[Subject, list[Hurt]]
+    affected: Mapping[ContainerRun, list[AffectedProcess]]
     last: list[list[Incident]]  # for each named container
     obstacle: str  # why the history cannot be written, if so
 
@@ -88,7 +95,7 @@ class Recorder:
         if not (found := await self._call(partial(self._read, named, may_recover=may_recover))):
             return False
         self._open = {incident.number: incident for incident in found.still_open}
-        self._add_hurt(found.hurt)
+        self._add_affected(found.affected)
         if found.obstacle and named:
             self.health.down(found.obstacle)
         # An incident that has ended is shown as ended, even by a command that may not write the history.
@@ -103,13 +110,13 @@ class Recorder:
     def _read(self, named: Sequence[Tracked], *, may_recover: bool) -> _Stored:
         paths, within = self._engine.host.config.paths, self._engine.host.hierarchies
         with reader.reading(paths.history, may_recover=may_recover) as history:
-            hurt: dict[Subject, list[Hurt]] = {}
+            affected: dict[ContainerRun, list[AffectedProcess]] = {}
             for incident in history.with_processes(suspects.boot_id()):
                 if running := suspects.running(paths.proc, incident):
-                    hurt.setdefault(incident.subject, []).extend(running)
+                    affected.setdefault(incident.subject, []).extend(running)
             last = [history.last_of(tracked.site.key, LAST_INCIDENTS) for tracked in named]
             last = [[suspects.as_it_stands(paths.proc, within, each) for each in found] for found in last]
-            return _Stored(history.still_open(), hurt, last, file.obstacle(paths.history))
+            return _Stored(history.still_open(), affected, last, file.obstacle(paths.history))
 
     async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
         """Completes and stores the pending updates.
@@ -136,10 +143,10 @@ class Recorder:
         # Two updates may belong to one stored incident, and another process may already have reported its
         # start.
         ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
-        hurt: dict[Subject, list[Hurt]] = {}
+        affected: dict[ContainerRun, list[AffectedProcess]] = {}
         for incident in ended:
-            hurt.setdefault(incident.subject, []).extend(hurt_by(incident))
-        self._add_hurt(hurt)
+            affected.setdefault(incident.subject, []).extend(affected_processes(incident))
+        self._add_affected(affected)
         self.on_incidents(
             [latest[key] for key in begun if latest[key].found_at >= changed[key].found_at], list(ended)
         )
@@ -194,8 +201,8 @@ class Recorder:
             return found  # type: ignore[no-any-return]
         return None
 
-    def _add_hurt(self, hurt: Mapping[Subject, list[Hurt]]) -> None:
-        for subject, processes in hurt.items():
+    def _add_affected(self, affected: Mapping[ContainerRun, list[AffectedProcess]]) -> None:
+        for subject, processes in affected.items():
             tracked = self._engine.registry.at(subject.cgroup) if processes else None
             if tracked and is_run_of(subject, tracked):
-                aftermath.add_hurt(tracked, processes)
+                aftermath.add_affected(tracked, processes)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reconciler.base.text import encodable
-from reconciler.core.incident import Ending, Incident, Subject, Suspect, Trigger, TriggerKind
+from reconciler.core.incident import ContainerRun, Ending, Incident, Suspect, Trigger, TriggerKind
 
 VERSION = 1  # SQLite's user_version
 
@@ -88,7 +88,7 @@ def _incident(row: Sequence[Any]) -> Incident:
         processes, unlisted, repeats = row[26:29]
         place = cgroup.decode(errors="surrogateescape"), boot, inode, pid, started_at
         return Incident(
-            subject=Subject(container_id, name, namespace, pod, container, *place),
+            subject=ContainerRun(container_id, name, namespace, pod, container, *place),
             booted_at=float(booted_at),
             devices=tuple(devices.split()),
             good_at=float(good_at),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reconciler.base import clock
 from reconciler.base.text import first_of, printable
-from reconciler.core.incident import Hurt, Incident, TriggerKind, hurt_by
+from reconciler.core.incident import AffectedProcess, Incident, TriggerKind, affected_processes
 from reconciler.sources import pods
 
 LOST, RESTORED = "GPUAccessLost", "GPUAccessRestored"
@@ -53,17 +53,17 @@ def restored(incident: Incident) -> Notice | None:
         f"Container {incident.subject.container} has its GPUs again after {length}.",
         *([f"Access was lost{_cause(incident)}."] if incident.trigger.detail else []),
     ]
-    hurt = hurt_by(incident)
-    if certain := [each for each in hurt if each.is_certain]:
+    affected = affected_processes(incident)
+    if certain := [each for each in affected if each.is_certain]:
         sentences.append(f"Restart these processes, which started without a GPU: {_named(certain)}.")
-    if possible := [each for each in hurt if not each.is_certain]:
+    if possible := [each for each in affected if not each.is_certain]:
         sentences.append(
             "These processes may have started without a GPU, and need a restart if they did: "
             f"{_named(possible)}."
         )
-    if not hurt:
+    if not affected:
         sentences.append("No process was found that needs a restart.")
-    return _notice(incident, RESTORED, sentences, incident.ended_at, asks_for_restart=bool(hurt))
+    return _notice(incident, RESTORED, sentences, incident.ended_at, asks_for_restart=bool(affected))
 
 
 def _cause(incident: Incident) -> str:
@@ -73,7 +73,7 @@ def _cause(incident: Incident) -> str:
     return f" because {detail} ({kind})"
 
 
-def _named(processes: list[Hurt]) -> str:
+def _named(processes: list[AffectedProcess]) -> str:
     return first_of([f"{each.command} (PID {each.pid} on the node)" for each in processes], _MAX_NAMED)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from reconciler.base.clock import rfc3339
-from reconciler.core.incident import Ending, Hurt, Incident, TriggerKind, hurt_by
+from reconciler.core.incident import AffectedProcess, Ending, Incident, TriggerKind, affected_processes
 from reconciler.output.fields import Labelled, Text
 
 
@@ -55,21 +55,21 @@ class HistoryReport(BaseModel):
     incidents: list[IncidentReport]
 
 
-def process_report(process: Hurt, booted_at: float, *, is_running: bool = True) -> ProcessReport:
+def process_report(process: AffectedProcess, booted_at: float, *, is_running: bool = True) -> ProcessReport:
     started_at = rfc3339(booted_at + process.started_at)
     return ProcessReport(
         pid=process.pid, command=process.command, started_at=started_at, is_running=is_running
     )
 
 
-def incident_report(incident: Incident, running: Iterable[Hurt], now: float) -> IncidentReport:
+def incident_report(incident: Incident, running: Iterable[AffectedProcess], now: float) -> IncidentReport:
     """`running` lists the affected processes that are still running. `now` is seconds since boot."""
     subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
     ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
     alive = {process.key for process in running}
     processes = [
         (each.is_certain, process_report(each, booted_at, is_running=each.key in alive))
-        for each in hurt_by(incident)
+        for each in affected_processes(incident)
     ]
     return IncidentReport(
         number=incident.number,

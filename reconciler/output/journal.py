@@ -8,7 +8,14 @@ from reconciler.base.clock import rfc3339
 from reconciler.core import drift
 from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
-from reconciler.core.incident import Ending, Incident, Subject, TriggerKind, hurt_by, restart_findings
+from reconciler.core.incident import (
+    ContainerRun,
+    Ending,
+    Incident,
+    TriggerKind,
+    affected_processes,
+    restart_findings,
+)
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import State, Status
 from reconciler.output.hints import with_flags
@@ -126,11 +133,11 @@ def log_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         if incident.ending == Ending.EXITED:
             extra = _subject_fields(incident.subject) | {"outage_seconds": f"{incident.shortest:.4f}"}
             log.warning("the container exited without its devices", extra=extra)
-        for finding in restart_findings(hurt_by(incident)):
+        for finding in restart_findings(affected_processes(incident)):
             _log_finding(finding, _subject_fields(incident.subject))
 
 
-def _subject_fields(subject: Subject) -> dict[str, object]:
+def _subject_fields(subject: ContainerRun) -> dict[str, object]:
     pod = {"pod": f"{subject.namespace}/{subject.pod}"} if subject.pod else {}
     short_id = {"id": subject.id[:12]} if subject.init_pid else {}
     return {"container": subject.container or subject.name, **pod, **short_id}

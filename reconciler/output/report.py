@@ -120,7 +120,7 @@ def _finding(finding: Finding, config: Config, *, is_named: bool) -> FindingRepo
 def _incidents(snapshot: Snapshot) -> list[IncidentReport]:
     now = clock.since_boot()
     return [
-        incident_report(incident, state.aftermath.hurt, now)
+        incident_report(incident, state.aftermath.affected, now)
         for state in snapshot.containers
         for incident in state.aftermath.incidents
     ]

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterable, Sequence, Set
 
-from reconciler.core.incident import Hurt, Incident
+from reconciler.core.incident import AffectedProcess, Incident
 from reconciler.reconcile.tracked import Tracked
 
-MOST_HURT = 2000  # for one container
+MAX_AFFECTED = 2000  # for one container
 
 
-def add_hurt(tracked: Tracked, processes: Iterable[Hurt]) -> None:
+def add_affected(tracked: Tracked, processes: Iterable[AffectedProcess]) -> None:
     """If two incidents list the same process, the one that is certain of it wins."""
-    hurt: dict[object, Hurt] = {}
-    for process in (*tracked.state.aftermath.hurt, *processes):
-        if process.is_certain or process.key not in hurt:
-            hurt[process.key] = process
-    _keep_hurt(tracked, sorted(hurt.values(), key=lambda each: not each.is_certain)[:MOST_HURT])
+    affected: dict[object, AffectedProcess] = {}
+    for process in (*tracked.state.aftermath.affected, *processes):
+        if process.is_certain or process.key not in affected:
+            affected[process.key] = process
+    _keep_affected(tracked, sorted(affected.values(), key=lambda each: not each.is_certain)[:MAX_AFFECTED])
 
 
-def drop_hurt(tracked: Tracked, ended: Set[Hurt]) -> None:
-    _keep_hurt(tracked, [process for process in tracked.state.aftermath.hurt if process not in ended])
+def drop_affected(tracked: Tracked, ended: Set[AffectedProcess]) -> None:
+    _keep_affected(tracked, [process for process in tracked.state.aftermath.affected if process not in ended])
 
 
 def keep_incidents(tracked: Tracked, incidents: Sequence[Incident]) -> None:
@@ -27,5 +27,7 @@ def keep_incidents(tracked: Tracked, incidents: Sequence[Incident]) -> None:
     )
 
 
-def _keep_hurt(tracked: Tracked, hurt: Sequence[Hurt]) -> None:
-    tracked.state = tracked.state._replace(aftermath=tracked.state.aftermath._replace(hurt=tuple(hurt)))
+def _keep_affected(tracked: Tracked, affected: Sequence[AffectedProcess]) -> None:
+    tracked.state = tracked.state._replace(
+        aftermath=tracked.state.aftermath._replace(affected=tuple(affected))
+    )

@@ -126,10 +126,12 @@ class Engine:
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             with self.filters.of(tracked) as device_filter:
-                found = repair.reconcile(inputs, result, device_filter, self._terms(tracked, inputs, write))
+                found = repair.reconcile(
+                    inputs, result, device_filter, self._conditions(tracked, inputs, write)
+                )
         except (GoneError, OSError) as error:
-            return self._take_error(tracked, inputs, error)
-        return self._take(tracked, *found)
+            return self._store_error(tracked, inputs, error)
+        return self._store_result(tracked, *found)
 
     async def reconcile_in_thread(
         self, tracked: Tracked, *, write: bool, guard: Guard | None = None
@@ -141,16 +143,16 @@ class Engine:
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             self.filters.hold(tracked)
-            look = self._terms(tracked, inputs, write)._replace(guard=guard)
+            look = self._conditions(tracked, inputs, write)._replace(guard=guard)
             work = partial(repair.reconcile, inputs, result, look=look)
             # A thread that is preempted between the guard's check and the write could still make runc's
             # update fail.
             found = await self.filters.lend(tracked, work, is_pressing=guard is not None)
         except (GoneError, OSError) as error:
-            return self._take_error(tracked, inputs, error)
-        return self._take(tracked, *found)
+            return self._store_error(tracked, inputs, error)
+        return self._store_result(tracked, *found)
 
-    def _terms(self, tracked: Tracked, inputs: Inputs, write: bool) -> Look:
+    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool) -> Look:
         return Look(
             write=write and not inputs.node.config.dry_run,
             is_watched=bool(tracked.places),
@@ -159,14 +161,14 @@ class Engine:
             sweep=self.sweep,
         )
 
-    def _take(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:
+    def _store_result(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:
         if outcome.unsettled:
             self.host.refresh_majors()
             result = result._replace(needs_description=result.needs_description or self.has_ended(tracked))
         self._keep(tracked, result)
         return outcome
 
-    def _take_error(self, tracked: Tracked, inputs: Inputs, error: Exception) -> Outcome:
+    def _store_error(self, tracked: Tracked, inputs: Inputs, error: Exception) -> Outcome:
         if isinstance(error, GoneError):
             self.registry.drop(tracked)
         else:

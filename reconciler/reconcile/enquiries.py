@@ -46,18 +46,18 @@ async def survey_gpus(engine: Engine) -> list[Tracked]:
     host = engine.host
     asking = [tracked for tracked in engine.registry if tracked.state.entitlement.wants_nvml]
     if not asking:
-        host.is_kept_from_nvml = False
+        host.is_nvml_forbidden = False
         return []
     load, facts = host.facts.driver_load, None
     try:
         library = await in_thread(partial(nvml.library, host.config.paths))
         facts = await nvml.query(library, host.config.source_timeout)
         host.health["nvml"].up()
-        host.is_kept_from_nvml = False
+        host.is_nvml_forbidden = False
     except UnreadableError as error:
         # An unprivileged pod cannot use NVML by design, which should not raise an alert on every MIG node.
-        host.is_kept_from_nvml = nvml.is_out_of_reach(host.config.paths)
-        if not host.is_kept_from_nvml:
+        host.is_nvml_forbidden = nvml.is_out_of_reach(host.config.paths)
+        if not host.is_nvml_forbidden:
             host.health["nvml"].down(str(error))
     for tracked in asking:
         _keep(tracked, tracked.state.answers._replace(nvml=facts, nvml_load=load))

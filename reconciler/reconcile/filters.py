@@ -86,7 +86,7 @@ class Filters:
         assert tracked not in self._lent
         device_filter = self._open(tracked)
         try:
-            running = in_thread(partial(call, device_filter), is_pressing=is_pressing)
+            running = in_thread(partial(call, device_filter), is_high_priority=is_pressing)
         except BaseException:
             device_filter.close()
             raise

@@ -13,7 +13,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.threads import BlockingCalls, in_thread
 from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
-from reconciler.core.incident import Ending, Incident, Subject, Trigger, TriggerKind
+from reconciler.core.incident import ContainerRun, Ending, Incident, Trigger, TriggerKind
 from reconciler.reconcile.outages import IncidentUpdate
 from reconciler.sources import rewrites, suspects
 from reconciler.sources.host import Host
@@ -50,7 +50,7 @@ class Investigator:
 
     def _with_processes(self, updates: Sequence[IncidentUpdate]) -> list[IncidentUpdate]:
         proc, within = self._host.config.paths.proc, self._host.hierarchies
-        since: dict[Subject, float] = {}
+        since: dict[ContainerRun, float] = {}
         for incident in (update.incident for update in updates if update.incident.is_restored):
             since[incident.subject] = min(since.get(incident.subject, inf), incident.earliest_start)
         running = {each: suspects.started_since(proc, within, each, since[each]) for each in since}
@@ -97,7 +97,9 @@ class Investigator:
         verdicts, is_complete = await in_thread(partial(_find_causes, known, traces, reloads))
         return verdicts, is_final and is_complete
 
-    def _read_traces(self, subjects: set[Subject]) -> tuple[bool, Reload | None, dict[Subject, Traces]]:
+    def _read_traces(
+        self, subjects: set[ContainerRun]
+    ) -> tuple[bool, Reload | None, dict[ContainerRun, Traces]]:
         paths = self._host.config.paths
         traces = {
             each: Traces(
@@ -129,7 +131,7 @@ class Investigator:
 
 def _find_causes(
     known: Sequence[tuple[Incident, cause.Circumstances]],
-    traces: Mapping[Subject, Traces],
+    traces: Mapping[ContainerRun, Traces],
     reloads: Sequence[Reload],
 ) -> tuple[list[Verdict], bool]:
     """Returns the verdicts, and whether they hold even if runc has yet to save its state file."""

@@ -8,7 +8,7 @@ from reconciler.base import clock
 from reconciler.core.actual import ProgramLoad
 from reconciler.core.cause import Circumstances
 from reconciler.core.devices import Device, Driver
-from reconciler.core.incident import Ending, Incident, Subject
+from reconciler.core.incident import ContainerRun, Ending, Incident
 from reconciler.core.model import State
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
@@ -43,7 +43,7 @@ class IncidentUpdate(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Run:
+class _Observed:
     """What we have seen of one run of a container. The times are seconds since boot."""
 
     init: Process | None
@@ -58,7 +58,7 @@ class _Run:
 
 class Outages:
     def __init__(self) -> None:
-        self._runs: dict[Tracked, _Run] = {}
+        self._runs: dict[Tracked, _Observed] = {}
 
     def note(
         self, tracked: Tracked, outcome: Outcome, stalled_since: float | None = None
@@ -72,7 +72,7 @@ class Outages:
             if not description or not state.is_guarded:
                 return None
             started_at = description.created / 1e9
-            run = self._runs[tracked] = _Run(description.init, started_at, started_at)
+            run = self._runs[tracked] = _Observed(description.init, started_at, started_at)
 
         touched_at = run.touched_at or (outcome.touched_at and clock.since_boot(outcome.touched_at))
         run.touched_at = touched_at if outcome.read_at is None and outcome.unsettled else None
@@ -134,12 +134,12 @@ class Outages:
                 yield IncidentUpdate(None, incident.ended(Ending.EXITED, incident.seen_at))
 
 
-def subject_of(tracked: Tracked) -> Subject:
+def subject_of(tracked: Tracked) -> ContainerRun:
     description, container = tracked.state.description, tracked.state.container
     assert description
     assert container
     pod, init = container.pod, description.init
-    return Subject(
+    return ContainerRun(
         id=container.id,
         name=container.name,
         namespace=pod.namespace if pod else None,
@@ -153,14 +153,14 @@ def subject_of(tracked: Tracked) -> Subject:
     )
 
 
-def is_run_of(subject: Subject, tracked: Tracked) -> bool:
+def is_run_of(subject: ContainerRun, tracked: Tracked) -> bool:
     if not tracked.state.description:
         return False
     now = subject_of(tracked)
     return (now.key, now.init_started_at) == (subject.key, subject.init_started_at)
 
 
-def _has_exited(tracked: Tracked, run: _Run) -> bool:
+def _has_exited(tracked: Tracked, run: _Observed) -> bool:
     inputs, init = tracked.state.result.inputs, run.init
     return bool(
         inputs and init and not suspects.still_runs(inputs.node.config.paths.proc, init.pid, init.started_at)
@@ -169,7 +169,7 @@ def _has_exited(tracked: Tracked, run: _Run) -> bool:
 
 def _begin(
     tracked: Tracked,
-    run: _Run,
+    run: _Observed,
     outcome: Outcome,
     read_at: float,
     touched_at: float | None,
@@ -207,7 +207,7 @@ def _begin(
     return IncidentUpdate(tracked, incident, circumstances)
 
 
-def _why_no_trigger(tracked: Tracked, run: _Run, denied: Sequence[Device]) -> str:
+def _why_no_trigger(tracked: Tracked, run: _Observed, denied: Sequence[Device]) -> str:
     """Returns why the loss may have no trigger, or "" if the container is known to have had the devices."""
     if run.good_at:
         return _NEW_NUMBERS if set(denied).isdisjoint(run.held) else ""
@@ -235,7 +235,7 @@ def _may_be_systemds(
 
 
 def _continue_incident(
-    tracked: Tracked, run: _Run, outcome: Outcome, read_at: float, *, is_prompt: bool
+    tracked: Tracked, run: _Observed, outcome: Outcome, read_at: float, *, is_prompt: bool
 ) -> IncidentUpdate | None:
     """Updates or ends the ongoing incident. `is_prompt` says that a recent event triggered this check."""
     state, incident = tracked.state, run.incident

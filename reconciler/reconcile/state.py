@@ -9,7 +9,7 @@ from reconciler.core.drift import unexpected
 from reconciler.core.evidence import Declared, RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
-from reconciler.core.incident import Hurt, Incident, restart_findings
+from reconciler.core.incident import AffectedProcess, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
 from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status
 from reconciler.core.record import Observation
@@ -110,16 +110,16 @@ class UnitState(NamedTuple):
 class Aftermath(NamedTuple):
     """The container's recent incidents, and the running processes that they affected."""
 
-    hurt: tuple[Hurt, ...] = ()
+    affected: tuple[AffectedProcess, ...] = ()
     incidents: tuple[Incident, ...] = ()  # the last few, and only when an operator has named it
 
     @property
-    def needs_restart(self) -> list[Hurt]:
-        return [process for process in self.hurt if process.is_certain]
+    def needs_restart(self) -> list[AffectedProcess]:
+        return [process for process in self.affected if process.is_certain]
 
     @property
-    def may_need_restart(self) -> list[Hurt]:
-        return [process for process in self.hurt if not process.is_certain]
+    def may_need_restart(self) -> list[AffectedProcess]:
+        return [process for process in self.affected if not process.is_certain]
 
 
 class ContainerState(NamedTuple):
@@ -185,7 +185,7 @@ class ContainerState(NamedTuple):
         return bool(self.goal.needed)
 
     @property
-    def is_unserved(self) -> bool:
+    def lacks_requested_gpus(self) -> bool:
         """Whether the container asked for GPUs, but shows no sign of having been given any."""
         return any(note.code == Code.HOOK_NEVER_RAN.code for note in self.entitlement.notes)
 
@@ -223,7 +223,7 @@ class ContainerState(NamedTuple):
     def own_findings(self) -> list[Finding]:
         status, unit = self.status, self.unit
         found = [*self.entitlement.notes, *(status.findings if status else ())]
-        if named := restart_findings(self.aftermath.hurt):
+        if named := restart_findings(self.aftermath.affected):
             found = [each for each in found if each.code != Code.RESTART_APPLICATION.code] + named
         if self.fighting:
             found.append(

@@ -42,9 +42,9 @@ class Scheduler(scheduler.Scheduler):
             self._engine.adopt(tracked)
         if self._engine.filters.is_lent(tracked):
             self.request(tracked)
-        elif tracked in self._registry and (turn := self._take_turn(tracked)):
-            outcome = self._engine.reconcile(tracked, write=turn.write)
-            if self._follow_up(tracked, turn, outcome):
+        elif tracked in self._registry and (start := self._begin_check(tracked)):
+            outcome = self._engine.reconcile(tracked, write=start.write)
+            if self._follow_up(tracked, start, outcome):
                 self.request(tracked)
             return outcome.tried
         return False

@@ -83,7 +83,7 @@ class Host:
         self._settings = Settings.of(config)
         self._config = config
         self.standing_by_for = ""
-        self.is_kept_from_nvml = False  # NVML is needed, but this pod may not open GPUs
+        self.is_nvml_forbidden = False  # NVML is needed, but this pod may not open GPUs
         self._runc = versions.RuncVersions()
         self._published: tuple[object, ...] = ()
         self.facts: NodeFacts
@@ -203,7 +203,7 @@ class Host:
                 yield Code.SOURCE_DOWN(f"{health.source}: {health.reason}", _HINTS.get(health.source, ""))
         if self.standing_by_for:
             yield Code.STANDBY(f"{self.standing_by_for} repairs this node, so this daemon is on standby")
-        if self.is_kept_from_nvml:
+        if self.is_nvml_forbidden:
             yield Code.NO_NVML(
                 f"the reconciler's pod may not open GPUs, so it cannot use NVML. {_WITHOUT_NVML}"
             )

@@ -9,7 +9,15 @@ from reconciler.base.errors import GoneError
 from reconciler.cgroup import hierarchy as hierarchies
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.core.incident import TICK, Ending, Hurt, Incident, Subject, Suspect, hurt_by
+from reconciler.core.incident import (
+    TICK,
+    AffectedProcess,
+    ContainerRun,
+    Ending,
+    Incident,
+    Suspect,
+    affected_processes,
+)
 from reconciler.sources import process
 
 # A tenant can have any number of both.
@@ -27,7 +35,9 @@ def boot_id() -> str:
         return ""
 
 
-def started_since(proc: str, within: tuple[Hierarchy, ...], subject: Subject, since: float) -> list[Suspect]:
+def started_since(
+    proc: str, within: tuple[Hierarchy, ...], subject: ContainerRun, since: float
+) -> list[Suspect]:
     """Those that run in its cgroup now. Raises OSError."""
     running = filter(None, (process.read(proc, pid) for pid in _pids(within, subject) if pid))
     found = [each for each in running if each.started_at > since - TICK and not each.is_zombie]
@@ -39,7 +49,7 @@ def started_since(proc: str, within: tuple[Hierarchy, ...], subject: Subject, si
     ]
 
 
-def _pids(within: tuple[Hierarchy, ...], subject: Subject) -> list[int]:
+def _pids(within: tuple[Hierarchy, ...], subject: ContainerRun) -> list[int]:
     for hierarchy in within:
         path = hierarchy.directory(subject.cgroup)
         with suppress(GoneError), closing(Directory.open(subject.cgroup, path)) as directory:
@@ -67,9 +77,9 @@ def still_runs(proc: str, pid: int, started_at: float) -> bool:
     return bool(found and found.started_at == started_at and not found.is_zombie)
 
 
-def running(proc: str, incident: Incident) -> list[Hurt]:
+def running(proc: str, incident: Incident) -> list[AffectedProcess]:
     """The processes that it hurt, and that still run."""
-    hurt = hurt_by(incident) if incident.subject.boot == boot_id() else []
+    hurt = affected_processes(incident) if incident.subject.boot == boot_id() else []
     return [each for each in hurt if still_runs(proc, each.pid, each.started_at)]
 
 
@@ -80,7 +90,7 @@ def as_it_stands(proc: str, within: tuple[Hierarchy, ...], incident: Incident) -
     return incident
 
 
-def has_exited(proc: str, within: tuple[Hierarchy, ...], subject: Subject) -> bool:
+def has_exited(proc: str, within: tuple[Hierarchy, ...], subject: ContainerRun) -> bool:
     """With no hierarchies to look in, only its first process tells."""
     if subject.boot != boot_id() or (
         within and hierarchies.identity(within, subject.cgroup) != subject.inode

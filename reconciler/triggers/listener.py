@@ -25,7 +25,7 @@ class CgroupListener:
         on_event: Callable[[Event, float], None],
         on_batch: Callable[[], bool],
     ) -> None:
-        self.on_blind: Callable[[], None] = lambda: None  # called when events will be missed
+        self.on_missed_events: Callable[[], None] = lambda: None  # called when events will be missed
         self._mount = mount
         self._health = health
         self._on_event = on_event
@@ -70,7 +70,7 @@ class CgroupListener:
     def _check_watches(self, watcher: CgroupWatcher) -> None:
         if watcher.error and not self._health.is_down:
             self._health.down(watcher.error)
-            self.on_blind()
+            self.on_missed_events()
 
     def affected_by(self, event: AncestorClosed) -> Set[Tracked]:
         """The containers below that cgroup, if its programs have changed since we last asked."""

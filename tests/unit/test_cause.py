@@ -3,7 +3,7 @@
 import pytest
 
 from reconciler.core.cause import Circumstances, PropertyChange, Reload, Traces, verdict
-from reconciler.daemon import pulse
+from reconciler.daemon import stalls
 from reconciler.sources.rewrites import requester
 
 from .incidents import incident
@@ -71,14 +71,14 @@ def test_the_caller_of_a_reload(request_line, caller):
 
 def test_an_event_after_a_freeze_may_be_an_old_one(monkeypatch):
     now = 100.0
-    monkeypatch.setattr(pulse.time, "monotonic", lambda: now)
-    monkeypatch.setattr(pulse.asyncio, "sleep", lambda seconds: Sleep())
+    monkeypatch.setattr(stalls.time, "monotonic", lambda: now)
+    monkeypatch.setattr(stalls.asyncio, "sleep", lambda seconds: Sleep())
 
     class Sleep:
         def __await__(self):
             yield
 
-    watch = pulse.Pulse()
+    watch = stalls.StallDetector()
     beating = watch.run()
     beating.send(None)
     now = 101.9
