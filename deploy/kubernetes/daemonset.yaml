@@ -61,7 +61,7 @@ spec:
               cpu: 50m
               memory: 128Mi
             limits:
-              # A whole CPU: time spent throttled is outage for a neighbour.
+              # A whole CPU, because throttling the daemon makes a container's outage longer.
               cpu: "1"
               memory: 256Mi
           startupProbe:

@@ -15,7 +15,7 @@ groups:
           runbook_url: docs/runbook.md#unrepaired-drift
 
       - alert: GpuCgroupRepairFight
-        # A fight pauses for each cool-down, so look across the gaps.
+        # The gauge can drop to 0 between rounds of back-off, so use its maximum over five minutes.
         expr: max_over_time(gpu_cgroup_containers_fighting[5m]) > 0
         for: 10m
         labels:
@@ -42,7 +42,7 @@ groups:
           runbook_url: docs/runbook.md#find-the-processes-to-restart
 
       - alert: GpuCgroupLongOutage
-        # Outages over 5 s so far, less those of 15 minutes ago, which is none for a daemon younger than that.
+        # The count of outages over 5 s, minus that count 15 minutes ago (0 if the daemon started since then).
         # increase() would miss an outage that the daemon's start ended, and would take a burst of short ones
         # for a long one, because it extrapolates each series differently.
         expr: >-
@@ -141,7 +141,7 @@ groups:
           runbook_url: docs/runbook.md#stalled-daemon
 
       - alert: GpuCgroupCheckError
-        # Such a textfile has no other series, so no other rule can fire for its node.
+        # After a failed check the textfile has no other series, so no other rule can fire for its node.
         expr: gpu_cgroup_check_error == 1
         for: 5m
         labels:

@@ -3,14 +3,14 @@
 image:
   # No image is published. Build one as docs/kubernetes.md says, push it, and name it here.
   repository: gpu-cgroup-reconciler
-  # Empty: the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
   # "sha256:...". It takes the place of the tag.
   digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Only observe and report. Nothing is repaired.
+# Report losses, but do not repair them.
 dryRun: false
 
 events:
@@ -32,7 +32,7 @@ config:
     # Stand by while the node's own service repairs.
     defer_to_host: true
 
-# Where the nodes keep these.
+# The paths of these directories on the nodes.
 hostPaths:
   # The incident history, which outlives the pod. It must be writable.
   history: /var/lib/gpu-cgroup-reconciler
@@ -59,7 +59,7 @@ resources:
     cpu: 50m
     memory: 128Mi
   limits:
-    # A whole CPU: time spent throttled is outage for a neighbour.
+    # A whole CPU, because throttling the daemon makes a container's outage longer.
     cpu: "1"
     memory: 256Mi
 
@@ -97,7 +97,7 @@ podMonitor:
   enabled: false
   additionalLabels: {}
   interval: 30s
-  # Empty: Prometheus's own.
+  # If empty, Prometheus's default is used.
   scrapeTimeout: ""
   relabelings: []
   metricRelabelings: []
@@ -112,7 +112,7 @@ prometheusRule:
 # The Grafana dashboard, as a ConfigMap with the label that Grafana's sidecar looks for.
 dashboard:
   enabled: false
-  # Empty: the release's.
+  # If empty, the release's namespace is used.
   namespace: ""
   labels:
     grafana_dashboard: "1"
@@ -120,7 +120,7 @@ dashboard:
 
 serviceAccount:
   create: true
-  # Empty: the release's full name.
+  # If empty, the release's full name is used.
   name: ""
   annotations: {}
 rbac:
