@@ -50,7 +50,9 @@ def make_binaries(out: Path, root: Path) -> None:
         for module in MODULES:
             shutil.copy(GUEST / "driver.c", work / f"{module}.c")
         (work / "Kbuild").write_text("".join(f"obj-m += {module}.o\n" for module in MODULES))
-        run("chroot", root, "make", "-s", "-C", f"/{headers.relative_to(root)}", f"M={inside}", "modules")
+        # The objtool of a current kernel reads /proc.
+        with_proc = "unshare", f"--root={root}", "--mount-proc"
+        run(*with_proc, "make", "-s", "-C", f"/{headers.relative_to(root)}", f"M={inside}", "modules")
         for module in work.glob("*.ko"):
             shutil.copy(module, out)
 
