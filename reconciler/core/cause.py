@@ -19,6 +19,7 @@ class Reload(NamedTuple):
     at: float  # when it began
     is_reexec: bool = False
     may_name_caller: bool = False
+    may_be_deferred: bool = False  # systemd rewrites a filter only when another unit next starts or stops
 
 
 class PropertyChange(NamedTuple):
@@ -59,6 +60,10 @@ class _Candidate(NamedTuple):
     def explains(self, moment: float) -> bool:
         return self.at - SLACK <= moment <= self.at + self.reach
 
+    @property
+    def is_deferred_reload(self) -> bool:
+        return bool(self.verdict.reload and self.verdict.reload.may_be_deferred)
+
 
 _NO_TRACE = Trigger(detail="no reload, unit change or runtime update is known to explain it")
 _SYSTEMD_AGAIN = Trigger(detail="systemd applied the unit's device list again, and left no trace of why")
@@ -66,6 +71,8 @@ _SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the con
 
 
 def earliest_trace(incident: Incident, known: Circumstances) -> float:
+    if known.has_program:  # a deferred reload may be of any age
+        return incident.booted_at + known.since
     return incident.booted_at + max(known.since, incident.earliest_start - RELOAD_TIME)
 
 
@@ -80,10 +87,13 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     # It came through the earlier ones unharmed. A trace from just after the loss counts last.
     timely = [each for each in candidates if known.is_timed and each.explains(lost_at)]
     last = ([each for each in timely if each.at <= lost_at] or timely)[-1:]
+    is_overwritten = incident.is_exact and _is_overwritten(traces, known, since, lost_at)
+    if not last and known.is_timed and known.has_program and not is_overwritten:
+        last = [each for each in candidates if each.is_deferred_reload][-1:]
     if not incident.is_exact:
         candidates = [each for each in candidates if each.at > good_at or each in last]
     if not (last if known.is_timed else candidates):
-        if incident.is_exact and _is_overwritten(traces, known, since, lost_at):
+        if is_overwritten:
             return Verdict(_SOME_PROPERTY)
         return Verdict(_SYSTEMD_AGAIN if known.by_systemd and known.has_program else _NO_TRACE)
     if incident.is_exact or candidates == last:
@@ -108,7 +118,8 @@ def _is_overwritten(traces: Traces, known: Circumstances, since: float, lost_at:
 def _reloads(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
     for reload in traces.reloads if known.by_systemd else ():
         if since < reload.at <= lost_at:
-            yield _Candidate(reload.at, RELOAD_TIME, Verdict(reload_trigger(reload), reload.at, reload))
+            lost_by = None if reload.may_be_deferred else reload.at
+            yield _Candidate(reload.at, RELOAD_TIME, Verdict(reload_trigger(reload), lost_by, reload))
 
 
 def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
@@ -138,4 +149,6 @@ def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float)
 def reload_trigger(reload: Reload, client: str = "", caller: str | None = None) -> Trigger:
     detail = "systemd was re-executed" if reload.is_reexec else "systemd was reloaded"
     detail += (f" by {client}" if client else "") + (f" in {caller}" if caller else "")
+    if reload.may_be_deferred:
+        detail += " (this version of systemd may apply a reload only when another unit starts or stops)"
     return Trigger(TriggerKind.DAEMON_RELOAD, detail, reload.at, caller)

@@ -6,10 +6,13 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from reconciler.base import child
 from reconciler.base.errors import UnreadableError
+from reconciler.base.files import MIB, read_bytes
+from reconciler.base.threads import in_thread
 from reconciler.config import Paths
 from reconciler.core.cause import PropertyChange, Reload
 
@@ -30,6 +33,10 @@ _REQUEST = re.compile(
     re.S,
 )
 _MOST_ENTRIES = 500
+# The library's name tells which systemd is running, even if a newer one is installed.
+_SYSTEMD_LIBRARY = re.compile(rb"/libsystemd-shared-([0-9]+)")
+# After a reload these rewrite a unit's cgroup only when another unit in its slice starts, stops or changes.
+_DEFERRING_VERSIONS = (256, 257)
 
 
 class Caller(NamedTuple):
@@ -43,7 +50,15 @@ def has_systemd(paths: Paths) -> bool:
 
 def last_reload(paths: Paths) -> Reload | None:
     unix_time = _modified(paths.on_host(_RELOAD_STAMP))
-    return Reload(unix_time) if unix_time else None
+    return Reload(unix_time, may_be_deferred=_defers_reloads(paths)) if unix_time else None
+
+
+def _defers_reloads(paths: Paths) -> bool:
+    try:
+        match = _SYSTEMD_LIBRARY.search(read_bytes(f"{paths.proc}/1/maps", MIB))
+    except (OSError, UnreadableError):
+        return False
+    return bool(match and int(match[1]) in _DEFERRING_VERSIONS)
 
 
 def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
@@ -80,8 +95,9 @@ def _modified(path: str) -> float | None:
 async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Reload]:
     """Those of this boot, from the journal. Raises UnreadableError."""
     matches = [f"--since=@{int(since)}", *(f"MESSAGE={message}" for message in _STARTS)]
+    may_be_deferred = await in_thread(partial(_defers_reloads, paths))
     return [
-        Reload(unix_time, message == _REEXEC, message in (_NEW_RELOAD, _REEXEC))
+        Reload(unix_time, message == _REEXEC, message in (_NEW_RELOAD, _REEXEC), may_be_deferred)
         for unix_time, message in await _journal(paths, matches, seconds)
     ]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.core.cause import Circumstances, PropertyChange, Reload, Traces, verdict
+from reconciler.core.cause import Circumstances, PropertyChange, Reload, Traces, earliest_trace, verdict
 from reconciler.daemon import stalls
 from reconciler.sources.rewrites import requester
 
@@ -10,6 +10,8 @@ from .incidents import incident
 
 LOST = 1000.0
 SYSTEMDS = Circumstances(since=100, is_timed=True, by_systemd=True)
+ON_V2 = SYSTEMDS._replace(has_program=True)
+DEFERRED = Reload(200, may_be_deferred=True)
 
 
 def weight(at):
@@ -39,6 +41,13 @@ def weight(at):
         (SYSTEMDS, Traces([], [], 1000.01), "unknown"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 1000.01), "runtime-update"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 999), "unknown"),
+        (ON_V2, Traces([DEFERRED]), "daemon-reload"),
+        (ON_V2, Traces([Reload(200)]), "unknown"),
+        (ON_V2._replace(since=300), Traces([DEFERRED]), "unknown"),
+        (ON_V2._replace(by_systemd=False), Traces([DEFERRED]), "unknown"),
+        (SYSTEMDS, Traces([DEFERRED]), "unknown"),
+        (ON_V2, Traces([DEFERRED], [weight(1000.01)]), "unit-change"),
+        (ON_V2, Traces([DEFERRED], [weight(1000.5)], 50), "unit-change"),
     ],
 )
 def test_a_trigger_needs_its_own_trace_at_the_right_time(known, traces, kind):
@@ -49,6 +58,13 @@ def test_a_list_that_was_found_without_devices_is_dated_by_the_first_reload():
     found = incident(LOST, booted_at=0, good_at=100, is_exact=False)
     answer = verdict(found, SYSTEMDS._replace(is_timed=False), Traces([Reload(50), Reload(300), Reload(600)]))
     assert (answer.trigger.kind, answer.trigger.at, answer.lost_by) == ("daemon-reload", 300, 300)
+
+
+def test_a_deferred_reload_is_looked_for_but_does_not_date_the_loss():
+    assert earliest_trace(incident(LOST, booted_at=0), ON_V2) < DEFERRED.at
+    found = incident(LOST, booted_at=0, good_at=100, is_exact=False)
+    answer = verdict(found, ON_V2, Traces([DEFERRED, DEFERRED._replace(at=600)]))
+    assert (answer.trigger.kind, answer.trigger.at, answer.lost_by) == ("daemon-reload", 200, None)
 
 
 @pytest.mark.parametrize(
