@@ -30,6 +30,7 @@ TEST_PROGRAMS = {
         "kubernetes-helm ==4.2.0",
     ),
     "helm3": ("kubernetes-helm ==3.19.0",),
+    "nomad": ("nomad ==1.11.3",),
     # Debian's build leaves out the discovery of Kubernetes' pods.
     "prometheus": ("prometheus ==2.34.0",),
 }

@@ -67,9 +67,10 @@ class Docker:
         }
     )
 
-    def __init__(self, rig, containerd):
+    def __init__(self, rig, containerd, settings=None):
+        """`settings` go into daemon.json. To use them, set `rig.docker` before anything has read it."""
         self._rig, self.containerd = rig, containerd
-        rig.write("/etc/docker/daemon.json", self.CONFIG)
+        rig.write("/etc/docker/daemon.json", json.dumps(json.loads(self.CONFIG) | (settings or {})))
         self.start()
         rig.sh(f"tar -C {ROOTFS} -c . | docker import - {IMAGE}")
 

@@ -18,12 +18,18 @@ def verdicts(containers):
     return {container: container.allowed(PROBED) for container in containers}
 
 
+def start_another_unit(rig):
+    """systemd 257 applies a reload to a container only then."""
+    rig.run("systemd-run", "--wait", "--collect", "true")
+    rig.settle()
+
+
 def reload_from(rig, unit):
     """A trigger: the service `unit` asks for a daemon-reload, as a package upgrade does."""
 
     def trigger():
         rig.run("systemd-run", "--wait", "--collect", f"--unit={unit}", "systemctl", "daemon-reload")
-        rig.settle()
+        start_another_unit(rig)
 
     return trigger
 

@@ -47,15 +47,18 @@ def python_of(root):
     return (root / "usr/bin/python3").readlink().name.removeprefix("python")
 
 
-def make_venv(tree, python, machine):
-    """Puts a virtual environment with the product's dependencies in `tree`, for that version of Python."""
+def install_wheels(target, wanted, python, machine):
+    """Installs the requirements in `wanted` into a folder, for that version of Python."""
     tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, GLIBC_MINOR + 1))]
     options = [f"--platform={tag}_{machine}" for tag in tags]
     options += [f"--python-version={python}", "--only-binary=:all:", "--no-compile", "--quiet"]
-    options += [f"--target={tree}{SITE_PACKAGES}"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *options, *requirements()], check=True, umask=0o022
-    )
+    options += [f"--target={target}"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, *wanted], check=True, umask=0o022)
+
+
+def make_venv(tree, python, machine):
+    """Puts a virtual environment with the product's dependencies in `tree`, for that version of Python."""
+    install_wheels(f"{tree}{SITE_PACKAGES}", requirements(), python, machine)
     venv = tree / VENV[1:]
     (venv / "bin").mkdir()
     (venv / "bin/python3").symlink_to("/usr/bin/python3")
