@@ -35,6 +35,11 @@ _UCRED = struct.Struct("iII")
 _LISTENING = "00010000"  # in the flags of /proc/net/unix
 
 
+def possible_names(name: str) -> set[str]:
+    """For the name in a container's cgroup. LXC adds a number to it if an old cgroup is in the way."""
+    return {name, re.sub(r"-[0-9]+$", "", name)}
+
+
 class Monitor(NamedTuple):
     """The process that runs one LXC container."""
 
@@ -64,8 +69,8 @@ class Monitor(NamedTuple):
         raise OSError(errno.EHOSTUNREACH, "LXC's monitor does not answer in our network namespace")
 
     def _candidates(self) -> list[str]:
-        # LXC numbers a cgroup whose name is taken, and hashes a socket's name that is too long.
-        names = "|".join(map(re.escape, {self.name, re.sub(r"-[0-9]+$", "", self.name)}))
+        names = "|".join(map(re.escape, possible_names(self.name)))
+        # LXC hashes a name that is too long for a socket.
         pattern = re.compile(rf"@(.*/({names})|lxc/[0-9a-f]{{16}})/command")
         with open("/proc/self/net/unix", errors="surrogateescape") as table:
             rows = (line.rstrip("\n").split(maxsplit=7) for line in table)

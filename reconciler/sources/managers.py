@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from reconciler.cgroup import lxc
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
@@ -48,7 +49,7 @@ def workload_at(cgroup: str) -> Workload | None:
 
 def has_lxc_monitor(hierarchies: Sequence[Hierarchy], workload: Workload) -> bool:
     """Whether LXC runs the container, and so holds its device rules."""
-    cgroups = (f"/lxc.monitor.{workload.name}", f"/lxc.monitor/{workload.name}")
+    cgroups = [f"/lxc.monitor{joint}{name}" for name in lxc.possible_names(workload.name) for joint in "./"]
     return any(os.path.isdir(each.directory(cgroup)) for each in hierarchies for cgroup in cgroups)
 
 
