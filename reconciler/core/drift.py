@@ -19,7 +19,7 @@ from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import Entitlement, State, Status
 
-MOST_NAMED = 32  # a container that manages MIG has hundreds of devices
+MAX_NAMED = 32  # a container that manages MIG has hundreds of devices
 
 # Only a wildcard allows these.
 _ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
@@ -68,7 +68,7 @@ def compare(
         hint = _excess_hint(goal, actual, excess, outlived)
         findings.append(Code.EXCESS_ACCESS(f"the container can open {unexpected(excess)}", hint))
     if outlived:
-        rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MOST_NAMED])
+        rules = ", ".join(f"`{grant.rule}`" for grant in outlived[:MAX_NAMED])
         findings.append(
             Code.STALE_GRANT(
                 f"the container's device rules still include {rules}, which the reconciler added and which "
@@ -137,4 +137,4 @@ def unexpected(devices: Sequence[Device]) -> str:
 
 
 def names(devices: Iterable[Device]) -> str:
-    return first_of([f"{device.path} ({device.number})" for device in devices], MOST_NAMED)
+    return first_of([f"{device.path} ({device.number})" for device in devices], MAX_NAMED)

@@ -14,7 +14,7 @@ from typing import TypeVar
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
-from reconciler.core.drift import MOST_NAMED
+from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Risk
 from reconciler.core.policy import Change, Policy, Unit
 from reconciler.reconcile import unitplan
@@ -256,13 +256,13 @@ class Preventer:
         self._counts["preventions"] += 1
         fields = state.log_fields | {"evidence": state.entitlement.evidence}
         if change.withdrawn:
-            rules = ", ".join(str(grant.rule) for grant in change.withdrawn[:MOST_NAMED])
+            rules = ", ".join(str(grant.rule) for grant in change.withdrawn[:MAX_NAMED])
             log.info(
                 "withdrew stale devices from its unit",
                 extra=fields | {"devices": rules, "result": "withdrawn"},
             )
         else:
-            paths = " ".join(path for path, _ in change.entries[:MOST_NAMED])
+            paths = " ".join(path for path, _ in change.entries[:MAX_NAMED])
             log.info(
                 "added its devices to its unit", extra=fields | {"devices": paths, "result": "prevented"}
             )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reconciler.core.actual import Actual
 from reconciler.core.devices import Device, Grant
-from reconciler.core.drift import MOST_NAMED
+from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Risk
 from reconciler.core.policy import Change, ObstacleError, Policy
 from reconciler.reconcile.state import ContainerState
@@ -31,7 +31,7 @@ class UnitPlan(NamedTuple):
 def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int], *, prevent: bool) -> Review:
     unit, goal = policy.unit, state.goal
     ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
-    rules = ", ".join(f"`{grant.rule}`" for grant in sorted(goal.ended(ours))[:MOST_NAMED])
+    rules = ", ".join(f"`{grant.rule}`" for grant in sorted(goal.ended(ours))[:MAX_NAMED])
     omitted = policy.omits(goal.needed)
     obstacle, is_scope = "", unit.name.endswith(".scope")
     if prevent and _is_denied_by_pinned_program(state, policy):
@@ -96,9 +96,7 @@ def assess(
     name = f"its systemd {unit.name.rpartition('.')[2]}"
     omitted = policy.omits(goal.needed)
     if omitted:
-        risk = Risk(
-            True, f"{name} does not list {' '.join(device.number for device in omitted[:MOST_NAMED])}"
-        )
+        risk = Risk(True, f"{name} does not list {' '.join(device.number for device in omitted[:MAX_NAMED])}")
     elif _is_denied_by_pinned_program(state, policy):
         risk = Risk(True, f"{name} attaches the runtime's pinned program again on each reload")
     elif update_risk:
