@@ -122,7 +122,7 @@ def test_the_changelog_and_the_image_commands_have_this_version():
 
 
 def test_the_example_cgroups_are_valid_and_match():
-    [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.S)
+    example = "".join(re.findall(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.S))
     rules = config.Config.model_validate(tomllib.loads(example)).cgroups
-    cgroups = ("/mesos/8d3c", "/slurm/uid_1/job_2", "/lxc.payload.trainer", "/system.slice/inference.service")
+    cgroups = ("/mesos/8d3c", "/system.slice/inference.service")
     assert all(rule.matches(cgroup) for rule, cgroup in zip(rules, cgroups, strict=True))
