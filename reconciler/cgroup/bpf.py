@@ -75,13 +75,13 @@ def _bpf(
 def _why_refused(command: int) -> str:
     """The kernel answers EPERM both for a missing capability and for too little locked memory."""
     if missing := _missing_capabilities():
-        return f"we run without {' and '.join(missing)}"
+        return f"the reconciler runs without {' and '.join(missing)}"
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     kernel = tuple(map(int, re.findall(r"[0-9]+", os.uname().release)[:2]))
     if command == BPF_PROG_LOAD and limit != resource.RLIM_INFINITY and kernel <= _LAST_KERNEL_WITH_MEMLOCK:
         return (
-            f"this kernel counts all of root's BPF programs against our locked-memory limit of "
-            f"{limit // 1024} KiB; raise `ulimit -l`, or give us CAP_SYS_RESOURCE so that we can raise it"
+            "this kernel counts all of root's BPF programs against the locked-memory limit of "
+            f"{limit // 1024} KiB; raise `ulimit -l`, or give the reconciler CAP_SYS_RESOURCE"
         )
     return ""
 
@@ -128,21 +128,21 @@ def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
 
 @lru_cache(maxsize=64)
 def _buffer(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
-    """ctypes makes a class for each size, slowly, and forgets it at the next garbage collection."""
+    """Cached, because ctypes is slow to make an array type and drops it at each garbage collection."""
     return ctypes.c_char * size
 
 
 def info(program: int, room: int = 4096) -> Info:
-    """A program's name, age and translated instructions."""
+    """A program's name, load time and translated instructions."""
     insns, record = _buffer(room)(), _Attr()
     _PROG_INFO.pack_into(record, 0, room, ctypes.addressof(insns), 0, b"")
     _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_INFO.size, ctypes.addressof(record))
     size, pointer, load_time, name = _PROG_INFO.unpack_from(record)
     # Under bpf_jit_harden=2 the call succeeds, zeroes the pointer and fills in nothing.
     if not size or not pointer:
-        raise OSError(errno.EACCES, "the kernel hides its instructions")
+        raise OSError(errno.EACCES, "the kernel hides the program's instructions")
     if size > MAX_PROGRAM_BYTES:
-        raise OSError(errno.E2BIG, f"it has more than {MAX_PROGRAM_BYTES // 8} instructions")
+        raise OSError(errno.E2BIG, f"the program has more than {MAX_PROGRAM_BYTES // 8} instructions")
     if size > room:
         return info(program, size)
     return Info(name.rstrip(b"\0").decode("ascii", "replace"), load_time, insns.raw[:size])

@@ -18,7 +18,7 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class Claim(IntEnum):
-    """The value is the byte. Daemons of different versions meet here, so none may change."""
+    """The value is the offset of the byte. Other releases use the same offsets, so none may change."""
 
     HOST_REPAIRS = 0
     HOST_OBSERVES = 1
@@ -34,7 +34,7 @@ class Claims:
         self._fd = -1
 
     def hold(self, claim: Claim | None) -> None:
-        """Gives up the claim that we had."""
+        """Takes this claim, and releases the previous one."""
         if claim == self.own:
             return
         previous, self.own = self.own, None
@@ -44,7 +44,7 @@ class Claims:
             self._lock(_F_OFD_SETLK, fcntl.F_UNLCK, previous)
 
     def is_held_by_another(self, claim: Claim) -> bool:
-        # Anybody can take a read lock, but only a write lock stands in the way of one.
+        # Any user can take a read lock, so we test with one: only a write lock conflicts with it.
         return self._lock(_F_OFD_GETLK, fcntl.F_RDLCK, claim) == fcntl.F_WRLCK
 
     def _lock(self, command: int, kind: int, claim: Claim) -> int | None:

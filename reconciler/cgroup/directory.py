@@ -1,4 +1,4 @@
-"""A cgroup held by descriptor, so that a path that is reused never receives another's grant."""
+"""A cgroup held by descriptor, so that a new cgroup at the same path never gets the old one's grant."""
 
 import errno
 import os

@@ -94,7 +94,7 @@ class DeviceFilter:
 
     @property
     def has_children(self) -> bool:
-        """On v1, where each has a list to read. A tenant can make any number of them at any time."""
+        """Whether it has v1 child cgroups. Each has a list to read, and a tenant can make any number."""
         return any(isinstance(layer, V1Layer) and layer.has_children() for layer in self._layers)
 
     def was_written(self) -> None:
@@ -103,7 +103,7 @@ class DeviceFilter:
                 layer.forget_probe()
 
     def share(self) -> "DeviceFilter":
-        """Keeps it open until one more `close`, so that no descriptor is reused under a thread."""
+        """Keeps it open until one more `close`, so that no descriptor is closed while a thread uses it."""
         self._users += 1
         return self
 

@@ -1,10 +1,10 @@
-"""Runs a device program, since the kernel offers no test run for them.
+"""Interprets a device program, because the kernel's BPF_PROG_TEST_RUN does not support them.
 
 A device program is a pure function from `struct bpf_cgroup_dev_ctx` (three 32-bit words: access << 16 |
 type, major, minor) to 0 or 1. The interpreter knows the arithmetic, jumps, context loads and stack
 accesses that such a function can use. Anything else (a helper call, a map, a blinded constant) makes the
-whole program unreadable, even on a path that no request takes: what we do not understand in full, we
-neither judge nor copy.
+whole program unreadable, even on a path that no request takes: we neither judge nor copy a program that we
+do not understand in full.
 """
 
 import operator
@@ -83,7 +83,7 @@ class _State(NamedTuple):
 
 @dataclass(slots=True)
 class _Forks:
-    """Where a run with a minor that no rule names would have gone another way with each other minor.
+    """For each minor that a program tests for, the state of the interpreter at that test.
 
     A program that only tests the minor for equality treats all minors alike up to such a test. So a
     verdict can resume from there, and hundreds of them cost little more than one.
@@ -130,7 +130,7 @@ class Logic:
         return self._tables[request]
 
     def allowed_numbers(self, majors: Iterable[int]) -> frozenset[tuple[int, int]]:
-        """The character devices on these majors that it opens for rw by name. ANY is a whole major."""
+        """The character devices on these majors that its rules allow for rw. ANY is a whole major."""
         numbers = set()
         for major in majors:
             request = Request(CHAR, major, OTHER_MINOR)
@@ -170,7 +170,7 @@ def logic_of(code: bytes) -> Logic:
 
 def _check(code: bytes) -> None:
     if not code or len(code) % INSN.size:
-        raise UnreadableError("it is not a whole number of instructions")
+        raise UnreadableError("the program is not a whole number of instructions")
     second_half = False
     for index, (opcode, registers, offset, _) in enumerate(INSN.iter_unpack(code)):
         group = opcode & 7
@@ -209,7 +209,7 @@ def _run(
     count = len(code) // INSN.size
     for _ in range(MAX_STEPS):
         if not 0 <= pc < count:
-            raise UnreadableError("it runs off its own end")
+            raise UnreadableError("the program jumps outside its own instructions")
         opcode, registers, offset, immediate = INSN.unpack_from(code, pc * INSN.size)
         pc += 1
         group, operation, dst, src = opcode & 7, opcode & 0xF0, registers & 15, registers >> 4
@@ -236,7 +236,7 @@ def _run(
                 pc += offset
         elif group == LD:
             if opcode != LD_IMM64 or pc == count:
-                raise UnreadableError("it has half of a 64-bit load")
+                raise UnreadableError("the program has half of a 64-bit load")
             r[dst] = (INSN.unpack_from(code, pc * INSN.size)[3] & _U32) << 32 | immediate & _U32
             pc += 1
         else:
@@ -255,7 +255,7 @@ def _run(
             else:
                 value = (immediate if group == ST else r[src]) & _U64
                 stack[in_stack : in_stack + size] = value.to_bytes(8, "little")[:size]
-    raise UnreadableError(f"it runs for more than {MAX_STEPS} steps")
+    raise UnreadableError(f"the program runs for more than {MAX_STEPS} steps")
 
 
 def _note_use(forks: _Forks, opcode: int, dst: int, src: int, immediate: int, state: _State) -> None:

@@ -28,7 +28,7 @@ VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Notes:
-    """The first release's: its grants on dynamic majors, and the GPUs of a configured cgroup."""
+    """What the first release stored: its grants on dynamic majors, and a configured cgroup's GPUs."""
 
     filter: frozenset[Grant] = frozenset()
     unit: frozenset[Grant] = frozenset()
@@ -58,7 +58,7 @@ class Notes:
 
 @dataclass(slots=True)
 class Memory:
-    """What outlasts a Ledger, which lasts only while the cgroup is held open."""
+    """The record in memory. It is kept apart from the Ledger, which exists only while the cgroup is open."""
 
     may_write: bool = True
     # Given the run that the attribute names, the run that is under way.
@@ -66,7 +66,7 @@ class Memory:
     record: Record = field(default_factory=Record)
     data: bytes | None = None  # the attribute as last read or written; None before the first read
     is_unsaved: bool = False
-    is_foreign: bool = False  # the attribute is a later release's
+    is_foreign: bool = False  # a later release wrote the attribute
     error: str = ""
 
 
@@ -83,7 +83,7 @@ class Ledger:
         return memory.record
 
     def latest(self) -> Record:
-        """As last read, for the rest of a look that began by reading it."""
+        """The record as last read, for use later in the same check."""
         return self.read() if self.memory.data is None else self.memory.record
 
     def _get(self, name: str) -> bytes:
@@ -101,7 +101,7 @@ class Ledger:
             return records.decode(data) if data else memory.record
         except UnreadableError as error:
             memory.is_foreign = isinstance(error, OtherVersionError)
-            memory.error = f"the record on its cgroup is not used, because {error}"
+            memory.error = f"the record on the container's cgroup is not used, because {error}"
             return Record()
 
     def _of_this_run(self, record: Record) -> Record:
@@ -125,7 +125,7 @@ class Ledger:
         )
 
     def update(self, **changes: Any) -> None:
-        """Changes fields of the record. If the kernel refuses, memory serves: the repair matters more."""
+        """Changes the record. If the kernel refuses, it is kept in memory and the repair goes on."""
         memory, record = self.memory, self.read()
         memory.record = replace(record, **changes)
         if memory.record == record and not memory.is_unsaved:
@@ -138,7 +138,7 @@ class Ledger:
             os.setxattr(self._path, RECORD_ATTRIBUTE, data)
         except OSError as error:
             if error.errno not in REMOVED:
-                memory.error = f"the kernel refuses to keep our record on its cgroup: {reason(error)}"
+                memory.error = f"the kernel refuses to store the record on the cgroup: {reason(error)}"
         else:
             memory.data, memory.is_unsaved, memory.error = data, False, ""
 

@@ -1,14 +1,15 @@
 """Decides which programs of one v2 cgroup to replace and which to drop. Pure.
 
-Every attached program must allow, so each one that denies is swapped for a copy that allows more. The
-owner cannot detach a copy, so we do it for them: **a copy lives as long as its original would have.**
+Every attached program must allow a device, so we replace each program that denies the GPU with a copy that
+allows it. The original's owner cannot detach our copy, so we detach it when the owner would have detached
+the original:
 
-- systemd keeps one program per unit. A later one of its programs ends our copy of the earlier one. So
-  does a unit that has lost its device policy.
+- systemd keeps one program per unit. We drop our copy when systemd attaches a newer program, or when the
+  unit no longer has a device policy.
 - A runtime that stacks programs never detaches them, so our copies stay too. Copies with the same body
-  say the same thing, and only the latest is kept, which changes no verdict.
+  give the same verdicts, so only the latest is kept.
 
-Drops come after replacements, so the cgroup is never laxer than the owner's latest policy plus the grants.
+Drops come after replacements, so the cgroup never allows more than the owner's policy plus our grants.
 Ties are broken by id, so two reconcilers never each drop what the other one keeps.
 """
 
@@ -25,7 +26,7 @@ class Replace(NamedTuple):
     old: Program
     source: Program
     grants: tuple[Grant, ...]
-    is_presumed: bool = False  # only its shape says that it is systemd's
+    is_presumed: bool = False  # it has no name, and only its instructions suggest that it is systemd's
 
 
 class Drop(NamedTuple):
@@ -46,35 +47,37 @@ def plan(
     staying = [program for program in programs if program.id not in ended_ids]
 
     replacements: list[Replace] = []
-    twins = []
+    duplicates = []
     bodies = set()
-    has_lineage = any(p.is_copy and p.owner == Owner.NAMELESS_SYSTEMD for p in programs)
+    has_nameless_copy = any(p.is_copy and p.owner == Owner.NAMELESS_SYSTEMD for p in programs)
     for program in sorted(staying, key=_age, reverse=True):
         denies = not all(map(program.logic.allows, required))
         if not denies and not program.is_copy:
             continue
         if (program.owner, program.body) in bodies:
-            twins.append(program)
+            duplicates.append(program)
         elif (outlived := goal.ended(program.grants)) or denies:
             grants = goal.grants
             if program.grants:
                 kept = [each for grant in program.grants for each in outlived.get(grant, (grant,))]
                 grants = tuple(sorted({grant.number: grant for grant in (*kept, *grants)}.values()))
-            replacements.append(Replace(program, program, grants, _is_fleeting(program) and not has_lineage))
+            replacements.append(
+                Replace(program, program, grants, _is_nameless_original(program) and not has_nameless_copy)
+            )
         bodies.add((program.owner, program.body))
 
-    if ended and not replacements and len(staying) == 1 and _is_fleeting(staying[0]):
-        # Up to 249 systemd detaches its program during a reload, so a copy of it stands guard.
+    if ended and not replacements and len(staying) == 1 and _is_nameless_original(staying[0]):
+        # Up to 249 systemd detaches its program during a reload, so a copy of it has to stay attached.
         replacements.append(Replace(ended.pop(), staying[0], goal.grants))
 
-    drops = [Drop(program) for program in ended + twins]
-    # At the limit even a replacement is refused, so one drop has to go first.
+    drops = [Drop(program) for program in ended + duplicates]
+    # At the limit of 64 programs even a replacement is refused, so one drop has to go first.
     early = int(len(programs) >= BPF_CGROUP_MAX_PROGS)
     return Plan([*drops[:early], *replacements, *drops[early:]], unsettled)
 
 
 def current(programs: Sequence[Program]) -> list[Program]:
-    """The programs that say what their owners want now."""
+    """The programs without those of systemd that a newer one has superseded."""
     latest = _latest_of_systemd(programs)
     return [program for program in programs if program.owner == Owner.OTHER or program is latest]
 
@@ -84,18 +87,18 @@ def _latest_of_systemd(programs: Sequence[Program]) -> Program | None:
 
 
 def _age(program: Program) -> tuple[int, bool, int]:
-    # An original that is attached beside its copy came back later, as a pinned one does on each reload.
+    # An original beside its own copy counts as newer: systemd attaches a pinned program again on each reload.
     return program.born, not program.is_copy, program.id
 
 
-def _is_fleeting(program: Program) -> bool:
+def _is_nameless_original(program: Program) -> bool:
     return program.owner == Owner.NAMELESS_SYSTEMD and not program.is_copy
 
 
 def _ended(
     programs: Sequence[Program], goal: Goal, is_loaded: Callable[[int], bool]
 ) -> tuple[list[Program], bool]:
-    """Our copies of programs that systemd has let go of, and whether one more is about to be."""
+    """Our copies of programs that systemd no longer uses, and whether it is about to close another."""
     latest = _latest_of_systemd(programs)
     ended = []
     unsettled = False
@@ -103,7 +106,7 @@ def _ended(
         if not latest or not program.is_copy or program.owner == Owner.OTHER:
             continue
         if latest.born > program.born:
-            # A shape is weaker evidence than a name, so wait until the owner has closed the original.
+            # A nameless program may not be systemd's, so wait until the original has been closed.
             if latest.owner == Owner.SYSTEMD or latest.body == program.body or not is_loaded(program.origin):
                 ended.append(program)
             else:

@@ -23,7 +23,7 @@ def denied(
 ) -> frozenset[Request]:
     """The requests that the cgroup refuses. Raises OSError when it cannot be asked.
 
-    `existing` are nodes to use where we may not make our own.
+    `existing` lists device nodes to use if mknod is not permitted.
     """
     if not requests:
         return frozenset()
@@ -53,7 +53,7 @@ def denied(
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
     if len(answer) != len(requests):
-        raise OSError("a probe could not join it")
+        raise OSError("the probe process could not join the cgroup")
     return frozenset(request for request, allowed in zip(requests, answer, strict=True) if not allowed)
 
 

@@ -99,14 +99,14 @@ def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
 def _granting(grants: tuple[Grant, ...]) -> bytes:
     """The rest of the mark, and the prefix. A container needs the same ones at each repair."""
     # The first release cannot read a mark with a driver that it does not know. Like InfiniBand's numbers,
-    # Tegra's come from the spec and never go stale, so its number serves for both.
+    # Tegra's come from the spec and never go stale, so both are marked as Tegra.
     marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
     parts = [_word(word) for word in (len(grants), *(number for grant in marked for number in grant))]
     return b"".join([*parts, _prefix(grants), _word(MAGIC)])
 
 
 def _prefix(grants: Sequence[Grant]) -> bytes:
-    """Short, since the kernel's check of each instruction is the largest part of an outage.
+    """The allow rules. They are kept short, because the kernel's verifier takes most of a repair's time.
 
     The minor is tested last. With hundreds of grants, any other order is slow to interpret.
     """
@@ -138,7 +138,9 @@ def _read_copy(program_id: int, code: bytes) -> Program:
             raise ValueError("cut short")
         return [insn[3] for insn in insns]
 
-    unknown = UnreadableError("it bears our name, but not a mark that this release can read")
+    unknown = UnreadableError(
+        "the program has the reconciler's name, but a mark that this release cannot read"
+    )
     if len(code) % INSN.size:
         raise unknown
     try:

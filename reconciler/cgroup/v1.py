@@ -56,7 +56,7 @@ class DeviceList(NamedTuple):
 
 class V1Layer:
     def __init__(self, chain: Sequence[Directory], ledger: Ledger | None, devs: Sequence[str]) -> None:
-        """`chain` runs from the container's top cgroup to its processes'. With no ledger it is not ours."""
+        """`chain` lists the container's cgroups from the top down. Without a ledger they are only read."""
         self.chain = chain
         self.ledger = ledger
         self.last_plan: tuple[object, Rules, list[Write]] | None = None  # with what it was made from
@@ -66,7 +66,7 @@ class V1Layer:
         self._refused: frozenset[Request] = frozenset()  # by the parent, since the last read
 
     def read(self, goal: Goal) -> "V1View":
-        # Only the read-back hears of a refusal. The next look tries again, as nothing shows when it ends.
+        # A refusal counts only for the read-back. The next check tries again, as nothing shows its end.
         refused, self._refused = self._refused, frozenset()
         for _ in range(READ_ATTEMPTS):
             own = self._read_own(goal)
@@ -75,7 +75,7 @@ class V1Layer:
             paths = list(self.chain[-1].descendants())
             plain = [path for path in paths if not _NESTED_CONTAINER.search(path)]
             children = list(_children(own[-1], plain))
-            # A denial that landed meanwhile would make the later children look narrowed on purpose.
+            # If a denial arrived meanwhile, the children read last would seem restricted on purpose.
             if self._read_own(goal) == own:
                 followers = self._followers(own[-1], children, goal.needed)
                 return V1View(self, goal, own, followers, len(paths) >= MAX_CHILDREN, refused)
@@ -129,7 +129,7 @@ class V1Layer:
             if not lacking:
                 follows[inode] = True
             elif lost or record.repairing:
-                is_alike = lost.issuperset(lacking) and _apart(child.rules, needed) == _apart(
+                is_alike = lost.issuperset(lacking) and _other_rules(child.rules, needed) == _other_rules(
                     leaf.rules, needed
                 )
                 follows[inode] = record.children.get(inode, is_alike)
@@ -137,8 +137,8 @@ class V1Layer:
                 follows[inode] = False  # the container took the device from this child on purpose
             if follows[inode]:
                 found[child.child] = child
-        # Written before the repair, so that whoever finishes it knows which children it was for.
-        # The kernel may still be spreading the parent's loss to children that looked whole.
+        # Recorded before the repair, so that a restarted daemon knows which children to finish.
+        # The kernel may still be passing the parent's denial on to children that lacked nothing.
         repairing = any(lost or child.lacks(needed) for child in found.values())
         self.ledger.update(children=follows, repairing=repairing)
         return list(found.values())
@@ -147,7 +147,7 @@ class V1Layer:
         try:
             self._write(target, "devices.allow", grant.rule)
         except PermissionError:
-            # The parent may have only the hook's `rw` to give.
+            # A grant cannot exceed the parent's, which may be only the hook's `rw`.
             self._allow_rw(target, grant)
 
     def _allow_rw(self, target: DeviceList, grant: Grant) -> None:
@@ -157,9 +157,11 @@ class V1Layer:
             self._write(target, "devices.allow", grant.rule._replace(access=RW))
         except PermissionError as error:
             # The refusal of a whole major does not say which of its devices the parent denies.
-            is_telling = error.errno == errno.EPERM and grant.minor != ANY
+            names_one_device = error.errno == errno.EPERM and grant.minor != ANY
             is_top = (target.directory, target.child) == (self.chain[0], ".")
-            if request not in self._refused and not (is_telling and is_top and _may_write(target.directory)):
+            if request not in self._refused and not (
+                names_one_device and is_top and _may_write(target.directory)
+            ):
                 raise
             self._refused |= {request}
 
@@ -210,7 +212,7 @@ def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, Dev
             yield inode, DeviceList(directory, path, rules)
 
 
-def _apart(rules: Sequence[Rule], needed: Sequence[Device]) -> set[Rule]:
+def _other_rules(rules: Sequence[Rule], needed: Sequence[Device]) -> set[Rule]:
     """The rules that are about other drivers."""
     majors = {device.major for device in needed}
     return {rule for rule in rules if rule.major not in majors}
@@ -250,7 +252,7 @@ class RecordGrants(NamedTuple):
 
     @property
     def summary(self) -> str:
-        return "record our grants"
+        return "record the reconciler's grants"
 
     def run(self) -> None:
         self.ledger.change_grants("filter", self.added, self.gone)
@@ -327,7 +329,7 @@ class V1View:
             finally:
                 os.close(fd)
         except OSError:
-            return Rules([EVERYTHING])  # the write will tell
+            return Rules([EVERYTHING])  # the write itself fails if the parent denies the device
 
     def witnesses(self) -> set[Request]:
         return witnesses(self.own[-1].rules)
@@ -361,7 +363,7 @@ class V1View:
         return set(self._ended)
 
     def plan(self) -> list[Write]:
-        """Every wipe leaves the same list, so the last plan to allow something usually serves again."""
+        """Every rewrite leaves the same list, so the plan of the last repair can usually be reused."""
         layer = self.layer
         if not layer.ledger:
             return []
@@ -376,7 +378,7 @@ class V1View:
         return writes
 
     def _make_plan(self, ledger: Ledger) -> list[Write]:
-        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
+        """Records, allows, withdraws and forgets, in that order, so that a crash at any step is safe."""
         additions = [(entry, grant) for entry in self.own + self.followers for grant in self._lacking(entry)]
         additions += self._narrowings()
         recorded = self._record.filter
@@ -388,7 +390,7 @@ class V1View:
         writes += [
             Withdraw(self.layer, self._holders(grant), grant, self._ours[grant]) for grant in self._ended
         ]
-        # A rule that comes back under the numbers of one that we no longer keep up is somebody else's.
+        # Forget the grants that we no longer maintain: a later rule with those numbers is not ours.
         unwanted = recorded.keys() - added.keys() - set(self.goal.grants)
         if gone := {grant for grant in unwanted if grant in self._ended or not self._holders(grant)}:
             writes.append(RecordGrants(ledger, {}, gone))

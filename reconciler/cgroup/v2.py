@@ -19,9 +19,11 @@ from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
 
 READ_ATTEMPTS = 20
-SETTLING_NS = 2 * 10**9  # after that the sweep notices a late close
+# How long we poll for systemd to close its old program. After that, the sweep notices it.
+SETTLING_NS = 2 * 10**9
 
-_UNSEEN = "a cgroup that is not the container's"  # one above the root of our mount, or removed meanwhile
+# For a cgroup above the root of our mount, or one that was removed meanwhile.
+_UNNAMED_CGROUP = "a cgroup that is not the container's"
 
 
 class Attachment(NamedTuple):
@@ -32,7 +34,7 @@ class Attachment(NamedTuple):
 
 class V2Layer:
     def __init__(self, chain: Sequence[Directory], *, own: bool) -> None:
-        """`chain` runs from the container's top cgroup to its processes'."""
+        """`chain` lists the container's cgroups, from the top one to the one that holds its processes."""
         self._leaf = chain[-1]
         self._own = chain if own else ()
         self._known: dict[int, Program] = {}  # a loaded program never changes
@@ -152,7 +154,7 @@ class V2View:
         if self.allows(request):
             return None
         above = [
-            f"{program} on {self._places.get(program.id, _UNSEEN)}"
+            f"{program} on {self._cgroups_of_inherited.get(program.id, _UNNAMED_CGROUP)}"
             for program in self.inherited
             if not program.logic.allows(request)
         ]
@@ -165,8 +167,8 @@ class V2View:
         return "; ".join(above + own)
 
     @cached
-    def _places(self) -> dict[int, str]:
-        """The cgroup of each inherited program. Only a denial that no repair can lift makes us look."""
+    def _cgroups_of_inherited(self) -> dict[int, str]:
+        """The cgroup of each inherited program. It is looked up only when one of them denies a device."""
         places: dict[int, str] = {}
         own = {each.directory.cgroup for each in self.attachments}
         with suppress(GoneError, OSError):
@@ -227,7 +229,8 @@ class ReplaceProgram(NamedTuple):
         with bpf.loaded(copy_of(change.source, change.grants), COPY_NAME) as new:
             with bpf.opened(change.old.id) as old:
                 _swap(attachment, old, new, change.old.id)
-            # systemd holds its program open. One that ended with our swap only had the shape, and stays.
+            # systemd holds its program open. If the swap unloaded this one, it only looked like
+            # systemd's, so the copy must be marked as one that a reload does not supersede.
             if change.is_presumed and not _is_loaded(change.old.id):
                 code = copy_of(replace(change.source, owner=Owner.OTHER), change.grants)
                 with bpf.loaded(code, COPY_NAME) as lasting:
@@ -254,20 +257,20 @@ def _swap(attachment: Attachment, old: int, new: int, old_id: int | None) -> Non
         return old_id in bpf.query(cgroup)[0]
 
     if not attachment.flags & bpf.BPF_F_ALLOW_MULTI:
-        # In this mode an attach replaces whatever is there, so look as late as possible.
+        # In this mode an attach replaces whatever is there, so check at the last moment.
         if old_id and not is_attached():
-            raise OSError(errno.ENOENT, "it was detached meanwhile")
+            raise OSError(errno.ENOENT, "the program was detached meanwhile")
         bpf.attach(cgroup, new, attachment.flags)
         return
     try:
         bpf.attach(cgroup, new, bpf.BPF_F_ALLOW_MULTI | bpf.BPF_F_REPLACE, old)
     except OSError as error:
         if error.errno == errno.ENOENT and is_attached():
-            raise OSError(errno.EBUSY, "it is attached through a link") from error
+            raise OSError(errno.EBUSY, "the program is attached through a link") from error
         if error.errno == errno.E2BIG:
             raise OSError(errno.E2BIG, "the cgroup is at the limit of 64 programs") from error
         if error.errno != errno.EINVAL:
             raise
-        # This kernel lacks BPF_F_REPLACE. Attaching first leaves no moment without a filter.
+        # This kernel lacks BPF_F_REPLACE. We attach first, so that the cgroup always has a filter.
         bpf.attach(cgroup, new)
         bpf.detach(cgroup, old)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from reconciler.core.devices import Device, Grant, Request
 from reconciler.core.evidence import RuleSet
 
-# How many of a container's child cgroups we look at. A tenant can make them without end.
+# How many of a container's child cgroups we look at. A tenant can make any number of them.
 MAX_CHILDREN = 2048
 
 
@@ -19,7 +19,7 @@ class ProgramLoad(NamedTuple):
 
 
 class Write(Protocol):
-    """One change to the kernel, as a value. A plan is a list of them, and is safe to abandon after any."""
+    """One change to the kernel, as a value. A plan is a list of them, and can stop safely after any one."""
 
     @property
     def summary(self) -> str: ...
@@ -76,10 +76,10 @@ class View(Protocol):
         """One request for each group of devices that the filter tells apart."""
 
     def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
-        """What others have allowed on these majors. `started` is in nanoseconds since boot."""
+        """The rules on these majors that we did not add. `started` is in nanoseconds since boot."""
 
     def outlived(self) -> set[Grant]:
-        """Our grants that are still in force although their reason has ended."""
+        """Our grants that are still in force although they no longer apply."""
 
     def plan(self) -> Sequence[Write]: ...
 
@@ -142,7 +142,7 @@ class Actual:
 
     def rule_sets(self, majors: Set[int], started: int) -> tuple[RuleSet, ...]:
         found = [rules for view in self.views for rules in view.rule_sets(majors, started)]
-        # On a hybrid host the hook writes to the v1 list, so a program's silence proves nothing.
+        # On a hybrid host the hook writes to the v1 list, so a program without its rules proves nothing.
         return tuple(rules._replace(is_first=False) for rules in found) if self.has_list else tuple(found)
 
     def outlived(self) -> set[Grant]:

@@ -12,7 +12,7 @@ _KINDS = {b"a": ANY, b"b": BLOCK, b"c": CHAR}
 
 
 class Rules(tuple[Rule, ...]):
-    """A list, with the verdicts asked of it so far."""
+    """A list of rules, with a cache of its verdicts."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._verdicts: dict[Request, bool] = {}
@@ -38,13 +38,13 @@ class Rules(tuple[Rule, ...]):
 
 @lru_cache(maxsize=64)
 def shared(rules: tuple[Rule, ...]) -> Rules:
-    """Most units list the same devices."""
+    """Cached, because most units list the same devices."""
     return Rules(rules)
 
 
 @lru_cache(maxsize=256)
 def parse(data: bytes) -> Rules:
-    """Shared, because every wipe leaves the same list."""
+    """Cached, because every rewrite leaves the same list."""
     rules = []
     for line in data.splitlines():
         match = _LINE.fullmatch(line)

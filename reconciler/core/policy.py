@@ -1,9 +1,9 @@
 """What a unit's DeviceAllow= means, and what can safely be added to it or taken from it. Pure.
 
-Any change makes systemd apply the unit's whole list again, which ends every grant made behind its back.
-So before any change, we compare that list with what the kernel allows now. A device that only the
-runtime's own record explains is carried along, because runc leaves such devices out of the unit when
-/dev/char lacks their link. Any other difference is somebody else's doing, and we keep our hands off.
+Any change makes systemd apply the unit's whole list again, which removes every grant that it does not
+know of. So before any change, we compare that list with what the kernel allows now. A device that the OCI
+spec allows and the unit lacks is added too, because runc leaves a device out of the unit when /dev/char
+lacks its link. Any other difference comes from another program, and we then leave the unit unchanged.
 """
 
 import re
@@ -87,7 +87,7 @@ def _numbered(entry: Entry) -> Rule | None:
 
 
 def _group_of(witness: Request) -> Rule:
-    """The devices that a witness stands for."""
+    """The group of devices that a sample request represents."""
     major, minor = (ANY if n in (OTHER_MAJOR, OTHER_MINOR) else n for n in (witness.major, witness.minor))
     return Rule(witness.kind, major, minor, RWM)
 
@@ -182,7 +182,7 @@ class Policy:
         )
 
     def without(self, ours: Mapping[Grant, int]) -> "Policy":
-        """As it would be without those entries of ours. With any entry, `auto` means `closed`."""
+        """The policy without those entries of ours. systemd treats `auto` with any entry as `closed`."""
         policy = "closed" if self.unit.policy == "auto" and self.unit.allow else self.unit.policy
         return replace(self, unit=self.unit._replace(allow=self._without(ours), policy=policy))
 
@@ -202,7 +202,7 @@ class Policy:
     def revision(
         self, goal: Goal, spec: Spec, actual: Actual, ours: Mapping[Grant, int], *, adding: bool
     ) -> Change:
-        """The list without those of our entries whose reason has ended. Raises ObstacleError.
+        """The list without those of our entries that no longer apply. Raises ObstacleError.
 
         A narrowed grant leaves exact entries in its place. With `adding`, so does every needed device.
         """
@@ -218,10 +218,11 @@ class Policy:
             paths |= {grant: device.path for grant, device in goal.grants_of(rest.omits(goal.needed)).items()}
         carried = rest._carried(goal, spec, actual, [*ended, *narrower])
         if not (change := self._whole_list(rest.unit.allow, rest._adding(paths, carried))):
-            raise ObstacleError("without them the list would be empty, which switches the filter off")
+            raise ObstacleError("removing them would empty the list, which switches the filter off")
         return change._replace(withdrawn=tuple(sorted(ended)))
 
     def _carried(self, goal: Goal, spec: Spec, actual: Actual, changing: Iterable[Grant] = ()) -> list[Rule]:
+        """The rules to add as well, so that a change takes no other device away. Raises ObstacleError."""
         points = sorted(actual.witnesses() | witnesses(self.rules) | {gpu.request for gpu in goal.gpus})
         ours = Rules(grant.rule for grant in (*goal.grants, *changing))
         exclusive = {self.inventory.majors.get(driver) for driver in (Driver.GPU, Driver.CAPS)}
@@ -230,19 +231,21 @@ class Policy:
             group = _group_of(point)
             for bit in (READ, WRITE, MKNOD):
                 request = point._replace(access=bit)
-                now, then = actual.allows(request), self.rules.allows(request)
-                if now == then or ours.allows(request) or not point.major:
+                allowed_now, allowed_after = actual.allows(request), self.rules.allows(request)
+                if allowed_now == allowed_after or ours.allows(request) or not point.major:
                     continue
                 described = self._difference(group, point, actual)
-                if then:
+                if allowed_after:
                     # On v2 systemd's program is only one of those that must allow.
                     if actual.has_list:
-                        raise ObstacleError(f"telling systemd would lift a denial of `{described}`")
+                        raise ObstacleError(f"changing the unit would lift a denial of `{described}`")
                     continue
                 recorded = spec.allows(request) or covered(_RUNTIME_DEFAULTS, request)
                 whole = all(actual.allows(p._replace(access=bit)) for p in points if group.names(p))
                 if not recorded or not whole or (bit != MKNOD and point.major in exclusive):
-                    raise ObstacleError(f"telling systemd would end a grant that is not ours: `{described}`")
+                    raise ObstacleError(
+                        f"changing the unit would remove another program's grant: `{described}`"
+                    )
                 carried[group] = carried.get(group, 0) | bit
         rules = [group._replace(access=access) for group, access in carried.items()]
         return [rule for rule in rules if not any(o != rule and o.covers(Request(*rule)) for o in rules)]

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class _NotNowError(Exception):
-    """The container has changed under us, or a writer is at work on it."""
+    """The container has changed since the plan was made, or another program is writing its rules."""
 
 
 def has_unit_work(state: ContainerState) -> bool:
@@ -65,7 +65,7 @@ class Preventer:
     async def protect(
         self, containers: Iterable[Tracked], look: Callable[[Tracked], None] = lambda tracked: None
     ) -> list[Tracked]:
-        """Sets each one's `unit`. Those whose filter deserves another look go to `look`, and are returned."""
+        """Updates each one's `unit`. Those whose filter needs a new check go to `look`, and are returned."""
         self.systemd.seconds = self._host.config.source_timeout
         waiting = (tracked for tracked in list(containers) if has_unit_work(tracked.state))
         changed: list[Tracked] = []
@@ -77,17 +77,19 @@ class Preventer:
                 try:
                     if is_bus_down and _unit_name(tracked.site.cgroup):
                         raise UnreadableError(self.systemd.health.reason)  # or each would wait for it in turn
-                    if await self._attend(tracked):
+                    if await self._protect_one(tracked):
                         changed.append(tracked)
                         look(tracked)
                 except UnreadableError as error:
                     is_bus_down = self.systemd.health.is_down
                     _keep(tracked, tracked.state.unit._replace(risk=Risk(None, str(error)), revision=-1))
-                except (GoneError, OSError):  # the next look at its filter reports this
+                except (GoneError, OSError):  # the next check of its filter reports this
                     _keep(tracked, tracked.state.unit._replace(revision=tracked.state.result.revision))
                 except Exception as error:  # one container's fault must not end the others' protection
                     self._counts["failures"] += 1
-                    risk = Risk(None, f"assessing it failed with {type(error).__name__}: {reason(error)}")
+                    risk = Risk(
+                        None, f"assessing the risk failed with {type(error).__name__}: {reason(error)}"
+                    )
                     log.error("%s", risk.reason, extra=tracked.state.log_fields)
                     _keep(tracked, UnitState(risk, revision=tracked.state.result.revision))
                 await asyncio.sleep(0)
@@ -100,8 +102,8 @@ class Preventer:
         with suppress(UnreadableError):  # its health says why
             await self.systemd.version(fresh=True)
 
-    async def _attend(self, tracked: Tracked) -> bool:
-        """Returns whether something changed that bears on its filter."""
+    async def _protect_one(self, tracked: Tracked) -> bool:
+        """Returns whether the container's filter needs a new check."""
         revision = tracked.state.result.revision
         unit = await self._own_unit(tracked)
         if not unit:
@@ -127,14 +129,14 @@ class Preventer:
             _keep(tracked, tracked.state.unit._replace(protected=()))
 
         plan = await self._plan(tracked, state, policy, found)
-        is_put_off = False
+        is_postponed = False
         if self._host.config.dry_run:
             plan = UnitPlan(None, plan.obstacle, plan.stale_entries or found.stale)
         else:
             try:
                 plan = await self._carry_out(tracked, state, unit, plan, found, recorded)
             except _NotNowError:
-                plan, is_put_off = plan._replace(change=None), True
+                plan, is_postponed = plan._replace(change=None), True
         ours = found.ours
         if plan.change:
             policy = replace(policy, unit=await self._own_unit(tracked) or unit)
@@ -146,7 +148,7 @@ class Preventer:
         )
         risk = risk._replace(obstacle=plan.obstacle if risk.at_risk else "")
         is_lifted = not policy.unit.filters
-        revision = -1 if is_put_off else revision
+        revision = -1 if is_postponed else revision
         _keep(
             tracked,
             UnitState(
@@ -160,7 +162,7 @@ class Preventer:
                 needs_reconciler,
             ),
         )
-        return bool(plan.change) or is_put_off or is_lifted != state.unit.is_lifted
+        return bool(plan.change) or is_postponed or is_lifted != state.unit.is_lifted
 
     async def policy(self, tracked: Tracked) -> Policy | None:
         """What its unit allows. None if it has no unit of its own. Raises UnreadableError."""
@@ -200,14 +202,14 @@ class Preventer:
         if not (found.wants_addition or found.stale):
             return UnitPlan(obstacle=found.obstacle)
         if state.tenants:
-            return unitplan.blocked(found, "its unit is shared with other containers")
+            return unitplan.blocked(found, "the container shares its unit with other containers")
         try:
             actual = await self._engine.filters.use(tracked, lambda opened: opened.read(state.goal))
             # Comparing every verdict takes milliseconds even for a small container.
             prevent = self._host.config.prevent
             return await in_thread(partial(unitplan.plan, state, policy, found, actual, prevent=prevent))
         except UnreadableError as error:
-            return unitplan.blocked(found, f"what the call would change is unknown: {error}")
+            return unitplan.blocked(found, f"the effect of changing the unit is unknown: {error}")
 
     async def _carry_out(
         self,
@@ -219,7 +221,7 @@ class Preventer:
         recorded: Mapping[Grant, int],
     ) -> UnitPlan:
         """Returns the plan as it turned out. Raises _NotNowError."""
-        # An entry that comes back after ours was removed is somebody else's.
+        # Forget our entries that are gone: if one comes back, another program has added it.
         gone = recorded.keys() - found.ours.keys() - set(state.goal.grants)
         if change := plan.change:
             self._check_current(tracked, state)
@@ -295,7 +297,7 @@ def _risk_without_unit(state: ContainerState, *, knows_runtime: bool) -> Risk:
     if state.site.user:
         return Risk(False, "a rootless container has no device filter of its own to rewrite")
     if state.result.losses and not knows_runtime and not _is_all_in_spec(state):
-        return Risk(True, "its cgroup's owner has taken the devices before")
+        return Risk(True, "the cgroup's owner has taken the devices away before")
     return Risk(False, "no systemd unit owns its cgroup")
 
 

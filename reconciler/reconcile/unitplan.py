@@ -13,12 +13,12 @@ from reconciler.reconcile.state import ContainerState
 
 
 class Review(NamedTuple):
-    """What a unit's list lacks, and what it has too much of."""
+    """What a unit's DeviceAllow= list lacks, and which of our entries in it no longer apply."""
 
     ours: Mapping[Grant, int]  # the recorded entries that are still there
-    stale: str  # says which of them have outlived their reason
+    stale: str  # a message that names those that no longer apply
     wants_addition: bool
-    obstacle: str  # to an addition
+    obstacle: str  # why the devices cannot be added
     was_reset: bool
 
 
@@ -35,12 +35,13 @@ def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int],
     omitted = policy.omits(goal.needed)
     obstacle, is_scope = "", unit.name.endswith(".scope")
     if prevent and _is_denied_by_pinned_program(state, policy):
-        obstacle = "systemd attaches a pinned program to it (BPFProgram=), which DeviceAllow= cannot change"
+        obstacle = "the unit attaches a pinned program (BPFProgram=), which DeviceAllow= cannot change"
     elif prevent and omitted and not is_scope:
-        obstacle = f"{unit.name} outlives its processes; give it DeviceAllow= lines yourself"
+        obstacle = f"{unit.name} outlives its processes; add DeviceAllow= lines to the unit yourself"
     return Review(
         ours,
-        stale=rules and f"its unit still has {rules} from us, for which the reason has ended",
+        stale=rules
+        and f"the container's unit still has {rules}, which the reconciler added and which no longer applies",
         wants_addition=prevent and bool(omitted) and is_scope,
         obstacle=obstacle,
         was_reset=not set(state.unit.protected).isdisjoint(omitted),
@@ -67,7 +68,7 @@ def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *
     if not found.stale:
         return UnitPlan(change, obstacle)
     if prevent:
-        with suppress(ObstacleError):  # a device that cannot be added must not keep the others there
+        with suppress(ObstacleError):  # a device that cannot be added must not keep stale entries in the unit
             return UnitPlan(policy.revision(goal, spec, actual, found.ours, adding=True), obstacle)
     try:
         return UnitPlan(policy.revision(goal, spec, actual, found.ours, adding=False), obstacle)

@@ -75,5 +75,5 @@ def _closed_by_permissions(paths: Paths, init: Process, mounted: Iterable[Node])
         return bool(found) and not any(permissions.allows(each, user, access) for each in found)
 
     closed = ", ".join(nodes.path_of(node) for node in needed if is_closed(node))
-    message = f"it runs with uid {user.uid} on the host, and file permissions do not let it open {closed}"
+    message = f"file permissions do not let the container (uid {user.uid} on the host) open {closed}"
     return (Code.NODE_PERMISSIONS(message, _PERMISSIONS_HINT),) if closed else ()

@@ -22,7 +22,7 @@ _PARALLEL = 32  # dbus-daemon allows a client 128 calls in flight
 
 
 class RefusedError(UnreadableError):
-    """systemd answered, and said no."""
+    """systemd answered with an error."""
 
 
 class Systemd:
@@ -99,7 +99,7 @@ class Systemd:
         refusal = RefusedError(
             f"systemd refused {member}: {reply.body[0] if reply.body else reply.error_name}"
         )
-        if member == "Get":  # a refused change is one unit's trouble, and is reported there
+        if member == "Get":  # a refused change concerns one unit, and is reported for its container
             self.health.down(str(refusal))
         raise refusal
 

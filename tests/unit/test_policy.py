@@ -83,10 +83,10 @@ def test_what_the_runtime_left_out_of_the_unit_is_carried_along():
 @pytest.mark.parametrize(
     ("allowed", "spec", "message"),
     [
-        (ALLOWED + "c 10:229 rw\n", {}, "end a grant that is not ours: `c 10:229"),
-        (ALLOWED + "c 231:* r\n", {}, "end a grant that is not ours: `c 231:\\*"),
+        (ALLOWED + "c 10:229 rw\n", {}, "remove another program's grant: `c 10:229"),
+        (ALLOWED + "c 231:* r\n", {}, "remove another program's grant: `c 231:\\*"),
         (ALLOWED + "c 195:1 rw\n", {"devices": {"/dev/nvidia1": "195:1"}}, "`c 195:1"),
-        ("a *:* rwm\n", {}, "end a grant"),
+        ("a *:* rwm\n", {}, "remove another program"),
         (ALLOWED.replace("c 1:3 rwm\n", ""), {}, "lift a denial of `c 1:3"),
     ],
 )
