@@ -1,7 +1,10 @@
-"""What a container asked for. It grants nothing, and serves the diagnosis."""
+"""What a container asked for. A request grants nothing: it only helps to explain a missing GPU."""
 
 from reconciler.core import ids
 from reconciler.core.model import Container, Spec
+
+# Swarm names each generic resource that it reserved for a task in a variable that starts with this.
+SWARM_PREFIX = "DOCKER_RESOURCE_"
 
 
 def asked_of_hook(container: Container) -> tuple[str, ...]:
@@ -13,8 +16,14 @@ def asked_of_hook(container: Container) -> tuple[str, ...]:
 
 
 def is_refused(container: Container) -> bool:
-    """Whether it asks through the variable alone, and the toolkit is set to ignore that."""
+    """Whether the container asks only through NVIDIA_VISIBLE_DEVICES, which the toolkit is set to ignore."""
     return bool(container.spec.hook and _in_variable(container.spec)) and not asked_of_hook(container)
+
+
+def has_swarm_reservation(spec: Spec) -> bool:
+    """The operator chooses the resource's name, so only the ids show that it is a GPU."""
+    reserved = (ids.split(value) for name, value in spec.env.items() if name.startswith(SWARM_PREFIX))
+    return any(ids.is_nvidia(device_id) for listed in reserved for device_id in listed)
 
 
 def _in_variable(spec: Spec) -> tuple[str, ...]:
