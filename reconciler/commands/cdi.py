@@ -29,7 +29,7 @@ def cdi_specs(paths: Paths) -> dict[str, str]:
 
 
 def kind_of(text: str) -> str:
-    """Found without parsing, so that a damaged spec has an owner too."""
+    """Uses a pattern and not a parser, so that it also finds the kind of a damaged spec."""
     match = _KIND.search(text)
     return match[1] if match else ""
 

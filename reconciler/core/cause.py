@@ -1,7 +1,7 @@
-"""Names what triggered a loss, from the traces that systemd and runc leave. Pure.
+"""Names what triggered a loss, from the traces that systemd and runc leave. It does no I/O.
 
-`unknown` is better than a wrong culprit, so each trigger needs a trace of its own at the right time.
-Traces have Unix times, as files and the journal do.
+A trace is a journal entry, a unit's drop-in or runc's state file, and has a Unix time. `unknown` is better
+than a wrong answer, so a trigger is named only if it left a trace at the right time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from reconciler.core.incident import Incident, Trigger, TriggerKind
 
-# How long after its trace each one can still rewrite a filter.
+# How many seconds a reload or a property change can take to reach a container's filter.
 RELOAD_TIME = 20.0
 CHANGE_TIME = 2.0
-SLACK = 0.05  # file times lag, and an event is heard a moment after it happened
+SLACK = 0.05  # file times lag behind the clock, and we receive an event a moment after it happened
 
 
 class Reload(NamedTuple):
@@ -30,20 +30,20 @@ class PropertyChange(NamedTuple):
 
 class Traces(NamedTuple):
     reloads: Sequence[Reload] = ()
-    changes: Sequence[PropertyChange] = ()  # the last one of each property, on its unit and its slices
+    changes: Sequence[PropertyChange] = ()  # the last change of each property, on the unit and its slices
     saved_at: float | None = None  # when runc last saved its state, as it does after an update
 
 
 class Circumstances(NamedTuple):
     """What was known about the container when its loss was found."""
 
-    since: float = 0.0  # seconds since boot; its start or a rewrite accounts for the traces until then
+    since: float = 0.0  # seconds since boot; earlier traces belong to its start or an earlier rewrite
     is_timed: bool = False  # `lost_at` is the time of a rewrite, and not merely when we looked
-    by_systemd: bool = False  # as far as can be told, systemd wrote what denies the devices
-    has_program: bool = False  # a v2 program says so, and not only the cgroup's name
-    is_old_runc: bool = False  # it rewrites the device rules by itself
+    by_systemd: bool = False  # as far as we can tell, systemd wrote the rules that deny the devices
+    has_program: bool = False  # `by_systemd` comes from a v2 program, and not only from the cgroup's name
+    is_old_runc: bool = False  # its runc rewrites the device rules on every update
     was_protected: bool = False  # its unit listed its devices
-    no_trigger: str = ""  # why no rewrite need have happened at all
+    no_trigger: str = ""  # if set, why the devices may be missing without any rewrite
 
 
 class Verdict(NamedTuple):
@@ -54,11 +54,11 @@ class Verdict(NamedTuple):
 
 class _Candidate(NamedTuple):
     at: float
-    reach: float
+    longest_delay: float
     verdict: Verdict
 
     def explains(self, moment: float) -> bool:
-        return self.at - SLACK <= moment <= self.at + self.reach
+        return self.at - SLACK <= moment <= self.at + self.longest_delay
 
     @property
     def is_deferred_reload(self) -> bool:
@@ -84,7 +84,8 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     )
     found = (*_reloads(traces, known, since, lost_at), *_updates(traces, known, since, lost_at))
     candidates = sorted(found, key=lambda candidate: candidate.at)
-    # It came through the earlier ones unharmed. A trace from just after the loss counts last.
+    # The latest trace before the loss explains it, since the container kept its devices through the earlier
+    # ones. A trace from just after the loss counts only if there is no other.
     timely = [each for each in candidates if known.is_timed and each.explains(lost_at)]
     last = ([each for each in timely if each.at <= lost_at] or timely)[-1:]
     is_overwritten = incident.is_exact and _is_overwritten(traces, known, since, lost_at)
@@ -101,13 +102,14 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     kinds = dict.fromkeys(candidate.verdict.trigger.kind for candidate in candidates)
     if len(kinds) > 1:
         return Verdict(Trigger(detail=f"nothing was watching, and it may have been {' or '.join(kinds)}"))
-    return candidates[0].verdict  # it took the devices, and the others only renewed the loss
+    return candidates[0].verdict  # the first took the devices, and the others changed nothing
 
 
 def _is_overwritten(traces: Traces, known: Circumstances, since: float, lost_at: float) -> bool:
-    """Setting a property twice leaves only the second trace. That is enough if runc did nothing.
+    """Whether a property change caused the loss, and a second change then overwrote its drop-in.
 
-    Our prevention sets DeviceAllow after any loss, but in a protected unit only if somebody else had.
+    We assume so if a property was set just after the loss and runc made no update. DeviceAllow counts only
+    in a unit that was already protected, because our own prevention sets it after any first loss.
     """
     own = (c for c in traces.changes if not c.unit.endswith(".slice"))
     later = (c.name for c in own if lost_at < c.at < lost_at + 2 * CHANGE_TIME)
@@ -123,10 +125,10 @@ def _reloads(traces: Traces, known: Circumstances, since: float, lost_at: float)
 
 
 def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
-    """With the systemd driver runc sets the unit's properties too. It then saves its state."""
+    """With the systemd driver, `runc update` sets the unit's properties and then saves its state file."""
     changes = [change for change in traces.changes if since < change.at <= lost_at + SLACK]
     saved_at = traces.saved_at if traces.saved_at and traces.saved_at > since else None
-    # A later change has its own claim to the saved state, unless it is our prevention.
+    # If a property was set after the loss, the state file belongs to that update. DeviceAllow is ours.
     later = (c.at for c in traces.changes if c.at > lost_at + SLACK and c.name != "DeviceAllow")
     if saved_at and any(at <= saved_at for at in later):
         saved_at = None

@@ -12,7 +12,7 @@ from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.tracked import Tracked
 
-# A dockerd that went away is usually restarting, so for a while it is looked for more often.
+# A dockerd that went away is usually restarting, so at first we retry more often.
 QUICK_RETRY, RESTART_TIME = 0.1, 60.0
 
 
@@ -23,7 +23,7 @@ class DockerFollower:
         self._host = engine.host
         self._health = engine.host.docker.health
         self._look = look
-        self._asking: dict[Tracked, bool] = {}  # each with whether to ask again afterwards
+        self._asking: dict[Tracked, bool] = {}  # requests under way; True means ask again afterwards
         self._unanswered: set[Tracked] = set()
         self._made_at = time.time()
 
@@ -44,7 +44,7 @@ class DockerFollower:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 is_troubled = self._health.is_down or self._unanswered
-                # A hung dockerd keeps its event stream open, so only a question shows it.
+                # A hung dockerd keeps its event stream open, so only a request shows that it hangs.
                 if not await self.backlog.wait_at_most(
                     RETRY if is_troubled else self._host.config.sweep_interval
                 ):
@@ -77,7 +77,7 @@ class DockerFollower:
     async def listen(self) -> NoReturn:
         lost_at = -inf
         while True:
-            # The first stream begins before our first question, so that no rename falls between the two.
+            # The first stream begins before our first request, so that we miss no rename between the two.
             since, started = time.time() if lost_at > -inf else self._made_at, time.monotonic()
             if not await self._ping():
                 await asyncio.sleep(QUICK_RETRY if started - lost_at < RESTART_TIME else RETRY)

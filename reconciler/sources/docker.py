@@ -54,7 +54,7 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
 class Docker:
     """Every call ends within the timeout, and fails only with UnreadableError.
 
-    Questions are plain requests, because importing aiodocker takes longer than auditing a whole node.
+    Only events use aiodocker, because importing it takes longer than auditing a whole node.
     """
 
     def __init__(self, socket: str, seconds: float, health: Health | None = None) -> None:
@@ -64,7 +64,7 @@ class Docker:
         self._slots = asyncio.Semaphore(_PARALLEL)
 
     async def _ask(self, path: str, read: Callable[[Any], T]) -> T | None:
-        """None for what Docker does not have."""
+        """Returns None if Docker answers 404."""
         try:
             async with asyncio.timeout(self.seconds), self._slots:
                 status, body = await unixhttp.get(self.socket, path, LIMIT)
@@ -101,17 +101,17 @@ class Docker:
                 if isinstance(event, dict) and isinstance(actor := event.get("Actor"), dict):
                     yield str(actor.get("ID"))
         finally:
-            # stop() raises whatever broke the stream; the caller's next question will report that.
+            # stop() raises whatever broke the stream; the caller's next request will report that.
             await asyncio.gather(client.events.stop(), return_exceptions=True)
             await asyncio.gather(client.close(), return_exceptions=True)
         self.health.down("its event stream ended")
 
     async def close(self) -> None:
-        """No connection outlasts its question, so there is nothing to release."""
+        """Each request closes its own connection, so there is nothing to release."""
 
 
 async def load_library() -> None:
-    """aiohttp only reads a Unix socket for us. Its C parts and the CA certificates would cost 4 MiB."""
+    """Imports aiodocker without C extensions or CA certificates, which would cost 4 MiB."""
     libraries = ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")
     in_python = {f"{name}_NO_EXTENSIONS": "1" for name in libraries}
     await imported("aiodocker", in_python | {"SSL_CERT_FILE": os.devnull})

@@ -16,7 +16,7 @@ from reconciler.base.threads import in_thread
 from reconciler.config import Paths
 from reconciler.core.cause import PropertyChange, Reload
 
-# From 250 systemd gives this file the time of its UnitsLoadTimestamp, and reading it cannot hang on D-Bus.
+# From systemd 250, this file's time is that of the last reload. Unlike a D-Bus call, reading it cannot hang.
 _RELOAD_STAMP = "/run/systemd/systemd-units-load"
 _DROP_INS = ("/run/systemd/transient", "/run/systemd/system.control", "/etc/systemd/system.control")
 _RUNC_ROOTS = (
@@ -27,7 +27,7 @@ _RUNC_ROOTS = (
 )
 _NEW_RELOAD, _REEXEC = "Reloading...", "Reexecuting."
 _STARTS = ("Reloading.", _NEW_RELOAD, _REEXEC)
-# The client chooses its own name, which cannot pass for a unit because a quote follows it.
+# A client chooses its own process name. It cannot forge the unit, because a quote always follows the name.
 _REQUEST = re.compile(
     r"Re(?:load|exec)\w* requested from client PID (\d+)(?: \('(.*?)'\))?(?: \(unit ([\w:.@\\-]+)\))?\.*",
     re.S,
@@ -93,7 +93,7 @@ def _modified(path: str) -> float | None:
 
 
 async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Reload]:
-    """Those of this boot, from the journal. Raises UnreadableError."""
+    """The reloads that the journal has for this boot. Raises UnreadableError."""
     matches = [f"--since=@{int(since)}", *(f"MESSAGE={message}" for message in _STARTS)]
     may_be_deferred = await in_thread(partial(_defers_reloads, paths))
     return [
@@ -103,7 +103,7 @@ async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Rel
 
 
 async def caller_of(paths: Paths, reload: Reload, seconds: float) -> Caller | None:
-    """From 253 the journal names who asked. Raises UnreadableError."""
+    """From systemd 253, the journal names the process that asked for a reload. Raises UnreadableError."""
     second = int(reload.at)
     return requester(
         await _journal(paths, [f"--since=@{second - 2}", f"--until=@{second + 2}"], seconds), reload
@@ -124,7 +124,7 @@ def requester(entries: list[tuple[float, str]], reload: Reload) -> Caller | None
 
 
 async def _journal(paths: Paths, arguments: list[str], seconds: float) -> list[tuple[float, str]]:
-    """What systemd itself logged. journald sets _PID, so no other process can speak for it."""
+    """The messages of systemd itself. journald sets _PID, so no other process can forge one."""
     command = ["journalctl", "--quiet", "--boot", "--output=json", f"--lines={_MOST_ENTRIES}", "_PID=1"]
     root = [f"--root={paths.root}"] if paths.root != "/" else []
     try:

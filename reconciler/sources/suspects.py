@@ -1,4 +1,4 @@
-"""The processes that an outage may have hurt. Their arguments and environment are never read."""
+"""The processes that an outage may have affected. Their arguments and environment are never read."""
 
 import os
 from contextlib import closing, suppress
@@ -20,14 +20,14 @@ from reconciler.core.incident import (
 )
 from reconciler.sources import process
 
-# A tenant can have any number of both.
+# A tenant can create any number of processes and descriptors, so the search is limited.
 _MOST_SEARCHED = 1024  # processes whose descriptors we look at
 _MOST_DESCRIPTORS = 1024
 
 
 @cache
 def boot_id() -> str:
-    """Empty if it cannot be read. A PID with its start time is then all that tells two boots apart."""
+    """Empty if it cannot be read. Then only PIDs and their start times tell two boots apart."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return file.read().strip()
@@ -38,7 +38,7 @@ def boot_id() -> str:
 def started_since(
     proc: str, within: tuple[Hierarchy, ...], subject: ContainerRun, since: float
 ) -> list[Suspect]:
-    """Those that run in its cgroup now. Raises OSError."""
+    """The processes in the container's cgroup that started after `since`. Raises OSError."""
     running = filter(None, (process.read(proc, pid) for pid in _pids(within, subject) if pid))
     found = [each for each in running if each.started_at > since - TICK and not each.is_zombie]
     return [
@@ -59,7 +59,7 @@ def _pids(within: tuple[Hierarchy, ...], subject: ContainerRun) -> list[int]:
 
 
 def _has_gpu_open(proc: str, pid: int) -> bool:
-    """By the links' names alone, since following one could hang on its file system."""
+    """Reads only the names of the links, because following one could hang on its file system."""
     with suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as descriptors:
         for descriptor in islice(descriptors, _MOST_DESCRIPTORS):
             with suppress(OSError):
@@ -69,7 +69,7 @@ def _has_gpu_open(proc: str, pid: int) -> bool:
 
 
 def still_runs(proc: str, pid: int, started_at: float) -> bool:
-    """When we cannot tell, it counts as running."""
+    """A process that we cannot read counts as running."""
     try:
         found = process.read(proc, pid)
     except OSError:
@@ -78,9 +78,9 @@ def still_runs(proc: str, pid: int, started_at: float) -> bool:
 
 
 def running(proc: str, incident: Incident) -> list[AffectedProcess]:
-    """The processes that it hurt, and that still run."""
-    hurt = affected_processes(incident) if incident.subject.boot == boot_id() else []
-    return [each for each in hurt if still_runs(proc, each.pid, each.started_at)]
+    """The processes that the incident affected, and that still run."""
+    affected = affected_processes(incident) if incident.subject.boot == boot_id() else []
+    return [each for each in affected if still_runs(proc, each.pid, each.started_at)]
 
 
 def as_it_stands(proc: str, within: tuple[Hierarchy, ...], incident: Incident) -> Incident:
@@ -91,7 +91,7 @@ def as_it_stands(proc: str, within: tuple[Hierarchy, ...], incident: Incident) -
 
 
 def has_exited(proc: str, within: tuple[Hierarchy, ...], subject: ContainerRun) -> bool:
-    """With no hierarchies to look in, only its first process tells."""
+    """If `within` is empty, only the container's first process is checked, and not its cgroup."""
     if subject.boot != boot_id() or (
         within and hierarchies.identity(within, subject.cgroup) != subject.inode
     ):

@@ -22,7 +22,7 @@ async def of(binary: str, seconds: float) -> str | None:
 
 
 async def ask(binary: str, seconds: float) -> str | None:
-    """None if it is not installed. Raises UnreadableError if it hangs, fails or names no version."""
+    """None if it is not installed. Raises UnreadableError if it hangs, fails or prints no version."""
     try:
         match = _VERSION.search((await child.output([binary, "--version"], seconds)).partition(b"\n")[0])
     except UnreadableError as error:
@@ -30,18 +30,18 @@ async def ask(binary: str, seconds: float) -> str | None:
             return None
         raise UnreadableError(f"`{binary} --version` failed: {error}") from error
     if not match:
-        raise UnreadableError(f"`{binary} --version` names no version")
+        raise UnreadableError(f"`{binary} --version` printed no version")
     return match[0].decode()
 
 
 class RuncVersions:
-    """Asks each runc once for many containers."""
+    """Remembers each runc's version, so that it is not run again for every container."""
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, asyncio.Future[str | None]] = {}
 
     async def get(self, key: Hashable, ask: Callable[[], Awaitable[str | None]]) -> str | None:
-        """Raises what `ask` does."""
+        """Raises whatever `ask` raises."""
         if key not in self._answers:
             self._answers[key] = asyncio.ensure_future(ask())
             self._answers[key].add_done_callback(partial(self._expire, key))
@@ -57,5 +57,5 @@ class RuncVersions:
 
 
 def runc_rewrites_on_update(version: str) -> bool:
-    """Every release before 1.0.0 does."""
+    """Whether `runc update` rewrites the device rules, as every release before 1.0.0 does."""
     return bool(re.match(r"0\.|1\.0\.0[-~.]?rc", version))
