@@ -31,7 +31,7 @@ MODULES = {
     "follow.waiting": "daemon.waiting",
     "host": "released.engine",
     "keeper": "released.daemon",
-    "model": "core.model",
+    "model": "released.model",
     "nvidia.hostnodes": "sources.nvidia.hostnodes",
     "nvidia.ids": "core.ids",
     "nvidia.inventory": "core.inventory",

@@ -33,20 +33,20 @@ def _absolute(path: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
 
 
-def _trimmed(value: object) -> object:
+def _normalized(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _not_a_flag(value: object) -> object:
+def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("must be a number")
     return value
 
 
 Path = Annotated[str, AfterValidator(_absolute)]
-Word = BeforeValidator(_trimmed)
+Word = BeforeValidator(_normalized)
 Flag = Annotated[bool, Word]
-Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=86400)]
+Seconds = Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0, le=86400)]
 Many = Field(max_length=MAX_ITEMS)
 
 
@@ -125,12 +125,12 @@ class CgroupRule(_Table):
         return listed
 
     def matches(self, cgroup: str) -> bool:
-        return cgroup.count("/") == self.match.count("/") and self._fits(cgroup)
+        return cgroup.count("/") == self.match.count("/") and self._matches_prefix(cgroup)
 
     def matches_below(self, cgroup: str) -> bool:
-        return cgroup.count("/") < self.match.count("/") and self._fits(cgroup)
+        return cgroup.count("/") < self.match.count("/") and self._matches_prefix(cgroup)
 
-    def _fits(self, cgroup: str) -> bool:
+    def _matches_prefix(self, cgroup: str) -> bool:
         return all(map(fnmatchcase, cgroup.split("/"), self.match.split("/")))
 
 
@@ -157,8 +157,8 @@ class Config(_Table):
     repair_isolated: Flag = True
     repair_lxc: Flag = False
     source_timeout: Seconds = 5
-    history_days: Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=36500)] = 90
-    history_megabytes: Annotated[float, BeforeValidator(_not_a_flag), Field(ge=1, le=100_000)] = 128
+    history_days: Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0, le=36500)] = 90
+    history_megabytes: Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=1, le=100_000)] = 128
     public_status: Annotated[Literal["summary", "full"], Word] = "summary"
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Word] = "info"
     log_format: Annotated[Literal["text", "json"], Word] = "text"

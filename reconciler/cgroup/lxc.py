@@ -22,7 +22,7 @@ from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Grant, Request
 from reconciler.core.goal import Goal
 
 TIMEOUT = 2.0  # seconds for each answer
-MOST_SOCKETS = 64  # any user can listen on names that look like a monitor's
+MAX_SOCKETS = 64  # any user can listen on names that look like a monitor's
 
 # From LXC's commands.h. A request and a response are both two integers and a pointer.
 _LXC_CMD_GET_INIT_PID, _LXC_CMD_ADD_BPF_DEVICE_CGROUP = 4, 14
@@ -33,6 +33,19 @@ _DEVICE_ITEM = struct.Struct("cii4si")
 _DEVICE_ITEM_TAILS = (bytes(20), b"", struct.pack("i", -1))
 _UCRED = struct.Struct("iII")
 _LISTENING = "00010000"  # in the flags of /proc/net/unix
+
+
+class _UnixSocket(NamedTuple):
+    """A line of /proc/net/unix."""
+
+    kernel_address: str
+    references: str
+    protocol: str
+    flags: str
+    type: str
+    state: str
+    inode: str
+    path: str
 
 
 def possible_names(name: str) -> set[str]:
@@ -61,7 +74,7 @@ class Monitor(NamedTuple):
     def _address(self) -> str:
         """A name proves nothing, so the listener must be root and name a process in this cgroup."""
         pids = self.directory.pids()
-        for address in self._candidates()[:MOST_SOCKETS]:
+        for address in self._candidates()[:MAX_SOCKETS]:
             with suppress(OSError):
                 result, pid = _ask(address, _LXC_CMD_GET_INIT_PID)
                 if result == 0 and pid and pid in pids:
@@ -74,7 +87,8 @@ class Monitor(NamedTuple):
         pattern = re.compile(rf"@(.*/({names})|lxc/[0-9a-f]{{16}})/command")
         with open("/proc/self/net/unix", errors="surrogateescape") as table:
             rows = (line.rstrip("\n").split(maxsplit=7) for line in table)
-            found = {row[7] for row in rows if len(row) == 8 and row[3] == _LISTENING}
+            named = (_UnixSocket(*row) for row in rows if len(row) == len(_UnixSocket._fields))
+            found = {each.path for each in named if each.flags == _LISTENING}
         return ["\0" + address[1:] for address in sorted(found) if pattern.fullmatch(address)]
 
 

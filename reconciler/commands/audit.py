@@ -44,7 +44,7 @@ async def audit(
     for _ in registry.walk():
         pass
     await host.read_files()
-    await registry.find_strays()
+    await registry.read_unmatched_bundles()
     for batch in _in_batches(list(registry), "Reading containers"):
         await engine.describe(batch)
 

@@ -33,7 +33,7 @@ def decide(evidence: Evidence) -> Decision:
     container, inventory, recorded = evidence.container, evidence.inventory, evidence.recorded
     # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
     is_observed = evidence.rules is not None and bool(inventory.registered)
-    if _is_plain(evidence):
+    if _has_no_gpu_evidence(evidence):
         return Decision(
             Entitlement(notes=container.notes, is_complete=is_observed and inventory.loaded), None
         )
@@ -42,7 +42,7 @@ def decide(evidence: Evidence) -> Decision:
     traces = Traces(evidence, in_spec)
     allotted = _allotted(evidence, allocations or (), traces)
     requested = allotment.requested(container, inventory, traces.candidates)
-    given = _in_scope(evidence, traces.weigh(allotted.nodes | requested.nodes))
+    given = _in_scope(evidence, traces.given(allotted.nodes | requested.nodes))
     # Privileged agents that never use a GPU are not to become unknown when one leaves.
     incidental = specs.by_privilege(container.spec, in_spec) - traces.mounted
     lasting = {node: major for node, major in given.nodes.items() if node not in incidental}
@@ -69,11 +69,11 @@ def decide(evidence: Evidence) -> Decision:
         wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and needs_request),
         is_complete=found.is_complete and is_observed and inventory.loaded,
     )
-    is_worth_recording = recorded or any(given) or allocations or observation.pinned
+    is_worth_recording = recorded or given.has_nodes or allocations or observation.pinned
     return Decision(found, observation if is_observed and is_worth_recording else recorded)
 
 
-def _is_plain(evidence: Evidence) -> bool:
+def _has_no_gpu_evidence(evidence: Evidence) -> bool:
     """Whether nothing ties it to any device in our scope, as for most containers on a node."""
     container, spec = evidence.container, evidence.container.spec
     return not (
@@ -119,7 +119,11 @@ def _as_devices(majors: Mapping[Node, int]) -> frozenset[Device]:
 
 
 def _entitlement(
-    evidence: Evidence, given: Given, allotted: Allotment, seen: Observation, in_spec: Mapping[Node, int]
+    evidence: Evidence,
+    given: Given,
+    allotted: Allotment,
+    observation: Observation,
+    in_spec: Mapping[Node, int],
 ) -> Entitlement:
     container, inventory = evidence.container, evidence.inventory
     tegra = specs.tegra(container.spec, inventory)
@@ -128,8 +132,8 @@ def _entitlement(
         if given.nodes or tegra or container.spec.hook
         else []
     )
-    source, detail = _source(evidence, given, allotted, seen, in_spec, has_others=bool(others))
-    if doubt := _doubt(evidence, given, allotted, seen, has_tegra=bool(tegra)):
+    source, detail = _source(evidence, given, allotted, observation, in_spec, has_others=bool(others))
+    if doubt := _doubt(evidence, given, allotted, observation, has_tegra=bool(tegra)):
         return Entitlement(source or "checkpoint", doubt.message, doubt=doubt)
 
     expected, unproven = dict(given.nodes), set(given.unproven)
@@ -140,7 +144,7 @@ def _entitlement(
         unproven = {n for n in unproven if n in allotted.nodes or not nodes.is_exclusive(n)}
         if all(node in expected for node in allotted.nodes):
             unproven.discard(nodes.ALL_CAPS)
-    present = identity.present(expected, seen.gpus, inventory, vouched=seen.vouched)
+    present = identity.present(expected, observation.gpus, inventory, vouched=observation.vouched)
 
     def why(node: Node) -> str:
         if allotted and nodes.is_exclusive(node):
@@ -159,28 +163,28 @@ def _entitlement(
         absent=tuple(present.absent),
         unproven=tuple(sorted(inventory.devices(unproven))),
         is_complete=True,
-        is_stranded=bool(nodes.gpus_among(given.nodes)) and not nodes.gpus_among(expected),
+        has_only_unallocated_gpus=bool(nodes.gpus_among(given.nodes)) and not nodes.gpus_among(expected),
     )
 
 
 def _doubt(
-    evidence: Evidence, given: Given, allotted: Allotment, seen: Observation, *, has_tegra: bool
+    evidence: Evidence, given: Given, allotted: Allotment, observation: Observation, *, has_tegra: bool
 ) -> Finding | None:
     """What keeps us from judging any of its devices."""
     inventory = evidence.inventory
     if not inventory.loaded and not has_tegra and (given.nodes or given.unproven):
         return Code.GPU_MISSING("it has NVIDIA's device nodes, but no NVIDIA driver is loaded")
-    for allocation in seen.allocations or ():
+    for allocation in observation.allocations or ():
         if allocation.broken:
             return Code.UNRESOLVED_ID(
                 f"the AllocResp of {allocation.resource} is unreadable: {allocation.broken}"
             )
         if ids.TEGRA in allocation.device_ids and not has_tegra:
             return Code.UNRESOLVED_ID("it has the Tegra GPU, but its OCI spec lists no Tegra node")
-    if allotted.unresolved and not (any(given) and allotted.has_room_for(given.nodes.keys())):
+    if allotted.unresolved and not (given.has_nodes and allotted.has_room_for(given.nodes.keys())):
         return Code.UNRESOLVED_ID(allotted.problem)
     gone = [node for node in nodes.gpus_among(allotted.nodes) if not inventory.by_minor(node.minor)]
-    if gone and not any(given):
+    if gone and not given.has_nodes:
         return Code.UNRESOLVED_ID(f"{nodes.path_of(min(gone))} is no GPU of this node")
     return None
 
@@ -189,13 +193,13 @@ def _source(
     evidence: Evidence,
     given: Given,
     allotted: Allotment,
-    seen: Observation,
+    observation: Observation,
     in_spec: Mapping[Node, int],
     *,
     has_others: bool,
 ) -> tuple[str, str]:
     """The report's `evidence`: who says which GPUs it has. It is empty if nobody does."""
-    allocations = seen.allocations or ()
+    allocations = observation.allocations or ()
     if allotted or any(ids.TEGRA in each.device_ids for each in allocations):
         return "checkpoint", f"allocation of {', '.join(sorted({each.resource for each in allocations}))}"
     by_hook = {*given.nodes, *given.unproven} - in_spec.keys()

@@ -121,7 +121,7 @@ def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
         )
         status = replace(status, findings=tuple(findings))
     doubts = [doubt for doubt in entitlement.partial_doubts if doubt not in status.findings]
-    has_no_gpu_left = entitlement.is_stranded and not status.excess
+    has_no_gpu_left = entitlement.has_only_unallocated_gpus and not status.excess
     return _in_part(status, doubts) if doubts or has_no_gpu_left else status
 
 

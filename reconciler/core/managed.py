@@ -15,7 +15,7 @@ from reconciler.core.model import Entitlement, Manager, Node
 # CUDA needs these beside a GPU. They are the only devices that we may add, and only under LXC.
 CONTROL_NODES = frozenset((nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS))
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 _TITLES = {Manager.SLURM: "Slurm", Manager.LXC: "LXC", Manager.NSPAWN: "its systemd unit"}
 _NSPAWN_HINT = (
     "If the container should have these devices, add a DeviceAllow= line for each to its unit. Otherwise "
@@ -34,33 +34,33 @@ def decide(managed: Managed, evidence: Evidence) -> Entitlement:
     title = _TITLES[managed.manager]
     # Only root on the host can mount from the host's /dev. Incus mounts nodes of its own.
     from_host = {node for node in injection.other_nodes if inventory.device(node)}
-    gpus = _gpus(managed.manager, declared, from_host | injection.strangers)
-    closed = from_host - declared.nodes
-    closed_gpus = {node for node in nodes.gpus_among(closed) if inventory.by_minor(node.minor)}
-    closed_controls = closed & CONTROL_NODES if gpus else frozenset[Node]()
+    gpus = _gpus(managed.manager, declared, from_host | injection.foreign_mounts)
+    denied = from_host - declared.nodes
+    denied_gpus = {node for node in nodes.gpus_among(denied) if inventory.by_minor(node.minor)}
+    denied_controls = denied & CONTROL_NODES if gpus else frozenset[Node]()
 
     allowed = gpus | (declared.nodes & CONTROL_NODES) if gpus else set()
     devices = dict.fromkeys(inventory.devices(allowed), f"allowed by {title}")
     notes, doubts = list[Finding](), list[Finding]()
     if managed.manager == Manager.NSPAWN:
         # A reload drops any rule that the unit does not list, so this denial may be nobody's choice.
-        if closed_gpus or closed_controls:
-            doubts.append(_not_allowed(closed_gpus | closed_controls, title, _NSPAWN_HINT))
+        if denied_gpus or denied_controls:
+            doubts.append(_not_allowed(denied_gpus | denied_controls, title, _NSPAWN_HINT))
     else:
-        if closed_gpus:
-            notes.append(_not_allowed(closed_gpus, title))
+        if denied_gpus:
+            notes.append(_not_allowed(denied_gpus, title))
         if managed.may_add:
-            devices |= dict.fromkeys(inventory.devices(closed_controls), "mounted, and repair_lxc is on")
-        elif closed_controls:
-            doubts.append(_not_allowed(closed_controls, title, _LXC_HINT))
-    carried = {node: major for node, major in injection.majors if node in from_host}
-    if gpus and (stale := diagnosis.stale_nodes(evidence, carried)):
+            devices |= dict.fromkeys(inventory.devices(denied_controls), "mounted, and repair_lxc is on")
+        elif denied_controls:
+            doubts.append(_not_allowed(denied_controls, title, _LXC_HINT))
+    majors = {node: major for node, major in injection.majors if node in from_host}
+    if gpus and (stale := diagnosis.stale_nodes(evidence, majors)):
         notes.append(stale)
 
     if gone := {node for node in nodes.gpus_among(from_host) if not inventory.by_minor(node.minor)}:
         doubts.append(Code.GPU_MISSING(f"the driver lists no GPU for the container's {_paths(gone)}"))
 
-    is_listed = bool(gpus or closed_gpus or gone)
+    is_listed = bool(gpus or denied_gpus or gone)
     return Entitlement(
         source="manager" if is_listed else "",
         detail=f"the device rules of {title}" if is_listed else "",
@@ -83,12 +83,12 @@ def _gpus(manager: Manager, declared: Declared, mounted: Set[Node]) -> set[Node]
     return allowed
 
 
-def _not_allowed(closed: Set[Node], title: str, hint: str = "") -> Finding:
+def _not_allowed(denied: Set[Node], title: str, hint: str = "") -> Finding:
     message = (
-        f"the host has mounted {_paths(closed)} in the container, but the device rules of {title} deny access"
+        f"the host has mounted {_paths(denied)} in the container, but the device rules of {title} deny access"
     )
     return Code.NODE_NOT_ALLOWED(message, hint)
 
 
 def _paths(found: Set[Node]) -> str:
-    return first_of([nodes.path_of(node) for node in sorted(found)], _MOST_NAMED)
+    return first_of([nodes.path_of(node) for node in sorted(found)], _MAX_NAMED)

@@ -98,7 +98,7 @@ class Injection(NamedTuple):
 
     toolkit: Toolkit = Toolkit()
     nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
-    strangers: frozenset[Node] = frozenset()  # in the right place, but from another file system
+    foreign_mounts: frozenset[Node] = frozenset()  # in the right place, but from another file system
     all_caps: bool = False  # the whole of /dev/nvidia-caps
     majors: tuple[tuple[Node, int], ...] = ()  # the major that each mounted node carries
     other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
@@ -107,7 +107,12 @@ class Injection(NamedTuple):
 
     @property
     def has_mounts(self) -> bool:
-        return bool(self.nodes or self.strangers or self.all_caps or self.other_nodes)
+        return bool(self.nodes or self.foreign_mounts or self.all_caps or self.other_nodes)
+
+    @property
+    def strangers(self) -> frozenset[Node]:
+        """The first release's name for `foreign_mounts`. `released.model` accepts it as an argument too."""
+        return self.foreign_mounts
 
 
 class DeviceRequest(NamedTuple):
@@ -171,7 +176,7 @@ class Entitlement:
     absent: tuple[Device, ...] = ()  # GPUs that it was given, and that the driver does not confirm now
     unproven: tuple[Device, ...] = ()  # devices that it may have been given
     is_complete: bool = False  # no device beyond these can be its own
-    is_stranded: bool = False  # it was given GPUs, but none of those that it was allocated
+    has_only_unallocated_gpus: bool = False  # it was given GPUs, but none of those that it was allocated
 
     @property
     def evidence(self) -> str:

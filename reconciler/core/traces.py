@@ -23,13 +23,18 @@ class Given(NamedTuple):
     unproven: Mapping[Node, int]
     withheld: Set[Node]  # a hook mounted them, but never allowed them
 
+    @property
+    def has_nodes(self) -> bool:
+        """Whether there is any node at all: given, unproven or withheld."""
+        return bool(self.nodes or self.unproven or self.withheld)
+
 
 class Traces:
     def __init__(self, evidence: Evidence, in_spec: Mapping[Node, int]) -> None:
         self._evidence = evidence
         self._spec = spec = evidence.container.spec
         self._injection = injection = evidence.container.injection
-        self._carried = dict(injection.majors)
+        self._mounted_majors = dict(injection.majors)
         self._numbers = {number for rules in evidence.rules or () for number in rules.numbers}
 
         recorded = evidence.recorded.given if evidence.recorded else ()
@@ -38,16 +43,16 @@ class Traces:
         if injection.all_caps and spec.has_hook and spec.sys_admin:
             self._by_hook |= {node for variable, node in _MIG_ROLES.items() if spec.env.get(variable)}
         self.mounted = self._by_hook | injection.other_nodes
-        self._ruled = self._ruled_nodes()
+        self._with_rule = self._nodes_with_rule()
 
     def _major(self, node: Node) -> int:
         """The major in the container's node. 0 is no driver's."""
-        return self._carried.get(node, self._evidence.inventory.majors.get(node.driver, 0))
+        return self._mounted_majors.get(node, self._evidence.inventory.majors.get(node.driver, 0))
 
     def _spec_allows(self, node: Node) -> bool:
         return self._spec.allows(Request(CHAR, self._major(node), node.minor))
 
-    def _ruled_nodes(self) -> set[Node]:
+    def _nodes_with_rule(self) -> set[Node]:
         """The nodes for which the filter has a rule that the spec does not explain."""
         drivers = {major: driver for driver, major in self._evidence.inventory.majors.items()}
         found = {Node(drivers[major], minor) for major, minor in self._numbers if major in drivers}
@@ -59,10 +64,10 @@ class Traces:
         """The GPUs and MIG instances that it may have been given. They settle what a bare number means."""
         found = {*self._known, *self.mounted}
         if not nodes.gpus_among(found):
-            found |= self._ruled
+            found |= self._with_rule
         return set(filter(nodes.is_exclusive, found))
 
-    def weigh(self, named: Set[Node]) -> Given:
+    def given(self, named: Set[Node]) -> Given:
         """`named` holds the GPUs and MIG instances that its allocation or a Docker device request names."""
         given = {node: self._major(node) for node in self._proven(named)} | self._known
         unproven = {}
@@ -78,19 +83,19 @@ class Traces:
         return Given(given, unproven, self._by_hook - given.keys() - unproven.keys())
 
     def _proven(self, named: Set[Node]) -> set[Node]:
-        proven = {node for node in self.mounted if node in self._ruled or self._spec_allows(node)}
+        proven = {node for node in self.mounted if node in self._with_rule or self._spec_allows(node)}
         if self._injection.all_caps:
-            proven |= {node for node in self._ruled if node.driver == Driver.CAPS}
+            proven |= {node for node in self._with_rule if node.driver == Driver.CAPS}
         # Where the mount is gone, a rule counts if somebody who is not the tenant has named its GPU.
-        proven |= self._ruled & named
-        if nodes.gpus_among(self._ruled & named) - self.mounted:
-            proven |= self._ruled.intersection(nodes.COMPANIONS)
+        proven |= self._with_rule & named
+        if nodes.gpus_among(self._with_rule & named) - self.mounted:
+            proven |= self._with_rule.intersection(nodes.COMPANIONS)
         return proven
 
     def _has_caps(self, given: Mapping[Node, int]) -> bool:
         """Whether we know which capabilities came with the whole of /dev/nvidia-caps."""
         return self._spec_allows(nodes.ALL_CAPS) or any(
-            node.driver == Driver.CAPS for node in self._ruled & given.keys()
+            node.driver == Driver.CAPS for node in self._with_rule & given.keys()
         )
 
     def _undecided(self, named: Set[Node]) -> dict[Node, int]:
@@ -102,7 +107,9 @@ class Traces:
             found.add(nodes.ALL_CAPS)
         if self._spec.hook and not self.mounted:
             # NVIDIA's hook always gives nvidiactl, so its rule shows that the hook's mounts are gone.
-            found |= self._injection.strangers | (self._ruled if nodes.CONTROL in self._ruled else set())
+            found |= self._injection.foreign_mounts | (
+                self._with_rule if nodes.CONTROL in self._with_rule else set()
+            )
             # Both traces are gone, yet the hook would have served it. Only the operator can tell.
             is_hidden = self._injection.has_new_root and asked_of_hook(self._evidence.container)
             if is_hidden and named and not found:
@@ -111,13 +118,13 @@ class Traces:
 
     def _is_refuted(self, node: Node) -> bool:
         """Whether we can tell that the filter never allowed it."""
-        if node in self._ruled:
+        if node in self._with_rule:
             return False
         toolkit = self._injection.toolkit
         if toolkit.no_cgroups and not toolkit.changed:
             return True
         # The program that the hook patched, or would have, is still there.
-        by_hook = {(self._major(each), each.minor) for each in self._ruled & self.mounted}
+        by_hook = {(self._major(each), each.minor) for each in self._with_rule & self.mounted}
         return any(
             rules.is_program and (rules.is_first or rules.numbers & by_hook)
             for rules in self._evidence.rules or ()

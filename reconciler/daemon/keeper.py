@@ -62,7 +62,7 @@ class Keeper:
         self._journal = ChangeLog()
         self._sweep_due = Wakeup()
         self._host_changed = Wakeup()
-        self._strays_due = Wakeup()
+        self._bundles_due = Wakeup()
         scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_check)
         self._files = FileFollower(self.host, scheduler.request)
         self._docker = DockerFollower(self.engine, scheduler.request)
@@ -73,7 +73,7 @@ class Keeper:
         self._incidents.on_incidents = self._events.note
         self.standby = Standby(self.host, self._change_role, self._check_drifted)
         scheduler.on_missed_events = self._sweep_due.set
-        scheduler.on_unnamed = self._strays_due.set
+        scheduler.on_unnamed = self._bundles_due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
         self.engine.registry.on_drop = self._forget
@@ -100,7 +100,7 @@ class Keeper:
                 self._scheduler.request(tracked, Priority.BULK)
 
     async def finish_writes(self) -> None:
-        await self.engine.filters.all_returned(WRITE_TIME)
+        await self.engine.filters.wait_for_threads(WRITE_TIME)
 
     async def run(self) -> None:
         try:
@@ -111,7 +111,7 @@ class Keeper:
                         tasks.create_task(self._keep_running(job))
 
                 self.standby.check()
-                start(self.standby.run, self._files.answer, self._follow_host, self._follow_strays)
+                start(self.standby.run, self._files.answer, self._follow_host, self._follow_unmatched_bundles)
                 # The first pass queries each slow source in turn, so that "ready" means every container was
                 # checked.
                 await self._sweep()
@@ -191,11 +191,11 @@ class Keeper:
             async for tracked in in_slices(await self._outdated()):
                 self._scheduler.request(tracked, Priority.BULK)
 
-    async def _follow_strays(self) -> NoReturn:
+    async def _follow_unmatched_bundles(self) -> NoReturn:
         """A runtime writes the bundle before it makes the cgroup, so a new cgroup is the time to look."""
         while True:
-            await self._strays_due.wait_at_most(None)
-            for tracked in await self.engine.registry.find_strays():
+            await self._bundles_due.wait_at_most(None)
+            for tracked in await self.engine.registry.read_unmatched_bundles():
                 self._scheduler.request(tracked)
             await asyncio.sleep(SWEEP_GAP)
 
@@ -216,8 +216,10 @@ class Keeper:
         self._scheduler.start_scan()
         found = [tracked async for tracked in in_slices(registry.walk()) if tracked]
         self._scheduler.finish_scan()
-        _, strays = await asyncio.gather(self._files.catch_up(rearm=True), registry.find_strays())
-        found = list(dict.fromkeys(found + strays))
+        _, from_bundles = await asyncio.gather(
+            self._files.catch_up(rearm=True), registry.read_unmatched_bundles()
+        )
+        found = list(dict.fromkeys(found + from_bundles))
         # Children come before their parents, so that a shared cgroup is known as such.
         await self._scheduler.check_all(t for t in reversed(found) if is_thorough or _needs_every_sweep(t))
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]

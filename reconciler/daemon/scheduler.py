@@ -194,7 +194,7 @@ class Scheduler:
             return None
         engine = self._engine
         if engine.filters.is_lent(tracked):
-            return self._check_after(tracked, partial(engine.filters.returned, tracked))
+            return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
         if not (start := self._begin_check(tracked)):
             return None
         if start.is_slow:

@@ -12,8 +12,8 @@ from reconciler.core.model import Manager, Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
-from reconciler.reconcile.registry import Registry, Sighting
-from reconciler.reconcile.repair import Guard, Look, Outcome
+from reconciler.reconcile.registry import DescribeResult, Registry
+from reconciler.reconcile.repair import Conditions, Guard, Outcome
 from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import process
@@ -69,18 +69,18 @@ class Engine:
 
     async def describe(self, containers: Iterable[Tracked]) -> None:
         """Reads their bundles and mounts, off the event loop."""
-        for tracked, sighting in (await self.registry.sight(containers)).items():
-            self.take_sighting(tracked, sighting)
+        for tracked, described in (await self.registry.read_descriptions(containers)).items():
+            self.store_description(tracked, described)
         self.host.refresh_majors()  # a new container may have been the first to load a module
 
-    def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
+    def store_description(self, tracked: Tracked, described: DescribeResult | Exception) -> None:
         earlier = tracked.state
         has_ended = self.has_ended(tracked)
-        if isinstance(sighting, Exception) and earlier.is_described and not has_ended:
+        if isinstance(described, Exception) and earlier.is_described and not has_ended:
             # It is still the same container, so keep its description if the bundle cannot be read again.
             self._keep(tracked, earlier.result._replace(needs_description=False))
             return
-        self.registry.take_sighting(tracked, sighting)
+        self.registry.store_description(tracked, described)
         description, result = tracked.state.description, earlier.result
         is_unchanged = description == earlier.description and not result.needs_description
         if is_unchanged or tracked not in self.registry:
@@ -137,23 +137,23 @@ class Engine:
         self, tracked: Tracked, *, write: bool, guard: Guard | None = None
     ) -> Outcome:
         """Like `reconcile`, for a container that is too large to check on the event loop."""
-        await self.filters.returned(tracked)
+        await self.filters.wait_until_free(tracked)
         if not tracked.state.description:
             return Outcome()
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             self.filters.hold(tracked)
-            look = self._conditions(tracked, inputs, write)._replace(guard=guard)
-            work = partial(repair.reconcile, inputs, result, look=look)
+            conditions = self._conditions(tracked, inputs, write)._replace(guard=guard)
+            work = partial(repair.reconcile, inputs, result, conditions=conditions)
             # A thread that is preempted between the guard's check and the write could still make runc's
             # update fail.
-            found = await self.filters.lend(tracked, work, is_pressing=guard is not None)
+            found = await self.filters.lend(tracked, work, is_high_priority=guard is not None)
         except (GoneError, OSError) as error:
             return self._store_error(tracked, inputs, error)
         return self._store_result(tracked, *found)
 
-    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool) -> Look:
-        return Look(
+    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool) -> Conditions:
+        return Conditions(
             write=write and not inputs.node.config.dry_run,
             is_watched=bool(tracked.places),
             is_shared=bool(tracked.state.tenants) or tracked.site.cgroup.endswith(".slice"),

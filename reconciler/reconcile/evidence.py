@@ -53,7 +53,7 @@ def saved(result: Result, device_filter: DeviceFilter) -> Result:
     return result._replace(seen=seen._replace(stored=seen.observation))
 
 
-def follows_holdings(inputs: Inputs, expectation: Expectation) -> bool:
+def follows_owners_rules(inputs: Inputs, expectation: Expectation) -> bool:
     """Whether its filter says what it should have: it has a manager, or an entry that lists no GPUs."""
     if inputs.description.manager:
         return True
@@ -63,7 +63,7 @@ def follows_holdings(inputs: Inputs, expectation: Expectation) -> bool:
     return entitlement.source == "config" or not (entitlement.source or entitlement.doubt)
 
 
-def with_holdings(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, actual: Actual) -> Seen:
+def with_owners_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, actual: Actual) -> Seen:
     ledger, inventory = device_filter.ledger, inputs.node.inventory
     if inputs.description.manager:
         declared = expected.declared_in(actual, inventory)

@@ -40,13 +40,13 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
     elif manager := inputs.description.manager:
         evidence = Evidence(container, node.inventory)
         found = managed.decide(Managed(manager, seen.declared, _may_add(inputs)), evidence)
-        entitlement, awaits = _given_the_sources(found, inputs, container, seen)
+        entitlement, awaits = _if_sources_answered(found, inputs, container, seen)
     elif not container.sandbox:
         seen = seen._replace(allocations=_allocations(inputs, container, seen))
         found, observation = decide(_evidence(inputs, container, seen))
         found = rootless.entitlement(found) if inputs.site.user else found
         seen = seen._replace(observation=observation)
-        entitlement, awaits = _given_the_sources(found, inputs, container, seen)
+        entitlement, awaits = _if_sources_answered(found, inputs, container, seen)
     if not node.inventory.loaded and "driver" not in node.down and not _had_gpus(seen, entitlement):
         entitlement, awaits = Entitlement(), ""  # there is no GPU to be unsure about
     excluded = _why_excluded(container, entitlement, node)
@@ -133,31 +133,31 @@ def _evidence(inputs: Inputs, container: Container, seen: Seen) -> Evidence:
     )
 
 
-def _given_the_sources(
+def _if_sources_answered(
     found: Entitlement, inputs: Inputs, container: Container, seen: Seen
 ) -> tuple[Entitlement, str]:
     """The decision stands only if the sources that could change it have spoken. Names the one to wait for."""
     node, inventory = inputs.node, inputs.node.inventory
 
-    def doubtful(source: str, lacking: str) -> Entitlement:
+    def unknown(source: str, lacking: str) -> Entitlement:
         why = node.down.get(source) or "it has not answered"
         return Entitlement(doubt=Code.UNDESCRIBED(f"{lacking} is unknown, as source {source} is down: {why}"))
 
     if inputs.can_ask_docker and (found.source or container.spec.hook or inputs.may_be_in_gpu_pod):
         awaits = "" if inputs.answers.has_asked_docker else "docker"
-        return doubtful("docker", "its name"), awaits
+        return unknown("docker", "its name"), awaits
     # Events may lag, and a pod must not be judged by a checkpoint older than itself.
     if container.pod and not inputs.is_checkpoint_current:
-        return doubtful("checkpoint", "its allocation"), "checkpoint"
+        return unknown("checkpoint", "its allocation"), "checkpoint"
     allocations = seen.observation.allocations if seen.observation else seen.allocations
     if container.pod and allocations is None and "checkpoint" in node.down:
-        return doubtful("checkpoint", "its allocation"), ""
-    is_blind = "driver" in node.down and not (inventory.gpus or inventory.unreadable)
-    if is_blind and (found.source or container.spec.nodes or inputs.site.rule or inputs.site.manager):
-        return doubtful("driver", "what its devices are"), ""
-    lacks_list = "isolation" in node.down and not node.has_isolation_list
-    if found.source and not node.config.repair_isolated and lacks_list:
-        return doubtful("isolation", "whether its GPU is isolated"), ""
+        return unknown("checkpoint", "its allocation"), ""
+    lacks_gpu_list = "driver" in node.down and not (inventory.gpus or inventory.unreadable)
+    if lacks_gpu_list and (found.source or container.spec.nodes or inputs.site.rule or inputs.site.manager):
+        return unknown("driver", "what its devices are"), ""
+    lacks_isolation_list = "isolation" in node.down and not node.has_isolation_list
+    if found.source and not node.config.repair_isolated and lacks_isolation_list:
+        return unknown("isolation", "whether its GPU is isolated"), ""
     return found, "nvml" if found.wants_nvml and inputs.answers.nvml_load != node.driver_load else ""
 
 

@@ -26,8 +26,8 @@ class Filters:
         self._registry = registry
         self._records_dry_runs = records_dry_runs
         self._lent: dict[Tracked, asyncio.Future[Any]] = {}  # those that a thread is using
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._descriptor_budget = limit - min(SPARE_DESCRIPTORS, limit // 2)
+        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._descriptor_budget = soft_limit - min(SPARE_DESCRIPTORS, soft_limit // 2)
 
     def hold(self, tracked: Tracked) -> DeviceFilter | None:
         """Keeps a watched container's cgroups open, while descriptors last."""
@@ -69,24 +69,24 @@ class Filters:
 
     async def use(self, tracked: Tracked, call: Callable[[DeviceFilter], T]) -> T:
         """Makes the call as the filter's only user, and in a thread if it is slow."""
-        await self.returned(tracked)
+        await self.wait_until_free(tracked)
         if self.is_slow(tracked):
             return await self.lend(tracked, call)
         with self.of(tracked) as device_filter:
             return call(device_filter)
 
-    async def returned(self, tracked: Tracked) -> None:
+    async def wait_until_free(self, tracked: Tracked) -> None:
         """Waits until no thread uses its filter."""
         while lent := self._lent.get(tracked):
             await asyncio.wait([lent])
 
     async def lend(
-        self, tracked: Tracked, call: Callable[[DeviceFilter], T], *, is_pressing: bool = False
+        self, tracked: Tracked, call: Callable[[DeviceFilter], T], *, is_high_priority: bool = False
     ) -> T:
         assert tracked not in self._lent
         device_filter = self._open(tracked)
         try:
-            running = in_thread(partial(call, device_filter), is_high_priority=is_pressing)
+            running = in_thread(partial(call, device_filter), is_high_priority=is_high_priority)
         except BaseException:
             device_filter.close()
             raise
@@ -100,7 +100,7 @@ class Filters:
         running.add_done_callback(take_back)
         return await asyncio.shield(running)
 
-    async def all_returned(self, seconds: float) -> None:
+    async def wait_for_threads(self, seconds: float) -> None:
         """Waits for the threads that are at work now."""
         if self._lent:
             await asyncio.wait(list(self._lent.values()), timeout=seconds)

@@ -24,8 +24,8 @@ from reconciler.sources import process, tree
 from reconciler.sources.describe import Describer, Description, name_of
 from reconciler.sources.host import Host
 from reconciler.sources.process import Process
-from reconciler.sources.strays import Stray, StrayBundles
 from reconciler.sources.tree import Site
+from reconciler.sources.unmatched_bundles import UnmatchedBundle, UnmatchedBundles
 
 # An empty configured cgroup is still being set up until it is this many seconds old.
 SETUP_TIME = 2.0
@@ -33,7 +33,7 @@ SETUP_TIME = 2.0
 START_WAIT = 120.0
 
 
-class Sighting(NamedTuple):
+class DescribeResult(NamedTuple):
     description: Description | None  # None for a container that is not running
     may_start: bool = True  # a tenant can make any number of cgroups that never will
     is_gone: bool = False
@@ -46,12 +46,12 @@ class Registry:
         self.on_drop: Callable[[Tracked], None] = lambda tracked: None
         self._track = track
         self._describer = Describer(host.config.paths)
-        self._sightings = BlockingCalls[Tracked, Sighting]()
+        self._description_reads = BlockingCalls[Tracked, DescribeResult]()
         self._by_cgroup: dict[str, Tracked] = {}
         self._listings: dict[Hierarchy, tree.Listings] = {}
-        self._strays = StrayBundles(self._describer.bundles)
-        self._finding_strays = asyncio.Lock()
-        self._named: tree.Strays = {}
+        self._unmatched = UnmatchedBundles(self._describer.bundles)
+        self._unmatched_lock = asyncio.Lock()
+        self._unmatched_by_cgroup: tree.BundlesByCgroup = {}
         self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
         self._lookalikes: set[Tracked] = set()  # those that have turned out not to be
         self._first_scan_end = inf
@@ -78,7 +78,7 @@ class Registry:
         for hierarchy in self.host.hierarchies:
             listings = self._listings.setdefault(hierarchy, {})
             for site in tree.visit(
-                hierarchy, "/", rules, self.on_enter, listings=listings, strays=self._named
+                hierarchy, "/", rules, self.on_enter, listings=listings, bundles=self._unmatched_by_cgroup
             ):
                 if site and site.cgroup not in seen:
                     seen.add(site.cgroup)
@@ -99,9 +99,11 @@ class Registry:
                 return []
         except OSError:
             return []
-        nested = any(outer.site.is_tenants for outer in self._above(cgroup))
+        nested = any(outer.site.tenant_names_children for outer in self._above(cgroup))
         rules = self.host.config.cgroups
-        sites = tree.walk(hierarchy, cgroup, rules, self.on_enter, nested=nested, strays=self._named)
+        sites = tree.walk(
+            hierarchy, cgroup, rules, self.on_enter, nested=nested, bundles=self._unmatched_by_cgroup
+        )
         return [self._see(now) for site in sites if (now := self._site_now(site))]
 
     def _site_now(self, site: Site) -> Site | None:
@@ -110,7 +112,7 @@ class Registry:
 
     def _site_with(self, site: Site, inode: int) -> Site | None:
         rules = self.host.config.cgroups
-        return tree.site_at(site.cgroup, inode, rules, nested=site.nested, strays=self._named)
+        return tree.site_at(site.cgroup, inode, rules, nested=site.nested, bundles=self._unmatched_by_cgroup)
 
     def _see(self, site: Site) -> Tracked:
         tracked = self._by_cgroup.get(site.cgroup)
@@ -129,7 +131,7 @@ class Registry:
                 _add_tenants(
                     tracked, {s.site.cgroup for s in below if s.description and s.description.has_bundle}
                 )
-                self._count_strays(self._strays.by_directory.values(), _add_tenants)
+                self._update_shared_cgroups(self._unmatched.by_directory.values(), _add_tenants)
         return tracked
 
     def _above(self, cgroup: str) -> Iterator[Tracked]:
@@ -151,25 +153,29 @@ class Registry:
         except OSError:
             return False
 
-    async def find_strays(self) -> list[Tracked]:
+    async def read_unmatched_bundles(self) -> list[Tracked]:
         """Reads the bundles that no cgroup is named after. Returns the containers that this brings to light.
 
         Such a container can also be told to run in another's cgroup, which then has two tenants.
         """
-        async with self._finding_strays:
-            return self._take_strays(
-                await self._strays.read(self._found_ids(), self.host.config.source_timeout)
+        async with self._unmatched_lock:
+            return self._store_unmatched(
+                await self._unmatched.read(self._found_ids(), self.host.config.source_timeout)
             )
 
     def _found_ids(self) -> set[str]:
         return {state.site.id for state in self.states() if not state.site.bundle}
 
-    def _take_strays(self, strays: Mapping[str, Stray]) -> list[Tracked]:
-        earlier, were_named = self._strays.by_directory, self._named
-        self._strays.by_directory = strays
-        self._named = self._strays.by_cgroup()
-        changed = {cgroup for cgroup, _ in were_named.items() ^ self._named.items() if cgroup != "/"}
-        self._count_strays(earlier.values(), _remove_tenants)
+    def _store_unmatched(self, bundles: Mapping[str, UnmatchedBundle]) -> list[Tracked]:
+        earlier, earlier_by_cgroup = self._unmatched.by_directory, self._unmatched_by_cgroup
+        self._unmatched.by_directory = bundles
+        self._unmatched_by_cgroup = self._unmatched.by_cgroup()
+        changed = {
+            cgroup
+            for cgroup, _ in earlier_by_cgroup.items() ^ self._unmatched_by_cgroup.items()
+            if cgroup != "/"
+        }
+        self._update_shared_cgroups(earlier.values(), _remove_tenants)
         found = [
             tracked
             for cgroup in sorted(changed)
@@ -177,16 +183,18 @@ class Registry:
             for hierarchy in self.host.hierarchies
             for tracked in self.rescan(hierarchy, cgroup)
         ]
-        self._count_strays(strays.values(), _add_tenants)
+        self._update_shared_cgroups(bundles.values(), _add_tenants)
         return list(dict.fromkeys(found))
 
-    def _count_strays(self, strays: Iterable[Stray], change: Callable[[Tracked, Set[str]], None]) -> None:
+    def _update_shared_cgroups(
+        self, bundles: Iterable[UnmatchedBundle], change: Callable[[Tracked, Set[str]], None]
+    ) -> None:
         """Applies `change` to each container in or below whose cgroup another's bundle runs."""
-        for stray in strays:
-            for tracked in self._above(f"{stray.cgroup}/") if stray.cgroup else ():
+        for each in bundles:
+            for tracked in self._above(f"{each.cgroup}/") if each.cgroup else ():
                 site = tracked.site
-                if site.bundle != stray.directory and (site.bundle or site.id != stray.id):
-                    change(tracked, {stray.directory})
+                if site.bundle != each.directory and (site.bundle or site.id != each.id):
+                    change(tracked, {each.directory})
 
     def drop(self, tracked: Tracked) -> None:
         if tracked in self:
@@ -198,12 +206,14 @@ class Registry:
             self.on_drop(tracked)
         tracked.close()
 
-    async def sight(self, containers: Iterable[Tracked]) -> dict[Tracked, Sighting | Exception]:
+    async def read_descriptions(
+        self, containers: Iterable[Tracked]
+    ) -> dict[Tracked, DescribeResult | Exception]:
         """Reads each one in a thread, since a bundle lies on a disk that may hang."""
-        calls = {tracked: partial(self.read_sighting, tracked) for tracked in containers}
-        return await self._sightings.run(calls, self.host.config.source_timeout)
+        calls = {tracked: partial(self.read_description, tracked) for tracked in containers}
+        return await self._description_reads.run(calls, self.host.config.source_timeout)
 
-    def read_sighting(self, tracked: Tracked) -> Sighting:
+    def read_description(self, tracked: Tracked) -> DescribeResult:
         site = tracked.site
         # What was there before our first scan is old enough.
         settled = (
@@ -215,27 +225,27 @@ class Registry:
                     site, directory, settled=settled, hierarchies=self.host.hierarchies
                 )
         except GoneError:
-            return Sighting(None, is_gone=True)
-        return Sighting(description, may_start=not (self._describer.is_lookalike(site) or site.user))
+            return DescribeResult(None, is_gone=True)
+        return DescribeResult(description, may_start=not (self._describer.is_lookalike(site) or site.user))
 
-    def take_sighting(self, tracked: Tracked, sighting: Sighting | Exception) -> None:
-        if isinstance(sighting, Exception):
-            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(sighting)}")
-            sighting = Sighting(_unknown(tracked.site, problem))
-        if sighting.is_gone or tracked not in self:
+    def store_description(self, tracked: Tracked, described: DescribeResult | Exception) -> None:
+        if isinstance(described, Exception):
+            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(described)}")
+            described = DescribeResult(_unknown(tracked.site, problem))
+        if described.is_gone or tracked not in self:
             self.drop(tracked)
             return
         self._unchecked.discard(tracked)
-        (self._lookalikes.discard if sighting.may_start else self._lookalikes.add)(tracked)
-        tracked.state = tracked.state._replace(description=sighting.description)
-        if sighting.description and sighting.description.has_bundle:
+        (self._lookalikes.discard if described.may_start else self._lookalikes.add)(tracked)
+        tracked.state = tracked.state._replace(description=described.description)
+        if described.description and described.description.has_bundle:
             for outer in self._above(tracked.site.cgroup):
                 _add_tenants(outer, {tracked.site.cgroup})
 
     def describe_as_unknown(self, tracked: Tracked, problem: Finding) -> None:
         """Gives it a name for the report, if it has none."""
         if not tracked.state.description:
-            self.take_sighting(tracked, Sighting(_unknown(tracked.site, problem)))
+            self.store_description(tracked, DescribeResult(_unknown(tracked.site, problem)))
 
     def may_yet_start(self, tracked: Tracked) -> bool:
         """Whether it is worth polling."""
@@ -256,7 +266,7 @@ class Registry:
         assert description
         site, init = tracked.site, description.init
 
-        def elsewhere(hierarchy: Hierarchy) -> str | None:
+        def cgroup_in(hierarchy: Hierarchy) -> str | None:
             with closing(self._open(site)) as directory:
                 pids = [init.pid] if init else directory.pids()
             return process.cgroup_of(self.host.config.paths.proc, pids[0], hierarchy) if pids else None
@@ -265,14 +275,14 @@ class Registry:
         tracked.memory.current_run = partial(self._current_run, site, init)
         if site.user:
             return DeviceFilter(
-                self.host.hierarchies, site.cgroup, site.inode, "", elsewhere, devs, read_only=True
+                self.host.hierarchies, site.cgroup, site.inode, "", cgroup_in, devs, read_only=True
             )
         return DeviceFilter(
             self.host.hierarchies,
             site.cgroup,
             site.inode,
             subgroup,
-            elsewhere,
+            cgroup_in,
             devs,
             tracked.memory,
             lxc_name=description.lxc_name,

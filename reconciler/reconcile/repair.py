@@ -37,7 +37,7 @@ class Guard(Protocol):
     def close(self) -> None: ...
 
 
-class Look(NamedTuple):
+class Conditions(NamedTuple):
     """The terms of one look."""
 
     write: bool
@@ -64,7 +64,7 @@ class Outcome(NamedTuple):
 
 
 def reconcile(
-    inputs: Inputs, result: Result, device_filter: DeviceFilter, look: Look
+    inputs: Inputs, result: Result, device_filter: DeviceFilter, conditions: Conditions
 ) -> tuple[Result, Outcome]:
     """`result` is the last look's. Raises GoneError."""
     started = time.monotonic()
@@ -75,60 +75,62 @@ def reconcile(
         result = evidence.saved(result, device_filter)
         before = device_filter.read(result.expectation.goal)
         if result.expectation.awaits:
-            return _with_traces(result, before, device_filter), Outcome()
+            return _with_bookkeeping(result, before, device_filter), Outcome()
         if result.is_met and before.fingerprint == result.fingerprint:
-            return _with_traces(result, before, device_filter), Outcome(read_at=started)
-        if evidence.follows_holdings(inputs, result.expectation):
-            result, before = _with_holdings(result, inputs, device_filter, before)
-        if look.write and not look.is_watched:
-            result = _with_traces(result, before, device_filter)
+            return _with_bookkeeping(result, before, device_filter), Outcome(read_at=started)
+        if evidence.follows_owners_rules(inputs, result.expectation):
+            result, before = _with_owners_rules(result, inputs, device_filter, before)
+        if conditions.write and not conditions.is_watched:
+            result = _with_bookkeeping(result, before, device_filter)
             if result.is_watched:
                 # The caller watches it first, and then comes back.
                 return result, Outcome(unsettled=True, has_work=bool(before.plan()))
 
         # The plan, the repair and the read-back.
         after, failure, plan = before, None, before.plan()
-        if plan and look.is_shared:
+        if plan and conditions.is_shared:
             failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
-        elif plan and look.write:
-            if not (written := _write(device_filter, result.expectation.goal, plan, look)):
+        elif plan and conditions.write:
+            if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
                 return result, Outcome(unsettled=True)
             after, failure = written
 
-        result, outcome = judged(result, before, after, failure, write=look.write, sweep=look.sweep)
+        result, outcome = judged(
+            result, before, after, failure, write=conditions.write, sweep=conditions.sweep
+        )
     except (UnreadableError, OSError) as error:
         return unreadable(inputs, result, error), Outcome()
     is_met = bool(result.status and result.status.state == State.OK) and not (plan or outcome.unsettled)
-    result = _with_traces(result, after, device_filter)._replace(is_met=is_met)
+    result = _with_bookkeeping(result, after, device_filter)._replace(is_met=is_met)
     return result, outcome._replace(
         seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost, read_at=started
     )
 
 
-def _with_holdings(
+def _with_owners_rules(
     result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual
 ) -> tuple[Result, Actual]:
     """The goal and the filter from one moment, or a GPU detached between two reads would pass for a loss."""
     for _ in range(ATTEMPTS):
-        seen = evidence.with_holdings(result.seen, inputs, device_filter, actual)
+        seen = evidence.with_owners_rules(result.seen, inputs, device_filter, actual)
         if seen is result.seen:
             return result, actual
         result = evidence.decided(result, inputs, seen)
         actual = device_filter.read(result.expectation.goal)
-        if not evidence.follows_holdings(inputs, result.expectation):
+        if not evidence.follows_owners_rules(inputs, result.expectation):
             return result, actual
     raise UnreadableError("its owner changes its devices faster than they can be read")
 
 
 def _write(
-    device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], look: Look
+    device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], conditions: Conditions
 ) -> tuple[Actual, Finding | None] | None:
     """As `carry_out`, or None if the repair was called off, before its first write or after any."""
-    if not look.is_current():
+    if not conditions.is_current():
         return None
-    if not look.guard:
+    if not conditions.guard:
         return carry_out(device_filter, goal, plan)
-    with closing(look.guard) as guard:
+    with closing(conditions.guard) as guard:
         if not guard.may_begin():
             return None
         after, failure = carry_out(device_filter, goal, takewhile(lambda _: guard.may_go_on(), plan))
@@ -158,18 +160,18 @@ def judged(
     result: Result, before: Actual, after: Actual, failure: Finding | None, *, write: bool, sweep: int
 ) -> tuple[Result, Outcome]:
     """Names the container's state from the filter before the repair and after it."""
-    _, entitlement, _, ignored, goal = result.expectation
+    expectation, goal = result.expectation, result.expectation.goal
     previous = result.status or Status()
     lost = before.denials(goal.needed)
     has_changed = after.fingerprint != result.fingerprint
     # The owner may have written again before our read-back. Only the same result twice is a failure.
-    is_open = after is not before and lost and not failure and (has_changed or not previous.missing)
-    overtaken = bool(is_open and after.denials(goal.needed) and after.plan())
+    may_be_overtaken = after is not before and lost and not failure and (has_changed or not previous.missing)
+    overtaken = bool(may_be_overtaken and after.denials(goal.needed) and after.plan())
     tried = write and not overtaken
     # A container counts as repaired until the next sweep.
     restored = previous.restored if sweep == result.sweep else ()
     status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
-    status = drift.qualified(status, entitlement, ignored)
+    status = drift.qualified(status, expectation.entitlement, expectation.ignored)
     is_new_loss = bool(lost) and not previous.missing
     if not result.seen.excess.issuperset(status.excess):
         # Root may have put a GPU in the running container, which a restarted daemon would see.
@@ -193,18 +195,22 @@ def judged(
 def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
     """The result for a container whose filter cannot be opened or understood."""
     result = evidence.decided(result, inputs, result.seen)
-    _, entitlement, awaits, ignored, _ = result.expectation
-    if awaits:
+    expectation = result.expectation
+    if expectation.awaits:
         return result
     # A container that expects nothing can miss nothing.
     can_miss = (
-        entitlement.source or inputs.site.rule or (inputs.site.manager and inputs.node.inventory.loaded)
+        expectation.entitlement.source
+        or inputs.site.rule
+        or (inputs.site.manager and inputs.node.inventory.loaded)
     )
     status = Status(findings=(Code.UNREADABLE_FILTER(reason(error)),)) if can_miss else Status(State.OK)
-    return result._replace(status=drift.qualified(status, entitlement, ignored), is_met=False)
+    return result._replace(
+        status=drift.qualified(status, expectation.entitlement, expectation.ignored), is_met=False
+    )
 
 
-def _with_traces(result: Result, actual: Actual, device_filter: DeviceFilter) -> Result:
+def _with_bookkeeping(result: Result, actual: Actual, device_filter: DeviceFilter) -> Result:
     """Notes what we have left on the cgroup, and how costly it is to read."""
     memory = device_filter.ledger.memory
     return result._replace(

@@ -125,23 +125,23 @@ class Registry(registry.Registry):
 
     def scan(self) -> Iterator[current.Tracked]:
         yield from filter(None, self.walk())
-        strays, reads = self._strays.list_work(self._found_ids())
+        bundles, reads = self._unmatched.pending_reads(self._found_ids())
         for directory, read in reads.items():
             with suppress(OSError, UnreadableError):
-                strays[directory] = read()
-        yield from self._take_strays(strays)
+                bundles[directory] = read()
+        yield from self._store_unmatched(bundles)
 
-    def sighting(self, tracked: current.Tracked) -> registry.Sighting | Exception:
+    def try_read_description(self, tracked: current.Tracked) -> registry.DescribeResult | Exception:
         try:
-            return self.read_sighting(tracked)
+            return self.read_description(tracked)
         except Exception as error:
             return error
 
     def describe(self, tracked: current.Tracked) -> None:
-        sighting = self.sighting(tracked)
-        if isinstance(sighting, registry.Sighting) and sighting.is_gone:
+        described = self.try_read_description(tracked)
+        if isinstance(described, registry.DescribeResult) and described.is_gone:
             raise GoneError
-        self.take_sighting(tracked, sighting)
+        self.store_description(tracked, described)
 
 
 def keep(tracked: current.Tracked, result: Result) -> None:

@@ -80,7 +80,7 @@ class Engine(current.Engine):
         self.on_goal: Callable[[Tracked], None] = lambda tracked: None
 
     def adopt(self, tracked: Tracked) -> None:
-        self.take_sighting(tracked, self.registry.sighting(tracked))
+        self.store_description(tracked, self.registry.try_read_description(tracked))
         if tracked not in self.registry or not tracked.state.description:
             return
         self.majors_moved()

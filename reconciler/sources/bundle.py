@@ -37,9 +37,9 @@ CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, with no
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
 _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
-_READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
+_PREFIXES_READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
-_LONGEST_VALUE = 4096
+_MAX_VALUE_LENGTH = 4096
 _GENERATED_ID = re.compile(r"[0-9a-f]{64}")
 _PID_FILES = ("init.pid", "pidfile")
 # It leaves out the driver's libraries and programs, of which CDI mounts dozens.
@@ -115,7 +115,7 @@ class Bundle(NamedTuple):
     spec: Spec
 
     def init_pid(self) -> int | None:
-        pid = next(filter(None, map(self._note, _PID_FILES)), "")
+        pid = next(filter(None, map(self._read_file, _PID_FILES)), "")
         return int(pid) if pid.isdecimal() and len(pid) < 10 else None
 
     def created_at(self) -> float | None:
@@ -127,9 +127,9 @@ class Bundle(NamedTuple):
 
     def runtime_binary(self) -> str:
         """What containerd was told to run, if not its default."""
-        return self._note("runtime")
+        return self._read_file("runtime")
 
-    def _note(self, name: str) -> str:
+    def _read_file(self, name: str) -> str:
         try:
             return read_text(f"{self.directory}/{name}", MIB).strip()
         except (OSError, UnreadableError):
@@ -141,33 +141,33 @@ class Bundles:
 
     def __init__(self, paths: Paths) -> None:
         self._layouts = [*paths.bundles, *(glob.escape(paths.on_host("")) + layout for layout in _LAYOUTS)]
-        self._places: list[tuple[str, str]] = []
+        self._locations: list[tuple[str, str]] = []
 
     def refresh(self) -> bool:
         halves = [layout.split("{id}", 1) for layout in self._layouts]
-        places = [(place, tail) for head, tail in halves for place in sorted(glob.glob(head))]
-        changed, self._places = places != self._places, places
+        locations = [(found, tail) for head, tail in halves for found in sorted(glob.glob(head))]
+        changed, self._locations = locations != self._locations, locations
         return changed
 
     def find(self, container_id: str) -> Iterator[Bundle]:
         """Every bundle with that id: anybody who can use one runtime can reuse an id from another."""
-        found, places = False, self._places
-        for head, tail in places:
+        found, locations = False, self._locations
+        for head, tail in locations:
             if bundle := read(head + container_id + tail):
                 found = True
                 yield bundle
         # Another thread may have refreshed the places meanwhile.
-        if not found and (self.refresh() or self._places != places):
+        if not found and (self.refresh() or self._locations != locations):
             yield from self.find(container_id)
 
     def has(self, container_id: str) -> bool:
         """In a place that existed at the last `refresh`."""
-        return any(os.path.isdir(head + container_id + tail) for head, tail in self._places)
+        return any(os.path.isdir(head + container_id + tail) for head, tail in self._locations)
 
     def directories(self) -> dict[str, str]:
         """The id of every bundle, by its directory. containerd hides one that it is removing behind a dot."""
         found: dict[str, str] = {}
-        for head, tail in self._places:
+        for head, tail in self._locations:
             with suppress(OSError), os.scandir(head) as entries:
                 names = (entry.name for entry in entries if entry.is_dir())
                 found |= {head + name + tail: name for name in names if not name.startswith(".")}
@@ -200,9 +200,9 @@ def parse(text: str) -> Spec:
     hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)
     rules = (config.linux.resources and config.linux.resources.devices) or ()
     node_mounts = _node_mounts(mounts)
-    env = dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_READ))
+    env = dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_PREFIXES_READ))
     capabilities, library_path = (
-        env.pop(name, "")[:_LONGEST_VALUE] for name in (_CAPABILITIES, _LIBRARY_PATH)
+        env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
     )
     return Spec(
         cgroups_path=config.linux.cgroupsPath,

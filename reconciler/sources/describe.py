@@ -27,7 +27,7 @@ from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
 _FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
-_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "libpod-payload": "podman"}
+_RUNTIME_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "libpod-payload": "podman"}
 
 
 class Description(NamedTuple):
@@ -84,7 +84,7 @@ class Describer:
             crowded = Code.TOO_MANY_CGROUPS(f"none of its first {MAX_CHILDREN} cgroups holds a process")
             return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=crowded)
         if site.bundle:
-            return self._from_named_bundle(site, directory, pids)
+            return self._from_unmatched_bundle(site, directory, pids)
         workload, lxc_name = site.workload, ""
         if workload and workload.manager == Manager.LXC and managers.has_lxc_monitor(hierarchies, workload):
             lxc_name = workload.name
@@ -98,7 +98,7 @@ class Describer:
         if not site.id:
             return Description(configured, lxc_name=lxc_name)
 
-        bare = Container(site.id, site.cgroup, _BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
+        bare = Container(site.id, site.cgroup, _RUNTIME_BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
         try:
             candidates = list(self.bundles.find(site.id))
             for found in candidates:
@@ -128,7 +128,7 @@ class Describer:
         """Whether it lies inside a container, and only its name makes it look like another."""
         return site.nested and not (site.rule or site.bundle or self.bundles.has(site.id))
 
-    def _from_named_bundle(self, site: Site, directory: Directory, pids: list[int]) -> Description | None:
+    def _from_unmatched_bundle(self, site: Site, directory: Directory, pids: list[int]) -> Description | None:
         """Names and paths are reused, so the bundle counts only while its own first process is here."""
         try:
             found = bundle.read(site.bundle)
@@ -152,10 +152,10 @@ class Describer:
             return None
         spec = found.spec
         is_dockers = "/moby/" in found.directory and not site.bundle
-        runtime = _BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
-        name, unnamed_because = spec.annotations.get(bundle.NERDCTL_NAME), ""
+        runtime = _RUNTIME_BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
+        name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
-            name, unnamed_because = self._podman_name(found, site.id)
+            name, name_error = self._podman_name(found, site.id)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         boot = clock.booted_at()
         created_at = found.created_at()
@@ -175,12 +175,12 @@ class Describer:
         if not subgroup.isprintable():
             raise UnreadableError(f"its {bundle.SUBGROUP} annotation is not the name of a cgroup")
         created = max(init.started_by, created_at - boot + _FILE_CLOCK_LAG if created_at else 0)
-        container = _identified(container, spec.annotations)
+        container = _with_labels(container, spec.annotations)
         description = Description(
             container, init, subgroup, found.runtime_binary(), created=int(created * 1e9)
         )
-        if unnamed_because and description.may_have_devices:
-            raise UnreadableError(f"its name, by which it may be excluded, is unknown: {unnamed_because}")
+        if name_error and description.may_have_devices:
+            raise UnreadableError(f"its name, by which it may be excluded, is unknown: {name_error}")
         return description
 
     def _injection(self, spec: Spec, init: Process, started_at: float) -> Injection:
@@ -206,11 +206,11 @@ def name_of(site: Site) -> str:
 
 
 def with_docker(container: Container, facts: DockerFacts) -> Container:
-    named = _identified(container, facts.labels)
+    named = _with_labels(container, facts.labels)
     return replace(named, name=facts.name or container.name, requests=facts.requests)
 
 
-def _identified(container: Container, labels: Mapping[str, str]) -> Container:
+def _with_labels(container: Container, labels: Mapping[str, str]) -> Container:
     opt_outs = (labels.get(key, "").strip().lower() for key in (OPT_OUT, f"annotation.{OPT_OUT}"))
     if "true" in opt_outs:
         container = replace(container, opted_out=True)

@@ -24,7 +24,7 @@ _LAYOUTS = (
     (Manager.NSPAWN, re.compile(r"/machine\.slice/systemd-nspawn@([^/]+)\.service")),
     (Manager.NSPAWN, re.compile(r"/machine\.slice/(?!machine-qemu\\|libpod-)(?:machine-)?([^/]+)\.scope")),
 )
-_TOPS = ("/slurm", "/lxc", "/machine.slice/")
+_PATH_PREFIXES = ("/slurm", "/lxc", "/machine.slice/")
 _UNIT_ESCAPE = re.compile(r"\\x([2-7][0-9a-f])")
 _NSPAWN = "systemd-nspawn"
 # Where a container's first process is, unless the container has moved it.
@@ -39,7 +39,7 @@ class Workload(NamedTuple):
 
 def workload_at(cgroup: str) -> Workload | None:
     """What the path says. Only `describe` confirms it."""
-    if not cgroup.startswith(_TOPS) and "slurmstepd" not in cgroup:
+    if not cgroup.startswith(_PATH_PREFIXES) and "slurmstepd" not in cgroup:
         return None
     for manager, layout in _LAYOUTS:
         if match := layout.fullmatch(cgroup):
@@ -49,7 +49,9 @@ def workload_at(cgroup: str) -> Workload | None:
 
 def has_lxc_monitor(hierarchies: Sequence[Hierarchy], workload: Workload) -> bool:
     """Whether LXC runs the container, and so holds its device rules."""
-    cgroups = [f"/lxc.monitor{joint}{name}" for name in lxc.possible_names(workload.name) for joint in "./"]
+    cgroups = [
+        f"/lxc.monitor{separator}{name}" for name in lxc.possible_names(workload.name) for separator in "./"
+    ]
     return any(os.path.isdir(each.directory(cgroup)) for each in hierarchies for cgroup in cgroups)
 
 

@@ -19,9 +19,12 @@ from reconciler.sources.nvidia import hostnodes
 
 LIMIT = 16 * MIB
 
-_LINE = re.compile(rb"[0-9]+ [0-9]+ ([0-9]{1,4}):([0-9]{1,7}) ([^ ]+) ([^ ]+) ([^ ]+)(?: .*)? - .*")
+_LINE = re.compile(
+    rb"[0-9]+ [0-9]+ (?P<major>[0-9]{1,4}):(?P<minor>[0-9]{1,7}) "
+    rb"(?P<source>[^ ]+) (?P<point>[^ ]+) (?P<flags>[^ ]+)(?: .*)? - .*"
+)
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
-_WORDS = re.compile(rb"/(nvidia|dri/|gdrdrv)")
+_GPU_PATH = re.compile(rb"/(nvidia|dri/|gdrdrv)")
 _DELETED = "//deleted"
 _HOOK_FLAGS = {b"ro", b"nosuid", b"noexec"}
 _THREADS_TRIED = 8
@@ -45,15 +48,20 @@ def parse(data: bytes) -> Iterator[Mount]:
 
 def _node_mounts(data: bytes) -> Iterator[_NodeMount]:
     """The mounts that may be of a node in our scope, oldest first."""
-    if not _WORDS.search(data):
+    if not _GPU_PATH.search(data):
         return
-    for line in filter(_WORDS.search, data.split(b"\n")):
+    for line in filter(_GPU_PATH.search, data.split(b"\n")):
         match = _LINE.fullmatch(line)
         if not match:
             raise UnreadableError(f"mountinfo has a line that is not a mount: {line[:60]!r}")
-        source, point = (os.fsdecode(_ESCAPE.sub(lambda m: bytes([int(m[1], 8)]), match[i])) for i in (3, 4))
-        mount = Mount(os.makedev(int(match[1]), int(match[2])), source, point)
-        yield _NodeMount(mount, _HOOK_FLAGS.issubset(match[5].split(b",")))
+        filesystem = os.makedev(int(match["major"]), int(match["minor"]))
+        mount = Mount(filesystem, _unescaped(match["source"]), _unescaped(match["point"]))
+        yield _NodeMount(mount, _HOOK_FLAGS.issubset(match["flags"].split(b",")))
+
+
+def _unescaped(path: bytes) -> str:
+    """The kernel writes spaces, tabs, newlines and backslashes as octal escapes."""
+    return os.fsdecode(_ESCAPE.sub(lambda escape: bytes([int(escape[1], 8)]), path))
 
 
 def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Injection:
@@ -63,27 +71,27 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
     nothing = Injection(toolkit, has_new_root=b" /dev " not in table)
     if not mounts:
         return nothing
-    hosts = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
-    by_hook, others, strangers, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
+    host_devs = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
+    by_hook, others, foreign, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
     for mount, has_hook_flags in _unexplained(mounts, spec, paths):
         # A tenant with a user namespace can mount anything of its own, but that is another file system.
-        if mount.filesystem not in hosts:
+        if mount.filesystem not in host_devs:
             if (node := nodes.node_at(mount.point)) and nodes.path_of(node) == mount.point:
-                strangers.add(node)
-        elif named := _named(mount):
-            node, major = _by_number(named, mount, hosts[mount.filesystem], task)
+                foreign.add(node)
+        elif named := _by_name(mount):
+            node, major = _by_number(named, mount, host_devs[mount.filesystem], task)
             if not node:
                 continue
             # The hook mounts the directory read-write.
-            is_hooks = spec.has_hook and (has_hook_flags or node == nodes.ALL_CAPS)
-            (by_hook if is_hooks and mount.point == nodes.path_of(node) else others).add(node)
+            looks_like_hook = spec.has_hook and (has_hook_flags or node == nodes.ALL_CAPS)
+            (by_hook if looks_like_hook and mount.point == nodes.path_of(node) else others).add(node)
             majors |= {} if major is None else {node: major}
-    if not (by_hook or others or strangers):
+    if not (by_hook or others or foreign):
         return nothing
     return Injection(
         toolkit,
         nodes=frozenset(by_hook - {nodes.ALL_CAPS}),
-        strangers=frozenset(strangers - by_hook - others),
+        foreign_mounts=frozenset(foreign - by_hook - others),
         all_caps=nodes.ALL_CAPS in by_hook,
         majors=tuple(majors.items()),
         other_nodes=frozenset(others - by_hook - {nodes.ALL_CAPS}),
@@ -114,7 +122,7 @@ def _read_table(proc: str, pid: int) -> tuple[str, bytes]:
         raise
 
 
-def _named(mount: Mount) -> Node | None:
+def _by_name(mount: Mount) -> Node | None:
     """The node that a mount's source is, by its name in the host's /dev."""
     *_, folder, name = ("", "", *mount.source.removesuffix(_DELETED).split("/"))
     if name == "nvidia-caps":
@@ -131,8 +139,8 @@ def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | N
         number = hostnodes.number_at(hostnodes.place(dev, named))
     if not number:
         # It may be from an earlier load of its module, and only uvm may then stand for today's.
-        is_lost = is_deleted and named.driver in DYNAMIC_DRIVERS and named.driver != Driver.UVM
-        return named, 0 if is_lost else None
+        is_stale = is_deleted and named.driver in DYNAMIC_DRIVERS and named.driver != Driver.UVM
+        return named, 0 if is_stale else None
     major, minor = number
     node = Node(named.driver, minor)
     if named.driver in DYNAMIC_DRIVERS:
@@ -150,7 +158,7 @@ def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_No
         return bool(candidates)
 
     listed = spec.node_mounts or [SpecMount("", destination) for destination in spec.dev_mounts]
-    listed = [*listed, *(inner for mount in listed for inner in _brought_along(mount, paths))]
+    listed = [*listed, *(inner for mount in listed for inner in _submounts(mount, paths))]
     displaced = [each for each in listed if not take(*(m for m in left if m.mount.point == each.destination))]
     # A link in the image, or a directory renamed later, puts a user's mount elsewhere than the spec says.
     for each in displaced:
@@ -168,7 +176,7 @@ def _resolved(source: str, paths: Paths) -> str:
     return os.path.realpath(paths.dev + source.removeprefix("/dev")) if is_in_dev else source
 
 
-def _brought_along(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:
+def _submounts(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:
     """A mount of the host's /dev brings the host's mounts there, which may look like a hook's."""
     if mount.source != "/dev":
         return

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from types import MappingProxyType
 from typing import NamedTuple
@@ -11,21 +12,21 @@ from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import CgroupRule
 from reconciler.core.model import Manager
 from reconciler.sources.managers import Workload, workload_at
-from reconciler.sources.strays import Stray
+from reconciler.sources.unmatched_bundles import UnmatchedBundle
 
 MAX_DEPTH = 32
 MAX_INSIDE = 256  # cgroups searched within one container, whose tenant can make any number
 
-Strays = Mapping[str, Stray]  # by the cgroup that each names
+BundlesByCgroup = Mapping[str, UnmatchedBundle]  # by the cgroup that each names
 Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by its inode
 
 _FEW_CHILDREN = 8
-_NO_STRAYS: Strays = MappingProxyType({})
+_NO_BUNDLES: BundlesByCgroup = MappingProxyType({})
 _ID = re.compile(r"[0-9a-f]{64}")
 _PREFIX = re.compile(r"([\w.:-]*[-:])?")
-_USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@([1-9][0-9]{0,9})\.service(?=/|$)")
+_USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@(?P<uid>[1-9][0-9]{0,9})\.service(?=/|$)")
 _ROOTLESS = re.compile(r"(libpod|docker|nerdctl)-[0-9a-f]{64}\.scope|libpod-payload-[0-9a-f]{64}")
-_FOREIGN_PAYLOADS = ("lxc.payload", "systemd-nspawn@", "machine-")
+_SYSTEM_CONTAINER_PREFIXES = ("lxc.payload", "systemd-nspawn@", "machine-")
 
 
 class Site(NamedTuple):
@@ -49,26 +50,38 @@ class Site(NamedTuple):
         return self.workload.manager if self.workload and not self.rule else None
 
     @property
-    def is_tenants(self) -> bool:
+    def tenant_names_children(self) -> bool:
         """Whether its tenant may name the cgroups below it. Below a job, only Slurm and root make any."""
         return self.manager != Manager.SLURM
 
 
+@dataclass(slots=True)
+class _Budget:
+    """How many more cgroups may be searched inside one container. All of its cgroups share one budget."""
+
+    left: int
+
+
 def site_at(
-    cgroup: str, inode: int, rules: Sequence[CgroupRule], *, nested: bool, strays: Strays = _NO_STRAYS
+    cgroup: str,
+    inode: int,
+    rules: Sequence[CgroupRule],
+    *,
+    nested: bool,
+    bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Site | None:
-    if (manager := _USER_MANAGER.match(cgroup)) and manager[0] != cgroup:
+    if (manager := _USER_MANAGER.match(cgroup)) and manager.group() != cgroup:
         # The user names these cgroups, so none of them gets an id or a rule from the config.
         is_container = _ROOTLESS.fullmatch(cgroup.rpartition("/")[2])
-        return Site(cgroup, inode, user=int(manager[1])) if is_container else None
+        return Site(cgroup, inode, user=int(manager["uid"])) if is_container else None
     rule = next((rule for rule in rules if rule.matches(cgroup)), None) if rules else None
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     prefix, container_id = name[:-64], name[-64:]
     if _ID.fullmatch(container_id) and _PREFIX.fullmatch(prefix):
         return None if "conmon" in prefix else Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
-    stray = strays.get(cgroup)
-    if stray and not rule:
-        return Site(cgroup, inode, stray.id, nested=nested, bundle=stray.directory)
+    bundle = bundles.get(cgroup)
+    if bundle and not rule:
+        return Site(cgroup, inode, bundle.id, nested=nested, bundle=bundle.directory)
     workload = workload_at(cgroup)
     return Site(cgroup, inode, rule=rule, nested=nested, workload=workload) if rule or workload else None
 
@@ -80,13 +93,13 @@ def walk(
     enter: Callable[[Hierarchy, str], None],
     *,
     nested: bool = False,
-    strays: Strays = _NO_STRAYS,
+    bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Iterator[Site]:
     """The sites at and below `start`, parents first.
 
     `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
     """
-    return filter(None, visit(hierarchy, start, rules, enter, listings={}, nested=nested, strays=strays))
+    return filter(None, visit(hierarchy, start, rules, enter, listings={}, nested=nested, bundles=bundles))
 
 
 def visit(
@@ -97,10 +110,10 @@ def visit(
     *,
     listings: Listings,
     nested: bool = False,
-    strays: Strays = _NO_STRAYS,
+    bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Iterator[Site | None]:
     """As `walk`, with None for each other cgroup. `listings` is carried over from one visit to the next."""
-    stack: list[tuple[str, list[int] | None]] = [(start, [MAX_INSIDE] if nested else None)]
+    stack: list[tuple[str, _Budget | None]] = [(start, _Budget(MAX_INSIDE) if nested else None)]
     earlier, root = dict(listings), None
     listings.clear()
     while stack:
@@ -116,17 +129,21 @@ def visit(
             continue  # kind mounts the hierarchy inside itself
         is_nested = budget is not None
         site = (
-            site_at(cgroup, status.st_ino, rules, nested=is_nested, strays=strays) if cgroup != "/" else None
+            site_at(cgroup, status.st_ino, rules, nested=is_nested, bundles=bundles)
+            if cgroup != "/"
+            else None
         )
         yield site
         name = cgroup.rpartition("/")[2]
-        is_payload = name.startswith(_FOREIGN_PAYLOADS) and not name.endswith(".slice")
-        if budget is None and ((site and site.is_tenants) or is_payload):
-            budget = [MAX_INSIDE]
+        is_system_container = name.startswith(_SYSTEM_CONTAINER_PREFIXES) and not name.endswith(".slice")
+        if budget is None and ((site and site.tenant_names_children) or is_system_container):
+            budget = _Budget(MAX_INSIDE)
         if cgroup.count("/") >= MAX_DEPTH or (site and site.user):
             continue
         if _USER_MANAGER.match(cgroup):
-            budget = budget or [MAX_INSIDE]  # we do not watch here: the sweep finds rootless containers
+            budget = budget or _Budget(
+                MAX_INSIDE
+            )  # we do not watch here: the sweep finds rootless containers
         elif status.st_uid != 0 and cgroup != "/":
             continue  # delegated to a user, who can name cgroups at will
         elif budget is None or _may_hold_containers(cgroup, site, rules):
@@ -134,14 +151,14 @@ def visit(
         elif status.st_nlink <= 2:
             continue
         children = earlier.get(status.st_ino, ())
-        if not _are_all(children, directory, status):
-            children = _children(directory, max(budget[0], 0) if budget else None)
+        if not _is_listing_current(children, directory, status):
+            children = _children(directory, max(budget.left, 0) if budget else None)
         if 0 < len(children) <= _FEW_CHILDREN:
             listings[status.st_ino] = children
         for child in children:
             if budget is not None:
-                budget[0] -= 1
-                if budget[0] < 0:
+                budget.left -= 1
+                if budget.left < 0:
                     break
             stack.append((f"{cgroup.rstrip('/')}/{child}", budget))
 
@@ -152,19 +169,19 @@ def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupR
     return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
 
 
-def _are_all(children: tuple[str, ...], directory: str, status: os.stat_result) -> bool:
+def _is_listing_current(children: tuple[str, ...], directory: str, status: os.stat_result) -> bool:
     """A listing reads dozens of files' names, so it is skipped if the earlier children are all there are."""
     has_as_many = 0 < len(children) == status.st_nlink - 2
     return has_as_many and all(os.access(f"{directory}/{name}", os.F_OK) for name in children)
 
 
-def _children(directory: str, most: int | None) -> tuple[str, ...]:
+def _children(directory: str, limit: int | None) -> tuple[str, ...]:
     try:
         if os.stat(directory).st_nlink <= 2:
             return ()
         with os.scandir(directory) as entries:
             return tuple(
-                islice((entry.name for entry in entries if entry.is_dir(follow_symlinks=False)), most)
+                islice((entry.name for entry in entries if entry.is_dir(follow_symlinks=False)), limit)
             )
     except OSError:
         return ()

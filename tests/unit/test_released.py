@@ -1,6 +1,7 @@
 """Everything that the first release offered to Python still imports, and takes its old arguments."""
 
 import ast
+import copy
 import importlib
 import inspect
 import subprocess
@@ -95,6 +96,19 @@ def test_each_name_imports_and_takes_its_old_arguments(package):
 def test_a_module_that_only_moved_is_the_same_module():
     for old, new in aliases.MODULES.items():
         assert importlib.import_module(f"reconciler.{old}") is importlib.import_module(f"reconciler.{new}")
+
+
+def test_foreign_mounts_keep_their_released_name():
+    from reconciler import model
+    from reconciler.core import nodes
+    from reconciler.core.model import Injection
+
+    mounted = frozenset({nodes.CONTROL})
+    current = Injection(foreign_mounts=mounted)
+    assert current.strangers == mounted and isinstance(current, model.Injection)
+    for old in (model.Injection(strangers=mounted), model.Injection()._replace(strangers=mounted)):
+        assert old == copy.deepcopy(old) == current
+        assert old.strangers == old.foreign_mounts == mounted and old.has_mounts
 
 
 def test_every_form_of_import_works_first():
