@@ -120,7 +120,7 @@ class _WithOldNames(SourceFileLoader):
 
 
 class _Moved(SourceFileLoader):
-    """Loads no file. Python's import returns whatever a loader leaves in `sys.modules`."""
+    """Imports a module under its old name. Python returns whatever a loader leaves in `sys.modules`."""
 
     def exec_module(self, module: ModuleType) -> None:
         if self.path:

@@ -141,7 +141,7 @@ class Kubernetes(_Table):
 
 
 class Origin(NamedTuple):
-    """Where a config came from, before any flag overrode it."""
+    """Where a config was read from, and what it said before any flag overrode it."""
 
     path: str | None = None  # as given to --config
     sets_dry_run: bool = False
@@ -203,7 +203,7 @@ def _address(listen: str) -> tuple[str, int] | None:
 
 
 def load(path: str | None) -> Config:
-    """With no path, the default file is used if it exists."""
+    """Reads and validates the config. With no path, the default file is used if it exists."""
     name = path or DEFAULT_PATH
     try:
         text = read_text(name, MIB)
@@ -252,7 +252,10 @@ def _describe(name: str, text: str, problem: dict[str, Any]) -> str:
 
 
 def _line_of(text: str, place: tuple[str | int, ...]) -> int | None:
-    """The line that sets a key, or else that of its table. tomllib keeps no positions."""
+    """The line that sets a key, or else the line of its table.
+
+    tomllib does not report positions, so we search the text.
+    """
     end = None
     for depth, part in enumerate(place):
         if isinstance(part, str):

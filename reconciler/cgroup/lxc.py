@@ -1,7 +1,7 @@
-"""cgroup v2 under LXC: rules are changed by asking the container's monitor, as `lxc-cgroup` does.
+"""Changes an LXC container's device rules on cgroup v2 through its monitor process, as `lxc-cgroup` does.
 
-The monitor keeps its program open and replaces it by that descriptor. If we swapped the program for a copy,
-the monitor's next change would fail, and a device could no longer be attached or detached.
+The monitor keeps its BPF program open and replaces it by that descriptor. If we swapped the program for a
+copy, the monitor's next change would fail, and devices could no longer be attached or detached.
 """
 
 import errno
@@ -29,7 +29,7 @@ _LXC_CMD_GET_INIT_PID, _LXC_CMD_ADD_BPF_DEVICE_CGROUP = 4, 14
 _MESSAGE = struct.Struct("iiP")
 _DEVICE_ITEM = struct.Struct("cii4si")
 # What follows in struct device_item: a list head in LXC 5 and later, nothing in 4.0.7, a flag before that.
-# The monitor refuses any size but its own.
+# The monitor rejects a struct of the wrong size, so we try each.
 _DEVICE_ITEM_TAILS = (bytes(20), b"", struct.pack("i", -1))
 _UCRED = struct.Struct("iII")
 _LISTENING = "00010000"  # in the flags of /proc/net/unix
@@ -49,7 +49,7 @@ class _UnixSocket(NamedTuple):
 
 
 def possible_names(name: str) -> set[str]:
-    """For the name in a container's cgroup. LXC adds a number to it if an old cgroup is in the way."""
+    """The container names that fit a cgroup's name. LXC appends a number if an old cgroup is in the way."""
     return {name, re.sub(r"-[0-9]+$", "", name)}
 
 
@@ -72,7 +72,10 @@ class Monitor(NamedTuple):
         raise OSError(errno.EIO, "LXC's monitor refuses the change")
 
     def _address(self) -> str:
-        """A name proves nothing, so the listener must be root and name a process in this cgroup."""
+        """Finds the monitor's socket.
+
+        Any user can bind an abstract name, so the listener must be root and report a pid in this cgroup.
+        """
         pids = self.directory.pids()
         for address in self._candidates()[:MAX_SOCKETS]:
             with suppress(OSError):
@@ -93,7 +96,7 @@ class Monitor(NamedTuple):
 
 
 def _ask(address: str, command: int, data: bytes = b"") -> tuple[int, int]:
-    """The response's result and its pointer, which carries a number."""
+    """Sends one command. Returns the response's result and its pointer field, which carries a number."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(TIMEOUT)
         connection.connect(address)
@@ -137,7 +140,7 @@ class LxcLayer(V2Layer):
 
 @dataclass(frozen=True)
 class LxcView(V2View):
-    """Our grants become rules of LXC's, so only the record tells them apart."""
+    """Our grants become ordinary LXC rules, so only our record says which rules are ours."""
 
     monitor: Monitor = field(kw_only=True)
     ledger: Ledger = field(kw_only=True)
@@ -153,7 +156,10 @@ class LxcView(V2View):
         return {grant for grant in self._ended() if self.declares(_request(grant))}
 
     def plan(self) -> list[Write]:
-        """Records, allows, withdraws and forgets, in that order, so that any step can be the last."""
+        """Records new grants, adds them, withdraws ended ones and then forgets those.
+
+        In this order, a crash after any step leaves no rule of ours unrecorded.
+        """
         ended = self._ended()
         denied = [d for d in self.goal.needed if not self.allows(d.request) and not self.beyond_reach(d)]
         added = sorted({*self.goal.grants_of(denied), *(grant for rest in ended.values() for grant in rest)})

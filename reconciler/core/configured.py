@@ -1,4 +1,4 @@
-"""The GPUs of a cgroup that a [[cgroups]] entry names, on the operator's authority."""
+"""Decides the GPUs of a cgroup that matches a [[cgroups]] entry. The operator's config is trusted."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from reconciler.core.model import Entitlement, Node
 
 class Resolved(NamedTuple):
     entitlement: Entitlement | None  # None when it has no GPU
-    pinned: frozenset[tuple[str, str]]
+    pinned: frozenset[tuple[str, str]]  # as in `Observation.pinned`
 
 
 def resolve(configured: Configured, evidence: Evidence) -> Resolved:
@@ -49,7 +49,10 @@ def resolve(configured: Configured, evidence: Evidence) -> Resolved:
 
 
 def _pin(listed: tuple[str, ...], evidence: Evidence) -> frozenset[tuple[str, str]]:
-    """Indices shift when a GPU leaves, and "all" shrinks, so each is tied to the GPUs that it first meant."""
+    """Ties each index and "all" to the PCI addresses that it first meant.
+
+    Otherwise their meaning would change when a GPU leaves the node.
+    """
     recorded = evidence.recorded.pinned if evidence.recorded else ()
     pinned = {(device_id, address) for device_id, address in recorded if device_id in listed}
     known = {device_id for device_id, _ in pinned}

@@ -1,8 +1,8 @@
 """Decides which devices a container is expected to have.
 
-It was given what its OCI spec allows, what our record holds, and what a hook left its traces for. It is
-expected to have those, with its GPUs and MIG instances limited to the kubelet's allocation. Asking for a
-device grants nothing.
+A device was given if the OCI spec allows it, if our record lists it, or if a hook's mount and rule show it
+(see `traces`). The container is expected to have those devices, with its GPUs and MIG instances limited to
+the kubelet's allocation. Asking for a device grants nothing.
 """
 
 from collections.abc import Mapping
@@ -29,9 +29,9 @@ class Decision(NamedTuple):
 
 
 def decide(evidence: Evidence) -> Decision:
-    """The same evidence gives the same decision, and so does adding the observation that it returns."""
+    """The decision depends only on the evidence. Recording the returned observation does not change it."""
     container, inventory, recorded = evidence.container, evidence.inventory, evidence.recorded
-    # Without the filter, or the majors that give its numbers a meaning, the decision is provisional.
+    # The decision is provisional until we have read both the filter and the drivers' majors.
     is_observed = evidence.rules is not None and bool(inventory.registered)
     if _has_no_gpu_evidence(evidence):
         return Decision(
@@ -43,7 +43,7 @@ def decide(evidence: Evidence) -> Decision:
     allotted = _allotted(evidence, allocations or (), traces)
     requested = allotment.requested(container, inventory, traces.candidates)
     given = _in_scope(evidence, traces.given(allotted.nodes | requested.nodes))
-    # Privileged agents that never use a GPU are not to become unknown when one leaves.
+    # A privileged agent that never uses a GPU must not become unknown when a GPU leaves the node.
     incidental = specs.by_privilege(container.spec, in_spec) - traces.mounted
     lasting = {node: major for node, major in given.nodes.items() if node not in incidental}
     observation = Observation(
@@ -60,7 +60,7 @@ def decide(evidence: Evidence) -> Decision:
         found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found
         observation = replace(observation, pinned=pinned)
 
-    # A device request matters only where it has to stand in for a trace.
+    # Docker's device request matters only if the hook's mount or rule is gone.
     needs_request = bool(given.unproven) or (container.injection.has_new_root and not given.nodes)
     found = replace(
         found,
@@ -74,7 +74,7 @@ def decide(evidence: Evidence) -> Decision:
 
 
 def _has_no_gpu_evidence(evidence: Evidence) -> bool:
-    """Whether nothing ties it to any device in our scope, as for most containers on a node."""
+    """Whether nothing connects the container to a GPU. This is true of most containers on a node."""
     container, spec = evidence.container, evidence.container.spec
     return not (
         evidence.recorded
@@ -91,7 +91,7 @@ def _has_no_gpu_evidence(evidence: Evidence) -> bool:
 
 
 def _allocations(evidence: Evidence) -> tuple[Allocation, ...] | None:
-    """A vanished entry revokes nothing: the kubelet rewrites a lost file without the running pods."""
+    """A missing entry revokes nothing: the kubelet recreates a lost checkpoint without the running pods."""
     listed = evidence.allocations
     recorded = evidence.recorded.allocations if evidence.recorded else None
     if recorded and (not listed or any(allocation.broken for allocation in listed)):
@@ -108,7 +108,7 @@ def _allotted(evidence: Evidence, allocations: tuple[Allocation, ...], traces: T
 
 
 def _in_scope(evidence: Evidence, given: Given) -> Given:
-    """Another vendor's DRM nodes are not ours to keep."""
+    """Drops DRM nodes if nothing else points to NVIDIA, because they may be another vendor's."""
     spec = evidence.container.spec
     has_nvidia = any(node.driver != Driver.DRM for node in (*given.nodes, *given.unproven, *given.withheld))
     return given if has_nvidia or spec.hook or specs.tegra(spec, evidence.inventory) else Given({}, {}, set())
@@ -170,7 +170,7 @@ def _entitlement(
 def _doubt(
     evidence: Evidence, given: Given, allotted: Allotment, observation: Observation, *, has_tegra: bool
 ) -> Finding | None:
-    """What keeps us from judging any of its devices."""
+    """A finding that prevents any decision about the container's devices, or None."""
     inventory = evidence.inventory
     if not inventory.loaded and not has_tegra and (given.nodes or given.unproven):
         return Code.GPU_MISSING("it has NVIDIA's device nodes, but no NVIDIA driver is loaded")
@@ -198,7 +198,7 @@ def _source(
     *,
     has_others: bool,
 ) -> tuple[str, str]:
-    """The report's `evidence`: who says which GPUs it has. It is empty if nobody does."""
+    """The source and the detail for the report's `evidence` field. Both are empty if there is no source."""
     allocations = observation.allocations or ()
     if allotted or any(ids.TEGRA in each.device_ids for each in allocations):
         return "checkpoint", f"allocation of {', '.join(sorted({each.resource for each in allocations}))}"

@@ -12,8 +12,8 @@ class RuleSet(NamedTuple):
     """The character devices that one v1 list or one v2 program allows by number, without our grants."""
 
     numbers: frozenset[tuple[int, int]]  # major and minor; a minor of ANY is the whole major
-    is_program: bool = False  # a program never changes, whereas a list loses rules
-    is_first: bool = False  # the program is as old as the container
+    is_program: bool = False  # a v2 program never changes, whereas a v1 list can lose rules
+    is_first: bool = False  # the program was loaded when the container was created
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +27,9 @@ class Configured:
 
 
 class Declared(NamedTuple):
-    """What the rules on a workload's own cgroup allow, whatever its ancestors say."""
+    """What the rules on a workload's own cgroup allow, ignoring its parent cgroups."""
 
-    nodes: frozenset[Node] = frozenset()  # among the GPUs and the control nodes
+    nodes: frozenset[Node] = frozenset()  # only GPUs and control nodes are listed
     any_gpu: bool = False  # a wildcard allows the GPUs' whole major
     any_device: bool = False
 
@@ -50,4 +50,4 @@ class Evidence:
     configured: Configured | None = None
     rules: tuple[RuleSet, ...] | None = ()  # None until the filter has been read
     recorded: Observation | None = None
-    trust_mounts: bool = False  # the operator vouches for what is unproven
+    trust_mounts: bool = False  # --trust-mounts: unproven devices count as given

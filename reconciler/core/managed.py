@@ -1,7 +1,8 @@
-"""The devices of a Slurm job or a system container, whose manager writes the device rules itself.
+"""Decides the devices of a Slurm job or a system container.
 
-No hook adds anything behind such a manager's back, so its rules say what the workload should have. When it
-takes a GPU away it means to, and we never grant one.
+Its manager (Slurm, LXC or systemd-nspawn) writes the device rules itself, and no hook adds to them. Those
+rules therefore say what the workload should have. If the manager removes a GPU, that is intended, so we never
+grant one.
 """
 
 from collections.abc import Set
@@ -12,7 +13,7 @@ from reconciler.core.evidence import Declared, Evidence, Managed
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Entitlement, Manager, Node
 
-# CUDA needs these beside a GPU. They are the only devices that we may add, and only under LXC.
+# CUDA needs these as well as a GPU. They are the only devices that we may add, and only under LXC.
 CONTROL_NODES = frozenset((nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS))
 
 _MAX_NAMED = 8
@@ -43,7 +44,7 @@ def decide(managed: Managed, evidence: Evidence) -> Entitlement:
     devices = dict.fromkeys(inventory.devices(allowed), f"allowed by {title}")
     notes, doubts = list[Finding](), list[Finding]()
     if managed.manager == Manager.NSPAWN:
-        # A reload drops any rule that the unit does not list, so this denial may be nobody's choice.
+        # A reload drops any rule that the unit does not list, so this denial may be unintended.
         if denied_gpus or denied_controls:
             doubts.append(_not_allowed(denied_gpus | denied_controls, title, _NSPAWN_HINT))
     else:
@@ -74,7 +75,7 @@ def decide(managed: Managed, evidence: Evidence) -> Entitlement:
 
 
 def _gpus(manager: Manager, declared: Declared, mounted: Set[Node]) -> set[Node]:
-    """A rule for a whole major allows GPUs that a container has no node for, so its mounts narrow it."""
+    """The workload's GPUs. A wildcard rule allows every GPU, so the mounted nodes narrow it down."""
     allowed = nodes.gpus_among(declared.nodes)
     if not declared.any_gpu or manager == Manager.SLURM:
         return allowed

@@ -30,7 +30,7 @@ class Manager(StrEnum):
 
 
 class Node(NamedTuple):
-    """A device by what it is, which outlasts its major."""
+    """A device identified by driver and minor, which stay the same when a dynamic major changes."""
 
     driver: Driver
     minor: int
@@ -49,7 +49,7 @@ class SpecMount(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Spec:
-    """The parts of an OCI spec that bear on GPUs. A tenant chooses `env` and `listed_by_mount`."""
+    """The parts of an OCI spec that concern GPUs. A tenant controls `env` and `listed_by_mount`."""
 
     cgroups_path: str = ""
     annotations: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Spec:
     other_hook: bool = False  # it has a hook that is not NVIDIA's
     hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
     node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
-    # The tenant chooses these too. They serve only the diagnosis.
+    # The tenant controls these too. They are used only for diagnosis.
     driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
     library_path: str = ""
 
@@ -72,7 +72,7 @@ class Spec:
         return bool(self.hook) or self.other_hook
 
     def allows(self, request: Request, *, by_number: bool = False) -> bool:
-        """The last rule to speak decides. `by_number` leaves out rules that allow every major."""
+        """The last matching rule decides. `by_number` ignores rules that allow every major."""
         for allow, rule in reversed(self.rules):
             if not rule.names(request):
                 continue
@@ -84,7 +84,7 @@ class Spec:
 
 
 class Toolkit(NamedTuple):
-    """Today's settings of NVIDIA's hook. They say what it did only if they are older than the container."""
+    """The current settings of NVIDIA's hook. They show what it did only if they predate the container."""
 
     no_cgroups: bool = False
     accepts_unprivileged_env: bool = True
@@ -98,9 +98,9 @@ class Injection(NamedTuple):
 
     toolkit: Toolkit = Toolkit()
     nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
-    foreign_mounts: frozenset[Node] = frozenset()  # in the right place, but from another file system
+    foreign_mounts: frozenset[Node] = frozenset()  # at a node's path, but not from the host's /dev
     all_caps: bool = False  # the whole of /dev/nvidia-caps
-    majors: tuple[tuple[Node, int], ...] = ()  # the major that each mounted node carries
+    majors: tuple[tuple[Node, int], ...] = ()  # the major of each mounted node
     other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
@@ -123,7 +123,7 @@ class DeviceRequest(NamedTuple):
 
 
 class Pod(NamedTuple):
-    """A container's place in Kubernetes, once its cgroup path has confirmed the UID."""
+    """A container's Kubernetes identity. The UID has been checked against its cgroup path."""
 
     uid: str
     namespace: str
@@ -168,15 +168,15 @@ class Entitlement:
     detail: str = ""
     devices: Mapping[Device, str] = field(default_factory=dict)
     doubt: Finding | None = None  # we cannot tell, so nothing is granted
-    withheld: bool = False  # it asked, but was never given access
+    withheld: bool = False  # it asked for a GPU, but was never given access
     notes: tuple[Finding, ...] = ()
     wants_nvml: bool = False
     # Doubts about some of its devices, which leave the others to be repaired.
     partial_doubts: tuple[Finding, ...] = ()
     absent: tuple[Device, ...] = ()  # GPUs that it was given, and that the driver does not confirm now
     unproven: tuple[Device, ...] = ()  # devices that it may have been given
-    is_complete: bool = False  # no device beyond these can be its own
-    has_only_unallocated_gpus: bool = False  # it was given GPUs, but none of those that it was allocated
+    is_complete: bool = False  # it cannot be entitled to any device that is not listed here
+    has_only_unallocated_gpus: bool = False  # none of its GPUs is in the kubelet's allocation
 
     @property
     def evidence(self) -> str:
@@ -188,11 +188,11 @@ class Status:
     """The result of comparing a container's filter with its entitlement."""
 
     state: State = State.UNKNOWN
-    missing: Mapping[Device, str] = field(default_factory=dict)  # each with what denies it
+    missing: Mapping[Device, str] = field(default_factory=dict)  # each device, and what denies it
     restored: tuple[Device, ...] = ()
     excess: tuple[Device, ...] = ()
     findings: tuple[Finding, ...] = ()
-    is_partial: bool = False  # the filter was read, but only some of the devices could be judged
+    is_partial: bool = False  # the filter was read, but only some of the devices could be checked
 
     @property
     def was_read(self) -> bool:
@@ -200,7 +200,7 @@ class Status:
 
 
 class Risk(NamedTuple):
-    """Whether the next reload or update would take the GPUs. None: we cannot tell."""
+    """Whether the next reload or update would remove the GPUs. `at_risk` is None if we cannot tell."""
 
     at_risk: bool | None = None
     reason: str = "not assessed yet"

@@ -1,7 +1,7 @@
 """The record that is kept on a container's cgroup, and its stored form.
 
-docs/architecture.md describes the format. Devices are stored as runs of minors, because a container that
-manages MIG has over a hundred for each GPU, and an attribute holds 64 KiB.
+docs/architecture.md describes the format. Devices are stored as ranges of minors, because a container that
+manages MIG has over a hundred for each GPU, and an extended attribute holds at most 64 KiB.
 """
 
 import json
@@ -22,7 +22,7 @@ MAX_DEVICES = 16384
 
 
 class Run(NamedTuple):
-    """One run of a container, told by its first process."""
+    """One run of a container, identified by its first process."""
 
     pid: int
     started: int  # in ticks since boot
@@ -30,12 +30,13 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Observation:
-    """What a container was seen to have been given. Each device has the major that it had then."""
+    """The devices that we saw a container was given. Each has the major that it had at the time."""
 
     given: frozenset[Device] = frozenset()
-    unproven: frozenset[Device] = frozenset()  # one trace was gone, and nothing has stood in for it yet
-    gpus: frozenset[Gpu] = frozenset()  # which GPU each minor was
-    allocations: tuple[Allocation, ...] | None = None  # None until a sound checkpoint was consulted
+    # The hook's mount or rule was gone, and nothing else proves them.
+    unproven: frozenset[Device] = frozenset()
+    gpus: frozenset[Gpu] = frozenset()  # which GPU had each minor
+    allocations: tuple[Allocation, ...] | None = None  # None until a valid checkpoint was read
     allotted: frozenset[Node] | None = None  # what their ids meant, once all were resolved
     pinned: frozenset[tuple[str, str]] = frozenset()  # an index or "all" in the config, and a PCI address
     vouched: bool = False  # the operator has run --trust-mounts
@@ -43,11 +44,11 @@ class Observation:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    run: Run | None = None  # None for a configured cgroup, whose record lasts as long as it does
+    run: Run | None = None  # None for a configured cgroup, whose record lasts as long as the cgroup
     observation: Observation | None = None
     held: frozenset[str] = frozenset()  # the PCI addresses of a configured cgroup's GPUs
-    # Our grants, each with the access that its rule or entry already had from somebody else.
-    filter: Mapping[Grant, int] = field(default_factory=dict)  # in a v1 list; v2 programs carry their own
+    # Our grants. Each maps to the access bits that its rule or entry had before we added to it.
+    filter: Mapping[Grant, int] = field(default_factory=dict)  # in a v1 list; a v2 program records its own
     unit: Mapping[Grant, int] = field(default_factory=dict)  # in DeviceAllow=
     children: Mapping[int, bool] = field(default_factory=dict)  # by inode: whether a v1 child is repaired too
     repairing: bool = False  # a v1 repair has yet to reach the children
@@ -85,7 +86,7 @@ def _rows(devices: Iterable[Device]) -> Iterator[tuple[int, int, int]]:
 
 
 def _runs(rows: Iterable[tuple[int, ...]]) -> list[list[int]]:
-    """Rows that differ only by consecutive minors become one, which ends with the first and the last."""
+    """Merges rows with consecutive minors into one row that ends with the first and the last minor."""
     runs: list[list[int]] = []
     for *head, minor in sorted(rows):
         if runs and runs[-1][:-2] == head and runs[-1][-1] == minor - 1:
@@ -124,7 +125,7 @@ class _Stored(BaseModel):
 
 
 class OtherVersionError(UnreadableError):
-    """The record is another release's, and must not be overwritten."""
+    """Another release wrote the record in its own format, so we must not overwrite it."""
 
 
 def decode(data: bytes) -> Record:

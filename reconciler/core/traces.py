@@ -1,7 +1,8 @@
-"""What a container was given, from the traces that the giving left.
+"""Works out which devices a hook gave a container.
 
-A hook leaves two: it mounts a node from the host's /dev, and adds a rule for its number to the filter.
-Both together are proof. docs/security.md says what stands in for one that was gone at our first sight.
+A hook leaves two traces: it mounts a node from the host's /dev, and it adds a rule for that node's number to
+the device filter. Together they are proof. docs/security.md says what we accept instead if one was already
+gone when we first read the container.
 """
 
 from collections.abc import Mapping, Set
@@ -46,7 +47,7 @@ class Traces:
         self._with_rule = self._nodes_with_rule()
 
     def _major(self, node: Node) -> int:
-        """The major in the container's node. 0 is no driver's."""
+        """The major of the node inside the container, or 0, which no driver has."""
         return self._mounted_majors.get(node, self._evidence.inventory.majors.get(node.driver, 0))
 
     def _spec_allows(self, node: Node) -> bool:
@@ -61,14 +62,17 @@ class Traces:
 
     @property
     def candidates(self) -> set[Node]:
-        """The GPUs and MIG instances that it may have been given. They settle what a bare number means."""
+        """The GPUs and MIG instances that it may have been given. They resolve ids that are bare numbers."""
         found = {*self._known, *self.mounted}
         if not nodes.gpus_among(found):
             found |= self._with_rule
         return set(filter(nodes.is_exclusive, found))
 
     def given(self, named: Set[Node]) -> Given:
-        """`named` holds the GPUs and MIG instances that its allocation or a Docker device request names."""
+        """Sorts the nodes into given, unproven and withheld.
+
+        `named` holds the GPUs and MIG instances that the allocation or a Docker device request names.
+        """
         given = {node: self._major(node) for node in self._proven(named)} | self._known
         unproven = {}
         for node, major in self._undecided(named).items():
@@ -86,7 +90,7 @@ class Traces:
         proven = {node for node in self.mounted if node in self._with_rule or self._spec_allows(node)}
         if self._injection.all_caps:
             proven |= {node for node in self._with_rule if node.driver == Driver.CAPS}
-        # Where the mount is gone, a rule counts if somebody who is not the tenant has named its GPU.
+        # If the mount is gone, the rule is enough for a GPU that the kubelet or Docker names.
         proven |= self._with_rule & named
         if nodes.gpus_among(self._with_rule & named) - self.mounted:
             proven |= self._with_rule.intersection(nodes.COMPANIONS)
@@ -99,7 +103,7 @@ class Traces:
         )
 
     def _undecided(self, named: Set[Node]) -> dict[Node, int]:
-        """The nodes of which one trace may do. What a first sight has settled stays settled."""
+        """The nodes for which one trace may be enough. With a record, only those it lists as unproven."""
         if recorded := self._evidence.recorded:
             return {Node(device.driver, device.minor): device.major for device in recorded.unproven}
         found = set(self.mounted)
@@ -110,7 +114,8 @@ class Traces:
             found |= self._injection.foreign_mounts | (
                 self._with_rule if nodes.CONTROL in self._with_rule else set()
             )
-            # Both traces are gone, yet the hook would have served it. Only the operator can tell.
+            # Both traces are gone, but the hook would have granted the request. Only the operator can confirm
+            # that it did.
             is_hidden = self._injection.has_new_root and asked_of_hook(self._evidence.container)
             if is_hidden and named and not found:
                 found = {*named, nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS}
@@ -123,7 +128,7 @@ class Traces:
         toolkit = self._injection.toolkit
         if toolkit.no_cgroups and not toolkit.changed:
             return True
-        # The program that the hook patched, or would have, is still there.
+        # On cgroup v2, the program that the hook would have patched is still attached and lacks the rule.
         by_hook = {(self._major(each), each.minor) for each in self._with_rule & self.mounted}
         return any(
             rules.is_program and (rules.is_first or rules.numbers & by_hook)
@@ -132,6 +137,7 @@ class Traces:
         )
 
     def _mount_suffices(self, node: Node, named: Set[Node]) -> bool:
+        """Whether the hook's mount alone is enough, now that its rule is gone."""
         if node not in self._by_hook or self._injection.forgeable:
             return False
         toolkit = self._injection.toolkit

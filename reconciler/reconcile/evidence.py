@@ -1,4 +1,4 @@
-"""Brings what a container's cgroup says into its evidence, and keeps the record there up to date."""
+"""Adds a container's device rules and stored record to its evidence, and keeps that record up to date."""
 
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core.actual import Actual
@@ -9,7 +9,7 @@ from reconciler.reconcile.state import Expectation, Inputs, Result, Seen
 
 
 def with_record(seen: Seen, record: Record) -> Seen:
-    """Takes over what an earlier daemon, or a `once` beside this one, has recorded."""
+    """Merges in what an earlier daemon, or a concurrent `reconciler once`, has recorded."""
     if record.held and not seen.held:
         seen = seen._replace(held=record.held)
     if record.observation is not seen.stored:
@@ -18,9 +18,9 @@ def with_record(seen: Seen, record: Record) -> Seen:
 
 
 def with_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter) -> Seen:
-    """Notes the rules that others have put in its filter, at our first sight of it.
+    """Notes the rules that others added to the device filter, the first time that we read it.
 
-    On v1 the hook's rules end with the first loss, so this never waits for a slow source.
+    On cgroup v1 the hook's rules disappear with the first loss, so this never waits for a slow source.
     """
     description, inventory = inputs.description, inputs.node.inventory
     if seen.rules is not None or description.problem or not inventory.registered:
@@ -30,7 +30,7 @@ def with_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter) -> Seen:
 
 
 def decided(result: Result, inputs: Inputs, seen: Seen) -> Result:
-    """The result with an expectation that fits this evidence."""
+    """Returns the result with its expectation recomputed, if the evidence has changed."""
     if seen is result.seen and inputs == result.inputs:
         return result
     expectation, seen = expected.expect(inputs, seen)
@@ -46,6 +46,7 @@ def decided(result: Result, inputs: Inputs, seen: Seen) -> Result:
 
 
 def saved(result: Result, device_filter: DeviceFilter) -> Result:
+    """Writes the observation to the record on the cgroup, unless it is already there."""
     seen, ledger = result.seen, device_filter.ledger
     if not seen.observation or (seen.observation is seen.stored and not ledger.memory.is_unsaved):
         return result
@@ -54,7 +55,10 @@ def saved(result: Result, device_filter: DeviceFilter) -> Result:
 
 
 def follows_owners_rules(inputs: Inputs, expectation: Expectation) -> bool:
-    """Whether its filter says what it should have: it has a manager, or an entry that lists no GPUs."""
+    """Whether the rules that the cgroup's owner wrote define its devices.
+
+    They do under a manager such as Slurm, and for a [[cgroups]] entry that lists no GPUs.
+    """
     if inputs.description.manager:
         return True
     rule, entitlement = inputs.site.rule, expectation.entitlement

@@ -1,4 +1,4 @@
-"""Works out a container's goal from what the sources have said so far. It reads nothing itself."""
+"""Computes a container's goal from the data that has been read so far. It does no I/O."""
 
 from dataclasses import replace
 
@@ -48,7 +48,7 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
         seen = seen._replace(observation=observation)
         entitlement, awaits = _if_sources_answered(found, inputs, container, seen)
     if not node.inventory.loaded and "driver" not in node.down and not _had_gpus(seen, entitlement):
-        entitlement, awaits = Entitlement(), ""  # there is no GPU to be unsure about
+        entitlement, awaits = Entitlement(), ""  # the node has no GPU, so nothing is in doubt
     excluded = _why_excluded(container, entitlement, node)
     goal = _goal(inputs, container, entitlement, is_excluded=bool(excluded))
     withheld = "it was never given a GPU"
@@ -63,7 +63,7 @@ def _may_add(inputs: Inputs) -> bool:
 
 
 def _under_a_manager(goal: Goal, inputs: Inputs) -> Goal:
-    """Its GPUs are the manager's choice, so none is excess and none is ever granted."""
+    """The manager chooses the workload's GPUs, so we never grant one or report one as excess."""
     inventory = inputs.node.inventory
     controls = tuple(sorted(inventory.devices(managed.CONTROL_NODES)))
     addable = [device for device in goal.needed if device in controls and _may_add(inputs)]
@@ -83,14 +83,14 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
     if not needed and not rule:
         gpus = tuple(gpu for gpu in gpus if not container.spec.allows(gpu.request))
     if inputs.site.user:
-        gpus = ()  # it has no filter of its own and can make no node, so its cgroup shows no excess
+        gpus = ()  # a rootless container has no device filter and cannot mknod, so it has no excess
     whole_major = inputs.node.config.grant == "major"
     justified = (*entitlement.devices, *entitlement.absent, *entitlement.unproven)
     return Goal(
         needed=needed,
         grants=grants_for(needed, whole_major=whole_major),
         gpus=() if container.sandbox or entitlement.doubt or is_excluded else gpus,
-        # A job that holds every GPU looks like a cgroup that nobody has restricted.
+        # A job that was given every GPU looks the same as an unrestricted cgroup.
         reports_excess=bool(needed) or not rule or rule.gpus is not None,
         majors=inventory.majors if inventory.registered else None,
         systemd_lifted=inputs.systemd_lifted,
@@ -100,7 +100,7 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
 
 
 def _had_gpus(seen: Seen, entitlement: Entitlement) -> bool:
-    """On a node with no driver. Tegra's is not one that procfs lists."""
+    """Whether the container had GPUs, on a node where procfs lists no driver. It never lists Tegra's."""
     observation = seen.observation
     is_missing = bool(entitlement.doubt and entitlement.doubt.code == Code.GPU_MISSING.code)
     return is_missing or bool(
@@ -109,7 +109,7 @@ def _had_gpus(seen: Seen, entitlement: Entitlement) -> bool:
 
 
 def _allocations(inputs: Inputs, container: Container, seen: Seen) -> tuple[Allocation, ...] | None:
-    """A vanished entry revokes nothing: the kubelet rewrites a lost file without the running pods."""
+    """A missing entry revokes nothing: the kubelet recreates a lost checkpoint without the running pods."""
     if not container.pod:
         return seen.allocations
     if inputs.listed and not (seen.allocations and any(allocation.broken for allocation in inputs.listed)):
@@ -136,7 +136,10 @@ def _evidence(inputs: Inputs, container: Container, seen: Seen) -> Evidence:
 def _if_sources_answered(
     found: Entitlement, inputs: Inputs, container: Container, seen: Seen
 ) -> tuple[Entitlement, str]:
-    """The decision stands only if the sources that could change it have spoken. Names the one to wait for."""
+    """Keeps the decision only if every data source that could change it has answered.
+
+    Also returns the name of the source to wait for, or "".
+    """
     node, inventory = inputs.node, inputs.node.inventory
 
     def unknown(source: str, lacking: str) -> Entitlement:
@@ -146,7 +149,7 @@ def _if_sources_answered(
     if inputs.can_ask_docker and (found.source or container.spec.hook or inputs.may_be_in_gpu_pod):
         awaits = "" if inputs.answers.has_asked_docker else "docker"
         return unknown("docker", "its name"), awaits
-    # Events may lag, and a pod must not be judged by a checkpoint older than itself.
+    # File events may be late, and a checkpoint that is older than the pod must not be used for it.
     if container.pod and not inputs.is_checkpoint_current:
         return unknown("checkpoint", "its allocation"), "checkpoint"
     allocations = seen.observation.allocations if seen.observation else seen.allocations
@@ -190,9 +193,9 @@ def seen_to_hold(
     *,
     follows_owner: bool = False,
 ) -> tuple[frozenset[str], bool]:
-    """The GPUs of a configured cgroup that lists none, and whether that is worth remembering.
+    """Returns the GPUs of a cgroup whose [[cgroups]] entry lists none, and whether to record them.
 
-    With `follows_owner`, a GPU that it no longer holds was taken away on purpose.
+    With `follows_owner`, we assume that a GPU that is no longer allowed was removed on purpose.
     """
     now = frozenset(
         gpu.address
@@ -200,7 +203,7 @@ def seen_to_hold(
         if (device := inventory.device(gpu.node)) and actual.owner_allows(device.request)
     )
     if actual.owner_allows(_NO_SUCH_DEVICE):
-        # It allows by default, so a GPU may only be one that its owner has not yet come to deny.
+        # The cgroup allows every device by default, so its owner may just not have denied a GPU yet.
         absent = known - {gpu.address for gpu in inventory.gpus}
         return (now if len(now) < len(inventory.gpus) else known & now) | absent, False
     # Under grant = "major" the wildcard may be ours. The first release recorded only the one for uvm.
@@ -209,5 +212,5 @@ def seen_to_hold(
         return known, True
     if follows_owner:
         return now, False
-    # A loss only takes away. A GPU that we have not seen before means that the owner chose anew.
+    # A loss only removes GPUs. If a new GPU appears, the owner has chosen a new set.
     return (known if now <= known else now), True

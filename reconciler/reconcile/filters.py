@@ -1,4 +1,4 @@
-"""Opens containers' filters, and lends each to one user at a time."""
+"""Opens containers' device filters, and makes sure that only one thread uses each at a time."""
 
 import asyncio
 import resource
@@ -15,22 +15,22 @@ from reconciler.reconcile.tracked import Tracked
 
 T = TypeVar("T")
 
-# Left free for HTTP clients, sockets and the files that a look opens for a moment.
+# Reserved for HTTP clients, sockets and the files that a check opens briefly.
 SPARE_DESCRIPTORS = 256
 
 
 class Filters:
-    """Whatever opens a filter raises GoneError or OSError."""
+    """Every method that opens a filter may raise GoneError or OSError."""
 
     def __init__(self, registry: Registry, *, records_dry_runs: bool) -> None:
         self._registry = registry
         self._records_dry_runs = records_dry_runs
-        self._lent: dict[Tracked, asyncio.Future[Any]] = {}  # those that a thread is using
+        self._lent: dict[Tracked, asyncio.Future[Any]] = {}  # the filters that a thread is using
         soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._descriptor_budget = soft_limit - min(SPARE_DESCRIPTORS, soft_limit // 2)
 
     def hold(self, tracked: Tracked) -> DeviceFilter | None:
-        """Keeps a watched container's cgroups open, while descriptors last."""
+        """Keeps a watched container's cgroups open, if enough file descriptors are free."""
         state = tracked.state
         if not tracked.places and state.result.is_watched and state.description and tracked in self._registry:
             opened = self._registry.open_filter(tracked)
@@ -43,7 +43,7 @@ class Filters:
         return tracked.filter
 
     def of(self, tracked: Tracked) -> AbstractContextManager[DeviceFilter]:
-        """For use without an await, by a caller who knows that no thread has it."""
+        """Opens the filter. The caller must know that no thread is using it, and must not await."""
         return closing(self._open(tracked))
 
     def _open(self, tracked: Tracked) -> DeviceFilter:
@@ -60,7 +60,7 @@ class Filters:
         return tracked in self._lent
 
     def is_slow(self, tracked: Tracked) -> bool:
-        """Whether using its filter could hold up the event loop."""
+        """Whether using its filter could block the event loop."""
         if tracked.state.result.is_large:
             return True
         if tracked.filter:
@@ -83,6 +83,7 @@ class Filters:
     async def lend(
         self, tracked: Tracked, call: Callable[[DeviceFilter], T], *, is_high_priority: bool = False
     ) -> T:
+        """Makes the call in a thread, which has the filter to itself until the call returns."""
         assert tracked not in self._lent
         device_filter = self._open(tracked)
         try:
@@ -96,11 +97,11 @@ class Filters:
             del self._lent[tracked]
 
         self._lent[tracked] = running
-        # The thread goes on if the caller is cancelled, and needs the filter until it ends.
+        # The thread keeps running if the caller is cancelled, and needs the filter until it ends.
         running.add_done_callback(take_back)
         return await asyncio.shield(running)
 
     async def wait_for_threads(self, seconds: float) -> None:
-        """Waits for the threads that are at work now."""
+        """Waits up to `seconds` for the threads that are using a filter now."""
         if self._lent:
             await asyncio.wait(list(self._lent.values()), timeout=seconds)

@@ -1,4 +1,4 @@
-"""Keeps the set of containers in step with the cgroup tree."""
+"""Keeps the set of tracked containers up to date with the cgroup tree."""
 
 import asyncio
 import os
@@ -29,13 +29,15 @@ from reconciler.sources.unmatched_bundles import UnmatchedBundle, UnmatchedBundl
 
 # An empty configured cgroup is still being set up until it is this many seconds old.
 SETUP_TIME = 2.0
-# After this many seconds a container that has not started is left to the sweep.
+# A container that has not started after this many seconds is no longer polled. The sweep still finds it.
 START_WAIT = 120.0
 
 
 class DescribeResult(NamedTuple):
+    """What reading a cgroup's processes, bundle and mounts found."""
+
     description: Description | None  # None for a container that is not running
-    may_start: bool = True  # a tenant can make any number of cgroups that never will
+    may_start: bool = True  # False if not worth polling: a tenant can create any number of such cgroups
     is_gone: bool = False
 
 
@@ -53,11 +55,11 @@ class Registry:
         self._unmatched_lock = asyncio.Lock()
         self._unmatched_by_cgroup: tree.BundlesByCgroup = {}
         self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
-        self._lookalikes: set[Tracked] = set()  # those that have turned out not to be
+        self._lookalikes: set[Tracked] = set()  # nested cgroups that turned out not to be containers
         self._first_scan_end = inf
 
     def __iter__(self) -> Iterator[Tracked]:
-        """Safe across awaits: it skips what was dropped meanwhile."""
+        """Safe to use across awaits: it skips containers that were dropped meanwhile."""
         return (tracked for tracked in list(self._by_cgroup.values()) if tracked in self)
 
     def __contains__(self, tracked: Tracked) -> bool:
@@ -73,7 +75,10 @@ class Registry:
         return [tracked for tracked in self._by_cgroup.values() if tracked.site.id == container_id]
 
     def walk(self) -> Iterator[Tracked | None]:
-        """Walks the whole tree. It gives None for other cgroups, so that the caller can give way at each."""
+        """Walks the whole tree, and yields each container.
+
+        It yields None for every other cgroup, so that the caller can let other work run at each step.
+        """
         seen, rules = set(), self.host.config.cgroups
         for hierarchy in self.host.hierarchies:
             listings = self._listings.setdefault(hierarchy, {})
@@ -91,7 +96,7 @@ class Registry:
         self._first_scan_end = min(self._first_scan_end, time.monotonic())
 
     def rescan(self, hierarchy: Hierarchy, cgroup: str) -> list[Tracked]:
-        """After a cgroup was made or removed. Returns the containers at and below it."""
+        """Handles the creation or removal of a cgroup. Returns the containers at and below it."""
         if (tracked := self._by_cgroup.get(cgroup)) and self._site_now(tracked.site) != tracked.site:
             self.drop(tracked)
         try:
@@ -154,9 +159,9 @@ class Registry:
             return False
 
     async def read_unmatched_bundles(self) -> list[Tracked]:
-        """Reads the bundles that no cgroup is named after. Returns the containers that this brings to light.
+        """Reads the bundles whose id is in no cgroup's name, and returns the containers found that way.
 
-        Such a container can also be told to run in another's cgroup, which then has two tenants.
+        Such a container may run in another container's cgroup, which then counts as shared.
         """
         async with self._unmatched_lock:
             return self._store_unmatched(
@@ -189,7 +194,7 @@ class Registry:
     def _update_shared_cgroups(
         self, bundles: Iterable[UnmatchedBundle], change: Callable[[Tracked, Set[str]], None]
     ) -> None:
-        """Applies `change` to each container in or below whose cgroup another's bundle runs."""
+        """Calls `change` for each container whose cgroup also holds the container of one of these bundles."""
         for each in bundles:
             for tracked in self._above(f"{each.cgroup}/") if each.cgroup else ():
                 site = tracked.site
@@ -209,13 +214,13 @@ class Registry:
     async def read_descriptions(
         self, containers: Iterable[Tracked]
     ) -> dict[Tracked, DescribeResult | Exception]:
-        """Reads each one in a thread, since a bundle lies on a disk that may hang."""
+        """Reads each container in a thread, because its bundle is on a disk that may hang."""
         calls = {tracked: partial(self.read_description, tracked) for tracked in containers}
         return await self._description_reads.run(calls, self.host.config.source_timeout)
 
     def read_description(self, tracked: Tracked) -> DescribeResult:
         site = tracked.site
-        # What was there before our first scan is old enough.
+        # A cgroup that existed before our first scan is assumed to be fully set up.
         settled = (
             tracked.found_at <= self._first_scan_end or time.monotonic() - tracked.found_at >= SETUP_TIME
         )
@@ -243,7 +248,7 @@ class Registry:
                 _add_tenants(outer, {tracked.site.cgroup})
 
     def describe_as_unknown(self, tracked: Tracked, problem: Finding) -> None:
-        """Gives it a name for the report, if it has none."""
+        """Gives the container a minimal description if it has none, so that it appears in the report."""
         if not tracked.state.description:
             self.store_description(tracked, DescribeResult(_unknown(tracked.site, problem)))
 
@@ -289,7 +294,11 @@ class Registry:
         )
 
     def _current_run(self, site: Site, init: Process | None, stored: Run | None) -> Run | None:
-        """A run lasts as long as the process that names it, even if we would now pick another."""
+        """Identifies this run of the container by its first process.
+
+        The stored run stays valid while its process is in the cgroup, even if we would now pick another
+        process as the first.
+        """
         if not init or stored == (init.pid, init.started):
             return stored
         first = process.read(self.host.config.paths.proc, stored.pid) if stored else None

@@ -1,7 +1,7 @@
-"""Takes one container from its evidence to a plan, the repair, the read-back and the result.
+"""Checks and repairs one container: gathers evidence, plans the writes, makes them and reads them back.
 
-It uses only memory and the kernel, and changes no state of ours, so it may run in any thread. A dry run
-takes the same path and skips the writes.
+It uses only memory and the kernel, and changes no state of ours, so it may run in any thread. A dry run takes
+the same path and skips the writes.
 """
 
 import errno
@@ -22,13 +22,13 @@ from reconciler.core.model import State, Status
 from reconciler.reconcile import evidence
 from reconciler.reconcile.state import Inputs, Result
 
-# How often a plan is made again when the owner changed the programs under it.
+# How many times we plan a repair if the cgroup's owner keeps changing the rules meanwhile.
 ATTEMPTS = 4
 MANY_DEVICES = 48
 
 
 class Guard(Protocol):
-    """Keeps a repair of many writes out of the runtime's way."""
+    """Stops a long repair when the runtime starts to write the same cgroup."""
 
     def may_begin(self) -> bool: ...
 
@@ -38,38 +38,38 @@ class Guard(Protocol):
 
 
 class Conditions(NamedTuple):
-    """The terms of one look."""
+    """The conditions under which one check runs."""
 
     write: bool
-    is_watched: bool  # so that a v1 writer at work would have been noticed
-    is_shared: bool
+    is_watched: bool  # the cgroup is watched, so we would notice another writer on cgroup v1
+    is_shared: bool  # other workloads run in or below the cgroup
     is_current: Callable[[], bool]  # the last check before a write
     sweep: int
     guard: Guard | None = None
 
 
 class Outcome(NamedTuple):
-    lost: bool = False  # devices went missing since the last look
+    lost: bool = False  # devices went missing since the last check
     tried: bool = False  # a repair was attempted
-    overtaken: bool = False  # or was undone before it could be read back
-    unsettled: bool = False  # look again soon
-    has_work: bool = False  # there was something to repair or to tidy
+    overtaken: bool = False  # the repair was undone before it could be read back
+    unsettled: bool = False  # check again soon
+    has_work: bool = False  # there was something to repair or to clean up
     seconds: float = 0.0  # how long it took, read-back included
-    # What an incident is made from. The times are those of time.monotonic.
-    read_at: float | None = None  # None if the filter was not judged
+    # The remaining fields are for the incident history. Times are from time.monotonic.
+    read_at: float | None = None  # None if the filter was not compared with the goal
     denied: tuple[Device, ...] = ()  # before any repair
     programs: tuple[ProgramLoad, ...] = ()  # before any repair, and only if the filter has changed
     touched_at: float | None = None  # the first event that could mean a loss
-    was_written: bool = False  # somebody wrote its v1 list
+    was_written: bool = False  # something wrote to its cgroup v1 device list
 
 
 def reconcile(
     inputs: Inputs, result: Result, device_filter: DeviceFilter, conditions: Conditions
 ) -> tuple[Result, Outcome]:
-    """`result` is the last look's. Raises GoneError."""
+    """`result` comes from the previous check. Raises GoneError."""
     started = time.monotonic()
     try:
-        # The evidence, and what follows from it.
+        # Gather the evidence, and decide what the container should have.
         seen = evidence.with_record(result.seen, device_filter.ledger.read())
         result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
         result = evidence.saved(result, device_filter)
@@ -83,10 +83,10 @@ def reconcile(
         if conditions.write and not conditions.is_watched:
             result = _with_bookkeeping(result, before, device_filter)
             if result.is_watched:
-                # The caller watches it first, and then comes back.
+                # The caller must set up the watch first, and then check again.
                 return result, Outcome(unsettled=True, has_work=bool(before.plan()))
 
-        # The plan, the repair and the read-back.
+        # Plan the repair, make it, and read the filter back.
         after, failure, plan = before, None, before.plan()
         if plan and conditions.is_shared:
             failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
@@ -110,7 +110,10 @@ def reconcile(
 def _with_owners_rules(
     result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual
 ) -> tuple[Result, Actual]:
-    """The goal and the filter from one moment, or a GPU detached between two reads would pass for a loss."""
+    """Reads until the goal and the filter are consistent.
+
+    Otherwise a GPU that the owner detached between two reads would look like a loss.
+    """
     for _ in range(ATTEMPTS):
         seen = evidence.with_owners_rules(result.seen, inputs, device_filter, actual)
         if seen is result.seen:
@@ -125,7 +128,7 @@ def _with_owners_rules(
 def _write(
     device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], conditions: Conditions
 ) -> tuple[Actual, Finding | None] | None:
-    """As `carry_out`, or None if the repair was called off, before its first write or after any."""
+    """Like `carry_out`, but returns None if the repair was cancelled before or between its writes."""
     if not conditions.is_current():
         return None
     if not conditions.guard:
@@ -140,14 +143,14 @@ def _write(
 def carry_out(
     device_filter: DeviceFilter, goal: Goal, steps: Iterable[Write]
 ) -> tuple[Actual, Finding | None]:
-    """Returns the filter as read back."""
+    """Makes the writes. Returns the filter as read back, and a finding if a write failed."""
     for _ in range(ATTEMPTS):
         try:
             for step in steps:
                 step.run()
         except OSError as error:
             actual = device_filter.read(goal)
-            # ENOENT says only that the owner got there first.
+            # ENOENT means only that the owner changed the cgroup first, so we plan again.
             if error.errno != errno.ENOENT:
                 return actual, Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
             steps = actual.plan()
@@ -159,7 +162,7 @@ def carry_out(
 def judged(
     result: Result, before: Actual, after: Actual, failure: Finding | None, *, write: bool, sweep: int
 ) -> tuple[Result, Outcome]:
-    """Names the container's state from the filter before the repair and after it."""
+    """Determines the container's state from its filter before and after the repair."""
     expectation, goal = result.expectation, result.expectation.goal
     previous = result.status or Status()
     lost = before.denials(goal.needed)
@@ -174,7 +177,7 @@ def judged(
     status = drift.qualified(status, expectation.entitlement, expectation.ignored)
     is_new_loss = bool(lost) and not previous.missing
     if not result.seen.excess.issuperset(status.excess):
-        # Root may have put a GPU in the running container, which a restarted daemon would see.
+        # Root may have mounted a GPU in the running container, so read its mounts again.
         seen = result.seen._replace(excess=result.seen.excess.union(status.excess))
         result = result._replace(seen=seen, needs_description=result.status is not None)
     result = result._replace(
@@ -198,7 +201,7 @@ def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
     expectation = result.expectation
     if expectation.awaits:
         return result
-    # A container that expects nothing can miss nothing.
+    # A container that should have no device cannot be missing one.
     can_miss = (
         expectation.entitlement.source
         or inputs.site.rule
@@ -211,7 +214,7 @@ def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
 
 
 def _with_bookkeeping(result: Result, actual: Actual, device_filter: DeviceFilter) -> Result:
-    """Notes what we have left on the cgroup, and how costly it is to read."""
+    """Notes which of our grants are on the cgroup, and whether its filter is slow to read."""
     memory = device_filter.ledger.memory
     return result._replace(
         has_copies=actual.has_copies,

@@ -26,7 +26,7 @@ def _replaced(value: Any, path: list[str], new: object) -> Any:
 
 
 def _field(path: str) -> Any:
-    """An old attribute, which reads and writes its new place in the container's state."""
+    """A released attribute, as a property that reads and writes its new place in the container's state."""
 
     def read(tracked: current.Tracked) -> object:
         value: object = tracked.state
@@ -82,7 +82,7 @@ class Tracked(current.Tracked):
 
     @property
     def asked(self) -> set[str]:
-        """The slow sources that have had their turn. `update` honours what is added to it."""
+        """The slow sources that have been queried. `update` also respects names that a caller adds."""
         answers = self.state.answers
         if answers.has_asked_docker:
             self._asked.add("docker")
@@ -155,7 +155,7 @@ def update(tracked: current.Tracked, host: Host) -> None:
     if not answers.nvml_load and (answers.nvml or "nvml" in asked):
         answers = answers._replace(nvml_load=host.facts.driver_load)
     tracked.state = _replaced(tracked.state, ["answers"], answers)
-    # The caller says when the checkpoint is read, and may have changed any piece of the evidence.
+    # The caller decides when the checkpoint is read, and may have changed any of the evidence.
     inputs, result = inputs_of(tracked, host)._replace(is_checkpoint_current=True), tracked.state.result
     keep(tracked, evidence.decided(result, inputs, result.seen._replace()))
 

@@ -1,4 +1,4 @@
-"""The first release's way into the decision, which `core.decision` now makes."""
+"""The first release's `entitle`, which now calls `core.decision`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,9 +18,9 @@ def entitle(
     allocations: Sequence[Allocation] = (),
     configured: Configured | None = None,
 ) -> Entitlement:
-    """With neither the filter nor a record, it answers as for a v1 container first seen after a loss."""
+    """Without the filter or a record, it decides as for a v1 container that was first seen after a loss."""
     found = decide(Evidence(container, inventory, tuple(allocations), configured)).entitlement
-    # Its callers know only `doubt`, and must not take a container that is left with nothing for healthy.
+    # Old callers check only `doubt`, and must not think that a container with no devices is healthy.
     return (
         replace(found, doubt=found.partial_doubts[0]) if found.partial_doubts and not found.devices else found
     )

@@ -33,7 +33,7 @@ _LAYOUTS = (
 )
 
 _HOOKS = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
-CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, with no hook of NVIDIA's between
+CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, without NVIDIA's hook
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
 _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
@@ -42,7 +42,7 @@ _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ng
 _MAX_VALUE_LENGTH = 4096
 _GENERATED_ID = re.compile(r"[0-9a-f]{64}")
 _PID_FILES = ("init.pid", "pidfile")
-# It leaves out the driver's libraries and programs, of which CDI mounts dozens.
+# Matches device nodes, but not the dozens of driver libraries and programs that CDI mounts.
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
 SUBGROUP = "run.oci.systemd.subgroup"
 NERDCTL_NAME = "nerdctl/name"
@@ -75,7 +75,7 @@ class _Hook(Document):
 
     @property
     def options(self) -> tuple[str, ...]:
-        """The words that say which settings it ran with."""
+        """The arguments that determine which settings the hook ran with."""
         words = " ".join((self.path, *(self.args or ()))).replace("-config ", "-config=").split()
         words = [CLI if word.endswith(CLI) else word for word in words]
         kept = (CLI, "--no-cgroups", "-config=", "--config=")
@@ -119,14 +119,14 @@ class Bundle(NamedTuple):
         return int(pid) if pid.isdecimal() and len(pid) < 10 else None
 
     def created_at(self) -> float | None:
-        """The Unix time at which the runtime had run its hooks, which is when it writes the pid file."""
+        """The Unix time of the pid file, which the runtime writes once its hooks have run."""
         for name in _PID_FILES:
             with suppress(OSError):
                 return os.stat(f"{self.directory}/{name}").st_mtime
         return None
 
     def runtime_binary(self) -> str:
-        """What containerd was told to run, if not its default."""
+        """The OCI runtime that containerd was told to use, or "" for its default."""
         return self._read_file("runtime")
 
     def _read_file(self, name: str) -> str:
@@ -150,22 +150,25 @@ class Bundles:
         return changed
 
     def find(self, container_id: str) -> Iterator[Bundle]:
-        """Every bundle with that id: anybody who can use one runtime can reuse an id from another."""
+        """Yields every bundle with that id. A user of one runtime can reuse an id from another."""
         found, locations = False, self._locations
         for head, tail in locations:
             if bundle := read(head + container_id + tail):
                 found = True
                 yield bundle
-        # Another thread may have refreshed the places meanwhile.
+        # Another thread may have refreshed the locations meanwhile.
         if not found and (self.refresh() or self._locations != locations):
             yield from self.find(container_id)
 
     def has(self, container_id: str) -> bool:
-        """In a place that existed at the last `refresh`."""
+        """Whether the bundle exists. Only the locations found by the last `refresh` are searched."""
         return any(os.path.isdir(head + container_id + tail) for head, tail in self._locations)
 
     def directories(self) -> dict[str, str]:
-        """The id of every bundle, by its directory. containerd hides one that it is removing behind a dot."""
+        """Maps each bundle's directory to its id.
+
+        Names that start with a dot are skipped: containerd renames a bundle that way before removing it.
+        """
         found: dict[str, str] = {}
         for head, tail in self._locations:
             with suppress(OSError), os.scandir(head) as entries:
@@ -174,12 +177,12 @@ class Bundles:
         return found
 
     def listing(self) -> dict[str, str]:
-        """The directory of every bundle with a generated id, by that id."""
+        """Maps each generated container id to its bundle's directory."""
         return {id: directory for directory, id in self.directories().items() if is_generated_id(id)}
 
 
 def is_generated_id(container_id: str) -> bool:
-    """Engines make ids of 64 hex digits, and never use one again. `ctr` takes any name."""
+    """Engines generate ids of 64 hex digits and never reuse them. `ctr` accepts any name as an id."""
     return bool(_GENERATED_ID.fullmatch(container_id))
 
 
@@ -228,7 +231,7 @@ def parse(text: str) -> Spec:
         listed_by_mount=tuple(
             device_id
             for mount in mounts
-            if mount.source == "/dev/null"  # which a pod without hostPath volumes cannot mount
+            if mount.source == "/dev/null"  # a pod cannot mount this without a hostPath volume
             for device_id in listed_by_mount(mount.destination)
         ),
         sys_admin="CAP_SYS_ADMIN" in ((process.capabilities and process.capabilities.bounding) or ()),
@@ -238,7 +241,7 @@ def parse(text: str) -> Spec:
 
 
 def _driver_capabilities(variable: str, hook: _Hook | None) -> tuple[str, ...]:
-    """Where the engine runs nvidia-container-cli itself, they are its flags and not the variable."""
+    """If the engine runs nvidia-container-cli directly, its flags count and the variable does not."""
     if hook and CLI in hook.options:
         words = [word.removeprefix("--") for word in hook.args or ()]
     else:
@@ -250,7 +253,7 @@ def _driver_capabilities(variable: str, hook: _Hook | None) -> tuple[str, ...]:
 def _rule(
     allow: bool, type: str | None, major: int | None, minor: int | None, access: str | None
 ) -> tuple[bool, Rule]:
-    """Shared, because most containers have the same rules."""
+    """Cached, because most containers have the same rules."""
     kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(type, BLOCK)
     major, minor = (ANY if number is None or number < 0 else number for number in (major, minor))
     return allow, Rule(kind, major, minor, access_bits(access or ("" if allow else "rwm")))
@@ -283,7 +286,7 @@ def places(cgroups_path: str, cgroup: str, *, exactly: bool) -> bool:
 
 
 def cgroup_named(cgroups_path: str) -> str | None:
-    """An absolute path, or where the systemd driver puts `SLICE:PREFIX:NAME`."""
+    """The cgroup for an absolute path, or for the systemd driver's `SLICE:PREFIX:NAME`. Otherwise None."""
     if cgroups_path.startswith("/"):
         return os.path.normpath(cgroups_path)
     parts = cgroups_path.split(":")

@@ -1,4 +1,4 @@
-"""Turns a cgroup into a Container: waits until it runs, finds its bundle, and checks who it claims to be."""
+"""Builds a Container from a cgroup: checks that it is running, finds its bundle and verifies its labels."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -31,14 +31,16 @@ _RUNTIME_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "
 
 
 class Description(NamedTuple):
+    """A running container, as its bundle, its mounts and its first process describe it."""
+
     container: Container
     init: Process | None = None
     subgroup: str = ""  # crun runs the processes in a child cgroup
     runtime_binary: str = ""
     problem: Finding | None = None
-    created: int = 0  # when the runtime had set its filter up, in nanoseconds since boot
+    created: int = 0  # when the runtime had set up the device filter, in nanoseconds since boot
     manager: Manager | None = None  # what runs it, if no OCI runtime does
-    lxc_name: str = ""  # set if LXC's monitor holds its device rules
+    lxc_name: str = ""  # set if LXC's monitor process manages its device rules
 
     @property
     def has_bundle(self) -> bool:
@@ -71,9 +73,9 @@ class Describer:
     def describe(
         self, site: Site, directory: Directory, *, settled: bool, hierarchies: Sequence[Hierarchy] = ()
     ) -> Description | None:
-        """None for a container that is not running, and for a cgroup that only looks like one.
+        """Returns None if the container is not running, or if the cgroup only looks like a container.
 
-        `settled` says that a configured cgroup is old enough to be judged while it is empty.
+        `settled` means that a configured cgroup is old enough to be checked even though it is empty.
         """
         if site.user:
             return self._rootless(site, directory)
@@ -125,11 +127,11 @@ class Describer:
         return Description(container, init, created=int(init.started_by * 1e9))
 
     def is_lookalike(self, site: Site) -> bool:
-        """Whether it lies inside a container, and only its name makes it look like another."""
+        """Whether the cgroup is inside a container, and only its name suggests a nested container."""
         return site.nested and not (site.rule or site.bundle or self.bundles.has(site.id))
 
     def _from_unmatched_bundle(self, site: Site, directory: Directory, pids: list[int]) -> Description | None:
-        """Names and paths are reused, so the bundle counts only while its own first process is here."""
+        """Ids and paths are reused, so the bundle counts only while its init process is in this cgroup."""
         try:
             found = bundle.read(site.bundle)
             if not found or not bundle.places(found.spec.cgroups_path, site.cgroup, exactly=True):
@@ -160,13 +162,13 @@ class Describer:
         boot = clock.booted_at()
         created_at = found.created_at()
         try:
-            # The pid file's time still holds if the clock has been set forward since.
+            # The pid file's mtime stays valid if the clock has been set forward since.
             injection = self._injection(spec, init, min(boot + init.started_by, created_at or inf))
         except OSError as error:
             raise_unless_exiting(error, init.pid, directory)
             return None
         container = replace(container, injection=injection)
-        # The pid may have passed to another process while we read.
+        # The pid may have been reused while we were reading.
         if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
             return None
         subgroup = spec.annotations.get(bundle.SUBGROUP, "container")
@@ -190,7 +192,7 @@ class Describer:
         return injection._replace(toolkit=toolkit_of(self._paths, spec, started_at))
 
     def _podman_name(self, found: Bundle, container_id: str) -> tuple[str | None, str]:
-        """Its name, or else why the store could not be read."""
+        """Returns the name, or None and the error from reading Podman's container store."""
         path = os.path.normpath(f"{found.directory}/../../containers.json")
         names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
         names.refresh()
@@ -199,7 +201,7 @@ class Describer:
 
 
 def name_of(site: Site) -> str:
-    """What to call a container for which no engine has a name."""
+    """The name to report for a container that its engine has not named."""
     if site.manager and site.workload:
         return site.workload.name
     return site.id[:12] if bundle.is_generated_id(site.id) else site.key
@@ -220,7 +222,7 @@ def _with_labels(container: Container, labels: Mapping[str, str]) -> Container:
     if not claim:
         return container
     uid = pods.uid_in(container.cgroup)
-    # Before 1.6.11 containerd leaves the UID out, and then the path alone gives it.
+    # containerd before 1.6.11 omits the pod UID, so we take it from the cgroup path.
     if uid and (claim.uid == uid or (not claim.uid and container.runtime == "containerd")):
         return replace(container, pod=claim._replace(uid=uid), name=claim.container)
     if claim.uid:

@@ -15,7 +15,7 @@ from reconciler.sources import process
 from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
 from reconciler.sources.process import Process
 
-# Only root can make cgroups in these places.
+# Only root can create cgroups at these paths.
 _LAYOUTS = (
     (Manager.SLURM, re.compile(r"/slurm[^/]*/uid_[0-9]+/(job_[0-9]+)")),
     (Manager.SLURM, re.compile(r"/[^/]+\.slice/[^/]*slurmstepd\.scope/(?!system$)([^/]+)")),
@@ -38,7 +38,7 @@ class Workload(NamedTuple):
 
 
 def workload_at(cgroup: str) -> Workload | None:
-    """What the path says. Only `describe` confirms it."""
+    """The workload that the cgroup's path suggests. `describe` confirms it."""
     if not cgroup.startswith(_PATH_PREFIXES) and "slurmstepd" not in cgroup:
         return None
     for manager, layout in _LAYOUTS:
@@ -48,7 +48,7 @@ def workload_at(cgroup: str) -> Workload | None:
 
 
 def has_lxc_monitor(hierarchies: Sequence[Hierarchy], workload: Workload) -> bool:
-    """Whether LXC runs the container, and so holds its device rules."""
+    """Whether an LXC monitor process runs the container, and therefore manages its device rules."""
     cgroups = [
         f"/lxc.monitor{separator}{name}" for name in lxc.possible_names(workload.name) for separator in "./"
     ]
@@ -61,7 +61,8 @@ def describe(
     """The workload and its first process, or None if it is not running. Raises UnreadableError."""
     container = Container(directory.cgroup, directory.cgroup, workload.manager.value, workload.name)
     if workload.manager == Manager.SLURM:
-        return (container, None) if pids else None  # a job has the host's /dev, and no process lasts as long
+        # A job uses the host's /dev, and has no process that lives as long as the job does.
+        return (container, None) if pids else None
     if not (init := _first_process(paths.proc, workload.manager, directory, pids)):
         return None
     try:

@@ -1,4 +1,4 @@
-"""/proc/PID/mountinfo, and the traces that a hook leaves in it."""
+"""Reads /proc/PID/mountinfo to find the device nodes that a hook mounted in a container."""
 
 import errno
 import os
@@ -47,7 +47,7 @@ def parse(data: bytes) -> Iterator[Mount]:
 
 
 def _node_mounts(data: bytes) -> Iterator[_NodeMount]:
-    """The mounts that may be of a node in our scope, oldest first."""
+    """The mounts that may be GPU device nodes, oldest first."""
     if not _GPU_PATH.search(data):
         return
     for line in filter(_GPU_PATH.search, data.split(b"\n")):
@@ -65,7 +65,7 @@ def _unescaped(path: bytes) -> str:
 
 
 def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Injection:
-    """Raises OSError once the process is gone."""
+    """Finds the mounted nodes that the spec does not explain. Raises OSError if the process is gone."""
     task, table = _read_table(paths.proc, pid)
     mounts = list(_node_mounts(table))
     nothing = Injection(toolkit, has_new_root=b" /dev " not in table)
@@ -74,7 +74,7 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
     host_devs = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
     by_hook, others, foreign, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
     for mount, has_hook_flags in _unexplained(mounts, spec, paths):
-        # A tenant with a user namespace can mount anything of its own, but that is another file system.
+        # A tenant with a user namespace can mount its own files, but they are not on the host's /dev.
         if mount.filesystem not in host_devs:
             if (node := nodes.node_at(mount.point)) and nodes.path_of(node) == mount.point:
                 foreign.add(node)
@@ -95,20 +95,20 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
         all_caps=nodes.ALL_CAPS in by_hook,
         majors=tuple(majors.items()),
         other_nodes=frozenset(others - by_hook - {nodes.ALL_CAPS}),
-        # Asked after the mounts were read, because a process can enter a user namespace but never leave it.
+        # Checked after reading the mounts: a process can enter a user namespace but never leave it.
         forgeable=process.has_user_namespace(paths.proc, pid),
     )
 
 
 def raise_unless_exiting(error: OSError, pid: int, directory: Directory) -> None:
-    """For an error from `read_injection`, which is no fault if the process is leaving that cgroup."""
-    has_no_mounts = error.errno in (errno.EINVAL, errno.ESRCH)  # every thread has let go of them
+    """Handles an error from `read_injection`. It is ignored if the process is exiting or has moved."""
+    has_no_mounts = error.errno in (errno.EINVAL, errno.ESRCH)  # every thread has left the mount namespace
     if not has_no_mounts and pid in directory.pids():
         raise UnreadableError(f"cannot read the mounts of process {pid}: {reason(error)}") from error
 
 
 def _read_table(proc: str, pid: int) -> tuple[str, bytes]:
-    """The directory in /proc of a thread that still runs, and its mounts. The main thread may have exited."""
+    """Returns the /proc directory and mountinfo of a live thread. The main thread may have exited."""
     try:
         return f"{proc}/{pid}", read_bytes(f"{proc}/{pid}/mountinfo", LIMIT)
     except OSError as error:
@@ -123,7 +123,7 @@ def _read_table(proc: str, pid: int) -> tuple[str, bytes]:
 
 
 def _by_name(mount: Mount) -> Node | None:
-    """The node that a mount's source is, by its name in the host's /dev."""
+    """Identifies a mounted node by the name that it has in the host's /dev."""
     *_, folder, name = ("", "", *mount.source.removesuffix(_DELETED).split("/"))
     if name == "nvidia-caps":
         return nodes.ALL_CAPS
@@ -131,14 +131,15 @@ def _by_name(mount: Mount) -> Node | None:
 
 
 def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | None, int | None]:
-    """The node that its numbers make it, and its major if that is dynamic and known."""
+    """Identifies a mounted node by its device numbers. Also returns its major, if dynamic and known."""
     is_deleted = mount.source.endswith(_DELETED)
     if is_deleted:
         number = hostnodes.number_at(f"{task}/root{mount.point}", filesystem=mount.filesystem)
     else:
         number = hostnodes.number_at(hostnodes.place(dev, named))
     if not number:
-        # It may be from an earlier load of its module, and only uvm may then stand for today's.
+        # The node may date from an earlier load of its module. Only a uvm node then maps to the current
+        # device, so any other gets major 0, which no driver has.
         is_stale = is_deleted and named.driver in DYNAMIC_DRIVERS and named.driver != Driver.UVM
         return named, 0 if is_stale else None
     major, minor = number
@@ -149,7 +150,11 @@ def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | N
 
 
 def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_NodeMount]:
-    """Without the mounts that the runtime made. Each entry of the spec explains one, and they come first."""
+    """Drops the mounts that the runtime made.
+
+    Each entry in the spec explains one mount. It is the oldest that fits, as the runtime mounts before hooks
+    run.
+    """
     left = list(mounts)
 
     def take(*candidates: _NodeMount) -> bool:
@@ -160,24 +165,24 @@ def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_No
     listed = spec.node_mounts or [SpecMount("", destination) for destination in spec.dev_mounts]
     listed = [*listed, *(inner for mount in listed for inner in _submounts(mount, paths))]
     displaced = [each for each in listed if not take(*(m for m in left if m.mount.point == each.destination))]
-    # A link in the image, or a directory renamed later, puts a user's mount elsewhere than the spec says.
+    # A symlink in the image, or a later rename, can move a user's mount away from its path in the spec.
     for each in displaced:
         names = {os.path.basename(path) for path in (each.destination, _resolved(each.source, paths))}
         take(*(m for m in left if os.path.basename(m.mount.source.removesuffix(_DELETED)) in names))
-    # In a user namespace the runtime cannot make nodes, so it mounts the host's.
+    # In a user namespace the runtime cannot call mknod, so it bind-mounts the host's nodes.
     for node in spec.nodes:
         take(*(m for m in left if m.mount.point == node.path and not m.has_hook_flags))
     return left
 
 
 def _resolved(source: str, paths: Paths) -> str:
-    """Links such as /dev/char/195:0 are followed. Outside /dev, a network file system could hang us."""
+    """Follows symlinks such as /dev/char/195:0, but only in /dev: a network file system could hang."""
     is_in_dev = source.startswith("/dev/") and "\0" not in source
     return os.path.realpath(paths.dev + source.removeprefix("/dev")) if is_in_dev else source
 
 
 def _submounts(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:
-    """A mount of the host's /dev brings the host's mounts there, which may look like a hook's."""
+    """Mounting the host's /dev also brings in the mounts below it, which may look like a hook's."""
     if mount.source != "/dev":
         return
     for inner, _ in _node_mounts(read_bytes("/proc/self/mountinfo", LIMIT)):

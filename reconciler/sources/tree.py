@@ -1,4 +1,7 @@
-"""Finds the cgroups that look like containers. A bundle, a manager or the config has to confirm each."""
+"""Finds the cgroups that look like containers.
+
+Each one is only a candidate until an OCI bundle, a manager such as Slurm, or the config confirms it.
+"""
 
 import os
 import re
@@ -15,9 +18,9 @@ from reconciler.sources.managers import Workload, workload_at
 from reconciler.sources.unmatched_bundles import UnmatchedBundle
 
 MAX_DEPTH = 32
-MAX_INSIDE = 256  # cgroups searched within one container, whose tenant can make any number
+MAX_INSIDE = 256  # cgroups searched in one container; its tenant can create any number
 
-BundlesByCgroup = Mapping[str, UnmatchedBundle]  # by the cgroup that each names
+BundlesByCgroup = Mapping[str, UnmatchedBundle]  # keyed by the cgroup in each bundle's spec
 Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by its inode
 
 _FEW_CHILDREN = 8
@@ -30,15 +33,17 @@ _SYSTEM_CONTAINER_PREFIXES = ("lxc.payload", "systemd-nspawn@", "machine-")
 
 
 class Site(NamedTuple):
+    """A cgroup that may hold a container, and what its path says about that container."""
+
     cgroup: str
     inode: int
     id: str = ""  # the container id in its name, or that of its `bundle`
     prefix: str = ""  # "docker", "crio" and so on
-    rule: CgroupRule | None = None
-    nested: bool = False  # below another site, where a tenant may have chosen the name
+    rule: CgroupRule | None = None  # the [[cgroups]] entry that matches
+    nested: bool = False  # inside another container, whose tenant may have chosen the name
     user: int | None = None  # the uid that runs it, if it is a rootless container
-    bundle: str = ""  # the directory of the bundle that names it, if its own name has no id
-    workload: Workload | None = None  # its path is that of a Slurm job or a system container
+    bundle: str = ""  # the directory of its bundle, if the cgroup's name has no container id
+    workload: Workload | None = None  # set if the path is that of a Slurm job or a system container
 
     @property
     def key(self) -> str:
@@ -46,12 +51,12 @@ class Site(NamedTuple):
 
     @property
     def manager(self) -> Manager | None:
-        """Whose rules say what it should have. A [[cgroups]] entry outranks them."""
+        """The manager whose device rules define its devices. A [[cgroups]] entry takes precedence."""
         return self.workload.manager if self.workload and not self.rule else None
 
     @property
     def tenant_names_children(self) -> bool:
-        """Whether its tenant may name the cgroups below it. Below a job, only Slurm and root make any."""
+        """Whether its tenant can name child cgroups. In a Slurm job, only Slurm and root create them."""
         return self.manager != Manager.SLURM
 
 
@@ -95,7 +100,7 @@ def walk(
     nested: bool = False,
     bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Iterator[Site]:
-    """The sites at and below `start`, parents first.
+    """Yields the possible containers at and below `start`, parents first.
 
     `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
     """
@@ -112,7 +117,10 @@ def visit(
     nested: bool = False,
     bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Iterator[Site | None]:
-    """As `walk`, with None for each other cgroup. `listings` is carried over from one visit to the next."""
+    """Like `walk`, but also yields None for every other cgroup.
+
+    `listings` is a cache that the caller keeps from one visit to the next.
+    """
     stack: list[tuple[str, _Budget | None]] = [(start, _Budget(MAX_INSIDE) if nested else None)]
     earlier, root = dict(listings), None
     listings.clear()
@@ -141,11 +149,9 @@ def visit(
         if cgroup.count("/") >= MAX_DEPTH or (site and site.user):
             continue
         if _USER_MANAGER.match(cgroup):
-            budget = budget or _Budget(
-                MAX_INSIDE
-            )  # we do not watch here: the sweep finds rootless containers
+            budget = budget or _Budget(MAX_INSIDE)  # not watched: the sweep finds rootless containers
         elif status.st_uid != 0 and cgroup != "/":
-            continue  # delegated to a user, who can name cgroups at will
+            continue  # delegated to a user, who can give cgroups any name
         elif budget is None or _may_hold_containers(cgroup, site, rules):
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:
@@ -164,13 +170,13 @@ def visit(
 
 
 def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupRule]) -> bool:
-    """Within a site, only these are worth a watch. The sweep finds the rest."""
+    """Whether a cgroup inside a container is worth an inotify watch. The sweep covers the others."""
     is_podman_pod = site and not site.prefix and "libpod" in cgroup
     return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
 
 
 def _is_listing_current(children: tuple[str, ...], directory: str, status: os.stat_result) -> bool:
-    """A listing reads dozens of files' names, so it is skipped if the earlier children are all there are."""
+    """Whether the cached children are still the only ones. This avoids listing dozens of control files."""
     has_as_many = 0 < len(children) == status.st_nlink - 2
     return has_as_many and all(os.access(f"{directory}/{name}", os.F_OK) for name in children)
 

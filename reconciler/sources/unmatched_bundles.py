@@ -1,6 +1,6 @@
-"""The bundles of containers whose cgroup is not named after them.
+"""Reads the OCI bundles whose container id is not in the name of any cgroup.
 
-`ctr run` takes any name for an id, and any cgroup. Only the bundle then says where the container runs.
+`ctr run` accepts any id and any cgroup. Only the bundle then says where the container runs.
 """
 
 import os
@@ -17,12 +17,12 @@ from reconciler.sources.bundle import Bundles
 class UnmatchedBundle(NamedTuple):
     id: str
     directory: str
-    cgroup: str | None  # the one that its spec names
-    written_at: int = 0  # the time of its config.json in nanoseconds, or 0 if its id is never reused
+    cgroup: str | None  # from linux.cgroupsPath in its spec
+    written_at: int = 0  # the mtime of its config.json in nanoseconds, or 0 if its id is never reused
 
 
 class PendingReads(NamedTuple):
-    """Both are by directory. What is known stands if a read fails."""
+    """Both are keyed by bundle directory. A known bundle is kept if reading it again fails."""
 
     known: dict[str, UnmatchedBundle]
     reads: dict[str, Callable[[], UnmatchedBundle]]
@@ -35,7 +35,10 @@ class UnmatchedBundles:
         self.by_directory: Mapping[str, UnmatchedBundle] = {}
 
     async def read(self, found_ids: Set[str], seconds: float) -> dict[str, UnmatchedBundle]:
-        """By directory. `found_ids` are those in the names of cgroups. The reading is done in threads."""
+        """Reads the bundles in threads, and returns them by directory.
+
+        `found_ids` are the ids that appear in cgroup names. Their bundles are skipped.
+        """
         pending = await self._calls.run_one("listing", partial(self.pending_reads, found_ids), seconds)
         if isinstance(pending, Exception):
             return dict(self.by_directory)
@@ -58,7 +61,7 @@ class UnmatchedBundles:
         return pending
 
     def by_cgroup(self) -> dict[str, UnmatchedBundle]:
-        """The newest bundle that names each cgroup. A slice holds other workloads, so it is no container."""
+        """The newest bundle for each cgroup. Slices are left out, because they hold other workloads too."""
         return {
             each.cgroup: each
             for each in sorted(self.by_directory.values(), key=lambda each: (each.written_at, each.id))
