@@ -87,7 +87,9 @@ class Paths(_Table):
     @classmethod
     def _has_id(cls, layouts: tuple[str, ...]) -> tuple[str, ...]:
         if not all("/{id}" in layout for layout in layouts):
-            raise ValueError('each needs {id} where the container id goes, as in "/run/bundles/{id}"')
+            raise ValueError(
+                'each path must contain {id} in place of the container id, as in "/run/bundles/{id}"'
+            )
         return layouts
 
     def on_host(self, path: str) -> str:
@@ -106,7 +108,7 @@ class CgroupRule(_Table):
     @classmethod
     def _below_root(cls, match: str) -> str:
         if match == "/":
-            raise ValueError("the root cgroup is never written; name the cgroups below it")
+            raise ValueError("the root cgroup is never changed; match the cgroups below it instead")
         if match.startswith("/sys/fs/cgroup"):
             raise ValueError('leave out the mount point, as in "/mesos/*"')
         return match

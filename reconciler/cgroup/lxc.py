@@ -69,7 +69,7 @@ class Monitor(NamedTuple):
                 return
             if result != -errno.EINVAL:
                 break
-        raise OSError(errno.EIO, "LXC's monitor refuses the change")
+        raise OSError(errno.EIO, "LXC's monitor refused the change")
 
     def _address(self) -> str:
         """Finds the monitor's socket.
@@ -82,7 +82,9 @@ class Monitor(NamedTuple):
                 result, pid = _ask(address, _LXC_CMD_GET_INIT_PID)
                 if result == 0 and pid and pid in pids:
                     return address
-        raise OSError(errno.EHOSTUNREACH, "LXC's monitor does not answer in our network namespace")
+        raise OSError(
+            errno.EHOSTUNREACH, "LXC's monitor does not answer in the reconciler's network namespace"
+        )
 
     def _candidates(self) -> list[str]:
         names = "|".join(map(re.escape, possible_names(self.name)))

@@ -20,7 +20,7 @@ def resolve(configured: Configured, evidence: Evidence) -> Resolved:
     if configured.listed is None:
         gpus, why = set(configured.held), "seen in the cgroup"
         doubts = [
-            Code.GPU_MISSING(f"its GPU at {address} is not listed by the driver")
+            Code.GPU_MISSING(f"the cgroup's GPU at {address} is not listed by the driver")
             for address in configured.absent
         ]
     else:

@@ -173,19 +173,24 @@ def _doubt(
     """A finding that prevents any decision about the container's devices, or None."""
     inventory = evidence.inventory
     if not inventory.loaded and not has_tegra and (given.nodes or given.unproven):
-        return Code.GPU_MISSING("it has NVIDIA's device nodes, but no NVIDIA driver is loaded")
+        return Code.GPU_MISSING("the container has NVIDIA device nodes, but no NVIDIA driver is loaded")
     for allocation in observation.allocations or ():
         if allocation.broken:
             return Code.UNRESOLVED_ID(
-                f"the AllocResp of {allocation.resource} is unreadable: {allocation.broken}"
+                f"the AllocResp of {allocation.resource} in the kubelet checkpoint is unreadable: "
+                f"{allocation.broken}"
             )
         if ids.TEGRA in allocation.device_ids and not has_tegra:
-            return Code.UNRESOLVED_ID("it has the Tegra GPU, but its OCI spec lists no Tegra node")
+            return Code.UNRESOLVED_ID(
+                "the container was allocated the Tegra GPU, but its OCI spec lists no Tegra device node"
+            )
     if allotted.unresolved and not (given.has_nodes and allotted.has_room_for(given.nodes.keys())):
         return Code.UNRESOLVED_ID(allotted.problem)
     gone = [node for node in nodes.gpus_among(allotted.nodes) if not inventory.by_minor(node.minor)]
     if gone and not given.has_nodes:
-        return Code.UNRESOLVED_ID(f"{nodes.path_of(min(gone))} is no GPU of this node")
+        return Code.UNRESOLVED_ID(
+            f"the container was allocated {nodes.path_of(min(gone))}, but this node has no such GPU"
+        )
     return None
 
 

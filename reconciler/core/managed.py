@@ -24,7 +24,7 @@ _NSPAWN_HINT = (
 )
 _LXC_HINT = (
     "The major of nvidia-uvm can change at each boot. Compare the container's devices.allow lines with "
-    "/proc/devices and correct them, or set repair_lxc = true to have the present major allowed."
+    "/proc/devices and correct them, or set repair_lxc = true to allow the current major."
 )
 
 

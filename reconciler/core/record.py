@@ -134,7 +134,7 @@ def decode(data: bytes) -> Record:
         fields = json.loads(data)
         if fields["v"] != VERSION:
             raise OtherVersionError(
-                f"it has format {str(fields['v'])[:20]}, and this release reads {VERSION}"
+                f"it has format {str(fields['v'])[:20]}, and this release reads only format {VERSION}"
             )
         stored = _Stored.model_validate(fields)
         return Record(

@@ -143,24 +143,25 @@ def _if_sources_answered(
     node, inventory = inputs.node, inputs.node.inventory
 
     def unknown(source: str, lacking: str) -> Entitlement:
-        why = node.down.get(source) or "it has not answered"
-        return Entitlement(doubt=Code.UNDESCRIBED(f"{lacking} is unknown, as source {source} is down: {why}"))
+        why = node.down.get(source) or "it has not answered yet"
+        message = f"{lacking} is unknown, because source {source} is down: {why}"
+        return Entitlement(doubt=Code.UNDESCRIBED(message))
 
     if inputs.can_ask_docker and (found.source or container.spec.hook or inputs.may_be_in_gpu_pod):
         awaits = "" if inputs.answers.has_asked_docker else "docker"
-        return unknown("docker", "its name"), awaits
+        return unknown("docker", "the container's name"), awaits
     # File events may be late, and a checkpoint that is older than the pod must not be used for it.
     if container.pod and not inputs.is_checkpoint_current:
-        return unknown("checkpoint", "its allocation"), "checkpoint"
+        return unknown("checkpoint", "the container's GPU allocation"), "checkpoint"
     allocations = seen.observation.allocations if seen.observation else seen.allocations
     if container.pod and allocations is None and "checkpoint" in node.down:
-        return unknown("checkpoint", "its allocation"), ""
+        return unknown("checkpoint", "the container's GPU allocation"), ""
     lacks_gpu_list = "driver" in node.down and not (inventory.gpus or inventory.unreadable)
     if lacks_gpu_list and (found.source or container.spec.nodes or inputs.site.rule or inputs.site.manager):
-        return unknown("driver", "what its devices are"), ""
+        return unknown("driver", "the container's device list"), ""
     lacks_isolation_list = "isolation" in node.down and not node.has_isolation_list
     if found.source and not node.config.repair_isolated and lacks_isolation_list:
-        return unknown("isolation", "whether its GPU is isolated"), ""
+        return unknown("isolation", "the isolation state of the container's GPU"), ""
     return found, "nvml" if found.wants_nvml and inputs.answers.nvml_load != node.driver_load else ""
 
 

@@ -235,7 +235,7 @@ class Registry:
 
     def store_description(self, tracked: Tracked, described: DescribeResult | Exception) -> None:
         if isinstance(described, Exception):
-            problem = Code.UNDESCRIBED(f"cannot describe it: {reason(described)}")
+            problem = Code.UNDESCRIBED(f"cannot inspect the container: {reason(described)}")
             described = DescribeResult(_unknown(tracked.site, problem))
         if described.is_gone or tracked not in self:
             self.drop(tracked)

@@ -89,7 +89,9 @@ def reconcile(
         # Plan the repair, make it, and read the filter back.
         after, failure, plan = before, None, before.plan()
         if plan and conditions.is_shared:
-            failure = Code.SHARED_CGROUP("its cgroup is shared with other workloads, so it is never written")
+            failure = Code.SHARED_CGROUP(
+                "the container shares its cgroup with other workloads, so its device rules are not changed"
+            )
         elif plan and conditions.write:
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
                 return result, Outcome(unsettled=True)
@@ -122,7 +124,7 @@ def _with_owners_rules(
         actual = device_filter.read(result.expectation.goal)
         if not evidence.follows_owners_rules(inputs, result.expectation):
             return result, actual
-    raise UnreadableError("its owner changes its devices faster than they can be read")
+    raise UnreadableError("the cgroup's device rules change faster than they can be read")
 
 
 def _write(

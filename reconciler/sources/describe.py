@@ -83,7 +83,9 @@ class Describer:
             return None
         pids = directory.pids()
         if not pids and not site.nested and directory.is_crowded():
-            crowded = Code.TOO_MANY_CGROUPS(f"none of its first {MAX_CHILDREN} cgroups holds a process")
+            crowded = Code.TOO_MANY_CGROUPS(
+                f"none of the container's first {MAX_CHILDREN} cgroups holds a process"
+            )
             return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=crowded)
         if site.bundle:
             return self._from_unmatched_bundle(site, directory, pids)
@@ -113,7 +115,11 @@ class Describer:
         # A Podman pod's cgroup has an id too, but no process of its own.
         if site.nested or not (directory.pids_in(".") or directory.pids_in("container")):
             return None
-        why = "the bundle with its id is for another cgroup" if candidates else "no OCI bundle has its id"
+        why = (
+            "the OCI bundle with the container's id is for another cgroup"
+            if candidates
+            else "no OCI bundle has the container's id"
+        )
         return Description(bare, init, problem=Code.NO_BUNDLE(why))
 
     def _rootless(self, site: Site, directory: Directory) -> Description | None:
@@ -149,7 +155,10 @@ class Describer:
         if (pid := found.init_pid()) and pid in pids:
             init = process.read(self._paths.proc, pid)
         if 0 in pids:
-            raise UnreadableError("its processes are in a PID namespace that we cannot see; use the host's")
+            raise UnreadableError(
+                "the container's processes are not visible in the reconciler's PID namespace; "
+                "run the reconciler in the host's PID namespace"
+            )
         if not init or init.is_runtime:
             return None
         spec = found.spec
@@ -175,14 +184,16 @@ class Describer:
         if init.pid in directory.pids_in(".") or "/" in subgroup or subgroup.startswith("."):
             subgroup = ""
         if not subgroup.isprintable():
-            raise UnreadableError(f"its {bundle.SUBGROUP} annotation is not the name of a cgroup")
+            raise UnreadableError(f"the container's {bundle.SUBGROUP} annotation is not a valid cgroup name")
         created = max(init.started_by, created_at - boot + _FILE_CLOCK_LAG if created_at else 0)
         container = _with_labels(container, spec.annotations)
         description = Description(
             container, init, subgroup, found.runtime_binary(), created=int(created * 1e9)
         )
         if name_error and description.may_have_devices:
-            raise UnreadableError(f"its name, by which it may be excluded, is unknown: {name_error}")
+            raise UnreadableError(
+                f"cannot read the container's name, which is needed to check `exclude`: {name_error}"
+            )
         return description
 
     def _injection(self, spec: Spec, init: Process, started_at: float) -> Injection:
@@ -226,7 +237,6 @@ def _with_labels(container: Container, labels: Mapping[str, str]) -> Container:
     if uid and (claim.uid == uid or (not claim.uid and container.runtime == "containerd")):
         return replace(container, pod=claim._replace(uid=uid), name=claim.container)
     if claim.uid:
-        return replace(
-            container, notes=(Code.POD_MISMATCH("its labels name a pod whose cgroup it is not in"),)
-        )
+        mismatch = Code.POD_MISMATCH("the container's labels name a pod, but it is not in that pod's cgroup")
+        return replace(container, notes=(mismatch,))
     return container

@@ -74,7 +74,7 @@ def test_a_config_as_people_save_it(load, saved):
         ("sweep_interval = true", "sweep_interval: must be a number"),
         ("exclude = 'x'", "exclude: should be a valid list"),
         ("[paths]\nproc = 'proc'", "line 2: paths.proc: must be an absolute path"),
-        ("[paths]\nbundles = ['/run/x']", "paths.bundles: each needs {id}"),
+        ("[paths]\nbundles = ['/run/x']", "paths.bundles: each path must contain {id}"),
         ("[[cgroups]]\nmatch = '/a'\n[[cgroups]]\nmatch = '/'", "line 4: cgroups.match: the root cgroup"),
         ("[[cgroups]]\ngpus = [0]", "line 1: cgroups.match: is required"),
         ("[[cgroups]]\nmatch = '/a'\ngpus = ['first']", "line 3: cgroups.gpus: 'first' is not a UUID"),
