@@ -22,7 +22,6 @@ from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Grant, Request
 from reconciler.core.goal import Goal
 
 TIMEOUT = 2.0  # seconds for each answer
-MAX_SOCKETS = 64  # any user can listen on names that look like a monitor's
 
 # From LXC's commands.h. A request and a response are both two integers and a pointer.
 _LXC_CMD_GET_INIT_PID, _LXC_CMD_ADD_BPF_DEVICE_CGROUP = 4, 14
@@ -77,7 +76,7 @@ class Monitor(NamedTuple):
         Any user can bind an abstract name, so the listener must be root and report a pid in this cgroup.
         """
         pids = self.directory.pids()
-        for address in self._candidates()[:MAX_SOCKETS]:
+        for address in self._candidates():
             with suppress(OSError):
                 result, pid = _ask(address, _LXC_CMD_GET_INIT_PID)
                 if result == 0 and pid and pid in pids:
