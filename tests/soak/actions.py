@@ -55,11 +55,11 @@ def docker_update(node):
     try:
         _apply(node, steps.docker_update, [target], "docker update")
     except AssertionError as error:
-        # A known gap: nothing locks a v1 list, so on a busy machine a repair can fall just before runc rc93
-        # reads it back. That is rare, so the next update must work.
+        # A known gap: nothing locks a v1 list, so a repair can fall just before runc rc93 reads it back.
+        # That is rare, so the next update must work.
         if "resulting devices cgroup" not in str(error):
             raise
-        node.counts["updates that failed once"] += 1
+        node.counts["updates that failed once, on rc93"] += 1
         node.settle()
         _apply(node, steps.docker_update, [target], "docker update")
 

@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from pathlib import Path
 
 from reconciler.cgroup.ledger import RECORD_ATTRIBUTE
 from tests.bench.guest import processes
@@ -12,11 +13,13 @@ from . import actions
 from .service import HISTORY_MEGABYTES
 
 HISTORY = "/var/lib/gpu-cgroup-reconciler"
-MEMORY = "resident memory, KiB"
+MEMORY = "anonymous memory, KiB"
 HISTORY_SIZE = "history, KiB"
 # A restart of the daemon resets these, so only the readings of the last daemon are compared.
 OF_THE_PROCESS = (MEMORY, "descriptors", "inotify watches", "threads", "processes")
-MEMORY_GROWTH = 1024  # KiB, as in the memory benchmark
+# In KiB. Python's lists of free tuples and the daemon's caches are bounded, but take many minutes to fill.
+# The memory benchmark has many more events, so it finds smaller leaks.
+MEMORY_GROWTH = 2048
 # The file passes its limit by one batch of incidents before the oldest are removed.
 HISTORY_LIMIT = 1.25 * 1024 * HISTORY_MEGABYTES
 
@@ -53,8 +56,11 @@ def _check_the_daemons_view(node):
 def _of_the_process(node):
     pid = node.service.host_pid
     held = processes.holdings(pid)
-    threads = len(os.listdir(f"/proc/{pid}/task"))
-    values = round(held["resident"] * 1024), held["descriptors"], held["watches"], threads, held["processes"]
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    # Resident memory also counts pages of files. The kernel drops those and reads them again as it likes.
+    memory = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap"))
+    threads = int(status["Threads"])
+    values = memory, held["descriptors"], held["watches"], threads, held["processes"]
     return dict(zip(OF_THE_PROCESS, values, strict=True))
 
 
