@@ -95,6 +95,10 @@ def add_rig(tree: Path, root: Path) -> None:
         install(module, tree / "opt/rig/standins" / module.name, 0o644)
     install(STANDINS / "hook.py", tree / "usr/bin/nvidia-container-runtime-hook")
     install(STANDINS / "runtime.py", tree / "usr/bin/nvidia-container-runtime")
+    # In Debian sid, systemd no longer depends on the package that has these.
+    for name in ("mount", "umount"):
+        if not (root / "usr/bin" / name).exists():
+            (tree / "usr/bin" / name).symlink_to("busybox")
 
 
 def build(image: Image, out: Path) -> Path:
