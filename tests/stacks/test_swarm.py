@@ -63,3 +63,6 @@ def test_each_replica_gets_back_the_gpu_that_swarm_reserved(boot, toolkit):
     incidents = check_loss_and_repair(rig, given, reload_from(rig, "upgrade"), "daemon-reload")
     assert [incidents[task]["name"] for task in replicas] == [task.name for task in replicas]
     assert {task.id for task in tasks_of(rig, "train", 2)} == {task.id for task in replicas}
+    # Docker reports the version of its default runtime, and we need that of the runc behind it.
+    runc = rig.sh("runc --version").split()[2]
+    assert f"runc {runc}," in " ".join(rig.reconciler("doctor").stdout.split())
