@@ -1,9 +1,11 @@
 """Docker Swarm, which hands out GPUs as generic resources."""
 
-from tests.rig import GPUS, devices_of, wait_until
+import pytest
+
+from tests.rig import GPUS, MODESET, devices_of, wait_until
 from tests.rig.engines import IMAGE, SLEEP, Docker
 
-from .checks import check_loss_and_repair, reload_from
+from .checks import check_loss_and_repair, check_quiet, reload_from
 from .toolkits import on_toolkits
 
 ADVERTISED = GPUS[1:3]
@@ -66,3 +68,16 @@ def test_each_replica_gets_back_the_gpu_that_swarm_reserved(boot, toolkit):
     # Docker reports the version of its default runtime, and we need that of the runc behind it.
     runc = rig.sh("runc --version").split()[2]
     assert f"runc {runc}," in " ".join(rig.reconciler("doctor").stdout.split())
+
+
+@pytest.mark.toolkit
+def test_a_task_loses_nothing_under_the_default_mode_of_toolkit_1_20(boot):
+    """That mode puts the devices in the OCI spec."""
+    rig = boot(debian="sid", toolkit="1.20")
+    rig.toolkit.configure(swarm=True)
+    start_swarm(rig)
+    create_service(rig, "train", "--generic-resource=GPU=1")
+    [task] = tasks_of(rig, "train", 1)
+
+    given = {task: devices_of(reserved_gpu(rig, task)) | {MODESET}}
+    assert check_quiet(rig, given, reload_from(rig, "upgrade")).of(task)["needs_reconciler"] is False
