@@ -60,7 +60,7 @@ def docker_update(node):
         if "resulting devices cgroup" not in str(error):
             raise
         node.counts["updates that failed once, on rc93"] += 1
-        node.settle()
+        time.sleep(2)  # We cannot wait for the repair, because the daemon may just have been killed.
         _apply(node, steps.docker_update, [target], "docker update")
 
 
