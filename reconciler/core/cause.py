@@ -12,6 +12,7 @@ from reconciler.core.incident import Incident, Trigger, TriggerKind
 # How many seconds a reload or a property change can take to reach a container's filter.
 RELOAD_TIME = 20.0
 CHANGE_TIME = 2.0
+PODMAN_UPDATE_TIME = 10.0  # Podman has yet to start the runtime when it leaves its trace
 SLACK = 0.05  # file times lag behind the clock, and we receive an event a moment after it happened
 
 
@@ -32,6 +33,7 @@ class Traces(NamedTuple):
     reloads: Sequence[Reload] = ()
     changes: Sequence[PropertyChange] = ()  # the last change of each property, on the unit and its slices
     saved_at: float | None = None  # when runc last saved its state, as it does after an update
+    spec_written_at: float | None = None  # when Podman last wrote the bundle, as it does before an update
 
 
 class Circumstances(NamedTuple):
@@ -137,6 +139,13 @@ def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float)
         at = max(change.at for change in by_runc) if by_runc else min(saved_at, lost_at)
         trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "runc updated the container's resources", saved_at)
         yield _Candidate(at, CHANGE_TIME if by_runc else SLACK, Verdict(trigger, saved_at))
+
+    written_at = traces.spec_written_at
+    if written_at and since < written_at <= lost_at and not by_runc:
+        trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "Podman updated the container's resources", written_at)
+        yield _Candidate(written_at, PODMAN_UPDATE_TIME, Verdict(trigger, written_at))
+        # crun has no state file that would show which of the properties it set for that update.
+        changes = [change for change in changes if not 0 <= change.at - written_at <= CHANGE_TIME]
 
     if others := [change for change in changes if change not in by_runc]:
         last = max(others)

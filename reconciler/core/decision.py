@@ -54,7 +54,7 @@ def decide(evidence: Evidence) -> Decision:
         allotted=allotted.nodes if allotted and not (allotted.unresolved or allotted.wants_nvml) else None,
         vouched=evidence.trust_mounts or bool(recorded and recorded.vouched),
     )
-    found = _entitlement(evidence, given, allotted, observation, in_spec)
+    found = _entitlement(evidence, given, allotted, observation, in_spec | traces.listed_without_rule)
     if evidence.configured and not (allotted or nodes.gpus_among(given.nodes) or found.partial_doubts):
         by_config, pinned = configured.resolve(evidence.configured, evidence)
         found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found

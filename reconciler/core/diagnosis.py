@@ -155,6 +155,8 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
             "the whole directory is mounted, and the device rules no longer show which of those devices "
             "were allowed"
         )
+    elif container.spec.nodes_that_lost_rules:
+        cause = "`podman update` removed their rules from both the device filter and the OCI spec"
     elif not (injection.nodes or injection.other_nodes):
         cause = "the mounts from the host's /dev are gone, or come from another file system"
     elif injection.forgeable:

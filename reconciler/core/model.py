@@ -66,10 +66,14 @@ class Spec:
     # The tenant controls these too. They are used only for diagnosis.
     driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
     library_path: str = ""
+    nodes_that_lost_rules: tuple[SpecNode, ...] = ()  # `podman update` removed their rules from the spec
 
     @property
     def has_hook(self) -> bool:
         return bool(self.hook) or self.other_hook
+
+    def lost_rule_for(self, device: Device) -> bool:
+        return any((n.major, n.minor) == (device.major, device.minor) for n in self.nodes_that_lost_rules)
 
     def allows(self, request: Request, *, by_number: bool = False) -> bool:
         """The last matching rule decides. `by_number` ignores rules that allow every major."""

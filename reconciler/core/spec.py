@@ -25,6 +25,12 @@ def nodes_in(evidence: Evidence) -> dict[Node, int]:
     return found
 
 
+def nodes_that_lost_rules(evidence: Evidence) -> dict[Node, int]:
+    """The nodes that the spec still lists but no longer has a rule for, each with its major in the spec."""
+    listed = evidence.container.spec.nodes_that_lost_rules
+    return {node: each.major for each in listed if (node := _identify(each, evidence.inventory))}
+
+
 def by_privilege(spec: Spec, in_spec: Mapping[Node, int]) -> set[Node]:
     """The nodes that the container has only because a privileged container gets every host device."""
     return {

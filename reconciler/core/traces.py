@@ -9,6 +9,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from reconciler.core import nodes
+from reconciler.core import spec as specs
 from reconciler.core.devices import ANY, CHAR, Driver, Request
 from reconciler.core.evidence import Evidence
 from reconciler.core.model import Node
@@ -35,7 +36,9 @@ class Traces:
         self._evidence = evidence
         self._spec = spec = evidence.container.spec
         self._injection = injection = evidence.container.injection
-        self._mounted_majors = dict(injection.majors)
+        # The spec no longer says what access these had, so each counts only as a node that root put there.
+        self.listed_without_rule = specs.nodes_that_lost_rules(evidence)
+        self._mounted_majors = dict(injection.majors) | self.listed_without_rule
         self._numbers = {number for rules in evidence.rules or () for number in rules.numbers}
 
         recorded = evidence.recorded.given if evidence.recorded else ()
@@ -43,7 +46,7 @@ class Traces:
         self._by_hook = set(injection.nodes) if spec.has_hook else set()
         if injection.all_caps and spec.has_hook and spec.sys_admin:
             self._by_hook |= {node for variable, node in _MIG_ROLES.items() if spec.env.get(variable)}
-        self.mounted = self._by_hook | injection.other_nodes
+        self.mounted = self._by_hook | injection.other_nodes | self.listed_without_rule.keys()
         self._with_rule = self._nodes_with_rule()
 
     def _major(self, node: Node) -> int:
@@ -126,7 +129,7 @@ class Traces:
         if node in self._with_rule:
             return False
         toolkit = self._injection.toolkit
-        if toolkit.no_cgroups and not toolkit.changed:
+        if toolkit.no_cgroups and not toolkit.changed and node not in self.listed_without_rule:
             return True
         # On cgroup v2, the program that the hook would have patched is still attached and lacks the rule.
         by_hook = {(self._major(each), each.minor) for each in self._with_rule & self.mounted}

@@ -15,7 +15,7 @@ from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
 from reconciler.core.incident import ContainerRun, Ending, Incident, Trigger, TriggerKind
 from reconciler.reconcile.outages import IncidentUpdate
-from reconciler.sources import rewrites, suspects
+from reconciler.sources import podman, rewrites, suspects
 from reconciler.sources.host import Host
 
 # runc saves its state, and journald stores systemd's lines, up to this long after a loss.
@@ -103,7 +103,10 @@ class Investigator:
         paths = self._host.config.paths
         traces = {
             each: Traces(
-                (), rewrites.property_changes(paths, each.cgroup), rewrites.runc_saved_at(paths, each.id)
+                (),
+                rewrites.property_changes(paths, each.cgroup),
+                rewrites.runc_saved_at(paths, each.id),
+                podman.spec_written_at(paths, each.id),
             )
             for each in subjects
         }

@@ -13,16 +13,17 @@ from typing import TypeVar
 
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
+from reconciler.core import ids
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
-from reconciler.core.model import Risk
+from reconciler.core.model import Container, Risk
 from reconciler.core.policy import Change, Policy, Unit
 from reconciler.reconcile import unitplan
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.unitplan import Review, UnitPlan
-from reconciler.sources import rewrites, versions
+from reconciler.sources import podman, rewrites, versions
 from reconciler.systemd.bus import RefusedError, Systemd
 
 T = TypeVar("T")
@@ -142,7 +143,7 @@ class Preventer:
             policy = replace(policy, unit=await self._own_unit(tracked) or unit)
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
 
-        is_old_runc, runc_risk = await self._runtime_risk(state)
+        is_old_runc, runc_risk = await self._runtime_risk(state, is_pinned=unit.has_pinned_program)
         risk, protected, listed_excess, needs_reconciler = await _compute(
             state, partial(unitplan.assess, state, policy, runc_risk, ours)
         )
@@ -177,14 +178,17 @@ class Preventer:
         # systemd's path is longer when the hierarchy is mounted from below its root, as in kind.
         return unit if unit and unit.cgroup.endswith(tracked.site.cgroup) else None
 
-    async def _runtime_risk(self, state: ContainerState) -> tuple[bool | None, Risk | None]:
-        """Whether its runtime is an old runc, and the risk from that, which no unit can remove."""
+    async def _runtime_risk(
+        self, state: ContainerState, *, is_pinned: bool = False
+    ) -> tuple[bool | None, Risk | None]:
+        """Whether its runtime is an old runc, and the risk from an update, which no unit can remove."""
         description = state.description
-        # Podman names no runtime in the bundle, and only crun makes a subgroup.
-        if not description or not description.has_bundle or description.subgroup:
+        if not description or not description.has_bundle:
             return None, None
         if (runtime := description.container.runtime) == "podman":
-            return None, None
+            return None, None if is_pinned else await self._podman_risk(state, description.container)
+        if description.subgroup:
+            return None, None  # only crun makes a subgroup
         is_in_spec = await _compute(state, partial(_is_all_in_spec, state))
         if is_in_spec and self._host.hierarchies[0].version != 1:
             return None, None
@@ -197,6 +201,21 @@ class Preventer:
         is_old = versions.runc_rewrites_on_update(version) if version else None
         risk = Risk(True, f"runc {version} rewrites the device rules on every update")
         return is_old, risk if is_old and not is_in_spec else None
+
+    async def _podman_risk(self, state: ContainerState, container: Container) -> Risk | None:
+        # Podman remembers the devices from --device. NVIDIA's CDI specs give themselves away by this value.
+        is_by_cdi = container.spec.env.get("NVIDIA_VISIBLE_DEVICES") == ids.VOID
+        if not is_by_cdi and await _compute(state, partial(_is_all_in_spec, state)):
+            return None
+        if not podman.runs_on_crun(self._host.config.paths, container.id):
+            return None
+        try:
+            version = await self._host.ask_podman_version()
+        except UnreadableError as error:
+            return Risk(None, str(error))
+        if not version or not podman.rewrites_on_update(version):
+            return None
+        return Risk(True, f"in Podman {version}, `podman update` drops the devices from CDI or a hook")
 
     async def _plan(self, tracked: Tracked, state: ContainerState, policy: Policy, found: Review) -> UnitPlan:
         if not (found.wants_addition or found.stale):

@@ -52,7 +52,8 @@ def _is_denied_by_pinned_program(state: ContainerState, policy: Policy) -> bool:
     """crun 1.23 and later pin a program that allows what the OCI spec allows, and nothing else."""
     assert state.container
     spec = state.container.spec
-    return policy.unit.has_pinned_program and not all(spec.allows(d.request) for d in state.goal.needed)
+    was_in_spec = (spec.allows(d.request) or spec.lost_rule_for(d) for d in state.goal.needed)
+    return policy.unit.has_pinned_program and not all(was_in_spec)
 
 
 def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *, prevent: bool) -> UnitPlan:

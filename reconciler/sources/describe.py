@@ -17,7 +17,7 @@ from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit
-from reconciler.sources import bundle, managers, pods, process, rootless
+from reconciler.sources import bundle, managers, podman, pods, process, rootless
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
@@ -167,6 +167,7 @@ class Describer:
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
             name, name_error = self._podman_name(found, site.id)
+            spec = podman.spec_of(found, clock.booted_at() + init.started_by)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         boot = clock.booted_at()
         created_at = found.created_at()

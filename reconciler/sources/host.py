@@ -185,6 +185,10 @@ class Host:
         """`binary` is what the container's bundle names, if anything. Raises UnreadableError."""
         return await self._runc.get((binary, docker), partial(self._ask_runc, binary, docker))
 
+    async def ask_podman_version(self) -> str | None:
+        """Raises UnreadableError."""
+        return await self._runc.get("podman", partial(versions.ask, "podman", self.config.source_timeout))
+
     async def _ask_runc(self, binary: str, docker: bool) -> str | None:
         paths = self.config.paths
         named = paths.runc or (paths.on_host(binary) if binary.startswith("/") and "runc" in binary else None)

@@ -1,0 +1,92 @@
+"""`podman update` drops CDI's rules from the bundle, and under crun from the filter too."""
+
+import json
+import os
+import time
+
+import pytest
+
+from tests.workbench import files
+from tests.workbench.files import with_companions
+
+pytestmark = pytest.mark.kernel
+
+OWN = with_companions(1)
+NODES = {
+    "/dev/nvidia1": "195:1",
+    "/dev/nvidiactl": files.CONTROL,
+    "/dev/nvidia-uvm": files.UVM,
+    "/dev/nvidia-uvm-tools": files.UVM_TOOLS,
+}
+
+
+def quadlet(bench, **options):
+    container = bench.container(
+        "/system.slice/llama.service/libpod-payload-{id}",
+        "var/lib/containers/storage/overlay-containers/{id}/userdata",
+        **{"devices": NODES, "env": ["NVIDIA_VISIBLE_DEVICES=void"], "granted": ()} | options,
+    )
+    (bench.root / "run/crun" / container.id).mkdir(parents=True)
+    return container
+
+
+def rewrite_spec(container, kept=()):
+    path = container.bundle / "config.json"
+    spec = json.loads(path.read_text())
+    rules = spec["linux"]["resources"]["devices"]
+    rules[1:] = [rule for rule in rules[1:] if f"{rule['major']}:{rule['minor']}" in kept]
+    time.sleep(0.03)  # start times are counted in hundredths of a second
+    files.write(path, json.dumps(spec))
+
+
+def update(container):
+    rewrite_spec(container)
+    container.replace_programs()
+
+
+def test_what_was_seen_before_the_update_comes_back_and_the_update_is_named(v2):
+    container = quadlet(v2)
+    assert v2.once().state(container) == "ok"
+    update(container)
+    assert container.allowed() == set()
+    assert (v2.once().state(container), container.allowed()) == ("repaired", OWN)
+    [incident] = v2.history()
+    assert incident["trigger"]["kind"] == "runtime-update"
+
+
+def test_a_first_sight_after_the_update_is_unknown_until_the_operator_vouches(v2):
+    container = quadlet(v2)
+    update(container)
+    report = v2.once()
+    assert (report.state(container), container.allowed()) == ("unknown", set())
+    assert "`podman update` removed" in report.messages(container)["unproven-devices"]
+    assert v2.once(container.id, trust_mounts=True).state(container) == "repaired"
+    assert container.allowed() == OWN
+
+
+def test_an_update_that_crun_refused_raises_no_alarm(v2):
+    container = quadlet(v2)
+    rewrite_spec(container)
+    report = v2.once()
+    entry = report.of(container)
+    assert (entry["state"], set(entry["expected"]), entry["excess"]) == ("ok", OWN, [])
+    assert (entry["evidence"], report.codes(container)) == ("runtime: devices in the OCI spec", set())
+
+
+def test_a_node_whose_rule_gives_less_than_rw_is_never_granted(v2):
+    container = quadlet(v2, access="r")
+    rewrite_spec(container, kept=OWN)
+    container.replace_programs()
+    v2.once(container.id, trust_mounts=True)
+    assert container.allowed() == set()
+
+
+@pytest.mark.parametrize(("version", "at_risk"), [("4.3.1", False), ("5.8.6", True)])
+def test_the_risk_depends_on_podmans_version_and_on_cdi(v2, monkeypatch, version, at_risk):
+    podman = v2.root / "bin/podman"
+    files.write(podman, f"#!/bin/sh\necho podman version {version}\n")
+    podman.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{podman.parent}:{os.environ['PATH']}")
+    by_cdi, by_path = quadlet(v2), quadlet(v2, env=[])
+    report = v2.once()
+    assert (report.of(by_cdi)["at_risk"], report.of(by_path)["at_risk"]) == (at_risk, False)
