@@ -1,6 +1,7 @@
 """Each runtime's layout and each plugin's allocation, recreated on real cgroups."""
 
 import json
+import shutil
 import uuid
 
 import pytest
@@ -18,12 +19,15 @@ SLICES = f"/kubepods.slice/kubepods-burstable.slice/{SLICE}"
 KIND = f"/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-pod{UID.replace('-', '_')}.slice"
 TASK = "io.containerd.runtime.v2.task/k8s.io/{id}"
 CRI = files.cri_annotations(UID)
-CRIO = {
-    "io.kubernetes.cri-o.ContainerType": "container",
+KUBELET_LABELS = {
     "io.kubernetes.pod.uid": UID,
     "io.kubernetes.pod.name": "trainer",
     "io.kubernetes.pod.namespace": "ml",
     "io.kubernetes.container.name": "main",
+}
+CRIO = KUBELET_LABELS | {
+    "io.kubernetes.cri-o.ContainerType": "container",
+    "io.kubernetes.cri-o.Labels": json.dumps(KUBELET_LABELS),
 }
 STORAGE = "run/containers/storage/overlay-containers/{id}/userdata"
 FLAT, SCOPE = f"/kubepods/pod{UID}/{{id}}", f"{SLICES}/cri-containerd-{{id}}.scope"
@@ -62,12 +66,33 @@ def test_a_pod_is_repaired_in_each_layout(bench, layout):
     assert (pod.allowed(), sandbox.allowed(), conmon.allowed()) == (with_companions(3), set(), set())
 
 
+def test_a_pod_as_cri_o_leaves_it(bench):
+    """CRI-O 1.34 moves a hook from hooks.d to createRuntime, and keeps a second copy of each bundle."""
+    name, cgroup, bundle, _ = LAYOUTS["cri-o"]
+    bench.allocate(files.entry(UID, [UUIDS[3]]))
+    given = bench.by_hook(2, 3, variable="all") | {"hook_stage": "createRuntime"}
+    pod = bench.container(name, bundle, cgroup=cgroup, annotations=CRIO, **given)
+    # A pod without a pause container still has a sandbox: an empty cgroup that is not the one in its spec.
+    marks = {"io.kubernetes.cri-o.ContainerType": "sandbox", "io.kubernetes.cri-o.Spoofed": "true"}
+    sandbox = bench.container(name.removesuffix(".scope"), bundle, cgroup=cgroup, annotations=CRIO | marks)
+    sandbox.stop()
+    shutil.copytree(bench.root / "run/containers", bench.root / "var/lib/containers")
+
+    report = bench.once()
+    assert [(c["id"], c["runtime"], c["state"]) for c in report["containers"]] == [
+        (pod.id, "cri-o", "repaired")
+    ]
+    assert (report.status, report.messages(sandbox), pod.allowed()) == (0, {}, with_companions(3))
+
+
 def test_a_pod_cannot_pose_as_another(bench):
     victim = bench.pod([UUIDS[0]])
     poser = bench.pod(annotations=files.cri_annotations(victim.uid))
     # CRI-O copies a pod's own annotations into the spec.
     bench.allocate(files.entry(UID, [UUIDS[1]]))
-    labels = {"io.kubernetes.cri-o.Labels": json.dumps(CRIO | {"io.kubernetes.container.name": "sidecar"})}
+    labels = {
+        "io.kubernetes.cri-o.Labels": json.dumps(KUBELET_LABELS | {"io.kubernetes.container.name": "sidecar"})
+    }
     name, cgroup, bundle, _ = LAYOUTS["cri-o"]
     sidecar = bench.container(name, bundle, cgroup=cgroup, annotations=CRIO | CRI | labels)
     assert "pod-mismatch" in bench.once().codes

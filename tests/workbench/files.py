@@ -83,6 +83,7 @@ def spec(
     env=(),
     hook=False,
     hook_args=(),
+    hook_stage="prestart",
     devices=None,
     rules=(),
     mounts=(),
@@ -102,7 +103,7 @@ def spec(
             "mounts": [
                 {"destination": target, "source": source, "type": "bind"} for source, target in mounts
             ],
-            "hooks": {"prestart": [{"path": HOOK if hook is True else hook, "args": hook_args}]}
+            "hooks": {hook_stage: [{"path": HOOK if hook is True else hook, "args": hook_args}]}
             if hook
             else None,
             "annotations": annotations or {},
