@@ -11,6 +11,7 @@ class Sign(Enum):
     DENY = auto()
     ALLOW = auto()
     READ = auto()
+    LATE_READ = auto()  # a read long after the last write, under a runc that is known to read back
     FREEZE = auto()
     REPAIR = auto()  # our own repair
 
@@ -31,6 +32,7 @@ class Writer(Enum):
     FROZEN = auto()  # both of runc's reads are due
     READ_ONCE = auto()  # the first of those reads has happened
     READ_BACK_DUE = auto()
+    READ_IN_DOUBT = auto()  # a slow runc read back, or another writer went first and runc only now begins
     READ_BACK = auto()  # the update is over, except for a last write to freezer.state
 
 
@@ -57,6 +59,14 @@ WRITER_TRANSITIONS: dict[Writer, dict[Sign, Writer]] = {
     },
     Writer.READ_BACK_DUE: {
         Sign.READ: Writer.READ_BACK,
+        Sign.LATE_READ: Writer.READ_IN_DOUBT,
+        Sign.DENY: Writer.READ_BACK_DUE,
+        Sign.ALLOW: Writer.READ_BACK_DUE,
+        Sign.FREEZE: Writer.FROZEN,
+        Sign.REPAIR: Writer.IDLE,
+    },
+    Writer.READ_IN_DOUBT: {
+        Sign.READ: Writer.READ_BACK,
         Sign.DENY: Writer.READ_BACK_DUE,
         Sign.ALLOW: Writer.READ_BACK_DUE,
         Sign.FREEZE: Writer.FROZEN,
@@ -73,6 +83,7 @@ class WriterGate:
     QUIET = 0.0005
     BETWEEN_READS = 0.005
     BETWEEN_DENIALS = 0.010
+    AFTER_LATE_READ = 0.1
     PATIENCE = 0.25  # how long to wait for the writer's next step
     PATIENCE_WITH_OLD_RUNC = 1.0
     LONGEST = 4  # the total wait is at most this multiple of the patience
@@ -88,6 +99,7 @@ class WriterGate:
         self._last_write = -inf
         self._last_denial = -inf
         self._reads = 0
+        self._began_with_read = False  # and not with a freeze, which only runc does
         self._misses = 0
         self._held_since = inf
 
@@ -111,12 +123,21 @@ class WriterGate:
             self._reads += 1
             if state in _MID_UPDATE or now - self._last_denial < self.BETWEEN_READS:
                 self._misses = 0
+            if state == Writer.READ_BACK_DUE and self._may_be_first_read(now):
+                sign = Sign.LATE_READ
         elif sign in (Sign.DENY, Sign.ALLOW):
             self._last_write, self._reads = now, 0
             self._last_denial = now if sign == Sign.DENY else self._last_denial
         if following := WRITER_TRANSITIONS[state].get(sign):
             self.updates += following in _MID_UPDATE and state not in _MID_UPDATE
+            if following in (Writer.LIST_READ, Writer.FROZEN):
+                self._began_with_read = following == Writer.LIST_READ
             self.state, self._since = following, now
+
+    def _may_be_first_read(self, now: float) -> bool:
+        """A monitor's read and systemd's writes look like the start of an update, but runc is quicker."""
+        is_late = now - self._last_write > self.BETWEEN_READS
+        return is_late and self._began_with_read and bool(self.is_old_runc)
 
     def read(self, now: float) -> None:
         self.see(Sign.READ, now)
@@ -137,6 +158,8 @@ class WriterGate:
     def _awaits_reader_until(self) -> float:
         if self.state in _MID_UPDATE:
             return self._since + self._patience
+        if self.state == Writer.READ_IN_DOUBT:
+            return self._since + self.AFTER_LATE_READ
         is_opening = self.state == Writer.LIST_READ and self._reads < self.POLLING
         return self._since + self.BETWEEN_READS if is_opening else -inf
 

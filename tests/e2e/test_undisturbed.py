@@ -4,7 +4,7 @@ import pytest
 
 from tests.rig import GPUS, devices_of
 
-from .steps import LONG, start_daemon, wait_for_access, wait_for_prevention
+from .steps import LONG, docker_update, replay_systemd, start_daemon, wait_for_access, wait_for_prevention
 
 pytestmark = pytest.mark.kernel
 
@@ -30,6 +30,18 @@ def test_every_update_succeeds(rig_rc93):
     assert errors == []
     assert repairs >= updates / 2 - 1
     assert rig.reconciler.metric("repairs_total", result="failed") == 0
+
+
+def test_an_update_just_after_a_monitors_read_and_a_wipe_succeeds(rig_rc93):
+    """The read and the wipe look like the start of an update, whose read-back is still due."""
+    rig = rig_rc93
+    container = rig.docker.run("--gpus=device=0")
+    start_daemon(rig)
+    for _ in range(70 if LONG else 8):
+        container.filter()
+        replay_systemd(rig, container)
+        docker_update(rig, container)
+        wait_for_access(container, DEVICES)
 
 
 @pytest.mark.cgroup_v1

@@ -32,6 +32,22 @@ def test_runc_is_awaited_until_it_has_read_back():
     assert gate.opens_at(10.11) <= 10.11
 
 
+@pytest.mark.parametrize("is_update", [True, False], ids=["an update begins", "a slow read-back"])
+def test_a_late_read_after_a_monitors_read_and_a_wipe_may_be_runcs_first(is_update):
+    gate = WriterGate()
+    gate.is_old_runc = True
+    gate.read(10)
+    gate.wrote(10.1, denial=True)
+    gate.read(10.3)
+    assert gate.opens_at(10.3) == pytest.approx(10.3 + WriterGate.AFTER_LATE_READ)
+    if is_update:
+        gate.wrote(10.31, denial=False)
+        assert gate.opens_at(10.5) > 10.5
+        gate.wrote(10.5, denial=True)
+        gate.read(10.5 + MS)
+    assert gate.opens_at(10.5 + MS) <= 10.5 + MS
+
+
 def test_an_update_that_began_during_a_slow_repair_is_still_awaited():
     gate = WriterGate()
     gate.read(10.01)
