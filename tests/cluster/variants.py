@@ -12,6 +12,7 @@ EVERY_KEY = {
     "sweep_interval": 0.5,
     "exclude": ["kube-system/*", 'a "quoted" \\ <name> & é\n#'],
     "repair_isolated": False,
+    "repair_lxc": True,
     "source_timeout": 1e-7,
     "history_days": 36500,
     "history_megabytes": 100_000,
