@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 import tomllib
@@ -28,7 +29,10 @@ def wheelhouse(tmp_path_factory):
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"], "pip"]
     folder = tmp_path_factory.mktemp("wheelhouse")
-    for python in {python_of(root()), f"{sys.version_info.major}.{sys.version_info.minor}"}:
+    pythons = {f"{sys.version_info.major}.{sys.version_info.minor}"}
+    if os.geteuid() == 0:  # only root can build a rig
+        pythons.add(python_of(root()))
+    for python in pythons:
         options = [f"--dest={folder}", f"--python-version={python}", "--only-binary=:all:"]
         run(sys.executable, "-m", "pip", "download", *options, *wanted)
     return folder
