@@ -111,6 +111,23 @@ def test_init_containers_restarts_and_static_pods(bench):
         container.remove()
 
 
+def test_a_kubelet_that_lost_its_checkpoint_books_another_gpu_for_a_running_pod(bench):
+    """Kubelet 1.34 does so at the pod's next resize. The container is never handed that GPU."""
+    pod = bench.pod([UUIDS[1]])
+    bench.once()
+    bench.entries.clear()
+    bench.allocate()
+    pod.wipe()
+    assert (bench.once().state(pod), pod.allowed()) == ("repaired", with_companions(1))
+
+    bench.allocate(files.entry(pod.uid, [UUIDS[0]]))
+    report = bench.once()
+    assert (report.status, report.state(pod)) == (2, "unknown")
+    assert "allocation-not-given" in report.codes(pod)
+    # The kubelet may now give GPU 1 to another tenant, so our grant has ended.
+    assert pod.allowed() == with_companions(1) - {"195:1"}
+
+
 def test_crun_with_a_denial_on_its_scope_too(bench):
     scope = bench.container(
         "/machine.slice/libpod-{id}.scope",
