@@ -18,7 +18,7 @@ from reconciler.cgroup.ledger import Ledger
 from reconciler.cgroup.v1 import RecordGrants
 from reconciler.cgroup.v2 import V2Layer, V2View
 from reconciler.core.actual import Write
-from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Grant, Request
+from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.goal import Goal
 
 TIMEOUT = 2.0  # seconds for each answer
@@ -75,15 +75,20 @@ class Monitor(NamedTuple):
 
         Any user can bind an abstract name, so the listener must be root and report a pid in this cgroup.
         """
-        pids = self.directory.pids()
         for address in self._candidates():
             with suppress(OSError):
                 result, pid = _ask(address, _LXC_CMD_GET_INIT_PID)
-                if result == 0 and pid and pid in pids:
+                if result == 0 and self._holds(pid):
                     return address
         raise OSError(
-            errno.EHOSTUNREACH, "LXC's monitor does not answer in the reconciler's network namespace"
+            errno.EHOSTUNREACH,
+            f"LXC's monitor of a container named {self.name} does not answer in our network namespace",
         )
+
+    def _holds(self, pid: int) -> bool:
+        """We ask the process, because listing the cgroup's children would wake our own watch."""
+        with open(f"/proc/{pid}/cgroup", errors="surrogateescape") as lines:
+            return any(f"{line.rstrip()}/".startswith(f"0::{self.directory.cgroup}/") for line in lines)
 
     def _candidates(self) -> list[str]:
         names = "|".join(map(re.escape, possible_names(self.name)))
@@ -125,6 +130,22 @@ class SetRule(NamedTuple):
         self.monitor.set_rule(self.grant, allow=self.allow)
 
 
+class Confirm(NamedTuple):
+    """The monitor also reports success for a rule that it ignores, as it does in a list of denials."""
+
+    layer: V2Layer
+    devices: list[Device]
+
+    @property
+    def summary(self) -> str:
+        return f"open {', '.join(device.path for device in self.devices)} through LXC"
+
+    def run(self) -> None:
+        view = self.layer.read(Goal())
+        if not all(view.allows(device.request) for device in self.devices):
+            raise OSError(errno.EACCES, "a devices.deny rule or another program still denies access")
+
+
 class LxcLayer(V2Layer):
     def __init__(self, chain: Sequence[Directory], name: str, ledger: Ledger) -> None:
         super().__init__(chain, own=True)
@@ -136,7 +157,7 @@ class LxcLayer(V2Layer):
         if view.has_copies:
             return view  # an earlier release replaced LXC's program, so the monitor can no longer change it
         parts = {each.name: getattr(view, each.name) for each in fields(view)}
-        return LxcView(**parts, monitor=self._monitor, ledger=self._ledger)
+        return LxcView(**parts, monitor=self._monitor, ledger=self._ledger, layer=self)
 
 
 @dataclass(frozen=True)
@@ -145,6 +166,7 @@ class LxcView(V2View):
 
     monitor: Monitor = field(kw_only=True)
     ledger: Ledger = field(kw_only=True)
+    layer: V2Layer = field(kw_only=True)
 
     @property
     def is_large(self) -> bool:
@@ -167,7 +189,9 @@ class LxcView(V2View):
         writes: list[Write] = [RecordGrants(self.ledger, dict.fromkeys(added, 0), set())] if added else []
         writes += [SetRule(self.monitor, grant, allow=True) for grant in added]
         writes += [SetRule(self.monitor, grant, allow=False) for grant in sorted(self.outlived())]
-        return [*writes, RecordGrants(self.ledger, {}, ended.keys())] if ended else writes
+        if ended:
+            writes.append(RecordGrants(self.ledger, {}, ended.keys()))
+        return [*writes, Confirm(self.layer, denied)] if added else writes
 
 
 def _request(grant: Grant) -> Request:

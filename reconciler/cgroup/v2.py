@@ -143,11 +143,16 @@ class V2View:
         return all(program.logic.allows(request) for program in self._programs)
 
     def owner_allows(self, request: Request) -> bool:
-        return self.declares(request) and all(logic_of(p.body).allows(request) for p in self.inherited)
+        return all(logic_of(program.body).allows(request) for program in self.inherited + self._current)
 
     def declares(self, request: Request) -> bool:
-        current = (program for each in self.attachments for program in planner.current(each.programs))
-        return all(logic_of(program.body).allows(request) for program in current)
+        # systemd attaches its new program before it detaches the old one, which counts until then.
+        originals = [program for program in self._own if not program.is_copy]
+        return all(logic_of(program.body).allows(request) for program in originals + self._current)
+
+    @property
+    def _current(self) -> list[Program]:
+        return [program for each in self.attachments for program in planner.current(each.programs)]
 
     def denier(self, device: Device) -> str | None:
         request = device.request

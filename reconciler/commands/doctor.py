@@ -142,4 +142,4 @@ async def _runtimes(host: Host) -> dict[str, str]:
 def _cgroup_driver(engine: Engine) -> str:
     cgroups = [tracked.site.cgroup for tracked in engine.registry if tracked.site.id]
     drivers = {"systemd" if cgroup.endswith(".scope") else "cgroupfs" for cgroup in cgroups}
-    return " and ".join(sorted(drivers)) or "unknown: no container is running"
+    return " and ".join(sorted(drivers)) or "unknown: no OCI container is running"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from reconciler.base.errors import GoneError, ReconcilerError
 from reconciler.base.suggest import similar
 from reconciler.base.text import printable
-from reconciler.core.model import Container
+from reconciler.core.model import Container, is_generated_id
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.tracked import Tracked
 
@@ -28,10 +28,12 @@ def find(engine: Engine, target: str) -> list[Tracked]:
         or matching(lambda c: target and c.id.startswith(target.lower().rpartition("://")[2]))
     )
     if len(found) > 1:
-        names = ", ".join(f"{c.label} ({c.id[:12]})" for t in found[:5] if (c := t.state.container))
+        containers = [c for t in found[:5] if (c := t.state.container)]
+        has_ids = all(is_generated_id(c.id) for c in containers)
+        names = ", ".join(f"{c.label} ({c.id[:12] if has_ids else c.cgroup})" for c in containers)
         raise ReconcilerError(
             f"{target!r} matches {len(found)} containers: {names}",
-            "Give a longer prefix of the container id.",
+            "Give a longer prefix of the container id." if has_ids else "Give the cgroup path or a PID.",
         )
     if not found:
         down = [source for source, health in engine.host.health.items() if health.is_down]

@@ -10,7 +10,7 @@ from reconciler.core.allotment import Allotment
 from reconciler.core.devices import Driver
 from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import Container, Node
+from reconciler.core.model import Container, Node, short_id
 from reconciler.core.traces import Given
 
 DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
@@ -170,7 +170,7 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
         cause = "no device rule allows them, and the toolkit's config has changed since the container started"
     else:
         cause = f"no device rule allows them, and the reconciler {injection.toolkit.error}"
-    hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", container.id[:12])
+    hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", short_id(container.id))
     return Code.UNPROVEN_DEVICES(f"the container may have been given {_paths(found)}, but {cause}", hint)
 
 

@@ -114,7 +114,7 @@ def _missing(
     def was_put_there(device: Device) -> bool:
         """Whether a node was created for it. A rule alone, as from --device-cgroup-rule, creates none."""
         if subject.entitlement.source == "manager":
-            return _node(device) in container.injection.other_nodes
+            return False  # its mounts were read just now, and may be at any path
         is_listed = any(node.path == places[device] for node in spec.nodes)
         is_by_hook = _node(device) in container.injection.nodes or not spec.allows(device.request)
         return device in subject.entitlement.devices and (is_listed or is_by_hook)

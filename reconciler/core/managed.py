@@ -22,6 +22,10 @@ _NSPAWN_HINT = (
     "If the container should have these devices, add a DeviceAllow= line for each to its unit. Otherwise "
     "exclude it."
 )
+_DENY_LIST_HINT = (
+    "A devices.deny line names these devices, and the reconciler never lifts one. Remove the line, or the "
+    "mounts."
+)
 _LXC_HINT = (
     "The major of nvidia-uvm can change at each boot. Compare the container's devices.allow lines with "
     "/proc/devices and correct them, or set repair_lxc = true to allow the current major."
@@ -50,7 +54,9 @@ def decide(managed: Managed, evidence: Evidence) -> Entitlement:
     else:
         if denied_gpus:
             notes.append(_not_allowed(denied_gpus, title))
-        if managed.may_add:
+        if denied_controls and declared.any_device:
+            doubts.append(_not_allowed(denied_controls, title, _DENY_LIST_HINT))
+        elif managed.may_add:
             devices |= dict.fromkeys(inventory.devices(denied_controls), "mounted, and repair_lxc is on")
         elif denied_controls:
             doubts.append(_not_allowed(denied_controls, title, _LXC_HINT))

@@ -1,5 +1,6 @@
 """What we know about a container, as frozen values."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -10,6 +11,18 @@ from reconciler.core.findings import Finding
 
 OPT_OUT = "gpu-cgroup-reconciler/ignore"
 ROOTLESS = "rootless"  # the `runtime` of a container that a user runs without root
+
+_GENERATED_ID = re.compile(r"[0-9a-f]{64}")
+
+
+def is_generated_id(container_id: str) -> bool:
+    """Engines generate ids of 64 hex digits and never reuse them. `ctr` accepts any name as an id."""
+    return bool(_GENERATED_ID.fullmatch(container_id))
+
+
+def short_id(container_id: str) -> str:
+    """Twelve digits, as engines show them. A name or a cgroup's path stays whole."""
+    return container_id[:12] if is_generated_id(container_id) else container_id
 
 
 class State(StrEnum):

@@ -17,7 +17,7 @@ from reconciler.core.incident import (
     restart_findings,
 )
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import State, Status
+from reconciler.core.model import State, Status, is_generated_id
 from reconciler.output.hints import with_flags
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import ContainerState
@@ -139,7 +139,7 @@ def log_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
 
 def _subject_fields(subject: ContainerRun) -> dict[str, object]:
     pod = {"pod": f"{subject.namespace}/{subject.pod}"} if subject.pod else {}
-    short_id = {"id": subject.id[:12]} if subject.init_pid else {}
+    short_id = {"id": subject.id[:12]} if is_generated_id(subject.id) else {}
     return {"container": subject.container or subject.name, **pod, **short_id}
 
 

@@ -10,7 +10,7 @@ from reconciler.config import Config
 from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import State
+from reconciler.core.model import State, short_id
 from reconciler.output.fields import Labelled, Text
 from reconciler.output.hints import with_flags
 from reconciler.output.incidents import IncidentReport, ProcessReport, incident_report, process_report
@@ -111,8 +111,7 @@ def from_snapshot(
 
 
 def _finding(finding: Finding, config: Config, *, is_named: bool) -> FindingReport:
-    # A configured cgroup's id is its path.
-    name = finding.container and (finding.container if "/" in finding.container else finding.container[:12])
+    name = finding.container and short_id(finding.container)
     hint = with_flags(finding.hint, config, name if is_named else None)
     return FindingReport(**finding._replace(hint=hint)._asdict())
 

@@ -8,7 +8,7 @@ from reconciler.cgroup import bpf
 from reconciler.cgroup.ledger import Memory
 from reconciler.config import Config
 from reconciler.core.findings import Code
-from reconciler.core.model import Manager, Status
+from reconciler.core.model import Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
@@ -56,9 +56,8 @@ class Engine:
         state = tracked.state
         if not state.is_described or state.result.needs_description:
             return True
-        # A system container's manager mounts and removes nodes while it runs.
-        has_live_mounts = tracked.site.manager in (Manager.LXC, Manager.NSPAWN)
-        return verify and (has_live_mounts or state.is_partly_described or self.has_ended(tracked))
+        # A manager mounts and removes nodes in a running container, and may leave a finished job's cgroup.
+        return verify and (bool(tracked.site.manager) or state.is_partly_described or self.has_ended(tracked))
 
     def has_ended(self, tracked: Tracked) -> bool:
         init = tracked.state.description and tracked.state.description.init

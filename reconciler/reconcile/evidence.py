@@ -70,7 +70,7 @@ def follows_owners_rules(inputs: Inputs, expectation: Expectation) -> bool:
 def with_owners_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, actual: Actual) -> Seen:
     ledger, inventory = device_filter.ledger, inputs.node.inventory
     if inputs.description.manager:
-        declared = expected.declared_in(actual, inventory)
+        declared = expected.declared_in(actual, inventory, ledger.memory.record)
         return seen if declared == seen.declared else seen._replace(declared=declared)
     now, is_lasting = expected.seen_to_hold(
         seen.held, actual, inventory, ledger.memory.record, follows_owner=bool(inputs.description.lxc_name)

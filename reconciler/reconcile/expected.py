@@ -180,8 +180,11 @@ def _why_excluded(container: Container, entitlement: Entitlement, node: NodeFact
     return ""
 
 
-def declared_in(actual: Actual, inventory: Inventory) -> Declared:
-    devices = (*inventory.gpu_devices, *inventory.devices(managed.CONTROL_NODES))
+def declared_in(actual: Actual, inventory: Inventory, record: Record) -> Declared:
+    """What the manager allows. A control node that we have added is ours, and ends with `repair_lxc`."""
+    ours = {grant.number for grant in record.filter}
+    controls = (d for d in inventory.devices(managed.CONTROL_NODES) if (d.major, d.minor) not in ours)
+    devices = (*inventory.gpu_devices, *controls)
     allowed = frozenset(Node(each.driver, each.minor) for each in devices if actual.declares(each.request))
     return Declared(allowed, actual.declares(_NO_SUCH_GPU), actual.declares(_NO_SUCH_DEVICE))
 

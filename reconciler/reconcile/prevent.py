@@ -110,9 +110,10 @@ class Preventer:
         if not unit:
             is_old_runc, runc_risk = await self._runtime_risk(tracked.state)
             risk = runc_risk or _risk_without_unit(tracked.state, knows_runtime=is_old_runc is not None)
+            is_needed = _lives_on_our_grants(tracked.state) or risk.at_risk
             _keep(
                 tracked,
-                UnitState(risk, is_old_runc=is_old_runc, revision=revision, needs_reconciler=risk.at_risk),
+                UnitState(risk, is_old_runc=is_old_runc, revision=revision, needs_reconciler=is_needed),
             )
             return False
         version = await self.systemd.version()
@@ -312,9 +313,20 @@ def _is_all_in_spec(state: ContainerState) -> bool:
     return all(container and container.spec.allows(device.request) for device in state.goal.needed)
 
 
+def _has_manager(state: ContainerState) -> bool:
+    return bool(state.description and (state.description.manager or state.description.lxc_name))
+
+
+def _lives_on_our_grants(state: ContainerState) -> bool:
+    """Whether its manager's config leaves out devices that it needs, so that each start needs a repair."""
+    return _has_manager(state) and state.result.has_listed_grants
+
+
 def _risk_without_unit(state: ContainerState, *, knows_runtime: bool) -> Risk:
     if state.site.user:
         return Risk(False, "a rootless container has no device filter of its own to rewrite")
+    if _has_manager(state):
+        return Risk(False, "its manager writes its device rules, and no reload changes them")
     if state.result.losses and not knows_runtime and not _is_all_in_spec(state):
         return Risk(True, "the cgroup's owner has taken the devices away before")
     return Risk(False, "no systemd unit owns its cgroup")

@@ -11,9 +11,8 @@ from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.incident import AffectedProcess, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
-from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status
+from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status, is_generated_id
 from reconciler.core.record import Observation
-from reconciler.sources.bundle import is_generated_id
 from reconciler.sources.describe import Description, with_docker
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.host import NodeFacts

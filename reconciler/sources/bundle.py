@@ -12,7 +12,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json, read_text
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
-from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode
+from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode, is_generated_id
 from reconciler.sources import pods
 from reconciler.sources.checkpoint import listed_by_mount
 
@@ -40,7 +40,6 @@ _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
 _PREFIXES_READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _MAX_VALUE_LENGTH = 4096
-_GENERATED_ID = re.compile(r"[0-9a-f]{64}")
 _PID_FILES = ("init.pid", "pidfile")
 # Matches device nodes, but not the dozens of driver libraries and programs that CDI mounts.
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
@@ -179,11 +178,6 @@ class Bundles:
     def listing(self) -> dict[str, str]:
         """Maps each generated container id to its bundle's directory."""
         return {id: directory for directory, id in self.directories().items() if is_generated_id(id)}
-
-
-def is_generated_id(container_id: str) -> bool:
-    """Engines generate ids of 64 hex digits and never reuse them. `ctr` accepts any name as an id."""
-    return bool(_GENERATED_ID.fullmatch(container_id))
 
 
 def read(directory: str) -> Bundle | None:

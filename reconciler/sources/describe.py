@@ -16,10 +16,11 @@ from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit
+from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit, short_id
 from reconciler.sources import bundle, managers, podman, pods, process, rootless
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.docker import DockerFacts
+from reconciler.sources.managers import Workload
 from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
 from reconciler.sources.nvidia.toolkit import toolkit_of
 from reconciler.sources.process import Process
@@ -89,18 +90,15 @@ class Describer:
             return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=crowded)
         if site.bundle:
             return self._from_unmatched_bundle(site, directory, pids)
-        workload, lxc_name = site.workload, ""
-        if workload and workload.manager == Manager.LXC and managers.has_lxc_monitor(hierarchies, workload):
-            lxc_name = workload.name
-        if workload and site.manager:
-            running = managers.describe(self._paths, workload, directory, pids)
-            return running and Description(*running, manager=workload.manager, lxc_name=lxc_name)
+        lxc_name = managers.lxc_name(hierarchies, site.workload, site.cgroup) if site.workload else ""
+        if site.workload and (site.manager or lxc_name):
+            return self._from_manager(site, site.workload, directory, pids, lxc_name)
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
         configured = Container(site.key, site.cgroup, "config", site.cgroup)
         if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
             return None
         if not site.id:
-            return Description(configured, lxc_name=lxc_name)
+            return Description(configured)
 
         bare = Container(site.id, site.cgroup, _RUNTIME_BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
         try:
@@ -121,6 +119,21 @@ class Describer:
             else "no OCI bundle has the container's id"
         )
         return Description(bare, init, problem=Code.NO_BUNDLE(why))
+
+    def _from_manager(
+        self, site: Site, workload: Workload, directory: Directory, pids: list[int], lxc_name: str
+    ) -> Description | None:
+        if not (running := managers.describe(self._paths, workload, directory, pids)):
+            return None
+        container, init = running
+        subgroup = managers.inner_cgroup(workload, site.cgroup)
+        if site.rule:
+            configured = Container(site.key, site.cgroup, "config", site.cgroup)
+            return Description(configured, subgroup=subgroup, lxc_name=lxc_name)
+        created = int(init.started_by * 1e9) if init else 0
+        return Description(
+            container, init, subgroup, created=created, manager=workload.manager, lxc_name=lxc_name
+        )
 
     def _rootless(self, site: Site, directory: Directory) -> Description | None:
         try:
@@ -216,7 +229,7 @@ def name_of(site: Site) -> str:
     """The name to report for a container that its engine has not named."""
     if site.manager and site.workload:
         return site.workload.name
-    return site.id[:12] if bundle.is_generated_id(site.id) else site.key
+    return short_id(site.key)
 
 
 def with_docker(container: Container, facts: DockerFacts) -> Container:

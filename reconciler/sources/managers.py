@@ -15,16 +15,19 @@ from reconciler.sources import process
 from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
 from reconciler.sources.process import Process
 
-# Only root can create cgroups at these paths.
+# Outside a container, only root can create cgroups at these paths.
 _LAYOUTS = (
     (Manager.SLURM, re.compile(r"/slurm[^/]*/uid_[0-9]+/(job_[0-9]+)")),
     (Manager.SLURM, re.compile(r"/[^/]+\.slice/[^/]*slurmstepd\.scope/(?!system$)([^/]+)")),
-    (Manager.LXC, re.compile(r"/lxc\.payload[./]([^/]+)")),
-    (Manager.LXC, re.compile(r"/lxc/([^/]+)")),  # Proxmox
+    (Manager.LXC, re.compile(r".*/lxc\.payload\.([^/]+)")),
+    (Manager.LXC, re.compile(r"/lxc/([0-9]+)")),  # Proxmox
     (Manager.NSPAWN, re.compile(r"/machine\.slice/systemd-nspawn@([^/]+)\.service")),
     (Manager.NSPAWN, re.compile(r"/machine\.slice/(?!machine-qemu\\|libpod-)(?:machine-)?([^/]+)\.scope")),
+    # With --keep-unit in a service of another name, only the child cgroup shows that it is a machine.
+    (Manager.NSPAWN, re.compile(r"(?:/[^/]+\.slice)+/([^/]+)\.service/payload")),
 )
-_PATH_PREFIXES = ("/slurm", "/lxc", "/machine.slice/")
+_PATH_WORDS = re.compile(r"slurm|/lxc|/machine\.slice/|/payload")
+_PROXMOX_INNER = "ns"
 _UNIT_ESCAPE = re.compile(r"\\x([2-7][0-9a-f])")
 _NSPAWN = "systemd-nspawn"
 # Where a container's first process is, unless the container has moved it.
@@ -39,7 +42,7 @@ class Workload(NamedTuple):
 
 def workload_at(cgroup: str) -> Workload | None:
     """The workload that the cgroup's path suggests. `describe` confirms it."""
-    if not cgroup.startswith(_PATH_PREFIXES) and "slurmstepd" not in cgroup:
+    if not _PATH_WORDS.search(cgroup):
         return None
     for manager, layout in _LAYOUTS:
         if match := layout.fullmatch(cgroup):
@@ -47,12 +50,20 @@ def workload_at(cgroup: str) -> Workload | None:
     return None
 
 
-def has_lxc_monitor(hierarchies: Sequence[Hierarchy], workload: Workload) -> bool:
-    """Whether an LXC monitor process runs the container, and therefore manages its device rules."""
-    cgroups = [
-        f"/lxc.monitor{separator}{name}" for name in lxc.possible_names(workload.name) for separator in "./"
-    ]
-    return any(os.path.isdir(each.directory(cgroup)) for each in hierarchies for cgroup in cgroups)
+def lxc_name(hierarchies: Sequence[Hierarchy], workload: Workload, cgroup: str) -> str:
+    """The container's name if an LXC monitor runs it, and therefore manages its device rules. Else empty."""
+    if workload.manager != Manager.LXC:
+        return ""
+    parent = cgroup.rpartition("/lxc.payload")[0]
+    names = lxc.possible_names(workload.name)
+    monitors = [f"{parent}/lxc.monitor{separator}{name}" for name in names for separator in "./"]
+    is_run = any(os.path.isdir(each.directory(monitor)) for each in hierarchies for monitor in monitors)
+    return workload.name if is_run else ""
+
+
+def inner_cgroup(workload: Workload, cgroup: str) -> str:
+    """Proxmox runs the processes in a child cgroup, and on v1 `lxc-cgroup` changes that child's rules."""
+    return _PROXMOX_INNER if workload.manager == Manager.LXC and cgroup == f"/lxc/{workload.name}" else ""
 
 
 def describe(
@@ -63,7 +74,7 @@ def describe(
     if workload.manager == Manager.SLURM:
         # A job uses the host's /dev, and has no process that lives as long as the job does.
         return (container, None) if pids else None
-    if not (init := _first_process(paths.proc, workload.manager, directory, pids)):
+    if not (init := first_process(paths.proc, workload.manager, directory, pids)):
         return None
     try:
         return replace(container, injection=read_injection(paths, init.pid, Spec(), Toolkit())), init
@@ -72,7 +83,7 @@ def describe(
         return None
 
 
-def _first_process(proc: str, manager: Manager, directory: Directory, pids: list[int]) -> Process | None:
+def first_process(proc: str, manager: Manager, directory: Directory, pids: list[int]) -> Process | None:
     """A system container's init. None until its manager has set the container up."""
     likely = [pid for path in _INIT_CGROUPS for pid in sorted(directory.pids_in(path))]
     found = filter(None, (process.read(proc, pid) for pid in (likely or pids)[:_PIDS_SEARCHED]))

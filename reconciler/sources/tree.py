@@ -87,7 +87,7 @@ def site_at(
     bundle = bundles.get(cgroup)
     if bundle and not rule:
         return Site(cgroup, inode, bundle.id, nested=nested, bundle=bundle.directory)
-    workload = workload_at(cgroup)
+    workload = None if nested else workload_at(cgroup)
     return Site(cgroup, inode, rule=rule, nested=nested, workload=workload) if rule or workload else None
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from reconciler.base.errors import UnreadableError
 from reconciler.base.threads import BlockingCalls
+from reconciler.core.model import is_generated_id
 from reconciler.sources import bundle
 from reconciler.sources.bundle import Bundles
 
@@ -56,7 +57,7 @@ class UnmatchedBundles:
                 continue
             if earlier := self.by_directory.get(directory):
                 pending.known[directory] = earlier
-            if not (earlier and bundle.is_generated_id(container_id)):
+            if not (earlier and is_generated_id(container_id)):
                 pending.reads[directory] = partial(_read, container_id, directory, earlier)
         return pending
 
@@ -72,7 +73,7 @@ class UnmatchedBundles:
 def _read(container_id: str, directory: str, earlier: UnmatchedBundle | None) -> UnmatchedBundle:
     """Raises OSError or UnreadableError, also for a bundle that is still being written."""
     written_at = 0
-    if not bundle.is_generated_id(container_id):
+    if not is_generated_id(container_id):
         written_at = os.stat(f"{directory}/config.json").st_mtime_ns
     if earlier and earlier.written_at == written_at:
         return earlier

@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import threading
+import time
 
 import pytest
 
@@ -106,6 +107,19 @@ def test_only_the_containers_own_monitor_is_asked_and_its_program_is_never_repla
         report = v2.once()
     assert (report.state(guest), guest.filter(), set(commands)) == ("failed", before, asked)
     assert "LXC's monitor" in report.messages(guest)["repair-failed"]
+
+
+def test_a_monitor_that_is_not_there_is_retried_with_pauses(v2):
+    """Listing the container's child cgroups would look like a new program, and so cause a retry at once."""
+    v2.configure(repair_lxc=True)
+    name = v2.root.name
+    guest = system_container(v2, f"/lxc.payload.{name}", {"195:0", CONTROL})
+    guest.child("init.scope")
+    v2.cgroup(f"/lxc.monitor.{name}")
+    daemon = v2.daemon()
+    guest.wait_until(lambda: daemon.metric("repairs_total", result="failed") >= 3, "three attempts")
+    time.sleep(1)
+    assert daemon.metric("repairs_total", result="failed") < 15
 
 
 def test_a_bundle_left_behind_gives_nothing_to_a_later_user_of_its_cgroup(bench):

@@ -36,8 +36,11 @@ class Lxc:
     def __init__(self, rig):
         self._rig = rig
 
-    def run(self, name, rules=(), nodes=(), *, as_proxmox=False):
-        """`rules` are its devices.allow lines, and the host's `nodes` are bind-mounted in it."""
+    def run(self, name, rules=(), nodes=(), *, as_proxmox=False, below="", config=()):
+        """`rules` are its devices.allow lines, and the host's `nodes` are bind-mounted in it.
+
+        `config` has more lines about devices, such as "deny = c 1:1 r".
+        """
         key = "lxc.cgroup.devices" if self._rig.version == 1 else "lxc.cgroup2.devices"
         lines = [
             f"lxc.rootfs.path = dir:{make_root(self._rig, name)}",
@@ -45,8 +48,10 @@ class Lxc:
             "lxc.apparmor.profile = unconfined",
             "lxc.mount.auto = proc",
             "lxc.pty.max = 8",
+            *([f"lxc.cgroup.dir = {below[1:]}"] if below else []),
             f"{key}.deny = a",
             *(f"{key}.allow = {rule}" for rule in (*self.RULES, *rules)),
+            *(f"{key}.{line}" for line in config),
             *(f"lxc.mount.entry = {path} {path[1:]} none bind,optional,create=file" for path in nodes),
         ]
         if as_proxmox:
@@ -59,7 +64,9 @@ class Lxc:
         log = f"/run/rig/lxc-{name}.log"
         self._rig.sh(f"lxc-start --name {name} --logfile {log} || {{ cat {log}; exit 1; }}")
         pid = self._rig.sh(f"lxc-info --name {name} --pid --no-humanize")
-        return SystemContainer(self._rig, f"/lxc/{name}" if as_proxmox else f"/lxc.payload.{name}", name, pid)
+        return SystemContainer(
+            self._rig, f"/lxc/{name}" if as_proxmox else f"{below}/lxc.payload.{name}", name, pid
+        )
 
     def change(self, container, verb, rule):
         self._rig.run("lxc-cgroup", "--name", container.name, f"devices.{verb}", rule)
@@ -142,6 +149,23 @@ class Nspawn:
         self._rig.sh("ln -sf /dev/null /etc/systemd/system/modprobe@.service")
         self._rig.systemctl("start", f"systemd-nspawn@{name}")
         return self._started(name)
+
+    def start_own_service(self, name, bound):
+        """In a service whose policy allows none of the nodes."""
+        properties = (
+            "Delegate=yes",
+            "DevicePolicy=closed",
+            "DeviceAllow=/dev/net/tun rwm",
+            "DeviceAllow=/dev/fuse rwm",
+        )
+        self._rig.run(
+            "systemd-run", f"--unit={name}", *(f"--property={each}" for each in properties),
+            "systemd-nspawn", "-q", "--keep-unit", "-D", make_root(self._rig, name), "-M", name,
+            *(f"--bind={path}" for path in bound), *SLEEP,
+        )  # fmt: skip
+        container = self._started(name)
+        container.id = container.cgroup
+        return container
 
     def _started(self, name):
         def show(key):

@@ -46,6 +46,9 @@ def test_one_name_in_two_namespaces_is_two_containers(rig):
     start_daemon(rig)
     first.wait_for_access(given_by_ctr(GPUS[0]))
     second.wait_for_access(given_by_ctr(GPUS[1]))
+    refusal = rig.reconciler("explain", "job").stderr
+    assert first.cgroup in refusal and "Give the cgroup path" in refusal
+    assert rig.reconciler("explain", first.cgroup).returncode == 0
     samples = [line.rpartition(" ")[0] for line in rig.reconciler.scrape().splitlines() if line[0] != "#"]
     assert len(samples) == len(set(samples))
 

@@ -66,6 +66,36 @@ def test_a_stale_uvm_major_is_reported_and_one_setting_mends_it(boot, version, d
     assert (report.state(guest), guest.allowed()) == ("ignored", {CONTROL})
 
 
+def test_our_grants_make_us_needed_and_end_with_the_setting(boot):
+    rig = boot(debian="sid")
+    lxc = Lxc(rig)
+    guest = run_with_stale_uvm(lxc, "trainer", below="/gpu")
+    denying = lxc.run("denying", (), (GPU.path, *CONTROL_PATHS), config=("allow = a", "deny = c 508:* rwm"))
+    rig.reconciler.configure(repair_lxc=True)
+    report = rig.reconciler.once()
+    entry = report.of(guest)
+    assert (entry["state"], entry["at_risk"], entry["needs_reconciler"]) == ("repaired", False, True)
+    assert (report.state(denying), denying.allowed({UVM})) == ("unknown", set())
+
+    rig.reconciler.configure(f'[[cgroups]]\nmatch = "{denying.id}"\ngpus = ["{GPU.uuid}"]')
+    report = rig.reconciler.once()
+    assert (report.state(guest), guest.allowed()) == ("unknown", {GPU.number, CONTROL})
+    assert "devices.deny" in report.messages(denying)["repair-failed"]
+
+
+@pytest.mark.cgroup_v1
+def test_proxmoxs_inner_cgroup_is_repaired_and_judged_on_v1(boot):
+    rig = boot(1, debian=13)
+    lxc = Lxc(rig)
+    guest = run_with_stale_uvm(lxc, "101", as_proxmox=True)
+    rig.reconciler.configure(repair_lxc=True)
+    assert (rig.reconciler.once().state(guest), guest.allowed()) == ("repaired", devices_of(GPU))
+    lxc.change(guest, "deny", f"c {GPU.number} rwm")
+    report = rig.reconciler.once()
+    assert (report.state(guest), guest.allowed()) == ("ignored", {CONTROL})
+    assert GPU.path in report.messages(guest)["node-not-allowed"]
+
+
 def test_the_daemon_mends_a_container_as_it_starts_and_follows_the_uvm_major(boot):
     rig = boot(debian="sid")
     rig.reconciler.configure(repair_lxc=True, sweep_interval=3600)

@@ -26,6 +26,25 @@ def test_machines_are_found_and_lose_nothing(boot, debian):
     assert listed == {each.name: ("systemd-nspawn", given[each]) for each in (in_scope, in_service)}
 
 
+def test_attaching_a_gpu_is_no_loss_and_a_service_of_any_name_is_found(boot):
+    rig = boot(debian="sid")
+    nspawn = Nspawn(rig)
+    machine = nspawn.run("my-box", (*PATHS, OTHER_GPU.path), PATHS)
+    denied = nspawn.start_own_service("jail", PATHS)
+    rig.reconciler.configure(sweep_interval=3600)
+    daemon = rig.reconciler.start()
+    listed = [f"DeviceAllow={entry}" for entry in machine.unit_property("DeviceAllow")]
+    for _ in range(5):
+        machine.set_property("DeviceAllow=", *listed)
+        machine.set_property(f"DeviceAllow={OTHER_GPU.path} rw")
+    machine.wait_until(lambda: rig.reconciler.status().state(machine) == "ok", "the daemon to notice")
+    assert not rig.reconciler.history("my-box") and "container=my-box code=repair-failed" not in daemon.log
+
+    report = rig.reconciler.once()
+    assert (report.of(denied)["name"], report.state(denied), denied.allowed()) == ("jail", "failed", set())
+    assert "parent-denies" in report.codes(denied)
+
+
 def test_a_gpu_that_its_unit_stops_listing_is_reported_and_not_granted(boot):
     rig = boot(debian="sid")
     machine = Nspawn(rig).run("my-box", PATHS, PATHS)
