@@ -27,13 +27,14 @@ class Reader:
         return list(self._select("WHERE until >= ?", unix_time))
 
     def of(self, target: str) -> list[Incident]:
-        """The incidents that match a name, NAMESPACE/POD or NAMESPACE/POD/CONTAINER, or else an id prefix."""
+        """The incidents that match a name, NAMESPACE/POD or NAMESPACE/POD/CONTAINER, an id or its prefix."""
         target = encodable(target)
         namespace, _, rest = target.partition("/")
         pod, _, container = rest.partition("/")
         in_pod = self._select("WHERE namespace = ? AND pod = ?", namespace, pod)
         found = [incident for incident in in_pod if container in ("", incident.subject.container)]
         found = found or list(self._select("WHERE name IN (?, ?)", target, target.removeprefix("/")))
+        found = found or list(self._select("WHERE id = ?", target))
         start = target.lower().rpartition("://")[2]
         if found or not (start.isascii() and start.isalnum()):
             return found

@@ -73,8 +73,8 @@ def describe(
     container = Container(directory.cgroup, directory.cgroup, workload.manager.value, workload.name)
     if workload.manager == Manager.SLURM:
         # A job uses the host's /dev, and has no process that lives as long as the job does.
-        return (container, None) if pids else None
-    if not (init := first_process(paths.proc, workload.manager, directory, pids)):
+        return (container, None) if _has_task(paths.proc, pids) else None
+    if not (init := _first_process(paths.proc, workload.manager, directory, pids)):
         return None
     try:
         return replace(container, injection=read_injection(paths, init.pid, Spec(), Toolkit())), init
@@ -83,7 +83,13 @@ def describe(
         return None
 
 
-def first_process(proc: str, manager: Manager, directory: Directory, pids: list[int]) -> Process | None:
+def _has_task(proc: str, pids: list[int]) -> bool:
+    """slurmstepd joins a job's cgroup before it restricts the devices, and starts the tasks afterwards."""
+    running = (process.read(proc, pid) for pid in pids[:_PIDS_SEARCHED])
+    return any(each and each.name != "slurmstepd" for each in running)
+
+
+def _first_process(proc: str, manager: Manager, directory: Directory, pids: list[int]) -> Process | None:
     """A system container's init. None until its manager has set the container up."""
     likely = [pid for path in _INIT_CGROUPS for pid in sorted(directory.pids_in(path))]
     found = filter(None, (process.read(proc, pid) for pid in (likely or pids)[:_PIDS_SEARCHED]))

@@ -36,6 +36,8 @@ def test_a_policy_above_a_job_is_reported_and_left_alone(v2):
     assert (report.state(job), set(report.of(job)["missing"])) == ("failed", with_companions(0))
     assert "parent-denies" in report.codes(job)
     assert (job.filter(), scope.filter(), job.attributes()) == (*before, [])
+    assert v2.cli("once").returncode == 1
+    assert [len(v2.history(name)) for name in ("job_7", job.name)] == [1, 1]
 
 
 def test_a_tenant_cannot_name_a_cgroup_into_a_system_container(bench):

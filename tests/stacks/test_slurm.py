@@ -16,7 +16,7 @@ def test_jobs_are_found_and_a_gpu_that_slurm_withholds_is_never_granted(boot):
     rig.reconciler.configure(sweep_interval=3600)
     daemon = rig.reconciler.start()
 
-    tasks = pair, _, single, _ = cluster.start_jobs()
+    tasks = pair, _, single, none = cluster.start_jobs()
     report = check_jobs_keep_just_their_gpus(tasks, rig.reconciler)
     assert (report.of(pair)["name"], report.of(pair)["runtime"]) == (f"job_{pair.job}", "slurm")
 
@@ -27,4 +27,5 @@ def test_jobs_are_found_and_a_gpu_that_slurm_withholds_is_never_granted(boot):
     wait_until(lambda: seen_by_daemon() == wanted, "the daemon to see the jobs as `once` does")
     rig.sh(f"scancel {single.job}")
     wait_until(lambda: seen_by_daemon().keys() == {pair.id}, "the cancelled job to leave the report")
+    assert f"container=job_{none.job} " not in daemon.log, "it was judged before Slurm had restricted it"
     assert not daemon.repairs() and not rig.reconciler.history()
