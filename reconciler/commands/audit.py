@@ -81,7 +81,9 @@ async def audit(
         unprotected = chosen
         for _ in range(ROUNDS):
             changed = await preventer.protect(tracked for tracked in unprotected if tracked in registry)
-            await _repair(engine, recorder, changed)
+            # On systemd 257 a call about one unit applies an earlier reload to the others in its slice.
+            exposed = [t for t in chosen if changed and t in registry and t.state.unit.risk.at_risk]
+            await _repair(engine, recorder, list(dict.fromkeys([*changed, *exposed])))
             unprotected = [tracked for tracked in changed if tracked.state.unit.revision < 0]
     chosen = [tracked for tracked in chosen if tracked in registry]
     await _use_history(recorder, chosen if choose else [], may_write=not host.config.dry_run)

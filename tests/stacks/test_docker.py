@@ -7,7 +7,7 @@ from reconciler.core.cause import RELOAD_TIME
 from tests.e2e.steps import LONG, reexec, reload, repair_once, set_property, start_daemon
 from tests.e2e.test_incidents import start_process
 from tests.rig import GPUS, MODESET, devices_of
-from tests.rig.engines import Docker
+from tests.rig.engines import HOOK, Docker
 from tests.support.history import pids
 
 from .checks import check_loss_and_repair, check_quiet, reload_from, start_another_unit
@@ -76,3 +76,18 @@ def test_systemd_257_applies_a_reload_only_when_another_unit_starts(boot):
     trigger = rig.reconciler.history.wait_for("repaired", "repaired")[1]["trigger"]
     assert (trigger["kind"], trigger["caller"]) == ("daemon-reload", "init.scope")
     assert "only when another unit starts or stops" in trigger["detail"]
+
+
+def test_once_repairs_a_loss_that_its_own_prevention_sets_off(boot):
+    """On systemd 257 a call about one unit applies an earlier reload to the whole slice."""
+    rig = boot(debian=13)
+    protected, exposed = (rig.docker.run(f"--gpus=device={index}") for index in (0, 1))
+    # Telling systemd would end this grant, so its unit is left alone.
+    grant = f"import runpy; runpy.run_path({HOOK!r})['grant_v2']({exposed.directory!r}, [(120, 0)])"
+    rig.run("python3", "-c", grant)
+    reload(rig)
+
+    report = rig.reconciler.once()
+    assert (report.state(protected), report.state(exposed)) == ("ok", "repaired")
+    protected.assert_has_only(devices_of(GPUS[0]))
+    exposed.assert_has_only(devices_of(GPUS[1]))
