@@ -139,6 +139,12 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
         asker = "the kubelet allocated" if allotted else "Docker was asked for"
         hint = DECLINED if container.spec.hook else how_to_ask(container)
         return Code.HOOK_NEVER_RAN(f"{asker} GPUs, but none was put in the container", hint)
+    if requests.has_swarm_reservation(container.spec) and not possible:
+        return Code.HOOK_NEVER_RAN(
+            "Swarm reserved a GPU for the container, but none was put in it",
+            "Make nvidia Docker's default runtime, and set swarm-resource in the toolkit's config to "
+            "DOCKER_RESOURCE_ followed by the resource's name. Then run `docker service update --force`.",
+        )
     if container.spec.hook and requests.asked_of_hook(container) and not possible:
         can_use_flag = container.runtime in ("docker", "containerd") and not container.pod
         hint = DECLINED.removesuffix(".") + ", or ask with --gpus." if can_use_flag else DECLINED

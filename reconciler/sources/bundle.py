@@ -13,6 +13,7 @@ from reconciler.base.files import MIB, Document, Items, parse_json, read_text
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
 from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode, is_generated_id
+from reconciler.core.requests import SWARM_PREFIX
 from reconciler.sources import pods
 from reconciler.sources.checkpoint import listed_by_mount
 
@@ -37,7 +38,7 @@ CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, without
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
 _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
-_PREFIXES_READ = (*_VARIABLES, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
+_PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _MAX_VALUE_LENGTH = 4096
 _PID_FILES = ("init.pid", "pidfile")

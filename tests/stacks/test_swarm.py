@@ -15,7 +15,7 @@ def start_swarm(rig):
     settings = {
         "default-runtime": "nvidia",
         "live-restore": False,  # Swarm refuses it
-        "node-generic-resources": [f"GPU={gpu.uuid}" for gpu in ADVERTISED],
+        "node-generic-resources": [f"GPU={gpu.uuid}" for gpu in ADVERTISED] + ["DISK=ssd0"],
     }
     rig.docker = Docker(rig, rig.containerd, settings)
     rig.docker("swarm", "init", "--advertise-addr=127.0.0.1", "--listen-addr=127.0.0.1:2377")
@@ -81,3 +81,18 @@ def test_a_task_loses_nothing_under_the_default_mode_of_toolkit_1_20(boot):
 
     given = {task: devices_of(reserved_gpu(rig, task)) | {MODESET}}
     assert check_quiet(rig, given, reload_from(rig, "upgrade")).of(task)["needs_reconciler"] is False
+
+
+def test_a_reservation_that_the_toolkit_ignores_is_reported_and_grants_nothing(boot):
+    """Without `swarm-resource` in its config, the toolkit does not read Swarm's variable."""
+    rig = boot(debian=13)
+    start_swarm(rig)
+    create_service(rig, "train", "--generic-resource=GPU=1")
+    create_service(rig, "store", "--generic-resource=DISK=1")
+    [train], [store] = tasks_of(rig, "train", 1), tasks_of(rig, "store", 1)
+
+    report = rig.reconciler.once()
+    assert report.messages(train).keys() == {"hook-never-ran"}
+    assert "Swarm reserved a GPU" in report.messages(train)["hook-never-ran"]
+    assert (report.of(store), report.messages(store)) == (None, {})
+    train.assert_has_only(set())
