@@ -57,13 +57,13 @@ def _problems(spec: Any, text: str, version: str | None, inventory: Inventory) -
     for entry in (spec, *(spec.get("devices") or ())):
         name = ids.normal(str(entry.get("name", "")))
         if name.startswith("gpu-") and not _BY_INDEX.match(name) and all(uuids) and name not in uuids:
-            yield f"names {entry['name']}, which is no GPU of this node"
+            yield f"names {entry['name']}, which is not a GPU of this node"
         for listed in (entry.get("containerEdits") or {}).get("deviceNodes") or ():
             node = nodes.node_at(listed.get("path", ""))
             found.add(node)
             device = inventory.device(node) if node else None
             if node and nodes.is_gpu(node) and not inventory.by_minor(node.minor):
-                yield f"lists {listed['path']}, which is no GPU of this node"
+                yield f"lists {listed['path']}, which is not a GPU of this node"
             elif device and listed.get("major") not in (None, 0, device.major):
                 yield f"gives {device.path} major {listed['major']}, but it now has {device.major}"
     for listed in re.findall(rf"lib(?:cuda|nvidia-ml)\.so\.({VERSION})", text):

@@ -102,7 +102,7 @@ def _resolve_numbers(bare: list[int], inventory: Inventory, given: Set[Node], nu
             return indices
     listed = ",".join(map(str, bare))
     if not indices and not minors:
-        problem = "is no GPU of this node"
+        problem = "is not a GPU of this node"
     elif given:
         problem = "does not match the GPUs that the container was given"
     else:
@@ -125,7 +125,7 @@ def _resolve_one(device_id: str, inventory: Inventory) -> set[Node]:
             return found
     elif device_id.startswith("mig-") or is_number(device_id):
         return _mig_by_nvml(device_id, inventory)
-    raise UnresolvedError(f"{device_id[:80]} is no GPU of this node")
+    raise UnresolvedError(f"{device_id[:80]} is not a GPU of this node")
 
 
 def _by_uuid(uuid: str, inventory: Inventory) -> Gpu:
@@ -134,7 +134,7 @@ def _by_uuid(uuid: str, inventory: Inventory) -> Gpu:
     is_a_uuid_missing = not all(map(inventory.uuid_of, inventory.gpus))
     if len(found) == 1 and (not is_a_uuid_missing or inventory.uuid_of(found[0]) == uuid):
         return found[0]
-    problem = "could be more than one GPU" if found else "is no GPU of this node"
+    problem = "could be more than one GPU" if found else "is not a GPU of this node"
     raise UnresolvedError(f"{uuid[:80]} {problem}", wants_nvml=is_a_uuid_missing)
 
 
