@@ -40,7 +40,7 @@ client {{
   cpu_total_compute = 4000
   options = {{
     "fingerprint.allowlist" = "arch,cgroup,cpu,host,memory,network,nomad,signal,storage"
-    "driver.allowlist"      = "docker,exec"
+    "driver.allowlist"      = "docker"
   }}
 }}
 plugin "nomad-device-nvidia" {{}}
