@@ -1,11 +1,10 @@
-"""Builds a Debian 11 guest for arm64. The host cannot run its programs, so the guest finishes the job."""
+"""Builds a Debian 11 guest for arm64. Its packages' scripts run under QEMU's user-mode emulation."""
 
 import shutil
 import subprocess
 from pathlib import Path
 
 from tests.qemu.image import INIT, Image, mirror, run, stage
-from tests.qemu.machine import emulator
 from tests.rig.image import OLD_PACKAGES, OLD_SUITE
 
 KERNEL = "linux-image-cloud-arm64"
@@ -20,14 +19,15 @@ for module in /modules/*; do /busybox insmod "$module"; done
 exec /busybox switch_root /root /rig-init
 """
 
-# The kernel panics when this exits, and QEMU then ends.
-SECOND_STAGE = """#!/bin/sh -e
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-/debootstrap/debootstrap --second-stage
-rm -r /etc/systemd/system/*.wants /var/cache/apt/archives/*.deb
-mv /rig-init.next /rig-init
-sync
-echo "The root is complete."
+# With container=lxc, debootstrap does without mknod, which a user namespace forbids.
+SECOND_STAGE = """
+container=lxc chroot "$1" /debootstrap/debootstrap --second-stage
+rm -r "$1"/etc/systemd/system/*.wants "$1"/var/cache/apt/archives/*.deb
+"""
+# From Linux 6.7 a user namespace can have a binfmt_misc of its own, which leaves the host's alone.
+REGISTER_EMULATOR = """
+mount -t binfmt_misc binfmt_misc /proc/sys/fs/binfmt_misc
+cat /usr/lib/binfmt.d/qemu-aarch64.conf >/proc/sys/fs/binfmt_misc/register
 """
 
 
@@ -53,20 +53,34 @@ def make_kernel(out: Path) -> None:
     shutil.rmtree(initrd)
 
 
-def make_disk(out: Path, boot: Path) -> None:
-    tree, disk, console = out / "tree", out / "disk.img", out / "console.log"
+def run_second_stage(tree: Path) -> None:
+    unshare = "unshare", "--mount", "--pid", "--kill-child"
+    if Path("/proc/sys/fs/binfmt_misc/qemu-aarch64").exists():
+        run(*unshare, "sh", "-ec", SECOND_STAGE, "sh", tree)
+        return
+    # The first shell says that the namespace exists, and then waits for its id maps.
+    command = ["unshare", "--user", "sh", "-ec", 'echo; read -r _; exec "$@" >&2', "sh", *unshare]
+    command += ["sh", "-ec", REGISTER_EMULATOR + SECOND_STAGE, "sh", str(tree)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        for name in ("uid_map", "gid_map"):
+            Path(f"/proc/{shell.pid}/{name}").write_text("0 0 65536")
+        shell.communicate(b"\n")
+    if shell.returncode:
+        raise SystemExit(
+            "debootstrap failed. Before Linux 6.7, run `systemctl restart systemd-binfmt` first."
+        )
+
+
+def make_disk(out: Path) -> None:
+    tree = out / "tree"
     options = "--foreign", "--arch=arm64", "--variant=minbase", f"--include={','.join(OLD_PACKAGES)}"
     run("debootstrap", *options, OLD_SUITE, tree, mirror())
     (tree / "etc/machine-id").write_text("0123456789abcdef0123456789abcdef\n")
-    write_script(tree / "rig-init", SECOND_STAGE)
-    write_script(tree / "rig-init.next", INIT)
-    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, disk, "4G")
+    run_second_stage(tree)
+    write_script(tree / "rig-init", INIT)
+    run("mke2fs", "-q", "-t", "ext4", "-O", "^has_journal", "-d", tree, out / "disk.img", "4G")
     shutil.rmtree(tree)
-
-    drive = f"file={disk},format=raw,if=virtio,cache=unsafe"
-    run(*emulator(_image(boot, disk), console), "-nic", "none", "-drive", drive)
-    if "The root is complete." not in console.read_text():
-        raise SystemExit(f"debootstrap's second stage failed: see {console}")
 
 
 def write_script(path: Path, text: str) -> None:
@@ -74,13 +88,7 @@ def write_script(path: Path, text: str) -> None:
     path.chmod(0o755)
 
 
-def _image(boot: Path, disk: Path) -> Image:
-    return Image(boot, boot / "vmlinuz", boot / "initrd.img", disk, machine="aarch64")
-
-
 def build() -> Image:
     boot = stage("arm64-kernel", (OLD_SUITE, KERNEL, MODULES, INITRD_INIT), make_kernel)
-    disk = stage(
-        "arm64-disk", (OLD_SUITE, OLD_PACKAGES, SECOND_STAGE, INIT), lambda out: make_disk(out, boot)
-    )
-    return _image(boot, disk / "disk.img")
+    disk = stage("arm64-disk", (OLD_SUITE, OLD_PACKAGES, SECOND_STAGE, INIT), make_disk)
+    return Image(boot, boot / "vmlinuz", boot / "initrd.img", disk / "disk.img", machine="aarch64")
