@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.qemu.container", "tests.qemu.product")
+pytest.register_assert_rewrite("tests.qemu.checks", "tests.qemu.container", "tests.qemu.product")

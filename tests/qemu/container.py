@@ -11,6 +11,8 @@ from tests.qemu.machine import Machine, wait_for
 from tests.rig.standins.driver import GPUS, MODESET, Gpu
 from tests.support import container
 
+COMPANIONS = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+
 
 class Container(container.Container):
     NUMBERS = frozenset({MODESET, *(gpu.number for gpu in GPUS)})
@@ -80,4 +82,32 @@ class Container(container.Container):
         return [
             sum(end - start for start, end in outages if first <= start < last) / 1e6
             for first, last in itertools.pairwise(starts)
+        ]
+
+
+class RootlessContainer(Container):
+    """No node can be made in it, so it is asked about the paths that it has."""
+
+    def __init__(self, machine: Machine, name: str):
+        super().__init__(machine, name)
+        self.cgroup = self.cgroup.removesuffix("/container")
+
+    def is_entry(self, entry: dict) -> bool:
+        return entry["id"] == self.cgroup
+
+    def errors(self) -> dict[str, int]:
+        """For each NVIDIA node that it has, 0 or the errno of an open."""
+        paths = (*COMPANIONS, *(gpu.path for gpu in GPUS))
+        errors = {path: int(self.machine.call("ask", self.pid, f"open {path}")) for path in paths}
+        return {path: error for path, error in errors.items() if error != errno.ENOENT}
+
+    def marks(self) -> list[object]:
+        """The programs, and our attributes, on each of its cgroups."""
+        return [
+            mark
+            for directory in (self.directory, f"/sys/fs/cgroup{self.cgroup}")
+            for mark in (
+                *self.machine.call("attached", directory),
+                *(name for name in self.machine.call("listxattr", directory) if "gpu-cgroup" in name),
+            )
         ]

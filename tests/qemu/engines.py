@@ -3,23 +3,27 @@
 import itertools
 import json
 
-from tests.qemu.container import Container
+from tests.qemu.container import COMPANIONS, Container, RootlessContainer
 from tests.qemu.machine import Machine
 from tests.qemu.payload import PROBE_IMAGE
-from tests.rig.standins.driver import Gpu
+from tests.rig.standins.driver import GPUS, Gpu
 
 DEBIAN_RUNC = "1.1.5"
+SID_RUNC = "1.3."
+HOOKS = "--hooks-dir=/etc/rig-hooks"
 
 numbers = itertools.count(1)
 
 
 def use_runc(machine: Machine, version: str) -> None:
-    binary = "/usr/sbin/runc" if version == DEBIAN_RUNC else f"/opt/tools/runc-{version}"
+    binary = "/usr/sbin/runc" if version in (DEBIAN_RUNC, SID_RUNC) else f"/opt/tools/runc-{version}"
     assert version in machine.run(f"ln -sf {binary} /usr/local/sbin/runc; runc --version").splitlines()[0]
 
 
 class Engine:
     command: str
+    prefix = ""  # of each command line
+    container_class = Container
 
     def __init__(self, machine: Machine):
         self.machine = machine
@@ -27,22 +31,28 @@ class Engine:
         self.shares = itertools.cycle((512, 768))
         self.has_image = False
 
-    def run(self, options: str) -> Container:
+    def __call__(self, arguments: str) -> str:
+        return self.machine.run(f"{self.prefix}{self.command} {arguments}")
+
+    def load_image(self) -> None:
         if not self.has_image:
-            self.machine.run(f"{self.command} load -i /opt/rig/probe.tar")
+            self("load -i /opt/rig/probe.tar")
             self.has_image = True
+
+    def run(self, options: str) -> Container:
+        self.load_image()
         name = f"{self.command}-{next(numbers)}"
         self.names.append(name)
-        self.machine.run(f"{self.command} run -d --name {name} --network none {options} {PROBE_IMAGE} {name}")
-        return Container(self.machine, name)
+        self(f"run -d --name {name} --network none {options} {PROBE_IMAGE} {name}")
+        return self.container_class(self.machine, name)
 
     def update(self, container: Container) -> None:
-        self.machine.run(f"{self.command} update --cpu-shares {next(self.shares)} {container.name}")
+        self(f"update --cpu-shares {next(self.shares)} {container.name}")
 
     def remove_containers(self) -> None:
         names, self.names = self.names, []
         if names:
-            self.machine.run(f"{self.command} rm -f {' '.join(names)}")
+            self(f"rm -f {' '.join(names)}")
 
 
 class Docker(Engine):
@@ -68,7 +78,28 @@ class Docker(Engine):
 class Podman(Engine):
     command = "podman"
 
-    def run_with(self, gpu: Gpu) -> Container:
+    def run_with(self, gpu: Gpu, options: str = "") -> Container:
+        """Through NVIDIA's OCI hook."""
+        self.install_hook()
+        return self.run(f"--runtime crun {HOOKS} -e NVIDIA_VISIBLE_DEVICES={gpu.uuid} {options}")
+
+    def run_with_cdi(self, gpu: Gpu) -> Container:
+        self.install_cdi_spec()
+        return self.run(f"--runtime crun --device nvidia.com/gpu={gpu.uuid}")
+
+    def install_cdi_spec(self) -> None:
+        def edits(*paths: str) -> dict[str, object]:
+            return {"deviceNodes": [{"path": path} for path in paths]}
+
+        spec = {
+            "cdiVersion": "0.5.0",
+            "kind": "nvidia.com/gpu",
+            "devices": [{"name": gpu.uuid, "containerEdits": edits(gpu.path)} for gpu in GPUS],
+            "containerEdits": edits(*COMPANIONS) | {"env": ["NVIDIA_VISIBLE_DEVICES=void"]},
+        }
+        self.machine.write("/etc/cdi/nvidia.json", json.dumps(spec))
+
+    def install_hook(self) -> None:
         hook = "/usr/bin/nvidia-container-runtime-hook"
         definition = {
             "version": "1.0.0",
@@ -77,4 +108,20 @@ class Podman(Engine):
             "stages": ["prestart"],
         }
         self.machine.write("/etc/rig-hooks/nvidia.json", json.dumps(definition))
-        return self.run(f"--runtime crun --hooks-dir /etc/rig-hooks -e NVIDIA_VISIBLE_DEVICES={gpu.uuid}")
+
+
+class RootlessPodman(Podman):
+    """The Podman of a user who lingers, as one who runs services does."""
+
+    UID = 1000
+    prefix = (
+        f"setpriv --reuid={UID} --regid={UID} --init-groups "
+        f"env -i --chdir=/ PATH=/usr/bin HOME=/home/tenant XDG_RUNTIME_DIR=/run/user/{UID} "
+    )
+    container_class = RootlessContainer
+
+    def log_in(self) -> None:
+        self.machine.run(
+            f"id tenant || useradd --create-home --uid {self.UID} tenant\n"
+            f"loginctl enable-linger tenant; systemctl start user@{self.UID}.service"
+        )

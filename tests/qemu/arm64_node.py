@@ -1,0 +1,113 @@
+"""A booted arm64 guest with Docker, and the containers in it."""
+
+import contextlib
+import json
+import tarfile
+
+from tests.deploy import first_release, triggers
+from tests.qemu import arm64
+from tests.qemu.machine import Machine, wait_for
+from tests.qemu.payload import GUEST, STANDINS
+from tests.rig import GPUS, NVIDIA_DEVICES, devices_of
+from tests.support import container, packages
+from tests.support.container import KMSG, NULL
+from tests.support.images import GUEST_MODULES
+
+OWN = devices_of(GPUS[0])
+
+# The driver stand-in of the rigs, which needs no kernel module.
+START_NODE = """
+mkdir -p /run/rig/driver /run/rig/nodes
+cat /proc/devices >/run/rig/devices
+mount --bind /run/rig/devices /proc/devices
+mount --bind /run/rig/driver /proc/driver
+python3 /opt/rig/standins/driver.py load
+systemctl start docker
+mkdir -p /image/bin
+cp /bin/busybox /image/bin
+tar -C /image -c . | docker import - busybox
+"""
+DOCKER = {
+    "exec-opts": ["native.cgroupdriver=systemd"],
+    "bridge": "none",
+    "storage-driver": "vfs",
+    **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
+}
+
+
+def as_root(member):
+    # Python 3.11's early releases lack TarInfo.replace().
+    member.uid, member.gid, member.mode = 0, 0, 0o755
+    return member
+
+
+def make_payload(kind, out):
+    files = {
+        f"packages/new.{kind}": packages.artifact(kind, "arm64"),
+        "first": first_release.folder("arm64"),
+        "triggers": triggers.folder(),
+        "opt/rig/standins": STANDINS,
+        "usr/bin/nvidia-container-runtime-hook": STANDINS / "hook.py",
+        **{f"opt/rig/{path.name}": path for path in (GUEST / "agent.py", *GUEST_MODULES)},
+        **{f"etc/systemd/system/{path.name}": path for path in GUEST.glob("units/rig*")},
+    }
+    with tarfile.open(out, "w", format=tarfile.GNU_FORMAT, dereference=True) as tar:
+        for name, path in files.items():
+            tar.add(path, name, filter=as_root)
+    return out
+
+
+@contextlib.contextmanager
+def booted(cgroups, kind, folder):
+    """`kind` is the format of the package that waits in /packages."""
+    machine = Machine(
+        arm64.build(), make_payload(kind, folder / "payload.tar"), cgroups, folder / "console.log"
+    )
+    try:
+        machine.write("/etc/docker/daemon.json", json.dumps(DOCKER))
+        machine.run(START_NODE)
+        numbers = {*NVIDIA_DEVICES, NULL, KMSG}
+        machine.run("\n".join(f"mknod /run/rig/nodes/{n} c {n.replace(':', ' ')}" for n in numbers))
+        yield machine
+    finally:
+        machine.stop()
+
+
+class Container(container.Container):
+    """A GPU container with the rigs' prober in it, which reads /run/ask and writes /run/answers."""
+
+    NUMBERS = NVIDIA_DEVICES
+    wait_until = staticmethod(wait_for)
+
+    def __init__(self, machine):
+        self._run = machine.run
+        self.id = self._run("docker run -d --network none --gpus device=0 busybox /bin/busybox sleep 86400")
+        self.name, self.unit = self.id[:12], f"docker-{self.id}.scope"
+        pid = self._run(f"docker inspect --format '{{{{.State.Pid}}}}' {self.id}")
+        hierarchy = "/sys/fs/cgroup/devices" if machine.cgroups == "v1" else "/sys/fs/cgroup"
+        probe = f"python3 /opt/rig/probe.py /run/rig/nodes {hierarchy}/system.slice/{self.unit} {pid}"
+        self._run(f"mkfifo /run/ask; : >/run/answers; {probe} <>/run/ask >>/run/answers 2>&1 &")
+        assert self._answer() == "ready"
+
+    def allowed(self, numbers=None):
+        numbers = sorted(self.NUMBERS if numbers is None else numbers)
+        verdicts = self._ask("check", numbers)
+        return {number for number, verdict in zip(numbers, verdicts, strict=True) if verdict == "1"}
+
+    def _ask(self, verb, numbers):
+        questions = " ".join(f"c:{number}:rw" for number in numbers)
+        self._run(f"echo {verb} {questions} >/run/ask")
+        return self._answer()
+
+    def _answer(self):
+        answer = wait_for(lambda: self._run("cat /run/answers"), "the prober")
+        self._run(": >/run/answers")
+        return answer
+
+    @contextlib.contextmanager
+    def watching(self):
+        tally = {}
+        assert self._ask("watch", OWN) == "watching"
+        yield tally
+        rounds, allowed = map(int, self._ask("stop", OWN).split())
+        tally.update(tried=rounds * len(OWN), denied=rounds * len(OWN) - allowed)
