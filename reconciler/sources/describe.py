@@ -184,6 +184,8 @@ class Describer:
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         boot = clock.booted_at()
         created_at = found.created_at()
+        if runtime == "podman" and not created_at:
+            created_at = podman.created_at(self._paths, site.id)
         try:
             # The pid file's mtime stays valid if the clock has been set forward since.
             injection = self._injection(spec, init, min(boot + init.started_by, created_at or inf))
@@ -218,11 +220,16 @@ class Describer:
 
     def _podman_name(self, found: Bundle, container_id: str) -> tuple[str | None, str]:
         """Returns the name, or None and the error from reading Podman's container store."""
-        path = os.path.normpath(f"{found.directory}/../../containers.json")
-        names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
-        names.refresh()
-        name = (names.value or {}).get(container_id)
-        return name, "" if name else names.error
+        error = ""
+        # The second file lists the containers that were started with --rm, as Quadlet's are.
+        for store in ("containers.json", "volatile-containers.json"):
+            path = os.path.normpath(f"{found.directory}/../../{store}")
+            names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
+            names.refresh()
+            if name := (names.value or {}).get(container_id):
+                return name, ""
+            error = error or names.error
+        return None, error
 
 
 def name_of(site: Site) -> str:

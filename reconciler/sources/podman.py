@@ -1,6 +1,6 @@
-"""What `podman update` does from Podman 5 on, and the traces that it leaves.
+"""The traces that Podman leaves when it starts or updates a container.
 
-It hands the runtime the device rules from Podman's own database, which lack those of a hook and those of CDI.
+From Podman 5, an update hands the runtime the device rules from Podman's database, without a hook's or CDI's.
 It also writes them over the rules in the bundle. crun then replaces its device program, unless that is
 pinned, in which case it refuses the update. runc leaves the device rules alone.
 """
@@ -36,8 +36,16 @@ def spec_of(found: Bundle, started_at: float) -> Spec:
 
 def spec_written_at(paths: Paths, container_id: str) -> float | None:
     """The Unix time of a container's start or of its last update. None if it is not Podman's."""
-    storage = glob.escape(paths.on_host("/var/lib/containers/storage"))
-    found = glob.glob(f"{storage}/*-containers/{glob.escape(container_id)}/userdata/config.json")
+    return _userdata_modified(paths.on_host("/var/lib/containers/storage"), container_id, "config.json")
+
+
+def created_at(paths: Paths, container_id: str) -> float | None:
+    """The Unix time of the runtime's pid file, which Podman keeps apart from the bundle."""
+    return _userdata_modified(paths.on_host("/run/containers/storage"), container_id, "pidfile")
+
+
+def _userdata_modified(storage: str, container_id: str, name: str) -> float | None:
+    found = glob.glob(f"{glob.escape(storage)}/*-containers/{glob.escape(container_id)}/userdata/{name}")
     return _modified(found[0]) if found else None
 
 

@@ -359,7 +359,7 @@ def test_a_quadlet_container_is_podmans_and_can_be_excluded_by_name(v2):
     bundle = "var/lib/containers/storage/overlay-containers/{id}/userdata"
     container = v2.gpu_container(0, name="/system.slice/llama.service/libpod-payload-{id}", bundle=bundle)
     names = json.dumps([{"id": container.id, "names": ["llama"]}])
-    files.write(container.bundle.parent.parent / "containers.json", names)
+    files.write(container.bundle.parent.parent / "volatile-containers.json", names)
     v2.configure(exclude=["llama"])
     entry = v2.once().of(container)
     assert (entry["runtime"], entry["name"], entry["state"]) == ("podman", "llama", "ignored")

@@ -1,4 +1,4 @@
-"""`podman update` drops CDI's rules from the bundle, and under crun from the filter too."""
+"""Podman 5 and crun, recreated: an update that drops CDI's rules, and a pinned program."""
 
 import json
 import os
@@ -6,7 +6,10 @@ import time
 
 import pytest
 
-from tests.workbench import files
+from tests.support.guest import syscalls
+from tests.support.history import unix_time
+from tests.workbench import files, shapes
+from tests.workbench.cgroup import BASE
 from tests.workbench.files import with_companions
 
 pytestmark = pytest.mark.kernel
@@ -90,3 +93,18 @@ def test_the_risk_depends_on_podmans_version_and_on_cdi(v2, monkeypatch, version
     by_cdi, by_path = quadlet(v2), quadlet(v2, env=[])
     report = v2.once()
     assert (report.of(by_cdi)["at_risk"], report.of(by_path)["at_risk"]) == (at_risk, False)
+
+
+def test_a_pinned_program_that_comes_back_does_not_date_the_loss_to_the_start(v2):
+    """crun loads it after the first process has begun, but before it writes the pid file."""
+    bundle = "var/lib/containers/storage/overlay-containers/{id}/userdata"
+    container = v2.healthy(1, name="/machine.slice/libpod-{id}.scope", bundle=bundle)
+    time.sleep(0.03)
+    pinned = syscalls.load(shapes.crun(BASE))
+    files.write(v2.root / f"run/containers/storage/overlay-containers/{container.id}/userdata/pidfile", "")
+    time.sleep(0.1)
+    attached_at = time.time()
+    syscalls.attach(container.path, pinned)
+    os.close(pinned)
+    assert (v2.once().state(container), container.allowed()) == ("repaired", OWN)
+    assert unix_time(v2.history()[0]["lost_at"]) > attached_at - 0.05
