@@ -12,8 +12,7 @@ from tests.qemu.arm64_node import OWN, Container, booted
 from tests.qemu.checks import triggers_of
 from tests.qemu.machine import wait_for
 from tests.qemu.product import UNIT, Reconciler
-from tests.rig import GPUS, NVIDIA_DEVICES
-from tests.support.container import KMSG
+from tests.rig import GPUS
 from tests.support.images import CHECKOUT
 from tests.support.product import CONFIG
 from tests.support.report import Report
