@@ -1,10 +1,15 @@
 """The container runtimes that a kubelet can use. Each is set up to run NVIDIA's hook as its users do."""
 
 import json
+import os
+from pathlib import Path
+
+import pytest
 
 from tests.qemu.machine import Machine
 from tests.qemu.payload import PROBE_IMAGE
 
+HOOK = "/usr/bin/nvidia-container-runtime-hook"
 NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
 
 
@@ -66,3 +71,59 @@ class Dockershim(Runtime):
 
     def kubelet_flags(self, version):
         return f"--container-runtime=docker --pod-infra-container-image={PROBE_IMAGE}"
+
+
+class CriO(Runtime):
+    """CRI-O with NVIDIA's hook in hooks.d, as on OpenShift. The guest must have booted with `files()`."""
+
+    VARIABLE = "REAL_CRIO"
+    PROGRAMS = ("usr/bin/crio", "usr/bin/pinns")
+
+    unit = "crio"
+    runc_root = "/run/runc"
+
+    CONFIG = """[crio.runtime]
+default_runtime = "{name}"
+cgroup_manager = "{cgroup_driver}"
+disable_hostport_mapping = true
+hooks_dir = ["/usr/share/containers/oci/hooks.d"]
+[crio.runtime.runtimes.{name}]
+runtime_root = "/run/{name}"
+monitor_path = "/usr/bin/conmon"
+monitor_cgroup = "pod"
+[crio.image]
+pause_image = "{image}"
+pause_command = "/probe"
+"""
+    # The kubelet needs the cpuset controller, which systemd enables only if some unit asks for it.
+    SERVICE = "[Service]\nType=notify\nDelegate=yes\nExecStart=/usr/bin/crio\nTimeoutStartSec=0\n"
+
+    def __init__(self, oci_runtime: str):
+        self.oci_runtime = oci_runtime
+
+    @classmethod
+    def files(cls) -> dict[str, Path]:
+        """The installed copy's programs, by their path in the guest. Skips the test if there is none."""
+        if not os.environ.get(cls.VARIABLE):
+            pytest.skip(f"needs CRI-O: set {cls.VARIABLE} to a folder with an installed copy")
+        folder = Path(os.environ[cls.VARIABLE])
+        for name in cls.PROGRAMS:
+            assert (folder / name).is_file(), f"{cls.VARIABLE} names {folder}, which has no {name}"
+        return {name: folder / name for name in cls.PROGRAMS}
+
+    def start(self, machine, cgroup_driver):
+        hook = {
+            "version": "1.0.0",
+            "hook": {"path": HOOK, "args": ["nvidia-container-runtime-hook", "prestart"]},
+            "when": {"always": True, "commands": [".*"]},
+            "stages": ["prestart"],
+        }
+        machine.write("/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json", json.dumps(hook))
+        config = self.CONFIG.format(name=self.oci_runtime, cgroup_driver=cgroup_driver, image=PROBE_IMAGE)
+        machine.write("/etc/crio/crio.conf.d/10-rig.conf", config)
+        machine.write("/etc/systemd/system/crio.service", self.SERVICE)
+        # Podman and CRI-O share one image store.
+        machine.run("podman load -i /opt/rig/probe.tar; systemctl start crio")
+
+    def kubelet_flags(self, version):
+        return "--container-runtime-endpoint=unix:///var/run/crio/crio.sock"
