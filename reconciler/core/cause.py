@@ -12,6 +12,7 @@ from reconciler.core.incident import Incident, Trigger, TriggerKind
 # How many seconds a reload or a property change can take to reach a container's filter.
 RELOAD_TIME = 20.0
 CHANGE_TIME = 2.0
+RUNC_UPDATE_TIME = 20.0  # how long `runc update` can take on an overloaded node
 PODMAN_UPDATE_TIME = 10.0  # Podman has yet to start the runtime when it leaves its trace
 SLACK = 0.05  # file times lag behind the clock, and we receive an event a moment after it happened
 
@@ -34,6 +35,7 @@ class Traces(NamedTuple):
     changes: Sequence[PropertyChange] = ()  # the last change of each property, on the unit and its slices
     saved_at: float | None = None  # when runc last saved its state, as it does after an update
     spec_written_at: float | None = None  # when Podman last wrote the bundle, as it does before an update
+    running_runcs: Sequence[float] = ()  # when each runc command began that has not ended, for any container
 
 
 class Circumstances(NamedTuple):
@@ -52,6 +54,7 @@ class Verdict(NamedTuple):
     trigger: Trigger
     lost_by: float | None = None  # the Unix time by which the loss had begun
     reload: Reload | None = None
+    awaits_runc: bool = False  # the answer will be known once a running runc has ended
 
 
 class _Candidate(NamedTuple):
@@ -134,7 +137,7 @@ def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float)
     later = (c.at for c in traces.changes if c.at > lost_at + SLACK and c.name != "DeviceAllow")
     if saved_at and any(at <= saved_at for at in later):
         saved_at = None
-    by_runc = [c for c in changes if saved_at and c.at <= saved_at <= c.at + CHANGE_TIME]
+    by_runc = _set_by_runc(changes, saved_at)
     if saved_at and (by_runc or (known.is_old_runc and saved_at <= lost_at + CHANGE_TIME)):
         at = max(change.at for change in by_runc) if by_runc else min(saved_at, lost_at)
         trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "runc updated the container's resources", saved_at)
@@ -153,8 +156,24 @@ def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float)
         # A device policy takes effect even where the container's own unit lists its devices.
         if known.by_systemd or any(name.startswith("Device") for name in names):
             unit = last.unit if last.unit.endswith(".slice") else "the container's unit"
-            trigger = Trigger(TriggerKind.UNIT_CHANGE, f"{', '.join(names)} was set on {unit}", last.at)
-            yield _Candidate(last.at, CHANGE_TIME, Verdict(trigger, last.at))
+            detail = f"{', '.join(names)} was set on {unit}"
+            answer = Verdict(Trigger(TriggerKind.UNIT_CHANGE, detail, last.at), last.at)
+            if _may_be_unfinished_update(last, traces):
+                trigger = Trigger(detail=f"{detail}, perhaps by a runc update that had not finished")
+                answer = Verdict(trigger, last.at, awaits_runc=True)
+            yield _Candidate(last.at, CHANGE_TIME, answer)
+
+
+def _set_by_runc(changes: Sequence[PropertyChange], saved_at: float | None) -> list[PropertyChange]:
+    """The last changes before runc saved its state. It sets all of its properties in one call."""
+    before = [c for c in changes if saved_at and c.at <= saved_at <= c.at + RUNC_UPDATE_TIME]
+    return [change for change in before if max(before).at - change.at <= CHANGE_TIME]
+
+
+def _may_be_unfinished_update(change: PropertyChange, traces: Traces) -> bool:
+    """Whether the container is runc's, and a runc that was running at the change has yet to end."""
+    is_unsaved = traces.saved_at is not None and traces.saved_at < change.at
+    return is_unsaved and any(-SLACK <= change.at - at <= RUNC_UPDATE_TIME for at in traces.running_runcs)
 
 
 def reload_trigger(reload: Reload, client: str = "", caller: str | None = None) -> Trigger:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -15,11 +17,12 @@ from reconciler.core import cause
 from reconciler.core.cause import Reload, Traces, Verdict
 from reconciler.core.incident import ContainerRun, Ending, Incident, Trigger, TriggerKind
 from reconciler.reconcile.outages import IncidentUpdate
-from reconciler.sources import podman, rewrites, suspects
+from reconciler.sources import podman, rewrites, runcs, suspects
 from reconciler.sources.host import Host
 
 # runc saves its state, and journald stores systemd's lines, up to this long after a loss.
 TRACE_TIME = 1.0
+RUNC_POLL = 0.5
 MAX_CALLERS = 4  # looked up for one batch, since each takes a run of journalctl
 
 log = logging.getLogger(__name__)
@@ -67,13 +70,13 @@ class Investigator:
         if not updates:
             return []
         verdicts, is_final = await self._judge(updates)
-        pause = max(update.incident.lost_at for update in updates) + TRACE_TIME - clock.since_boot()
-        if not is_final and may_wait and pause > 0:
+        lost_at = max(update.incident.lost_at for update in updates)
+        while may_wait and (pause := _pause(verdicts, lost_at, is_final=is_final)):
             await asyncio.sleep(pause)
-            again, _ = await self._judge(updates)
+            again, is_final = await self._judge(updates)
             # A later runtime update overwrites the evidence of an earlier one, so keep a known cause.
             verdicts = [
-                old if new.trigger.kind == TriggerKind.UNKNOWN else new
+                old if new.trigger.kind == TriggerKind.UNKNOWN and not old.awaits_runc else new
                 for old, new in zip(verdicts, again, strict=True)
             ]
         reloads = dict.fromkeys(v.reload for v in verdicts if v.reload and v.reload.may_name_caller)
@@ -101,12 +104,20 @@ class Investigator:
         self, subjects: set[ContainerRun]
     ) -> tuple[bool, Reload | None, dict[ContainerRun, Traces]]:
         paths = self._host.config.paths
+        changes = {each: rewrites.property_changes(paths, each.cgroup) for each in subjects}
+        # This reads every process, so it is done only after a change of resources. It comes before the
+        # state files are read, so that a runc that ends meanwhile is seen in one or the other.
+        is_needed = any(
+            not c.name.startswith("Device") and _is_recent(c.at) for c in chain(*changes.values())
+        )
+        running_runcs = list(runcs.start_times(paths.proc)) if is_needed else []
         traces = {
             each: Traces(
                 (),
-                rewrites.property_changes(paths, each.cgroup),
+                changes[each],
                 rewrites.runc_saved_at(paths, each.id),
                 podman.spec_written_at(paths, each.id),
+                running_runcs,
             )
             for each in subjects
         }
@@ -130,6 +141,18 @@ class Investigator:
         with suppress(UnreadableError):
             caller = await rewrites.caller_of(self._host.config.paths, reload, self._seconds)
         return cause.reload_trigger(reload, *caller or ())
+
+
+def _is_recent(unix_time: float) -> bool:
+    return time.time() - unix_time < 2 * cause.RUNC_UPDATE_TIME
+
+
+def _pause(verdicts: Sequence[Verdict], lost_at: float, *, is_final: bool) -> float:
+    """How many seconds to wait for more evidence before judging again. 0 if the verdicts stand."""
+    age = clock.since_boot() - lost_at
+    if any(verdict.awaits_runc for verdict in verdicts) and age < cause.RUNC_UPDATE_TIME:
+        return RUNC_POLL
+    return 0 if is_final else max(TRACE_TIME - age, 0)
 
 
 def _find_causes(

@@ -79,6 +79,40 @@ def test_a_runtime_update_is_told_from_other_writers(boot, version):
     }
 
 
+def begin_slow_update(rig, container):
+    """Replays `runc update` up to the point where it saves its state. Returns a function that lets it finish.
+
+    The rig has no controllers, so the real command cannot set a resource here.
+    """
+    state = rig.sh(f"ls /run/docker/runtime-runc/moby/{container.id}/state.json")
+    rig.sh("cp /bin/sh /run/rig/runc; mkfifo /run/rig/go-on")
+    script = f"systemctl set-property {container.unit} CPUWeight=200; read _ </run/rig/go-on; touch {state}"
+    rig.spawn("/run/rig/runc", "-c", script)
+    return lambda: rig.sh("echo >/run/rig/go-on")
+
+
+def test_a_slow_runtime_update_is_not_taken_for_a_unit_change(rig):
+    container = rig.docker.run(*GPU)
+    daemon = start_daemon(rig)
+    finish = begin_slow_update(rig, container)
+    daemon.wait_for_repairs(1)
+    time.sleep(2.5)  # longer than an update takes on a healthy node
+    finish()
+    [incident] = rig.reconciler.history.wait_for("repaired")
+    assert incident["trigger"]["kind"] == "runtime-update"
+
+
+def test_a_daemon_that_stops_during_a_runtime_update_blames_nobody(rig):
+    container = rig.docker.run(*GPU)
+    daemon = start_daemon(rig)
+    begin_slow_update(rig, container)
+    daemon.wait_for_repairs(1)
+    assert daemon.stop() == 0
+    kinds = [incident["trigger"]["kind"] for incident in rig.reconciler.history()]
+    # A stop allows under a second for the history, which a busy machine may not get.
+    assert kinds == ["unknown"] or (not kinds and "incidents are lost" in daemon.log)
+
+
 def test_one_reload_is_one_cause_and_a_pod_has_one_name(rig):
     pods = [Pod(f"job-{number}", (GPUS[number],), "ml") for number in range(4)]
     rig.kubelet.allocate(*pods)

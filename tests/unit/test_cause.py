@@ -31,6 +31,11 @@ def weight(at):
         (SYSTEMDS, Traces([Reload(999.5)], [weight(1000.01)], 1000.02), "daemon-reload"),
         (SYSTEMDS, Traces([], [weight(999.99)], 1000.2), "runtime-update"),
         (SYSTEMDS, Traces([], [weight(999.99)], 999.8), "unit-change"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 1007), "runtime-update"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 1100), "unit-change"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 500, running_runcs=[999]), "unknown"),
+        (SYSTEMDS, Traces([], [weight(999.99)], 500, running_runcs=[900, 1001]), "unit-change"),
+        (SYSTEMDS, Traces([], [weight(999.99)], None, running_runcs=[999]), "unit-change"),
         (
             SYSTEMDS,
             Traces([], [weight(999.99), PropertyChange(1000.3, "u", "CPUQuota")], 1000.4),

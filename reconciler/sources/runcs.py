@@ -1,0 +1,26 @@
+"""Finds the runc commands that are running on the node. One of them may be in the middle of an update."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from reconciler.base import clock
+from reconciler.sources import process
+
+_NAME = re.compile(r"runc([-_.].*)?|.*-runc")
+
+
+def start_times(proc: str) -> Iterator[float]:
+    """The Unix time at which each began. Reading its arguments could block, so we do not know its task."""
+    booted_at = clock.booted_at()
+    for pid in map(int, filter(str.isdecimal, os.listdir(proc))):
+        with suppress(OSError):
+            found = process.read(proc, pid)
+            if found and _NAME.fullmatch(found.name) and not found.is_zombie and _is_on_the_host(proc, pid):
+                yield booted_at + found.started_at
+
+
+def _is_on_the_host(proc: str, pid: int) -> bool:
+    """A process in a container can give itself any name."""
+    return os.readlink(f"{proc}/{pid}/ns/pid") == os.readlink(f"{proc}/self/ns/pid")
