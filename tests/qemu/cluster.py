@@ -1,12 +1,19 @@
 """Makes a cluster of one node: the control plane runs natively on the host, and the guest joins it."""
 
 import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
 from tests.cluster import tools
 from tests.cluster.cluster import Cluster
 from tests.qemu import link
-from tests.qemu.kubelet import Kubelet
+from tests.qemu.engines import use_runc
+from tests.qemu.image import NEW_RUNC, Image
+from tests.qemu.kubelet import FEW_STATISTICS, Kubelet
 from tests.qemu.machine import Machine, wait_for
+from tests.qemu.node import Node
+from tests.qemu.own_node import own_node
 
 NODE = "rig"
 PKI = "/etc/kubernetes/pki"
@@ -32,7 +39,7 @@ def start_controllers(cluster: Cluster) -> None:
     )
 
 
-def join(machine: Machine, cluster: Cluster) -> None:
+def join(machine: Machine, cluster: Cluster) -> Kubelet:
     """Returns once the node is ready and offers its GPUs."""
     machine.run(link.IN_THE_GUEST)
     # containerd takes the first, and Podman has one there.
@@ -45,12 +52,11 @@ def join(machine: Machine, cluster: Cluster) -> None:
     flattened = cluster.kubectl("config", "view", "--flatten", f"--kubeconfig={kubeconfig}")
     machine.write("/etc/kubernetes/kubelet.conf", flattened)
 
-    Kubelet(
+    kubelet = Kubelet(
         machine,
         tools.KUBERNETES,
         "systemd",
-        # Collecting statistics would take much of the emulated CPU.
-        f"--kubeconfig=/etc/kubernetes/kubelet.conf --node-ip={link.GUEST} --housekeeping-interval=10m",
+        f"--kubeconfig=/etc/kubernetes/kubelet.conf --node-ip={link.GUEST} {FEW_STATISTICS}",
         address=link.GUEST,
         tlsCertFile=f"{PKI}/node.crt",
         tlsPrivateKeyFile=f"{PKI}/node.key",
@@ -58,7 +64,6 @@ def join(machine: Machine, cluster: Cluster) -> None:
         authorization={"mode": "Webhook"},
         cpuManagerPolicy="none",
         localStorageCapacityIsolation=False,
-        runtimeRequestTimeout="10m",
     )
 
     def is_ready() -> bool:
@@ -67,3 +72,21 @@ def join(machine: Machine, cluster: Cluster) -> None:
         return is_untainted and node["status"]["allocatable"].get("nvidia.com/gpu", "0") != "0"
 
     wait_for(is_ready, "the node to be ready")
+    return kubelet
+
+
+@contextmanager
+def one_node_cluster(
+    image: Image, cgroups: str, directory: Path, files: Mapping[str, Path]
+) -> Iterator[tuple[Cluster, Node, Kubelet]]:
+    """Nothing can be fetched inside this block, because it runs in a network of its own."""
+    tools.program("kube-apiserver")
+    with link.private_network(), Cluster(directory, link.API_SERVER, 443) as cluster:
+        start_controllers(cluster)
+        with own_node(image, cgroups, directory, files, network=link.QEMU_OPTIONS) as node:
+            use_runc(node.machine, NEW_RUNC)
+            try:
+                yield cluster, node, join(node.machine, cluster)
+            finally:
+                # pytest shows this only for a failure.
+                print(cluster.kubectl("get", "events", "--all-namespaces", check=False).stdout)
