@@ -1,99 +1,64 @@
 """A real kubelet with the static CPU policy, whose updates take the GPU from a running pod."""
 
-import itertools
-import time
-from collections import Counter
-
 import pytest
 
-from tests.qemu.container import Container
 from tests.qemu.engines import use_runc
-from tests.qemu.kubelet import RECONCILE_PERIOD, Kubelet, container
-
-numbers = itertools.count(1)
-
-
-def idle(kubelet):
-    """Up to 1.21 the kubelet updates every container on each reconcile period."""
-    time.sleep(3 * RECONCILE_PERIOD)
-
-
-def run_an_exclusive_pod(kubelet):
-    """Later ones update only when the shared pool changes."""
-    name = f"exclusive-{next(numbers)}"
-    kubelet.create(name, container(name, cpu="1"))
-    Container(kubelet.machine, name)
-    time.sleep(2 * RECONCILE_PERIOD)
-    kubelet.delete(name)
-    kubelet.wait_for(f"! grep -q {name} /var/lib/kubelet/cpu_manager_state")
-    time.sleep(2 * RECONCILE_PERIOD)
+from tests.qemu.kubelet import Kubelet, container
+from tests.qemu.pods import Pods
 
 
 @pytest.mark.own_boot
 @pytest.mark.parametrize(
     ("version", "cgroups", "cgroup_driver", "runc", "trigger"),
     [
-        ("1.18.8", "v1", "cgroupfs", "rc93", idle),
-        ("1.21.2", "v1", "systemd", "1.1.5", idle),
-        ("1.34.3", "v2", "systemd", "1.4.1", run_an_exclusive_pod),
+        ("1.18.8", "v1", "cgroupfs", "rc93", Kubelet.wait_for_periodic_update),
+        ("1.21.2", "v1", "systemd", "1.1.5", Kubelet.wait_for_periodic_update),
+        ("1.34.3", "v2", "systemd", "1.4.1", Kubelet.change_shared_pool),
     ],
 )
 def test_pod_keeps_its_gpu(node, version, cgroup_driver, runc, trigger, record):
     use_runc(node.machine, runc)
     kubelet = Kubelet(node.machine, version, cgroup_driver)
-    reconciler = node.reconciler
+    reconciler, pods = node.reconciler, Pods(node)
 
-    def started(name):
-        running = Container(node.machine, name)
-        return running, node.driver.devices_of(running.requested_gpu())
+    def update():
+        trigger(kubelet, *pods.devices)
 
     kubelet.create("train", container("main", gpus=1), init=(container("init", gpus=1),))
-    init, devices = started("init")
+    init = pods.add("init")
     assert "/dev/nvidiactl" in init.proc("mountinfo"), "the hook did not run"
-    trigger(kubelet)
-    init.wait_until_has_only(set())
-    listed = reconciler.audit().of(init)
-    assert (listed["state"], set(listed["missing"])) == ("drifted", devices)
-    assert listed["evidence"].startswith("checkpoint")
-    assert (listed["namespace"], listed["pod"], listed["container"]) == ("default", "train-rig", "init")
+    update()
+    pods.wait_until_lost()
+    assert pods.assert_audit_finds("drifted", "containerd").of(init)["pod"] == "train-rig"
 
     # Repair alone: the older damage, then a container that starts later.
     reconciler.start(prevent=False)
-    init.wait_until_has_only(devices)
-    init.exit(0)
-    main, devices = started("main")
-    before = reconciler.repairs()
-    trigger(kubelet)
-    main.wait_until_has_only(devices)
-    assert reconciler.repairs() > before
-    assert reconciler.repairs("failed") == 0
+    pods.wait_until_each_has_only_its_own()
+    pods.end(init, 0)
+    main = pods.add("main")
+    pods.assert_is_repaired_after(update)
     record(f"{reconciler.repairs():.0f} repairs with prevention off")
     reconciler.stop()
-    kinds = [incident["trigger"]["kind"] for incident in reconciler.history(main.id)]
-    record(f"triggers: {dict(Counter(kinds))}")
-    assert "runtime-update" in kinds and set(kinds) <= {"runtime-update", "unknown"}
+    triggers = pods.triggers_in_history(main)
+    record(f"triggers: {dict(triggers)}")
 
     # The defaults: a restarted container, beside a new pod with another GPU.
     reconciler.start()
-    main.exit(1)
+    pods.end(main, 1)
     kubelet.create("serve", container("neighbour", gpus=1))
-    entitled = dict([started("main"), started("neighbour")])
-    assert len({running.requested_gpu() for running in entitled}) == 2
-    assert main.id not in {running.id for running in entitled}
-    trigger(kubelet)
-    for running, own in entitled.items():
-        running.wait_until_has_only(own)
+    restarted, neighbour = pods.add("main"), pods.add("neighbour")
+    assert restarted.id != main.id
+    assert restarted.requested_gpu() != neighbour.requested_gpu()
+    update()
+    pods.wait_until_each_has_only_its_own()
     assert reconciler.repairs("failed") == 0
 
     if cgroup_driver == "systemd":
-        for running, own in entitled.items():
-            running.wait_until_prevented(own)
+        pods.wait_until_prevented()
         reconciler.stop()
-        trigger(kubelet)
+        update()
         node.reload_systemd()
-        for running, own in entitled.items():
-            running.wait_until_has_only(own)
+        pods.wait_until_each_has_only_its_own()
 
-    # runc's words when the list that it reads back is not the one that it wrote.
-    complaints = node.run("journalctl -q -o cat -u kubelet -u containerd")
-    assert "resulting devices cgroup doesn't" not in complaints
+    kubelet.assert_no_update_was_disturbed()
+    assert triggers.keys() - {"unknown"} == {"runtime-update"}
