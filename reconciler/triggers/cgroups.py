@@ -10,6 +10,7 @@ Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
 
 import errno
 import os
+import re
 import struct
 import sys
 from collections.abc import Iterator, Set
@@ -59,6 +60,7 @@ class Overflowed(NamedTuple):
 
 Event = Touched | TreeChanged | AncestorClosed | Overflowed
 Place = tuple[Hierarchy, str]
+_LIMIT = re.compile(rb"\.(max|low|weight|cpus|mems)\b")  # in the names of the v2 files that set a limit
 _WRITES = {b"devices.deny": Sign.DENY, b"devices.allow": Sign.ALLOW}
 
 
@@ -121,6 +123,9 @@ class CgroupWatcher:
                 if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _MODIFY):
                     self._owners[_FREEZER, cgroup] = tracked
                     owned.append((_FREEZER, cgroup))
+            elif tracked.site.prefix.startswith("libpod"):
+                # On `podman update`, crun attaches through O_PATH, with no event. It writes the limits next.
+                done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY)
         return done
 
     def unwatch(self, tracked: Tracked) -> None:
@@ -182,6 +187,8 @@ class CgroupWatcher:
                         )
                 elif hierarchy.version != 2:
                     self._add_file_events(place, mask, name, events)
+                elif mask & _MODIFY and _LIMIT.search(name) and (tracked := self._owners.get(place)):
+                    events.append(Touched(tracked, Sign.ATTACH))
         return events
 
     def _add_directory_events(self, parent: Place, mask: int, name: str, events: list[Event]) -> None:

@@ -6,8 +6,10 @@ import time
 
 import pytest
 
+from reconciler.cgroup import bpf
 from tests.support.guest import syscalls
 from tests.support.history import unix_time
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import with_companions
@@ -108,3 +110,15 @@ def test_a_pinned_program_that_comes_back_does_not_date_the_loss_to_the_start(v2
     os.close(pinned)
     assert (v2.once().state(container), container.allowed()) == ("repaired", OWN)
     assert unix_time(v2.history()[0]["lost_at"]) > attached_at - 0.05
+
+
+def test_the_daemon_hears_an_update_although_crun_attaches_without_an_event(v2):
+    container = quadlet(v2)
+    v2.daemon()
+    cgroup = os.open(container.path, os.O_PATH | os.O_DIRECTORY)
+    with bpf.loaded(shapes.crun(BASE), "") as program:
+        bpf.attach(cgroup, program)
+    os.close(cgroup)
+    # crun writes pids.max next. Without controllers, this is the only kind of limit that there is to write.
+    (container.path / "cgroup.max.depth").write_text("8")
+    wait_until(lambda: container.allowed() == OWN, "the repair")
