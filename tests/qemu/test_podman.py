@@ -1,0 +1,125 @@
+"""Podman 5 with a crun that pins its device program, and has systemd attach it with BPFProgram=."""
+
+import errno
+
+import pytest
+
+from tests.qemu.checks import check_quiet, incidents_of, triggers_of
+from tests.qemu.container import COMPANIONS
+from tests.qemu.engines import RootlessPodman
+from tests.rig.standins.driver import GPUS
+
+pytestmark = [pytest.mark.debian("sid"), pytest.mark.parametrize("cgroups", ["v2"])]
+
+GPU, OTHER_GPU = GPUS[3], GPUS[1]
+# The processes then run in the scope itself, where the hook finds a program to patch.
+NO_SUBGROUP = "--annotation run.oci.systemd.subgroup="
+TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
+
+
+def set_property(node, unit):
+    node.run(f"systemctl set-property --runtime {unit} TasksMax=500; systemctl show -p Version")
+
+
+def test_cdi_loses_nothing_under_a_pinned_program(node):
+    container = node.podman.run_with_cdi(GPU)
+    assert "/sys/fs/bpf/crun/" in container.unit_property("BPFProgram")[0]
+
+    def refused_update():
+        """Podman sends device rules that lack CDI's, and crun cannot change a pinned program."""
+        with pytest.raises(AssertionError, match="not supported when using BPFProgram"):
+            node.podman.update(container)
+
+    # With no daemon yet, so the refusal is not ours, and our first sight is of the spec that it leaves.
+    refused_update()
+    report = check_quiet(
+        node,
+        {container: node.driver.devices_of(GPU)},
+        lambda: set_property(node, container.unit),
+        node.reload_systemd,
+    )
+    assert (report.of(container)["name"], report.of(container)["runtime"]) == (container.name, "podman")
+    assert "pinned program, which allows its devices" in report.of(container)["risk"]
+
+
+def test_the_hook_cannot_start_a_container_in_a_subgroup(node):
+    """It finds no program there, and the kernel refuses the one that it makes from nothing."""
+    with pytest.raises(AssertionError, match="error executing hook"):
+        node.podman.run_with(GPU)
+    assert node.reconciler.audit().containers == []
+
+
+def test_a_reload_attaches_the_pinned_program_again(node, record):
+    devices, reconciler = node.driver.devices_of(GPU), node.reconciler
+    container = node.podman.run_with(GPU, NO_SUBGROUP)
+    container.assert_has_only(devices)
+
+    node.reload_systemd()
+    container.assert_has_only(set())
+    report = reconciler.audit()
+    listed = report.of(container)
+    assert (listed["state"], set(listed["missing"]), listed["at_risk"]) == ("drifted", devices, True)
+    assert "BPFProgram=" in report.messages(container)["not-prevented"]
+
+    reconciler.start()
+    container.wait_until_has_only(devices)
+    programs = len(container.filter())
+    for trigger in (node.reload_systemd, node.reexec_systemd):
+        trigger()
+        container.wait_until_has_only(devices)
+    assert triggers_of(node, container, 3) == ["daemon-reload"] * 3
+
+    # These take nothing. crun compares its pinned program with the spec, so ours must not take its place.
+    reconciler.stop()
+    node.podman.update(container)
+    set_property(node, container.unit)
+    container.assert_has_only(devices)
+    assert (len(container.filter()), container.unit_property("DeviceAllow")) == (programs, [])
+    record(f"{programs} programs stay attached")
+
+
+@pytest.fixture
+def rootless(node):
+    podman = RootlessPodman(node.machine)
+    podman.log_in()
+    yield podman
+    podman.remove_containers()
+    node.run(f"rm -f {TOOLKIT_CONFIG}; systemctl set-property --runtime user.slice DevicePolicy=auto")
+
+
+def test_a_rootless_container_gets_a_true_answer(node, rootless):
+    reconciler = node.reconciler
+    node.machine.write(TOOLKIT_CONFIG, "[nvidia-container-cli]\nno-cgroups = true\n")
+    by_cdi, hooked = rootless.run_with_cdi(GPU), rootless.run_with(OTHER_GPU)
+    gpus = {by_cdi: GPU, hooked: OTHER_GPU}
+
+    def check(error, state, codes):
+        report = reconciler.once()
+        for container, gpu in gpus.items():
+            assert container.errors() == dict.fromkeys((*COMPANIONS, gpu.path), error)
+            entry = report.of(container)
+            assert (entry["state"], set(entry["expected"])) == (state, node.driver.devices_of(gpu))
+            assert {f["code"] for f in report.findings if f["container"] == entry["id"]} == codes
+            assert container.marks() == []
+
+    def set_policy(policy):
+        node.run(f"systemctl set-property --runtime user.slice DevicePolicy={policy}")
+
+    reconciler.start()
+    rootless.update(by_cdi)
+    node.reload_systemd()
+    check(0, "ok", set())
+    assert reconciler.metric("containers", state="ok") == 2
+
+    set_policy("closed")
+    reconciler.wait_for("containers", 2, state="failed")
+    check(errno.EPERM, "failed", {"parent-denies"})
+    set_policy("auto")
+    # Lifting a policy raises no event, but the daemon looks again at a container that has failed.
+    reconciler.wait_for("containers", 0, state="failed")
+    [incident] = incidents_of(node, by_cdi, 1)
+    assert incident["trigger"]["detail"] == "DevicePolicy was set on user.slice"
+    reconciler.stop()
+
+    node.run("chgrp video /dev/nvidia*; chmod 660 /dev/nvidia*")
+    check(errno.EACCES, "unknown", {"node-permissions"})
