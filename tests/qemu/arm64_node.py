@@ -1,7 +1,9 @@
 """A booted arm64 guest with Docker, and the containers in it."""
 
 import contextlib
+import io
 import json
+import subprocess
 import tarfile
 
 from tests.deploy import first_release, triggers
@@ -22,6 +24,8 @@ cat /proc/devices >/run/rig/devices
 mount --bind /run/rig/devices /proc/devices
 mount --bind /run/rig/driver /proc/driver
 python3 /opt/rig/standins/driver.py load
+"""
+START_DOCKER = """
 systemctl start docker
 mkdir -p /image/bin
 cp /bin/busybox /image/bin
@@ -57,15 +61,27 @@ def make_payload(kind, out):
     return out
 
 
+def add_files_of_deb(payload):
+    """Under emulation on a busy host, dpkg takes minutes to unpack them."""
+    data = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", packages.artifact("deb", "arm64")])
+    with (
+        tarfile.open(fileobj=io.BytesIO(data)) as deb,
+        tarfile.open(payload, "a", format=tarfile.GNU_FORMAT) as tar,
+    ):
+        for member in deb:
+            tar.addfile(member, deb.extractfile(member) if member.isfile() else None)
+
+
 @contextlib.contextmanager
-def booted(cgroups, kind, folder):
-    """`kind` is the format of the package that waits in /packages."""
-    machine = Machine(
-        arm64.build(), make_payload(kind, folder / "payload.tar"), cgroups, folder / "console.log"
-    )
+def booted(cgroups, kind, folder, *, is_bare=False):
+    """The package waits in /packages. With `is_bare`, the .deb is already unpacked and Docker is off."""
+    payload = make_payload(kind, folder / "payload.tar")
+    if is_bare:
+        add_files_of_deb(payload)
+    machine = Machine(arm64.build(), payload, cgroups, folder / "console.log")
     try:
         machine.write("/etc/docker/daemon.json", json.dumps(DOCKER))
-        machine.run(START_NODE)
+        machine.run(START_NODE if is_bare else START_NODE + START_DOCKER)
         numbers = {*NVIDIA_DEVICES, NULL, KMSG}
         machine.run("\n".join(f"mknod /run/rig/nodes/{n} c {n.replace(':', ' ')}" for n in numbers))
         yield machine

@@ -12,26 +12,13 @@ from tests.qemu.arm64_node import OWN, Container, booted
 from tests.qemu.checks import triggers_of
 from tests.qemu.machine import wait_for
 from tests.qemu.product import UNIT, Reconciler
-from tests.rig import GPUS
 from tests.support.images import CHECKOUT
 from tests.support.product import CONFIG
 from tests.support.report import Report
 
 pytestmark = pytest.mark.debian(11)
 
-JOBS = 40
 LOW_LIMIT = 64 * 1024  # the kernel's default, which 16 programs use up
-JOBS_CONFIG = f'[[cgroups]]\nmatch = "/system.slice/job-*.service"\ngpus = ["{GPUS[0].uuid}"]\n'
-# dash asks the kernel with access(2), which consults the device cgroup.
-PROBE_JOBS = """
-cd /run/rig/nodes
-for job in /sys/fs/cgroup/system.slice/job-*.service; do (
-    echo 0 >$job/cgroup.procs
-    printf job
-    for node in {numbers}; do if [ -r $node ] && [ -w $node ]; then printf ' %s' $node; fi; done
-    echo
-) done
-"""
 
 
 def daemonset_capabilities():
