@@ -8,6 +8,8 @@ import stat
 import sys
 import time
 
+import pytest
+
 from tests.support.daemon import paused
 from tests.support.history import pids, printed_by, unix_time
 from tests.support.waiting import wait_until
@@ -60,7 +62,8 @@ def test_the_log_tells_the_outage_apart_from_the_repair(bench):
     daemon.reload()
     [incident] = bench.history.wait_for("repaired")
     [line] = [json.loads(line) for line in daemon.log.splitlines() if "restored its devices" in line]
-    assert float(line["outage_seconds"]) == round(incident["outage_seconds"], 4) > lasted
+    assert float(line["outage_seconds"]) == pytest.approx(incident["outage_seconds"], abs=1e-4)
+    assert incident["outage_seconds"] > lasted
     assert float(line["repair_seconds"]) == float(line["seconds"]) < float(line["outage_seconds"])
     assert daemon.metric("outage_duration_seconds_sum") > lasted
     assert daemon.metric("incidents_total") == 1

@@ -50,19 +50,13 @@ PACKAGES = (
     "systemd",
 )
 
-# Debian 13 and sid have the current engines, and the schedulers and system containers too.
-NEW_PACKAGES = (
-    *(package for package in PACKAGES if package != "rpm"),
-    "docker-cli",
-    "docker-compose",
-    "incus-base",
-    "lxc",
-    "munge",
-    "slurm-client",
-    "slurmctld",
-    "slurmd",
-    "systemd-container",
-)
+# Debian 13 and sid have the current engines and the system containers. Podman 5 cannot run in a rig.
+NEW_PACKAGES = (*sorted({*PACKAGES} - {"podman", "rpm"}), "docker-cli", "lxc", "systemd-container")
+PACKAGES_OF = {
+    12: PACKAGES,
+    13: (*NEW_PACKAGES, "munge", "slurm-client", "slurmctld", "slurmd"),
+    "sid": (*NEW_PACKAGES, "docker-compose", "incus-base"),
+}
 
 # Debian 11 is the nearest to Ubuntu 20.04 and RHEL 8 that can be had. Its Python, 3.9, is for the stand-ins.
 OLD_SUITE = SUITES[11]
@@ -71,7 +65,7 @@ OLD_PACKAGES = ("busybox-static", "dbus", "docker.io", "iproute2", "procps", "py
 
 def root(extra_packages=(), debian=12):
     """A root with systemd and the engines, of Debian 12, 13 or "sid"."""
-    suite, packages = SUITES[debian], sorted({*(PACKAGES if debian == 12 else NEW_PACKAGES), *extra_packages})
+    suite, packages = SUITES[debian], sorted({*PACKAGES_OF[debian], *extra_packages})
     return cached("root", [suite, *packages], lambda target: _bootstrap(suite, "apt", packages, target))
 
 

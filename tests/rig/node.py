@@ -21,7 +21,7 @@ class Rig(Sandbox):
     """Boots at once. Use it as a context manager, or call close().
 
     version      2: cgroup v2 with systemd. 1: cgroup v1 with no init system.
-    debian       12, 13 or "sid". Or 11, with no Podman, no curl, and product=False.
+    debian       12, 13 or "sid"; image.py lists what each has. Or 11, with no curl, and product=False.
                  `runc` and `systemd` replace those of Debian 12 only.
     runc         "1.1.5" or "rc93".
     systemd      252, 247 or 254.
