@@ -5,8 +5,9 @@ import errno
 import pytest
 
 from tests.qemu.checks import check_quiet, incidents_of, triggers_of
-from tests.qemu.container import COMPANIONS
-from tests.qemu.engines import RootlessPodman
+from tests.qemu.container import COMPANIONS, Container
+from tests.qemu.engines import HOOKS, RootlessPodman
+from tests.qemu.payload import PROBE_IMAGE
 from tests.rig.standins.driver import GPUS
 
 pytestmark = [pytest.mark.debian("sid"), pytest.mark.parametrize("cgroups", ["v2"])]
@@ -14,6 +15,7 @@ pytestmark = [pytest.mark.debian("sid"), pytest.mark.parametrize("cgroups", ["v2
 GPU, OTHER_GPU = GPUS[3], GPUS[1]
 # The processes then run in the scope itself, where the hook finds a program to patch.
 NO_SUBGROUP = "--annotation run.oci.systemd.subgroup="
+QUADLET_MASK = "/etc/systemd/system-generators/podman-system-generator"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
 
 
@@ -76,6 +78,74 @@ def test_a_reload_attaches_the_pinned_program_again(node, record):
     container.assert_has_only(devices)
     assert (len(container.filter()), container.unit_property("DeviceAllow")) == (programs, [])
     record(f"{programs} programs stay attached")
+
+
+@pytest.fixture
+def quadlet(node):
+    """Starts a service from these lines of a .container file, and returns its container."""
+    names = []
+
+    def start(**services):
+        for name, lines in services.items():
+            common = f"Image={PROBE_IMAGE}\nContainerName={name}\nExec={name}\nNetwork=none"
+            unit = f"[Container]\n{common}\n{lines}\n[Service]\nTimeoutStartSec=300\n"
+            node.machine.write(f"/etc/containers/systemd/{name}.container", unit)
+        names.extend(services)
+        node.run(f"systemctl daemon-reload; systemctl start {' '.join(services)}")
+        return [Container(node.machine, name) for name in services]
+
+    node.podman.load_image()
+    node.run(f"rm {QUADLET_MASK}")
+    yield start
+    node.run(f"ln -s /dev/null {QUADLET_MASK}; rm -f /etc/containers/systemd/*.container")
+    node.machine.attempt(f"systemctl stop {' '.join(names)}")
+
+
+def test_quadlet_survives_systemd_but_not_an_update(node, quadlet):
+    podman, reconciler = node.podman, node.reconciler
+    podman.install_hook()
+    podman.install_cdi_spec()
+    hooked, by_cdi, unwatched = quadlet(
+        hooked=f"GlobalArgs={HOOKS}\nEnvironment=NVIDIA_VISIBLE_DEVICES={GPU.uuid}",
+        cdi=f"AddDevice=nvidia.com/gpu={OTHER_GPU.uuid}",
+        unwatched=f"AddDevice=nvidia.com/gpu={GPUS[2].uuid}",
+    )
+    assert hooked.cgroup == f"/system.slice/hooked.service/libpod-payload-{hooked.id}"
+    given = {hooked: node.driver.devices_of(GPU), by_cdi: node.driver.devices_of(OTHER_GPU)}
+    set_property(node, "hooked.service")
+    node.reload_systemd()
+    for container, devices in given.items():
+        container.assert_has_only(devices)
+
+    # Before our first sight. The hook's mounts remain as evidence, but nothing of CDI's rules does.
+    for container in (hooked, unwatched):
+        podman.update(container)
+        container.assert_has_only(set())
+    report = reconciler.audit()
+    assert [report.state(each) for each in (hooked, by_cdi, unwatched)] == ["drifted", "ok", "unknown"]
+    assert "`podman update` removed" in report.messages(unwatched)["unproven-devices"]
+    for container in given:
+        entry = report.of(container)
+        assert (entry["name"], entry["runtime"], entry["at_risk"]) == (container.name, "podman", True)
+
+    reconciler.start()
+    hooked.wait_until_has_only(given[hooked])
+    for container, devices in given.items():
+        podman.update(container)
+        container.wait_until_has_only(devices)
+    assert triggers_of(node, hooked, 2) + triggers_of(node, by_cdi, 1) == ["runtime-update"] * 3
+    reconciler.stop()
+    unwatched.assert_has_only(set())
+
+    # The record on the cgroup outlasts both the daemon and the spec's rules.
+    podman.update(by_cdi)
+    # A service's device policy is its author's choice, so we report it and do not overrule it.
+    node.run("systemctl set-property --runtime hooked.service DevicePolicy=closed; systemctl show -p Version")
+    report = reconciler.once()
+    assert (report.state(hooked), report.state(by_cdi)) == ("failed", "repaired")
+    by_cdi.assert_has_only(given[by_cdi])
+    assert "on /system.slice/hooked.service" in report.messages(hooked)["parent-denies"]
+    hooked.assert_has_only(set())
 
 
 @pytest.fixture
