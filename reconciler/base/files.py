@@ -38,6 +38,14 @@ class Document(BaseModel):
     model_config = ConfigDict(cache_strings=False, defer_build=True)
 
 
+def modified_at(path: str) -> float | None:
+    """The Unix time of a file's last change, or None if we cannot tell."""
+    try:
+        return os.stat(path).st_mtime
+    except OSError:
+        return None
+
+
 def read_bytes(path: str, limit: int) -> bytes:
     """Raises OSError if the file cannot be opened, so that callers can recognize a missing file."""
     # Without O_NONBLOCK a FIFO in the file's place would hang us.

@@ -122,14 +122,14 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
     possible = {*given.nodes, *given.unproven}
     if withheld := nodes.gpus_among(given.withheld) or (given.withheld if not possible else None):
         return Code.NO_CGROUPS(
-            f"NVIDIA's hook mounted {_paths(withheld)} but granted no access, as the hook does when "
+            f"NVIDIA's hook mounted {paths_of(withheld)} but granted no access, as the hook does when "
             "no-cgroups is set",
             _no_cgroups_hint(container),
         )
     if nodes.gpus_among(possible):
         lacking = set() if nodes.ALL_CAPS in possible else allotted.nodes - possible
         if lacking:
-            message = f"the kubelet allocated {_paths(lacking)}, which the container was never given"
+            message = f"the kubelet allocated {paths_of(lacking)}, which the container was never given"
             return Code.ALLOCATION_NOT_GIVEN(message, _not_given_hint(container))
         return None
     is_promised = bool(allotted or container.requests)
@@ -177,8 +177,8 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
     else:
         cause = f"no device rule allows them, and the reconciler {injection.toolkit.error}"
     hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", short_id(container.id))
-    return Code.UNPROVEN_DEVICES(f"the container may have been given {_paths(found)}, but {cause}", hint)
+    return Code.UNPROVEN_DEVICES(f"the container may have been given {paths_of(found)}, but {cause}", hint)
 
 
-def _paths(found: Iterable[Node]) -> str:
+def paths_of(found: Iterable[Node]) -> str:
     return first_of([nodes.path_of(node) for node in sorted(found)], _MAX_NAMED)

@@ -7,7 +7,6 @@ grant one.
 
 from collections.abc import Set
 
-from reconciler.base.text import first_of
 from reconciler.core import diagnosis, nodes
 from reconciler.core.evidence import Declared, Evidence, Managed
 from reconciler.core.findings import Code, Finding
@@ -16,7 +15,6 @@ from reconciler.core.model import Entitlement, Manager, Node
 # CUDA needs these as well as a GPU. They are the only devices that we may add, and only under LXC.
 CONTROL_NODES = frozenset((nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS))
 
-_MAX_NAMED = 8
 _TITLES = {Manager.SLURM: "Slurm", Manager.LXC: "LXC", Manager.NSPAWN: "its systemd unit"}
 _NSPAWN_HINT = (
     "If the container should have these devices, add a DeviceAllow= line for each to its unit. Otherwise "
@@ -65,7 +63,9 @@ def decide(managed: Managed, evidence: Evidence) -> Entitlement:
         notes.append(stale)
 
     if gone := {node for node in nodes.gpus_among(from_host) if not inventory.by_minor(node.minor)}:
-        doubts.append(Code.GPU_MISSING(f"the driver lists no GPU for the container's {_paths(gone)}"))
+        doubts.append(
+            Code.GPU_MISSING(f"the driver lists no GPU for the container's {diagnosis.paths_of(gone)}")
+        )
 
     is_listed = bool(gpus or denied_gpus or gone)
     return Entitlement(
@@ -91,11 +91,6 @@ def _gpus(manager: Manager, declared: Declared, mounted: Set[Node]) -> set[Node]
 
 
 def _not_allowed(denied: Set[Node], title: str, hint: str = "") -> Finding:
-    message = (
-        f"the host has mounted {_paths(denied)} in the container, but the device rules of {title} deny access"
-    )
+    paths = diagnosis.paths_of(denied)
+    message = f"the host has mounted {paths} in the container, but the device rules of {title} deny access"
     return Code.NODE_NOT_ALLOWED(message, hint)
-
-
-def _paths(found: Set[Node]) -> str:
-    return first_of([nodes.path_of(node) for node in sorted(found)], _MAX_NAMED)

@@ -174,15 +174,14 @@ class Describer:
             )
         if not init or init.is_runtime:
             return None
-        spec = found.spec
+        spec, boot = found.spec, clock.booted_at()
         is_dockers = "/moby/" in found.directory and not site.bundle
         runtime = _RUNTIME_BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
             name, name_error = self._podman_name(found, site.id)
-            spec = podman.spec_of(found, clock.booted_at() + init.started_by)
+            spec = podman.spec_of(found, boot + init.started_by)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
-        boot = clock.booted_at()
         created_at = found.created_at()
         if runtime == "podman" and not created_at:
             created_at = podman.created_at(self._paths, site.id)

@@ -94,12 +94,8 @@ def _first_process(proc: str, manager: Manager, directory: Directory, pids: list
     likely = [pid for path in _INIT_CGROUPS for pid in sorted(directory.pids_in(path))]
     found = filter(None, (process.read(proc, pid) for pid in (likely or pids)[:_PIDS_SEARCHED]))
     if manager == Manager.LXC:
-        init = min(found, key=_start_order, default=None)
+        init = min(found, key=process.start_order, default=None)
         return init if init and init.has_executed else None
-    init = min((each for each in found if each.name != _NSPAWN), key=_start_order, default=None)
+    init = min((each for each in found if each.name != _NSPAWN), key=process.start_order, default=None)
     parent = init and process.read(proc, init.parent)
     return init if parent and parent.name == _NSPAWN else None
-
-
-def _start_order(each: Process) -> tuple[int, int]:
-    return each.started, each.pid

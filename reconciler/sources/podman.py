@@ -8,9 +8,9 @@ pinned, in which case it refuses the update. runc leaves the device rules alone.
 import glob
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 
+from reconciler.base.files import modified_at
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, CHAR, Request
 from reconciler.core.model import Spec, SpecNode
@@ -22,7 +22,7 @@ _FIRST_MAJOR_THAT_REWRITES = 5
 def spec_of(found: Bundle, started_at: float) -> Spec:
     """The bundle's spec, with the nodes marked whose rules an update has removed since that Unix time."""
     spec = found.spec
-    if (_modified(f"{found.directory}/config.json") or 0) <= started_at:
+    if (modified_at(f"{found.directory}/config.json") or 0) <= started_at:
         return spec
 
     def has_rule(node: SpecNode) -> bool:
@@ -46,7 +46,7 @@ def created_at(paths: Paths, container_id: str) -> float | None:
 
 def _userdata_modified(storage: str, container_id: str, name: str) -> float | None:
     found = glob.glob(f"{glob.escape(storage)}/*-containers/{glob.escape(container_id)}/userdata/{name}")
-    return _modified(found[0]) if found else None
+    return modified_at(found[0]) if found else None
 
 
 def runs_on_crun(paths: Paths, container_id: str) -> bool:
@@ -56,9 +56,3 @@ def runs_on_crun(paths: Paths, container_id: str) -> bool:
 def rewrites_on_update(version: str) -> bool:
     major = re.match(r"[0-9]+", version)
     return bool(major and int(major[0]) >= _FIRST_MAJOR_THAT_REWRITES)
-
-
-def _modified(path: str) -> float | None:
-    with suppress(OSError):
-        return os.stat(path).st_mtime
-    return None

@@ -71,9 +71,13 @@ def is_alive(proc: str, process: Process) -> bool:
     return now is not None and now.started == process.started
 
 
+def start_order(process: Process) -> tuple[int, int]:
+    return process.started, process.pid
+
+
 def oldest(proc: str, pids: Iterable[int]) -> Process | None:
     processes = filter(None, (read(proc, pid) for pid in pids))
-    return min(processes, key=lambda process: (process.started, process.pid), default=None)
+    return min(processes, key=start_order, default=None)
 
 
 def has_user_namespace(proc: str, pid: int) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from reconciler.base import child
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import MIB, read_bytes
+from reconciler.base.files import MIB, modified_at, read_bytes
 from reconciler.base.threads import in_thread
 from reconciler.config import Paths
 from reconciler.core.cause import PropertyChange, Reload
@@ -49,7 +49,7 @@ def has_systemd(paths: Paths) -> bool:
 
 
 def last_reload(paths: Paths) -> Reload | None:
-    unix_time = _modified(paths.on_host(_RELOAD_STAMP))
+    unix_time = modified_at(paths.on_host(_RELOAD_STAMP))
     return Reload(unix_time, may_be_deferred=_defers_reloads(paths)) if unix_time else None
 
 
@@ -71,7 +71,7 @@ def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
         pattern = "50-Device*.conf" if unit.endswith(".slice") else "50-*.conf"
         for folder in _DROP_INS:
             for path in glob.glob(f"{glob.escape(paths.on_host(f'{folder}/{unit}.d'))}/{pattern}"):
-                if unix_time := _modified(path):
+                if unix_time := modified_at(path):
                     name = os.path.basename(path).removeprefix("50-").removesuffix(".conf")
                     found.append(PropertyChange(unix_time, unit, name))
     return found
@@ -80,16 +80,9 @@ def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
 def runc_saved_at(paths: Paths, container_id: str) -> float | None:
     for root in _RUNC_ROOTS if container_id.isalnum() else ():
         for path in glob.glob(f"{glob.escape(paths.on_host(''))}{root}/{container_id}/state.json"):
-            if unix_time := _modified(path):
+            if unix_time := modified_at(path):
                 return unix_time
     return None
-
-
-def _modified(path: str) -> float | None:
-    try:
-        return os.stat(path).st_mtime
-    except OSError:
-        return None
 
 
 async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Reload]:

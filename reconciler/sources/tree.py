@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import CgroupRule
-from reconciler.core.model import Manager
+from reconciler.core.model import Manager, is_generated_id
 from reconciler.sources.managers import Workload, workload_at
 from reconciler.sources.unmatched_bundles import UnmatchedBundle
 
@@ -25,7 +25,6 @@ Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by it
 
 _FEW_CHILDREN = 8
 _NO_BUNDLES: BundlesByCgroup = MappingProxyType({})
-_ID = re.compile(r"[0-9a-f]{64}")
 _PREFIX = re.compile(r"([\w.:-]*[-:])?")
 _USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@(?P<uid>[1-9][0-9]{0,9})\.service(?=/|$)")
 _ROOTLESS = re.compile(r"(libpod|docker|nerdctl)-[0-9a-f]{64}\.scope|libpod-payload-[0-9a-f]{64}")
@@ -82,7 +81,7 @@ def site_at(
     rule = next((rule for rule in rules if rule.matches(cgroup)), None) if rules else None
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     prefix, container_id = name[:-64], name[-64:]
-    if _ID.fullmatch(container_id) and _PREFIX.fullmatch(prefix):
+    if is_generated_id(container_id) and _PREFIX.fullmatch(prefix):
         return None if "conmon" in prefix else Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
     bundle = bundles.get(cgroup)
     if bundle and not rule:
