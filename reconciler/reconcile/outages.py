@@ -49,6 +49,7 @@ class _Observed:
     init: Process | None
     started_at: float
     rewritten_at: float  # rewrites until then are already explained: repaired, or harmless
+    lost_at: float = 0.0  # when its last outage began
     good_at: float | None = None
     held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
     touched_at: float | None = None  # the time of an event whose check was abandoned
@@ -182,6 +183,9 @@ def _begin(
     no_trigger = _why_no_trigger(tracked, run, outcome.denied)
     # A program is loaded just before it is attached, unless it is a pinned one that was there all along.
     programs = [each for each in outcome.programs if each.denies and each.loaded_at > since]
+    if _is_pinned_program_back(tracked, outcome, programs):
+        # A reload first attaches systemd's own program, which we may have seen and found harmless.
+        since = max(run.started_at, run.lost_at, repaired_after)
     loaded_at = (
         min((each.loaded_at for each in programs), default=None) if no_trigger != _NEW_NUMBERS else None
     )
@@ -203,7 +207,8 @@ def _begin(
     incident = Incident(
         subject_of(tracked), clock.booted_at(), devices, good_at, lost_at, is_exact, read_at, read_at
     )
-    run.incident, run.rewritten_at, run.reported_at = incident, lost_at, read_at
+    run.incident, run.reported_at = incident, read_at
+    run.lost_at = run.rewritten_at = lost_at
     return IncidentUpdate(tracked, incident, circumstances)
 
 
@@ -217,15 +222,20 @@ def _why_no_trigger(tracked: Tracked, run: _Observed, denied: Sequence[Device]) 
     return "" if any(device.driver == Driver.GPU for device in denied) else _NEW_NUMBERS
 
 
+def _is_pinned_program_back(tracked: Tracked, outcome: Outcome, new_denying: Sequence[ProgramLoad]) -> bool:
+    """On a reload, systemd attaches crun's pinned program again, so no program that denies is new."""
+    has_old_denying = any(program.denies and not program.is_systemds for program in outcome.programs)
+    return has_old_denying and not new_denying and tracked.site.cgroup.endswith(".scope")
+
+
 def _may_be_systemds(
     tracked: Tracked, outcome: Outcome, denying: Sequence[ProgramLoad], *, is_exact: bool
 ) -> bool:
     state = tracked.state
     if not is_exact and state.result.has_unit_grants:
         return False  # its unit listed the devices, so a reload cannot be the cause
-    if outcome.programs and not denying and tracked.site.cgroup.endswith(".scope"):
-        # No program that denies is new. On a reload, systemd attaches crun's pinned program again.
-        return any(program.denies and not program.is_systemds for program in outcome.programs)
+    if _is_pinned_program_back(tracked, outcome, denying):
+        return True
     if outcome.programs:
         return any(program.is_systemds for program in denying)
     # A v1 list does not show who wrote it, but systemd removes only devices that the unit does not list.
