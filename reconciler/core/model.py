@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from reconciler.core.devices import ANY, Device, Driver, Request, Rule
 from reconciler.core.findings import Finding
@@ -110,9 +110,7 @@ class Toolkit(NamedTuple):
     error: str = ""  # why they could not be read
 
 
-class Injection(NamedTuple):
-    """The device nodes in a container's mount table that its spec does not explain."""
-
+class _InjectionFields(NamedTuple):
     toolkit: Toolkit = Toolkit()
     nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
     foreign_mounts: frozenset[Node] = frozenset()  # at a node's path, but not from the host's /dev
@@ -122,6 +120,12 @@ class Injection(NamedTuple):
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
 
+
+class Injection(_InjectionFields):
+    """The device nodes in a container's mount table that its spec does not explain."""
+
+    __slots__ = ()
+
     @property
     def has_mounts(self) -> bool:
         return bool(self.nodes or self.foreign_mounts or self.all_caps or self.other_nodes)
@@ -130,6 +134,11 @@ class Injection(NamedTuple):
     def strangers(self) -> frozenset[Node]:
         """The first release's name for `foreign_mounts`. `released.model` accepts it as an argument too."""
         return self.foreign_mounts
+
+    def _replace(self, **changes: Any) -> Self:
+        if "strangers" in changes:
+            changes["foreign_mounts"] = changes.pop("strangers")
+        return super()._replace(**changes)
 
 
 class DeviceRequest(NamedTuple):

@@ -56,8 +56,3 @@ class Injection(model.Injection, metaclass=_AnyInjection):
         *newer_fields: Any,  # `copy` and `pickle` pass every field
     ) -> Self:
         return super().__new__(cls, toolkit, nodes, strangers, all_caps, majors, *newer_fields)
-
-    def _replace(self, **changes: Any) -> Self:
-        if "strangers" in changes:
-            changes["foreign_mounts"] = changes.pop("strangers")
-        return super()._replace(**changes)

@@ -106,7 +106,8 @@ def test_foreign_mounts_keep_their_released_name():
     mounted = frozenset({nodes.CONTROL})
     current = Injection(foreign_mounts=mounted)
     assert current.strangers == mounted and isinstance(current, model.Injection)
-    for old in (model.Injection(strangers=mounted), model.Injection()._replace(strangers=mounted)):
+    replaced = [kind()._replace(strangers=mounted) for kind in (model.Injection, Injection)]
+    for old in (model.Injection(strangers=mounted), *replaced):
         assert old == copy.deepcopy(old) == current
         assert old.strangers == old.foreign_mounts == mounted and old.has_mounts
 
