@@ -28,8 +28,8 @@ _STYLES: dict[str, str] = {
     "info": "dim",
 }
 PROTECT = (
-    "The container is at risk of losing its GPUs. The daemon repairs each loss. To prevent the losses that "
-    "systemd causes, run the daemon or `reconciler once`."
+    "The container is at risk of losing its GPUs. The daemon repairs each loss. If the risk is from its "
+    "systemd unit, the daemon or `reconciler once` also prevents the loss."
 )
 UNPROTECTED = (
     "The container is at risk of losing its GPUs, and the config sets prevent = false. The daemon repairs "

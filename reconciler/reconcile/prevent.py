@@ -204,6 +204,8 @@ class Preventer:
         return is_old, risk if is_old and not is_in_spec else None
 
     async def _podman_risk(self, state: ContainerState, container: Container) -> Risk | None:
+        if not podman.has_rules_to_apply(container.spec):
+            return None
         # Podman remembers the devices from --device. NVIDIA's CDI specs give themselves away by this value.
         is_by_cdi = container.spec.env.get("NVIDIA_VISIBLE_DEVICES") == ids.VOID
         if not is_by_cdi and await _compute(state, partial(_is_all_in_spec, state)):

@@ -50,10 +50,14 @@ def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int],
 
 def _is_denied_by_pinned_program(state: ContainerState, policy: Policy) -> bool:
     """crun 1.23 and later pin a program that allows what the OCI spec allows, and nothing else."""
+    return policy.unit.has_pinned_program and not _started_with_all_in_spec(state)
+
+
+def _started_with_all_in_spec(state: ContainerState) -> bool:
+    """`podman update` may have removed rules from the spec since."""
     assert state.container
     spec = state.container.spec
-    was_in_spec = (spec.allows(d.request) or spec.lost_rule_for(d) for d in state.goal.needed)
-    return policy.unit.has_pinned_program and not all(was_in_spec)
+    return all(spec.allows(device.request) or spec.lost_rule_for(device) for device in state.goal.needed)
 
 
 def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *, prevent: bool) -> UnitPlan:
@@ -119,10 +123,9 @@ def assess(
 
 def _is_kept_by_additions(state: ContainerState, policy: Policy, ours: Mapping[Grant, int]) -> bool:
     """Whether its unit lists its devices only because somebody added them after it started."""
-    assert state.container
     needed, unit = state.goal.needed, policy.unit
     # A runtime's scope starts with the spec's devices at most, whoever added the others.
     is_runtimes = unit.name.endswith(".scope") and bool(state.description and state.description.has_bundle)
-    if is_runtimes and unit.filters and not all(state.container.spec.allows(d.request) for d in needed):
+    if is_runtimes and unit.filters and not _started_with_all_in_spec(state):
         return True
     return bool(ours and policy.without(ours).omits(needed))

@@ -46,7 +46,8 @@ _PID_FILES = ("init.pid", "pidfile")
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
 SUBGROUP = "run.oci.systemd.subgroup"
 NERDCTL_NAME = "nerdctl/name"
-_ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME}
+PODMAN_PRIVILEGED = "io.podman.annotations.privileged"
+_ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME, PODMAN_PRIVILEGED}
 
 _Strings = Items[str] | None
 

@@ -180,7 +180,8 @@ class Describer:
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
             name, name_error = self._podman_name(found, site.id)
-            spec = podman.spec_of(found, boot + init.started_by)
+            has_user_namespace = process.has_user_namespace(self._paths.proc, init.pid)
+            spec = podman.spec_of(found, boot + init.started_by, has_user_namespace=has_user_namespace)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         created_at = found.created_at()
         if runtime == "podman" and not created_at:

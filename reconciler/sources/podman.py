@@ -2,7 +2,9 @@
 
 From Podman 5, an update hands the runtime the device rules from Podman's database, without a hook's or CDI's.
 It also writes them over the rules in the bundle. crun then replaces its device program, unless that is
-pinned, in which case it refuses the update. runc leaves the device rules alone.
+pinned, in which case it refuses the update. runc leaves the device rules alone. The database has no rules for
+a privileged container or one with a user namespace, so an update removes all rules from the
+bundle and leaves the filter as it is.
 """
 
 import glob
@@ -12,18 +14,21 @@ from dataclasses import replace
 
 from reconciler.base.files import modified_at
 from reconciler.config import Paths
-from reconciler.core.devices import ANY, CHAR, Request
+from reconciler.core.devices import ANY, CHAR, RWM, Request, Rule
 from reconciler.core.model import Spec, SpecNode
-from reconciler.sources.bundle import Bundle
+from reconciler.sources.bundle import PODMAN_PRIVILEGED, Bundle
 
 _FIRST_MAJOR_THAT_REWRITES = 5
 
 
-def spec_of(found: Bundle, started_at: float) -> Spec:
+def spec_of(found: Bundle, started_at: float, *, has_user_namespace: bool) -> Spec:
     """The bundle's spec, with the nodes marked whose rules an update has removed since that Unix time."""
     spec = found.spec
     if (modified_at(f"{found.directory}/config.json") or 0) <= started_at:
         return spec
+    # Anyone can set the annotation, but without a user namespace only a privileged container has no rules.
+    if not spec.rules and not has_user_namespace and spec.annotations.get(PODMAN_PRIVILEGED) == "TRUE":
+        return replace(spec, rules=((True, Rule(ANY, ANY, ANY, RWM)),))
 
     def has_rule(node: SpecNode) -> bool:
         request = Request(CHAR, node.major, node.minor)
@@ -32,6 +37,11 @@ def spec_of(found: Bundle, started_at: float) -> Spec:
         )
 
     return replace(spec, nodes_that_lost_rules=tuple(node for node in spec.nodes if not has_rule(node)))
+
+
+def has_rules_to_apply(spec: Spec) -> bool:
+    """Whether an update sends the runtime any device rules. Podman's own begin by denying everything."""
+    return any(not allow for allow, _ in spec.rules)
 
 
 def spec_written_at(paths: Paths, container_id: str) -> float | None:

@@ -17,6 +17,7 @@ from tests.workbench.files import with_companions
 pytestmark = pytest.mark.kernel
 
 OWN = with_companions(1)
+PRIVILEGED = {"io.podman.annotations.privileged": "TRUE"}
 NODES = {
     "/dev/nvidia1": "195:1",
     "/dev/nvidiactl": files.CONTROL,
@@ -42,6 +43,21 @@ def rewrite_spec(container, kept=()):
     rules[1:] = [rule for rule in rules[1:] if f"{rule['major']}:{rule['minor']}" in kept]
     time.sleep(0.03)  # start times are counted in hundredths of a second
     files.write(path, json.dumps(spec))
+
+
+def remove_rules(container):
+    path = container.bundle / "config.json"
+    spec = json.loads(path.read_text())
+    del spec["linux"]["resources"]["devices"]
+    time.sleep(0.03)
+    files.write(path, json.dumps(spec))
+
+
+def install_podman(bench, monkeypatch, version):
+    podman = bench.root / "bin/podman"
+    files.write(podman, f"#!/bin/sh\necho podman version {version}\n")
+    podman.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{podman.parent}:{os.environ['PATH']}")
 
 
 def update(container):
@@ -86,12 +102,30 @@ def test_a_node_whose_rule_gives_less_than_rw_is_never_granted(v2):
     assert container.allowed() == set()
 
 
+def test_a_privileged_container_is_the_same_after_an_update(v2, monkeypatch):
+    install_podman(v2, monkeypatch, "5.8.6")
+    every_node = NODES | {f"/dev/nvidia{minor}": f"195:{minor}" for minor in range(len(files.UUIDS))}
+    container = quadlet(v2, devices=every_node, annotations=PRIVILEGED, granted=None, wipe=False)
+    remove_rules(container)
+    report = v2.once()
+    entry = report.of(container)
+    assert (entry["state"], set(entry["expected"]), entry["at_risk"]) == (
+        "ok",
+        set(every_node.values()),
+        False,
+    )
+    assert report.codes(container) == set()
+
+
+def test_podmans_annotation_alone_does_not_make_a_container_privileged(v2):
+    container = quadlet(v2, annotations=PRIVILEGED)
+    update(container)
+    assert (v2.once().state(container), container.allowed()) == ("unknown", set())
+
+
 @pytest.mark.parametrize(("version", "at_risk"), [("4.3.1", False), ("5.8.6", True)])
 def test_the_risk_depends_on_podmans_version_and_on_cdi(v2, monkeypatch, version, at_risk):
-    podman = v2.root / "bin/podman"
-    files.write(podman, f"#!/bin/sh\necho podman version {version}\n")
-    podman.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{podman.parent}:{os.environ['PATH']}")
+    install_podman(v2, monkeypatch, version)
     by_cdi, by_path = quadlet(v2), quadlet(v2, env=[])
     report = v2.once()
     assert (report.of(by_cdi)["at_risk"], report.of(by_path)["at_risk"]) == (at_risk, False)

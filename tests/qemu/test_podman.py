@@ -80,6 +80,30 @@ def test_a_reload_attaches_the_pinned_program_again(node, record):
     record(f"{programs} programs stay attached")
 
 
+def test_an_update_that_takes_nothing_changes_no_verdict(node):
+    """Podman rewrites each of these bundles, but the runtime leaves the device filter as it is."""
+    podman = node.podman
+    podman.install_cdi_spec()
+    cdi = f"--device nvidia.com/gpu={GPU.uuid}"
+    unpinned = f"--runtime crun --cgroup-manager cgroupfs {cdi}"
+    by_runc = podman.run(f"--runtime runc {cdi}")
+    mapped = podman.run(f"{unpinned} --uidmap 0:100000:65536 --gidmap 0:100000:65536")
+    privileged = podman.run(f"{unpinned} --privileged")
+    containers = by_runc, mapped, privileged
+    for container in containers:
+        podman.update(container)
+    node.reload_systemd()
+
+    report = node.reconciler.audit()
+    for container in containers:
+        entry = report.of(container)
+        assert (entry["state"], entry["at_risk"], entry["needs_reconciler"]) == ("ok", False, False), entry
+        assert report.codes(container) == set()
+    for container in (by_runc, mapped):
+        container.assert_has_only(node.driver.devices_of(GPU))
+    assert len(report.of(privileged)["expected"]) == len(GPUS) + len(COMPANIONS)
+
+
 @pytest.fixture
 def quadlet(node):
     """Starts a service from these lines of a .container file, and returns its container."""
