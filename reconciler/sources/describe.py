@@ -1,16 +1,12 @@
 """Builds a Container from a cgroup: checks that it is running, finds its bundle and verifies its labels."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from pydantic import RootModel
-
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import MIB, Document, WatchedFile, parse_json
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
@@ -53,23 +49,11 @@ class Description(NamedTuple):
         return bool(container.injection.has_mounts or container.spec.hook or container.spec.nodes)
 
 
-class _Stored(Document):
-    id: str
-    names: list[str] | None = None
-
-
-_Store = RootModel[list[_Stored]]
-
-
-def _stored_names(text: str) -> dict[str, str]:
-    return {entry.id: entry.names[0] for entry in parse_json(_Store, text).root if entry.names}
-
-
 class Describer:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self.bundles = Bundles(paths)
-        self._podman_names: dict[str, WatchedFile[dict[str, str]]] = {}
+        self._podman_names = podman.Names()
 
     def describe(
         self, site: Site, directory: Directory, *, settled: bool, hierarchies: Sequence[Hierarchy] = ()
@@ -179,7 +163,7 @@ class Describer:
         runtime = _RUNTIME_BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
         if runtime == "podman":
-            name, name_error = self._podman_name(found, site.id)
+            name, name_error = self._podman_names.find(found, site.id)
             has_user_namespace = process.has_user_namespace(self._paths.proc, init.pid)
             spec = podman.spec_of(found, boot + init.started_by, has_user_namespace=has_user_namespace)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
@@ -217,19 +201,6 @@ class Describer:
         if not injection.has_mounts and not (spec.hook and (spec.env or spec.listed_by_mount)):
             return injection
         return injection._replace(toolkit=toolkit_of(self._paths, spec, started_at))
-
-    def _podman_name(self, found: Bundle, container_id: str) -> tuple[str | None, str]:
-        """Returns the name, or None and the error from reading Podman's container store."""
-        error = ""
-        # The second file lists the containers that were started with --rm, as Quadlet's are.
-        for store in ("containers.json", "volatile-containers.json"):
-            path = os.path.normpath(f"{found.directory}/../../{store}")
-            names = self._podman_names.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
-            names.refresh()
-            if name := (names.value or {}).get(container_id):
-                return name, ""
-            error = error or names.error
-        return None, error
 
 
 def name_of(site: Site) -> str:

@@ -12,13 +12,47 @@ import os
 import re
 from dataclasses import replace
 
-from reconciler.base.files import modified_at
+from pydantic import RootModel
+
+from reconciler.base.files import MIB, Document, WatchedFile, modified_at, parse_json
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, CHAR, RWM, Request, Rule
 from reconciler.core.model import Spec, SpecNode
 from reconciler.sources.bundle import PODMAN_PRIVILEGED, Bundle
 
 _FIRST_MAJOR_THAT_REWRITES = 5
+
+
+class _Stored(Document):
+    id: str
+    names: list[str] | None = None
+
+
+_Store = RootModel[list[_Stored]]
+
+
+def _stored_names(text: str) -> dict[str, str]:
+    return {entry.id: entry.names[0] for entry in parse_json(_Store, text).root if entry.names}
+
+
+class Names:
+    """The names in Podman's container stores."""
+
+    def __init__(self) -> None:
+        self._stores: dict[str, WatchedFile[dict[str, str]]] = {}
+
+    def find(self, found: Bundle, container_id: str) -> tuple[str | None, str]:
+        """Returns the name, or None and the error from reading the store."""
+        error = ""
+        # The second file lists the containers that were started with --rm, as Quadlet's are.
+        for store in ("containers.json", "volatile-containers.json"):
+            path = os.path.normpath(f"{found.directory}/../../{store}")
+            names = self._stores.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
+            names.refresh()
+            if name := (names.value or {}).get(container_id):
+                return name, ""
+            error = error or names.error
+        return None, error
 
 
 def spec_of(found: Bundle, started_at: float, *, has_user_namespace: bool) -> Spec:
