@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from tests.qemu.checks import check_quiet, incidents_of, triggers_of
-from tests.qemu.container import COMPANIONS, Container
+from tests.qemu.container import COMPANIONS, Container, RootlessContainer
 from tests.qemu.engines import HOOKS, RootlessPodman
 from tests.qemu.payload import PROBE_IMAGE
 from tests.rig.standins.driver import GPUS
@@ -99,8 +99,9 @@ def test_an_update_that_takes_nothing_changes_no_verdict(node):
         entry = report.of(container)
         assert (entry["state"], entry["at_risk"], entry["needs_reconciler"]) == ("ok", False, False), entry
         assert report.codes(container) == set()
-    for container in (by_runc, mapped):
-        container.assert_has_only(node.driver.devices_of(GPU))
+    by_runc.assert_has_only(node.driver.devices_of(GPU))
+    # As in a rootless container, no node can be made in its /dev.
+    assert RootlessContainer(node.machine, mapped.name).errors() == dict.fromkeys((*COMPANIONS, GPU.path), 0)
     assert len(report.of(privileged)["expected"]) == len(GPUS) + len(COMPANIONS)
 
 
