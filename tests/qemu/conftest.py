@@ -1,9 +1,11 @@
-"""Boots as few guests as the selected tests need, one at a time.
+"""Boots as few guests as the selected tests need, one at a time in each worker.
 
 A test names its hierarchy with a `cgroups` parameter. One marked `own_boot` gets a guest to itself.
 The guest runs Debian 12, unless the test is marked `debian(13)` or `debian("sid")`.
 """
 
+import itertools
+import re
 from typing import NamedTuple
 
 import pytest
@@ -12,13 +14,13 @@ from tests.qemu import image, payload
 from tests.qemu.machine import Machine
 from tests.qemu.node import Node
 
-FIGURES = pytest.StashKey[list[str]]()
+# Figures travel in the reports, because a worker shares nothing else with the process that prints them.
+FIGURE = "figure"
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "own_boot: leaves the guest unfit for other tests")
     config.addinivalue_line("markers", "debian(release): the release that the guest runs")
-    config.stash[FIGURES] = []
 
 
 class Boot(NamedTuple):
@@ -29,37 +31,46 @@ class Boot(NamedTuple):
 
 def boot_of(item):
     release = item.get_closest_marker("debian")
-    owner = item.nodeid if item.get_closest_marker("own_boot") else ""
+    owner = item.name if item.get_closest_marker("own_boot") else ""
     return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner)
 
 
-@pytest.hookimpl(trylast=True)
+def name_of(boot):
+    return re.sub(r"\W+", "-", " ".join(map(str, boot))).rstrip("-")
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: tuple(map(str, boot_of(item))))
+    # With --numprocesses, the tests that share a boot go to one worker.
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(name_of(boot_of(item))))
+    yield
+    items.sort(key=lambda item: name_of(boot_of(item)))
 
 
-def pytest_terminal_summary(terminalreporter, config):
+def pytest_terminal_summary(terminalreporter):
+    reports = itertools.chain(*map(terminalreporter.getreports, ("passed", "failed")))
+    figures = (line for report in reports for name, line in report.user_properties if name == FIGURE)
     terminalreporter.section("measured, under software emulation")
-    for line in config.stash[FIGURES]:
+    for line in dict.fromkeys(figures):
         terminalreporter.write_line(line)
 
 
 @pytest.fixture
-def record(request):
+def record(request, record_property):
     """Adds a line to the summary at the end of the run."""
-    return lambda line: request.config.stash[FIGURES].append(f"{request.node.name}: {line}")
+    return lambda line: record_property(FIGURE, f"{request.node.name}: {line}")
 
 
 class Guests:
-    def __init__(self, directories, figures):
-        self.directories, self.figures = directories, figures
+    def __init__(self, directories):
+        self.directories = directories
         self.images = {}
         self.boot = self.machine = self.node = None
 
     def image(self, debian=12):
         if debian not in self.images:
             self.images[debian] = image.build(debian)
-            self.figures.append(f"guest: {self.images[debian].versions()}")
         return self.images[debian]
 
     def get(self, boot):
@@ -79,16 +90,18 @@ class Guests:
 
 
 @pytest.fixture(scope="session")
-def guests(tmp_path_factory, pytestconfig):
-    guests = Guests(tmp_path_factory, pytestconfig.stash[FIGURES])
+def guests(tmp_path_factory):
+    guests = Guests(tmp_path_factory)
     yield guests
     guests.stop()
 
 
 @pytest.fixture
-def node(request, guests, cgroups):
+def node(request, guests, cgroups, record_property):
     """A guest with the driver loaded, no containers, and the daemon stopped."""
-    node = guests.get(boot_of(request.node))
+    boot = boot_of(request.node)
+    node = guests.get(boot)
+    record_property(FIGURE, f"guest: {guests.image(boot.debian).versions()}")
     node.driver.load()
     yield node
     try:
