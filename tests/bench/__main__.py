@@ -18,7 +18,7 @@ CASES = {
     case.__name__.rpartition(".")[2]: case
     for case in (outage, neighbours, load, audit, idle, scale, reload, memory, scrapers, history, events)
 }
-# The soak is long and has no target of speed, so it runs only by name.
+# The memory case is long and has no target of speed, so it runs only by name.
 USUAL = [name for name in CASES if name != "memory"]
 
 
