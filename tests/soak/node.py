@@ -22,6 +22,7 @@ class Node:
         self.service = Service(rig, prevent, self.counts)
         self.long_lived, self.short_lived = [], []
         self._pods, self._numbers = [], itertools.count(1)
+        self._started = set()  # short ids, as in the daemon's log
 
     @property
     def workloads(self):
@@ -45,8 +46,17 @@ class Node:
             self.long_lived.append(self._checked_start(self.create(kind, [gpu])))
 
     def create(self, kind, gpus=None):
+        workload = kind(self, gpus or self.random.sample(GPUS, self.random.choice((1, 1, 2, 3))))
         self.counts["containers started"] += 1
-        return kind(self, gpus or self.random.sample(GPUS, self.random.choice((1, 1, 2, 3))))
+        self._started.add(workload.container.id[:12])
+        return workload
+
+    def clear_failed_start(self):
+        """Fails if the daemon changed the container, because then it may have caused the failure."""
+        changed = sorted(self.service.changed_containers() - self._started)
+        assert not changed, f"the daemon changed {changed}, which then failed to start"
+        for pod in set(self._pods) - {workload.pod for workload in self.workloads}:
+            self._remove_pod(pod)
 
     def start(self, kind):
         self.short_lived.append(self._checked_start(self.create(kind)))
@@ -70,14 +80,17 @@ class Node:
         self.short_lived.remove(workload)
         workload.container.remove()
         if workload.pod:
-            # As the kubelet does, or the daemon would rightly go on watching the pod's cgroup.
-            parent = self.rig.kubelet.cgroup_parent(workload.pod)
-            if self.rig.version == 2:
-                self.rig.systemctl("stop", parent)
-            else:
-                self.rig.sh('rmdir /sys/fs/cgroup/*"$1"', parent)
-        if workload.pod in self._pods:
-            self._pods.remove(workload.pod)
+            self._remove_pod(workload.pod)
+
+    def _remove_pod(self, pod):
+        """As the kubelet does, or the daemon would rightly go on watching the pod's cgroup."""
+        parent = self.rig.kubelet.cgroup_parent(pod)
+        if self.rig.version == 2:
+            self.rig.systemctl("stop", parent)
+        else:
+            self.rig.sh('rmdir /sys/fs/cgroup/*"$1"', parent)
+        if pod in self._pods:
+            self._pods.remove(pod)
             self.allocate()
 
     def missing(self, workload):

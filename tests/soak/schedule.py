@@ -58,8 +58,7 @@ class Soak:
             try:
                 self._soak()
             finally:
-                running = [node.service.process.log] if node.service.process else []
-                self._path("daemon.log").write_text("".join(node.service.logs + running))
+                self._path("daemon.log").write_text("".join(node.service.all_logs()))
                 engines = [each.log for each in rig.processes if each.name in ("dockerd", "containerd")]
                 self._path("engines.log").write_text("".join(engines))
 

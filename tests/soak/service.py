@@ -31,6 +31,12 @@ def _host_pid(rig, pid):
     return wait_until(find, f"process {pid} of the rig to show on the host")
 
 
+def _entries(log):
+    """Each whole line, with its fields. A kill can cut the last line short."""
+    for line in log.split("\n")[:-1]:
+        yield line, json.loads(line) if line.startswith("{") else {"level": "error"}
+
+
 def _is_provoked(fields):
     """Whether the soak causes this error on purpose, by stopping dockerd or by erasing a trace."""
     return fields.get("code") in ("undescribed", "unproven-devices")
@@ -97,13 +103,19 @@ class Service:
         status, log = self.process.wait(), self.process.log
         self.process, self.host_pid, self.is_ready = None, None, False
         self.logs.append(log)
-        # A kill can cut the last line short.
-        for line in log.split("\n")[:-1]:
-            fields = json.loads(line) if line.startswith("{") else {"level": "error"}
+        for line, fields in _entries(log):
             if fields["level"] == "error" and not _is_provoked(fields):
                 self.errors.append(line)
             self._counts["repairs in the daemon's log"] += fields.get("result") == "repaired"
         return status
+
+    def all_logs(self):
+        return [*self.logs, self.process.log] if self.process else self.logs
+
+    def changed_containers(self):
+        """The short ids of those that any daemon has repaired or protected."""
+        entries = (fields for log in self.all_logs() for _, fields in _entries(log))
+        return {fields["id"] for fields in entries if fields.get("result") in ("repaired", "prevented")}
 
     def report(self):
         self.check_alive()

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.rig import GPUS
+from tests.e2e import steps
+from tests.rig import GPUS, wait_until
 
 from . import actions, readings, workloads
 from .node import Node
@@ -60,3 +61,18 @@ def test_the_kernel_shows_a_loss_a_repair_and_a_wrong_grant(rig_v1):
     rig_v1.write(f"{without.container.directory}/devices.allow", f"c {GPUS[0].number} rw")
     with pytest.raises(AssertionError, match=f"can open .*{GPUS[0].number}"):
         node.check_access()
+
+
+def test_a_failed_start_is_excused_only_if_the_daemon_left_the_container_alone(rig_v1):
+    node = Node(rig_v1, prevent=False, seed=0)
+    node.populate([workloads.cri_pod])
+    actions.rewrite_all(node)
+    node.settle()
+    node.clear_failed_start()
+
+    # The node is not told that this one started.
+    unlisted = workloads.cri_pod(node, GPUS[:1])
+    steps.replay_systemd(rig_v1, unlisted.container)
+    wait_until(lambda: len(node.service.changed_containers()) == 2, "the daemon to log both repairs")
+    with pytest.raises(AssertionError, match=f"changed .*{unlisted.container.id[:12]}"):
+        node.clear_failed_start()
