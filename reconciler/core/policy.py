@@ -74,6 +74,12 @@ class Unit(NamedTuple):
     def filters(self) -> bool:
         return self.policy != "auto" or bool(self.allow)
 
+    def is_same_as(self, other: "Unit | None") -> bool:
+        """The order of the entries does not count, because a reload may reverse it."""
+        return (
+            other is not None and other._replace(allow=self.allow) == self and {*other.allow} == {*self.allow}
+        )
+
 
 @lru_cache(maxsize=256)
 def _numbered(entry: Entry) -> Rule | None:

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class _NotNowError(Exception):
-    """The container has changed since the plan was made, or another program is writing its rules."""
+    """The container or its unit has changed since the plan was made, or a program is writing its rules."""
 
 
 def has_unit_work(state: ContainerState) -> bool:
@@ -248,6 +248,9 @@ class Preventer:
         if change := plan.change:
             self._check_current(tracked, state)
             await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
+            # systemd cannot make a change depend on the old list, so this read comes as late as it can.
+            if not unit.is_same_as(await self.systemd.unit(unit.name)):
+                raise _NotNowError
             self._check_current(tracked, state)
             try:
                 await self._send(state, unit, change)

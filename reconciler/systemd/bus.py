@@ -52,11 +52,12 @@ class Systemd:
         cgroup = await self._get(path, interface, "ControlGroup", "s")
         if not cgroup:
             return None
+        programs = await self._get(path, interface, "BPFProgram", "a(ss)")
+        # The list is read last, so that it is as fresh as possible for a change that follows.
         policy = await self._get(path, interface, "DevicePolicy", "s")
         allow = await self._get(path, interface, "DeviceAllow", "a(ss)")
         if policy is None or allow is None:
             return None
-        programs = await self._get(path, interface, "BPFProgram", "a(ss)")
         has_pinned_program = any(kind == "device" for kind, _ in programs or ())
         return Unit(name, cgroup, policy, tuple((entry[0], entry[1]) for entry in allow), has_pinned_program)
 

@@ -215,6 +215,9 @@ def test_the_owners_later_changes_hold(systemd_rig, prevent):
                 lambda: f"{leaves} and the GPU; it has {container.allowed([*others, *NVIDIA_DEVICES])}",
             )
             steps.reload(rig)
+        # Our own change of the unit must not cross the owner's next one. test_unit_races.py covers that.
+        if prevent and container.unit_property("DeviceAllow"):
+            wait_for_prevention(container, DEVICES)
 
     owner(lambda c: c.set_property(f"DeviceAllow=/dev/char/{SPARE} rwm"), {NULL, ZERO, SPARE})
     owner(lambda c: steps.replace_device_list(c, narrowed), {NULL})

@@ -1,0 +1,69 @@
+"""The owner changes a unit after we have read it, and before we send our own change."""
+
+import pytest
+
+from tests.rig import GPUS, Pod, devices_of
+from tests.support.product import VENV
+
+from . import steps
+from .steps import NULL, SPARE, listed_devices
+
+pytestmark = pytest.mark.kernel
+
+GPU = GPUS[0]
+DEVICES = devices_of(GPU)
+# `reconciler once`, which runs its arguments as a command just after it has made its first plan.
+INTERRUPTED_ONCE = """
+import subprocess, sys
+from reconciler import cli
+from reconciler.reconcile import unitplan
+
+plan, commands = unitplan.plan, [sys.argv[1:]]
+
+def plan_and_interrupt(*arguments, **options):
+    planned = plan(*arguments, **options)
+    while commands:
+        assert planned.change
+        subprocess.run(commands.pop(), check=True)
+    return planned
+
+unitplan.plan, sys.argv[1:] = plan_and_interrupt, ["once"]
+status = cli.main()
+sys.exit("it made no plan" if commands else status)
+"""
+
+
+def once_with_a_change_by_the_owner(rig, container, *assignments):
+    change = "systemctl", "set-property", "--runtime", container.unit, *assignments
+    rig.run(f"{VENV}/bin/python3", "-c", INTERRUPTED_ONCE, *change)
+    steps.reload(rig)
+
+
+def test_a_filter_that_the_owner_lifts_stays_lifted(rig):
+    container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
+    once_with_a_change_by_the_owner(rig, container, "DevicePolicy=auto", "DeviceAllow=")
+    assert container.unit_property("DeviceAllow") == []
+    assert container.allowed([SPARE, *DEVICES]) == {SPARE, *DEVICES}
+
+
+def test_an_addition_does_not_bring_back_a_device_that_the_owner_took(rig):
+    """runc leaves the spare out of the unit, so our addition would have carried it."""
+    container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
+    assert container.allowed([SPARE]) == {SPARE}
+    once_with_a_change_by_the_owner(rig, container, "DeviceAllow=", f"DeviceAllow=/dev/char/{NULL} rwm")
+    assert container.allowed([NULL, SPARE, *DEVICES]) == {NULL, *DEVICES}
+
+
+def test_a_withdrawal_does_not_bring_back_a_device_that_the_owner_took(rig):
+    pod = Pod("late", (GPU,))
+    rig.kubelet.allocate()
+    container = rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
+    rig.reconciler.once()
+    rig.kubelet.allocate(pod)
+    entries = container.unit_property("DeviceAllow")
+    kept = [f"DeviceAllow={entry}" for entry in entries if not entry.startswith(f"/dev/char/{steps.ZERO} ")]
+    assert len(kept) == len(entries) - 1
+
+    once_with_a_change_by_the_owner(rig, container, "DeviceAllow=", *kept)
+    assert container.allowed([NULL, steps.ZERO]) == {NULL}
+    assert container.allowed() == DEVICES <= listed_devices(container)
