@@ -246,11 +246,12 @@ class Preventer:
         # Forget our entries that are gone: if one comes back, another program has added it.
         gone = recorded.keys() - found.ours.keys() - set(state.goal.grants)
         if change := plan.change:
-            self._check_current(tracked, state)
-            await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
-            # systemd cannot make a change depend on the old list, so this read comes as late as it can.
+            # systemd cannot make a change depend on the old list, so we read it again as late as we can.
+            # That is before the record, which would otherwise claim an entry that the owner has just added.
             if not unit.is_same_as(await self.systemd.unit(unit.name)):
                 raise _NotNowError
+            self._check_current(tracked, state)
+            await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
             self._check_current(tracked, state)
             try:
                 await self._send(state, unit, change)

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.rig import GPUS, Pod, devices_of
+from tests.rig import GPUS, NVIDIA_DEVICES, Pod, devices_of
 from tests.support.product import VENV
 
 from . import steps
-from .steps import NULL, SPARE, listed_devices
+from .steps import NULL, SPARE, ZERO, listed_devices
 
 pytestmark = pytest.mark.kernel
 
@@ -61,9 +61,21 @@ def test_a_withdrawal_does_not_bring_back_a_device_that_the_owner_took(rig):
     rig.reconciler.once()
     rig.kubelet.allocate(pod)
     entries = container.unit_property("DeviceAllow")
-    kept = [f"DeviceAllow={entry}" for entry in entries if not entry.startswith(f"/dev/char/{steps.ZERO} ")]
+    kept = [f"DeviceAllow={entry}" for entry in entries if not entry.startswith(f"/dev/char/{ZERO} ")]
     assert len(kept) == len(entries) - 1
 
     once_with_a_change_by_the_owner(rig, container, "DeviceAllow=", *kept)
-    assert container.allowed([NULL, steps.ZERO]) == {NULL}
+    assert container.allowed([NULL, ZERO]) == {NULL}
     assert container.allowed() == DEVICES <= listed_devices(container)
+
+
+def test_an_entry_that_the_owner_adds_first_does_not_become_ours(rig):
+    pod = Pod("late", (GPU,))
+    rig.kubelet.allocate()
+    container = rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
+    owners = GPUS[1].number
+    once_with_a_change_by_the_owner(rig, container, f"DeviceAllow=/dev/char/{owners} rwm")
+
+    rig.kubelet.allocate(pod)
+    rig.reconciler.once()
+    assert listed_devices(container) & NVIDIA_DEVICES == {owners, *DEVICES}
