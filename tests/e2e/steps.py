@@ -1,6 +1,6 @@
 """Steps that the end-to-end tests share."""
 
-from tests.rig import paused
+from tests.rig import Pod, paused
 from tests.support import LONG  # noqa: F401
 from tests.support.container import NULL
 
@@ -45,6 +45,13 @@ def wipe(rig, *containers):
             replay_systemd(rig, container)
     for container in containers:
         assert container.allowed() == set(), f"{container.name} lost nothing"
+
+
+def start_greedy_pod(rig, gpu):
+    """It asks for all GPUs, and its allocation of one is not in the checkpoint yet."""
+    pod = Pod("late", (gpu,))
+    rig.kubelet.allocate()
+    return pod, rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
 
 
 def start_daemon(rig, *options, **settings):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rig import GPUS, NVIDIA_DEVICES, Pod, devices_of
+from tests.rig import GPUS, NVIDIA_DEVICES, devices_of
 from tests.support.product import VENV
 
 from . import steps
@@ -55,9 +55,7 @@ def test_an_addition_does_not_bring_back_a_device_that_the_owner_took(rig):
 
 
 def test_a_withdrawal_does_not_bring_back_a_device_that_the_owner_took(rig):
-    pod = Pod("late", (GPU,))
-    rig.kubelet.allocate()
-    container = rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
+    pod, container = steps.start_greedy_pod(rig, GPU)
     rig.reconciler.once()
     rig.kubelet.allocate(pod)
     entries = container.unit_property("DeviceAllow")
@@ -70,9 +68,7 @@ def test_a_withdrawal_does_not_bring_back_a_device_that_the_owner_took(rig):
 
 
 def test_an_entry_that_the_owner_adds_first_does_not_become_ours(rig):
-    pod = Pod("late", (GPU,))
-    rig.kubelet.allocate()
-    container = rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
+    pod, container = steps.start_greedy_pod(rig, GPU)
     owners = GPUS[1].number
     once_with_a_change_by_the_owner(rig, container, f"DeviceAllow=/dev/char/{owners} rwm")
 

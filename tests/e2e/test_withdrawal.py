@@ -18,16 +18,10 @@ ONE_GPU = f"--gpus=device={GPU.uuid}"
 DEVICES = devices_of(GPU)
 
 
-def start_greedy_pod(rig):
-    pod = Pod("late", (GPU,))
-    rig.kubelet.allocate()
-    return pod, rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
-
-
 def test_an_allocation_that_arrives_after_we_told_systemd(systemd_rig):
     rig = systemd_rig
     daemon = start_daemon(rig, prevent=True)
-    pod, container = start_greedy_pod(rig)
+    pod, container = steps.start_greedy_pod(rig, GPU)
     wait_for_prevention(container, devices_of(*GPUS))
     with container.watching(DEVICES) as tally:
         rig.kubelet.allocate(pod)
@@ -41,7 +35,7 @@ def test_an_allocation_that_arrives_after_we_told_systemd(systemd_rig):
 
 
 def test_the_owners_entries_for_the_same_devices_stay(rig):
-    pod, container = start_greedy_pod(rig)
+    pod, container = steps.start_greedy_pod(rig, GPU)
     owners = [f"/dev/char/{GPUS[0].number} r", f"/dev/char/{GPUS[2].number} rwm"]
     container.set_property(*(f"DeviceAllow={entry}" for entry in owners))
     rig.reconciler.once()
@@ -93,7 +87,7 @@ def test_a_moved_major_is_not_withdrawn_at_the_cost_of_anothers_grant(rig):
 def test_the_first_releases_entries_are_no_evidence_and_are_never_withdrawn(rig):
     released.unpack(rig.path("/opt/released"))
     container = rig.docker.run(ONE_GPU)
-    pod, greedy = start_greedy_pod(rig)
+    pod, greedy = steps.start_greedy_pod(rig, GPU)
     unserved = Pod("unserved", GPUS[:1])
     rig.kubelet.allocate(unserved)
     without_hook = rig.kubelet.run_cri(unserved, "--runc-binary=/usr/sbin/runc")
