@@ -105,6 +105,8 @@ def _ask(address: str, command: int, data: bytes = b"") -> tuple[int, int]:
     """Sends one command. Returns the response's result and its pointer field, which carries a number."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(TIMEOUT)
+        # The monitor asks for credentials only after it accepts, and refuses a request that came without.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         connection.connect(address)
         _, uid, _ = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
         if uid != 0:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 import struct
 import threading
@@ -9,6 +10,8 @@ import time
 
 import pytest
 
+from reconciler.cgroup import lxc
+from tests.support.waiting import PATIENCE
 from tests.workbench import files, shapes
 from tests.workbench.bench import CONTAINERD
 from tests.workbench.cgroup import BASE
@@ -109,6 +112,35 @@ def test_only_the_containers_own_monitor_is_asked_and_its_program_is_never_repla
         report = v2.once()
     assert (report.state(guest), guest.filter(), set(commands)) == ("failed", before, asked)
     assert "LXC's monitor" in report.messages(guest)["repair-failed"]
+
+
+def test_a_request_has_credentials_before_the_monitor_asks_for_them(v2, monkeypatch):
+    """Between the monitor's accept() and its setsockopt(), the kernel adds none of its own accord."""
+    address, accepted, senders = f"\0{v2.root}/command", threading.Event(), []
+
+    def serve(server):
+        with server.accept()[0] as client:
+            accepted.set()
+            select.select([client], [], [], PATIENCE)
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            [(_, _, credentials)] = client.recvmsg(4096, 64)[1]
+            senders.append(struct.unpack("iII", credentials))
+            client.sendall(struct.pack("iiP", 0, 0, 0))
+
+    def send_late(connection, data):
+        assert accepted.wait(PATIENCE)
+        connection.send(data)
+
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(address)
+        server.listen()
+        monkeypatch.setattr(socket.socket, "sendall", send_late)
+        monkeypatch.setattr(lxc, "TIMEOUT", PATIENCE)
+        thread = threading.Thread(target=serve, args=(server,))
+        thread.start()
+        lxc._ask(address, 4)
+        thread.join()
+    assert senders == [(os.getpid(), 0, os.getgid())]
 
 
 def test_a_monitor_that_is_not_there_is_retried_with_pauses(v2):
