@@ -144,11 +144,19 @@ class Process:
         if number == signal.SIGCONT:
             # nsenter stops itself when its child stops, and passes the continuation on.
             self._nsenter.send_signal(number)
+            # Until it has done so, another SIGSTOP would be undone.
+            wait_until(lambda: not self._is_stopped(), f"{self.name} to continue")
             return
         self._sandbox.run("kill", f"-{int(number)}", self.pid, check=False)
         if number == signal.SIGSTOP:
             state = Path(f"/proc/{self._nsenter.pid}/status")
             wait_until(lambda: "State:\tT" in state.read_text(), f"{self.name} to stop")
+
+    def _is_stopped(self):
+        try:
+            return "State:\tT" in self._sandbox.path(f"/proc/{self.pid}/status").read_text()
+        except (FileNotFoundError, ProcessLookupError):
+            return False
 
     def wait(self):
         return self._nsenter.wait(PATIENCE)
