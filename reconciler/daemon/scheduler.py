@@ -198,7 +198,7 @@ class Scheduler:
         if not (start := self._begin_check(tracked)):
             return None
         if start.is_slow:
-            return self._check_in_thread(tracked, start)
+            return self._check_in_thread(tracked, start, self._guard(tracked, start))
         outcome = engine.reconcile(tracked, write=start.write)
         return self._check_again(tracked, outcome) if self._follow_up(tracked, start, outcome) else None
 
@@ -215,10 +215,13 @@ class Scheduler:
         if remaining := self._check(tracked):
             await remaining
 
-    async def _check_in_thread(self, tracked: Tracked, start: _CheckStart) -> None:
-        gate, guard = start.pacing and start.pacing.gate, None
-        if gate and gate.is_old_runc is not False:
-            guard = UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, gate)
+    def _guard(self, tracked: Tracked, start: _CheckStart) -> UpdateGuard | None:
+        gate = start.pacing and start.pacing.gate
+        if not gate or gate.is_old_runc is False:
+            return None
+        return UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, gate, self._drain)
+
+    async def _check_in_thread(self, tracked: Tracked, start: _CheckStart, guard: UpdateGuard | None) -> None:
         outcome = await self._engine.reconcile_in_thread(tracked, write=start.write, guard=guard)
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)

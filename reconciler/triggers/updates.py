@@ -1,14 +1,18 @@
 """Warns a long v1 repair that an old runc is about to read the list, so that it can stop in time."""
 
+import asyncio
 import select
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from inotify_simple import INotify, flags
 
 from reconciler.triggers.cgroups import Place
 from reconciler.triggers.pacing import WriterGate
+
+LOOP_TIMEOUT = 1.0  # seconds
 
 
 class UpdateGuard:
@@ -17,8 +21,12 @@ class UpdateGuard:
     The repair's thread has an inotify instance of its own, since the event loop would tell it too late.
     """
 
-    def __init__(self, mount: str, places: Iterable[Place], gate: WriterGate) -> None:
+    def __init__(
+        self, mount: str, places: Iterable[Place], gate: WriterGate, read_events: Callable[[], None]
+    ) -> None:
+        """Make it on the event loop, as the gate opens. `read_events` gives the gate the pending events."""
         self._gate, self._updates = gate, gate.updates
+        self._loop, self._read_events = asyncio.get_running_loop(), read_events
         self._paths = [
             path
             for hierarchy, cgroup in places
@@ -38,8 +46,22 @@ class UpdateGuard:
             self._poller.register(self._inotify)
             for path in self._paths:
                 with suppress(FileNotFoundError):
-                    self._inotify.add_watch(path, flags.OPEN)
-        return self._gate.updates == self._updates and not self._gate.may_have_begun(time.monotonic())
+                    self._inotify.add_watch(path, flags.OPEN | flags.CLOSE_NOWRITE)
+        return (
+            self._update_gate()
+            and self._gate.updates == self._updates
+            and not self._gate.may_have_begun(time.monotonic())
+        )
+
+    def _update_gate(self) -> bool:
+        """Only the event loop's watches saw what came before ours, and a busy loop has not read them yet."""
+        done = threading.Event()
+        try:
+            self._loop.call_soon_threadsafe(self._read_events)
+            self._loop.call_soon_threadsafe(done.set)
+        except RuntimeError:  # the loop has closed
+            return False
+        return done.wait(LOOP_TIMEOUT)
 
     def may_go_on(self) -> bool:
         return not self._poller.poll(0)

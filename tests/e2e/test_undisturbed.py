@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig import GPUS, devices_of
+from tests.workbench.kernels import SLOW_WRITES
 
 from .steps import LONG, docker_update, replay_systemd, start_daemon, wait_for_access, wait_for_prevention
 
@@ -46,13 +47,18 @@ def test_an_update_just_after_a_monitors_read_and_a_wipe_succeeds(rig_rc93):
 
 @pytest.mark.cgroup_v1
 def test_updates_in_a_row_succeed_on_a_container_with_hundreds_of_devices(boot):
+    """Each update begins during a repair, and between two of its writes.
+
+    An update can still fail if the daemon loses the CPU between its check for runc and the write.
+    """
     rig = boot(1, runc="rc93", mig=True)
     asks = ("--env=NVIDIA_VISIBLE_DEVICES=all", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
     container = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks)
     given = container.allowed()
-    start_daemon(rig, prevent=True)
+    start_daemon(rig, prevent=True, patch=SLOW_WRITES)
     for number in range(100 if LONG else 12):
         rig.docker("update", f"--cpu-shares={100 + number}", container.id)
+        container.wait_until(container.allowed, "the repair to begin")
     container.wait_for(given)
     assert rig.reconciler.metric("fights_total") == 0
 

@@ -42,9 +42,10 @@ class Reconciler(Installed, Metrics):
     def __call__(self, *arguments):
         return self._rig.run("reconciler", *arguments, check=False)
 
-    def start(self, *options):
-        """`reconciler run`, once it has finished its first pass."""
-        process = Daemon(self._rig, ("reconciler", "run", *options))
+    def start(self, *options, patch=""):
+        """`reconciler run`, once it has finished its first pass. `patch` is Python that runs before it."""
+        program = ("/opt/reconciler/bin/python3", "-c", f"{patch}\nfrom reconciler.cli import main\nmain()")
+        process = Daemon(self._rig, (*(program if patch else ["reconciler"]), "run", *options))
 
         def ready():
             assert process.running, f"the daemon exited:\n{process.log}"

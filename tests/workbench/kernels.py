@@ -64,6 +64,18 @@ inotify_simple.INotify.add_watch = add_watch
 """
 
 
+# A repair of hundreds of devices takes seconds, nearly all of them between two writes.
+SLOW_WRITES = """
+import time
+from reconciler.cgroup.directory import Directory
+real_write = Directory.write
+def write(*arguments):
+    real_write(*arguments)
+    time.sleep(0.005)
+Directory.write = write
+"""
+
+
 # As under a security module that forbids it.
 REFUSED_ATTRIBUTES = """
 import os
