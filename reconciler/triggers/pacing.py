@@ -83,7 +83,7 @@ class WriterGate:
     QUIET = 0.0005
     BETWEEN_READS = 0.005
     BETWEEN_DENIALS = 0.010
-    AFTER_LATE_READ = 0.1
+    AFTER_LATE_READ = 0.1  # also after a first read, if the runc is known to be old
     PATIENCE = 0.25  # how long to wait for the writer's next step
     PATIENCE_WITH_OLD_RUNC = 1.0
     LONGEST = 4  # the total wait is at most this multiple of the patience
@@ -113,7 +113,12 @@ class WriterGate:
             life = self._patience
         else:
             life = self.BETWEEN_DENIALS if self.state in (Writer.WIPED, Writer.REWRITING) else self.PATIENCE
-        return self.state if now - self._since < life else Writer.IDLE
+        if now - self._since >= life:
+            return Writer.IDLE
+        if self.state == Writer.READ_IN_DOUBT and now - self._since >= self.AFTER_LATE_READ:
+            # The gate has opened, so a grant may be our own, and a read is a first one.
+            return Writer.LIST_READ
+        return self.state
 
     def see(self, sign: Sign, now: float) -> None:
         if sign in _UPDATE_SIGNS and self.is_old_runc is False:
@@ -161,7 +166,9 @@ class WriterGate:
         if self.state == Writer.READ_IN_DOUBT:
             return self._since + self.AFTER_LATE_READ
         is_opening = self.state == Writer.LIST_READ and self._reads < self.POLLING
-        return self._since + self.BETWEEN_READS if is_opening else -inf
+        # On a busy node, runc can lose the CPU for tens of milliseconds after its first read.
+        pause = self.AFTER_LATE_READ if self.is_old_runc else self.BETWEEN_READS
+        return self._since + pause if is_opening else -inf
 
     def may_have_begun(self, now: float) -> bool:
         """Whether the list has just been read, as it is when an update begins."""

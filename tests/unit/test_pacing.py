@@ -48,6 +48,29 @@ def test_a_late_read_after_a_monitors_read_and_a_wipe_may_be_runcs_first(is_upda
     assert gate.opens_at(10.5 + MS) <= 10.5 + MS
 
 
+def test_our_own_slow_repair_after_a_late_read_is_not_taken_for_runcs_writes():
+    gate = WriterGate()
+    gate.is_old_runc = True
+    gate.read(10)
+    gate.wrote(10, denial=True)
+    gate.read(10.02)
+    began = gate.opens_at(10.02)
+    assert gate.opens_at(began) <= began
+    gate.wrote(began + MS, denial=False)
+    gate.repaired(began=began)
+    gate.read(began + 2 * MS)
+    gate.wrote(began + 3 * MS, denial=True)
+    assert gate.opens_at(began + 0.1) > began + 0.1
+
+
+def test_an_old_runc_that_stalls_after_its_first_read_is_awaited():
+    gate = WriterGate()
+    gate.is_old_runc = True
+    gate.read(10)
+    assert gate.opens_at(10.05) > 10.05
+    assert gate.opens_at(10.2) <= 10.2
+
+
 def test_an_update_that_began_during_a_slow_repair_is_still_awaited():
     gate = WriterGate()
     gate.read(10.01)
