@@ -12,12 +12,13 @@ from reconciler.output import journal
 from reconciler.reconcile import enquiries
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
-from reconciler.reconcile.repair import Outcome
+from reconciler.reconcile.repair import Guard, Outcome
 from reconciler.reconcile.tracked import Tracked
 
 LONG_AUDIT = 200  # containers
 BATCH = 100
 ROUNDS = 2  # attempts for a container that changes while we work on it
+GUARDED_ROUNDS = 4  # earlier attempts that give way to an old runc. A tenant can imitate one, so they end.
 
 
 def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tracked]]:
@@ -99,9 +100,11 @@ async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_writ
             await recorder.load(named)
 
 
-def _check(engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool) -> Outcome:
+def _check(
+    engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool, guard: Guard | None = None
+) -> Outcome:
     try:
-        outcome = engine.reconcile(tracked, write=write)
+        outcome = engine.reconcile(tracked, write=write, guard=guard)
     except Exception as error:  # one container's failure must not stop the others' checks
         engine.mark_failed(tracked, error)
         return Outcome()
@@ -125,11 +128,13 @@ async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Track
         return
     with closing(WriterWait(engine.host)) as writers:
         for tracked in containers:
-            for _ in range(ROUNDS):
+            guarded_rounds = GUARDED_ROUNDS if await writers.needs_guard(tracked) else 0
+            for attempt in range(guarded_rounds + ROUNDS):
                 if engine.needs_description(tracked, verify=True):
                     await engine.describe([tracked])
                 with suppress(GoneError, OSError):  # the check that follows reports these
                     engine.filters.hold(tracked)
                 writers.wait(tracked)
-                if not _check(engine, recorder, tracked, write=True).unsettled:
+                guard = writers.guard(tracked) if attempt < guarded_rounds else None
+                if not _check(engine, recorder, tracked, write=True, guard=guard).unsettled:
                     break

@@ -20,7 +20,7 @@ from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
 from reconciler.triggers.listener import CgroupListener
 from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
-from reconciler.triggers.updates import UpdateGuard
+from reconciler.triggers.updates import GateCheck, UpdateGuard
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
@@ -219,7 +219,8 @@ class Scheduler:
         gate = start.pacing and start.pacing.gate
         if not gate or gate.is_old_runc is False:
             return None
-        return UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, gate, self._drain)
+        check = GateCheck(gate, self._drain)
+        return UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, check.is_clear)
 
     async def _check_in_thread(self, tracked: Tracked, start: _CheckStart, guard: UpdateGuard | None) -> None:
         outcome = await self._engine.reconcile_in_thread(tracked, write=start.write, guard=guard)

@@ -118,7 +118,7 @@ class Engine:
         # An old major may now be another driver's.
         return not procfs.moved_majors(proc, inputs.node.inventory)
 
-    def reconcile(self, tracked: Tracked, *, write: bool = True) -> Outcome:
+    def reconcile(self, tracked: Tracked, *, write: bool = True, guard: Guard | None = None) -> Outcome:
         """Checks and repairs a container now. With `write` off, drift is only recorded."""
         if not tracked.state.description:
             return Outcome()
@@ -126,7 +126,7 @@ class Engine:
         try:
             with self.filters.of(tracked) as device_filter:
                 found = repair.reconcile(
-                    inputs, result, device_filter, self._conditions(tracked, inputs, write)
+                    inputs, result, device_filter, self._conditions(tracked, inputs, write, guard)
                 )
         except (GoneError, OSError) as error:
             return self._store_error(tracked, inputs, error)
@@ -142,7 +142,7 @@ class Engine:
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             self.filters.hold(tracked)
-            conditions = self._conditions(tracked, inputs, write)._replace(guard=guard)
+            conditions = self._conditions(tracked, inputs, write, guard)
             work = partial(repair.reconcile, inputs, result, conditions=conditions)
             # A thread that is preempted between the guard's check and the write could still make runc's
             # update fail.
@@ -151,13 +151,14 @@ class Engine:
             return self._store_error(tracked, inputs, error)
         return self._store_result(tracked, *found)
 
-    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool) -> Conditions:
+    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool, guard: Guard | None) -> Conditions:
         return Conditions(
             write=write and not inputs.node.config.dry_run,
             is_watched=bool(tracked.places),
             is_shared=bool(tracked.state.tenants) or tracked.site.cgroup.endswith(".slice"),
             is_current=partial(self.still_holds, tracked, inputs),
             sweep=self.sweep,
+            guard=guard,
         )
 
     def _store_result(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:

@@ -28,7 +28,7 @@ MANY_DEVICES = 48
 
 
 class Guard(Protocol):
-    """Stops a long repair when the runtime starts to write the same cgroup."""
+    """Stops a repair when the runtime starts to write the same cgroup."""
 
     def may_begin(self) -> bool: ...
 
@@ -131,12 +131,11 @@ def _write(
     device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], conditions: Conditions
 ) -> tuple[Actual, Finding | None] | None:
     """Like `carry_out`, but returns None if the repair was cancelled before or between its writes."""
-    if not conditions.is_current():
-        return None
     if not conditions.guard:
-        return carry_out(device_filter, goal, plan)
+        return carry_out(device_filter, goal, plan) if conditions.is_current() else None
     with closing(conditions.guard) as guard:
-        if not guard.may_begin():
+        # The guard may wait, so the inputs are checked after it.
+        if not (guard.may_begin() and conditions.is_current()):
             return None
         after, failure = carry_out(device_filter, goal, takewhile(lambda _: guard.may_go_on(), plan))
         return (after, failure) if guard.may_go_on() or not after.plan() else None

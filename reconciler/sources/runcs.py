@@ -11,14 +11,19 @@ from reconciler.sources import process
 _NAME = re.compile(r"runc([-_.].*)?|.*-runc")
 
 
-def start_times(proc: str) -> Iterator[float]:
-    """The Unix time at which each began. Reading its arguments could block, so we do not know its task."""
-    booted_at = clock.booted_at()
+def running(proc: str) -> Iterator[process.Process]:
+    """Reading a process's arguments could block, so we do not know what each is doing."""
     for pid in map(int, filter(str.isdecimal, os.listdir(proc))):
         with suppress(OSError):
             found = process.read(proc, pid)
             if found and _NAME.fullmatch(found.name) and not found.is_zombie and _is_on_the_host(proc, pid):
-                yield booted_at + found.started_at
+                yield found
+
+
+def start_times(proc: str) -> Iterator[float]:
+    """The Unix time at which each began."""
+    booted_at = clock.booted_at()
+    return (booted_at + found.started_at for found in running(proc))
 
 
 def _is_on_the_host(proc: str, pid: int) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from tests.rig.waiting import wait_until
 from tests.trouble.checks import about, see_repair
-from tests.workbench import files, shapes
+from tests.workbench import shapes
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import with_companions
 
@@ -39,10 +39,7 @@ def test_an_ancestors_denial_is_noticed_without_a_sweep(bench, ancestor):
 
 
 def daemon_that_knows_runc(bench, container, version, at_risk):
-    runc = bench.root / "runc"
-    files.write(runc, f"#!/bin/sh\necho runc version {version}\n")
-    runc.chmod(0o755)
-    bench.configure(paths={"runc": runc})
+    bench.use_runc(version)
     daemon = bench.daemon(patch=ENDLESS_PATIENCE)
     daemon.wait_for(about("container_at_risk", container.id[:12]), at_risk)
 

@@ -28,7 +28,7 @@ def begin_repair(tmp_path, monkeypatch):
             for sign in unread:
                 gate.see(sign, time.monotonic())
 
-        guard = updates.UpdateGuard(str(tmp_path), places, gate, read_events)
+        guard = updates.UpdateGuard(str(tmp_path), places, updates.GateCheck(gate, read_events).is_clear)
         return guard, await asyncio.to_thread(guard.may_begin)
 
     return lambda *unread: asyncio.run(begin(unread))

@@ -90,6 +90,13 @@ class Bench:
         )
         files.write(self.config, f"{toml(keys)}[paths]\n{toml(paths)}{tables}\n")
 
+    def use_runc(self, version):
+        """Configures a runc that only tells its version."""
+        runc = self.root / "runc"
+        files.write(runc, f"#!/bin/sh\necho runc version {version}\n")
+        runc.chmod(0o755)
+        self.configure(paths={"runc": runc})
+
     def cgroup(self, name):
         self.cgroups.append(Cgroup(self, name))
         return self.cgroups[-1]
