@@ -175,6 +175,7 @@ def test_an_upgrade_with_a_typo_keeps_the_first_releases_daemon_until_the_config
     rig.write(CONFIG, "prevnt = false\n")
     said = installer.install()
     assert "did you mean prevent?" in said
+    assert "because the new version refuses the config" in said
     assert installer.reloads == reloads
 
     # Docker starts only now, so the old daemon meets it with its own files gone.
@@ -194,6 +195,21 @@ def configure_again(rig):
     said = rig.sh(f"/var/lib/dpkg/info/{NAME}.postinst configure 0 2>&1")
     rig.settle()
     return said
+
+
+@pytest.mark.parametrize(
+    ("signal", "cause"), [("TERM", "timed out"), ("KILL", "did not finish (status 137)")]
+)
+def test_a_check_that_is_cut_short_is_not_blamed_on_the_config(node, signal, cause):
+    rig, installer = node(12)
+    installer.install()
+    old_pid = unit_property(rig, "MainPID")
+    impatient = f'#!/bin/sh\nshift 2\nexec /usr/bin/timeout --signal={signal} 0.01 "$@"\n'
+    rig.write("/usr/local/bin/timeout", impatient, 0o755)
+    said = configure_again(rig)
+    assert f"was not restarted, because the check of the config {cause}" in said
+    assert "Check the config with `reconciler check-config`, then run" in said
+    assert unit_property(rig, "MainPID") == old_pid
 
 
 @pytest.mark.parametrize("setting", ["prevent = false", 'exclude = ["*"]'])
