@@ -20,6 +20,7 @@ FIGURE = "figure"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "own_boot: leaves the guest unfit for other tests")
+    config.addinivalue_line("markers", "one_thread: runs the guest's CPUs in turn, so that it cannot freeze")
     config.addinivalue_line("markers", "debian(release): the release that the guest runs")
 
 
@@ -27,12 +28,14 @@ class Boot(NamedTuple):
     debian: int | str
     cgroups: str
     owner: str  # the test that has it to itself, if any
+    threads: str
 
 
 def boot_of(item):
     release = item.get_closest_marker("debian")
     owner = item.name if item.get_closest_marker("own_boot") else ""
-    return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner)
+    threads = "single" if item.get_closest_marker("one_thread") else "multi"
+    return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner, threads)
 
 
 def name_of(boot):
@@ -74,11 +77,13 @@ class Guests:
         return self.images[debian]
 
     def get(self, boot):
-        if boot != self.boot:
-            self.stop()
+        if not self.machine:
             directory = self.directories.mktemp("boot")
             files = payload.build(self.image(boot.debian), directory / "payload.tar")
-            self.machine = Machine(self.image(boot.debian), files, boot.cgroups, directory / "console.log")
+            console = directory / "console.log"
+            self.machine = Machine(
+                self.image(boot.debian), files, boot.cgroups, console, threads=boot.threads
+            )
             self.node = Node(self.machine)
             self.boot = boot
         return self.node
@@ -94,6 +99,13 @@ def guests(tmp_path_factory):
     guests = Guests(tmp_path_factory)
     yield guests
     guests.stop()
+
+
+@pytest.fixture(autouse=True)
+def stop_other_guest(request, guests):
+    """A kubelet that is left running would take the CPU from a test that boots a machine by itself."""
+    if guests.boot != boot_of(request.node):
+        guests.stop()
 
 
 @pytest.fixture

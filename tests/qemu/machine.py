@@ -22,7 +22,7 @@ def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) 
     return wait_until(condition, what, timeout, longest_pause=0.5)
 
 
-def emulator(image: Image, console: Path, kernel_arguments: str = "") -> list[str | Path]:
+def emulator(image: Image, console: Path, kernel_arguments: str, threads: str) -> list[str | Path]:
     """QEMU's command line, without disks and network."""
     board, serial_port = BOARDS[image.machine]
     arguments = (
@@ -31,7 +31,7 @@ def emulator(image: Image, console: Path, kernel_arguments: str = "") -> list[st
     return [
         # It dies with the test run, however that ends.
         *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{image.machine}", *board),
-        *("-accel", "tcg,thread=multi", "-smp", "2", "-m", "3G"),
+        *("-accel", f"tcg,thread={threads}", "-smp", "2", "-m", "3G"),
         *("-nodefaults", "-display", "none", "-no-reboot"),
         *("-kernel", image.kernel, "-initrd", image.initrd, "-append", f"{arguments} {kernel_arguments}"),
         *("-serial", f"file:{console}", "-device", "virtio-rng-pci"),
@@ -46,6 +46,7 @@ class Machine:
         cgroups: str,
         console: Path,
         network: Sequence[str] = ("-nic", "none"),
+        threads: str = "multi",
     ):
         self.cgroups = cgroups
         kernel_arguments = (
@@ -55,7 +56,7 @@ class Machine:
         with theirs:
             self.process = subprocess.Popen(
                 [
-                    *emulator(image, console, kernel_arguments),
+                    *emulator(image, console, kernel_arguments, threads),
                     *network,
                     *("-drive", f"file={image.disk},format=raw,if=virtio,snapshot=on"),
                     *("-drive", f"file={payload},format=raw,if=virtio,readonly=on"),

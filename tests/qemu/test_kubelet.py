@@ -12,7 +12,9 @@ from tests.qemu.pods import Pods
     ("version", "cgroups", "cgroup_driver", "runc", "trigger"),
     [
         ("1.18.8", "v1", "cgroupfs", "rc93", Kubelet.wait_for_periodic_update),
-        ("1.21.2", "v1", "systemd", "1.1.5", Kubelet.wait_for_periodic_update),
+        pytest.param(
+            "1.21.2", "v1", "systemd", "1.1.5", Kubelet.wait_for_periodic_update, marks=pytest.mark.one_thread
+        ),
         ("1.34.3", "v2", "systemd", "1.4.1", Kubelet.change_shared_pool),
     ],
 )
