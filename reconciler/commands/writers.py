@@ -8,7 +8,7 @@ from functools import partial
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError
 from reconciler.reconcile.tracked import Tracked
-from reconciler.sources import process, runcs, versions
+from reconciler.sources import runcs, versions
 from reconciler.sources.host import Host
 from reconciler.triggers.cgroups import CgroupWatcher, Touched
 from reconciler.triggers.pacing import Sign, WriterGate
@@ -70,7 +70,7 @@ class WriterWait:
         proc, deadline = self._host.config.paths.proc, time.monotonic() + WriterGate.PATIENCE_WITH_OLD_RUNC
         with suppress(OSError):  # without /proc, the check before the write fails too
             young = [runc for runc in runcs.running(proc) if clock.since_boot() - runc.started_at < RUNC_AGE]
-            while young := [runc for runc in young if process.is_alive(proc, runc)]:
+            while young := [runc for runc in young if runcs.is_running(proc, runc)]:
                 if time.monotonic() > deadline:
                     return False
                 time.sleep(RUNC_POLL)

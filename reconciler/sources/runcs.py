@@ -20,6 +20,12 @@ def running(proc: str) -> Iterator[process.Process]:
                 yield found
 
 
+def is_running(proc: str, runc: process.Process) -> bool:
+    """One that has exited is done, even if its parent has not collected it yet."""
+    now = process.read(proc, runc.pid)
+    return now is not None and now.started == runc.started and not now.is_zombie
+
+
 def start_times(proc: str) -> Iterator[float]:
     """The Unix time at which each began."""
     booted_at = clock.booted_at()

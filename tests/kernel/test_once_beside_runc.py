@@ -36,6 +36,13 @@ def before_each_attempt(monkeypatch, action):
 def test_an_update_that_stalled_before_once_began_is_awaited(v1, container, tmp_path, monkeypatch):
     monkeypatch.setattr(WriterGate, "PATIENCE_WITH_OLD_RUNC", PATIENCE)
     monkeypatch.setattr(writers, "RUNC_AGE", PATIENCE)
+    wait, waits_ended_in_time = writers.WriterWait._wait_for_runcs, []
+
+    def wait_and_note(self):
+        waits_ended_in_time.append(wait(self))
+        return waits_ended_in_time[-1]
+
+    monkeypatch.setattr(writers.WriterWait, "_wait_for_runcs", wait_and_note)
     (v1.proc / "self").symlink_to("/proc/self")
     command = [shutil.copy("/bin/sh", tmp_path / "runc"), "-c", STALLED_UPDATE, "runc"]
     with subprocess.Popen([*command, container.path / "devices.list"], stdout=subprocess.PIPE) as runc:
@@ -43,6 +50,7 @@ def test_an_update_that_stalled_before_once_began_is_awaited(v1, container, tmp_
         runc.stdout.readline()
         assert v1.once().state(container) == "repaired"
     assert runc.returncode == 0
+    assert set(waits_ended_in_time) == {True}, "a runc that had exited was awaited"
 
 
 def test_an_update_that_begins_just_before_the_write_goes_first(v1, container, monkeypatch):
