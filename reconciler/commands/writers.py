@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 
 from reconciler.base import clock
-from reconciler.base.errors import UnreadableError
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import runcs, versions
 from reconciler.sources.host import Host
@@ -46,12 +45,7 @@ class WriterWait:
             return False  # only crun makes a subgroup
         if (runtime := description.container.runtime) == "podman":
             return True
-        try:
-            version = await self._host.ask_runc_version(
-                description.runtime_binary, docker=runtime == "docker"
-            )
-        except UnreadableError:
-            return True
+        version = await self._host.runc_version(description.runtime_binary, docker=runtime == "docker")
         return not version or versions.runc_rewrites_on_update(version)
 
     def guard(self, tracked: Tracked) -> UpdateGuard:
