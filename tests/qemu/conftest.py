@@ -4,6 +4,7 @@ A test names its hierarchy with a `cgroups` parameter. One marked `own_boot` get
 The guest runs Debian 12, unless the test is marked `debian(13)` or `debian("sid")`.
 """
 
+import fcntl
 import itertools
 import re
 from typing import NamedTuple
@@ -21,6 +22,7 @@ FIGURE = "figure"
 def pytest_configure(config):
     config.addinivalue_line("markers", "own_boot: leaves the guest unfit for other tests")
     config.addinivalue_line("markers", "one_thread: runs the guest's CPUs in turn, so that it cannot freeze")
+    config.addinivalue_line("markers", "alone: is too slow to run beside another worker's test")
     config.addinivalue_line("markers", "debian(release): the release that the guest runs")
 
 
@@ -106,6 +108,19 @@ def stop_other_guest(request, guests):
     """A kubelet that is left running would take the CPU from a test that boots a machine by itself."""
     if guests.boot != boot_of(request.node):
         guests.stop()
+
+
+@pytest.fixture(autouse=True)
+def take_turn(request, stop_other_guest, tmp_path_factory, worker_id):
+    """Gives a test marked `alone` the host's CPUs, by making the other workers wait."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    with (shared / "queue.lock").open("w") as queue, (shared / "cpus.lock").open("w") as cpus:
+        # Without the queue, a stream of shared locks could keep an exclusive one waiting.
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(cpus, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
 
 
 @pytest.fixture

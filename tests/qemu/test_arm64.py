@@ -20,6 +20,8 @@ def machine(cgroups, kind, tmp_path):
         print(machine.run(f"journalctl --quiet --lines=40 --unit={UNIT}"))
 
 
+# Beside another guest on two CPUs, the package's scripts come close to their time limits.
+@pytest.mark.alone
 @pytest.mark.own_boot
 @pytest.mark.parametrize(("cgroups", "kind"), [("v2", "deb"), ("v1", "rpm")])
 def test_install_upgrade_and_removal_on_arm64(machine, cgroups, kind, record):
