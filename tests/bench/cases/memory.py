@@ -8,8 +8,11 @@ repairs. A round of starts adds 50 pods, half with a GPU, rewrites the checkpoin
 lists them, and removes them. A real Docker container also comes and goes before each reading.
 
 Readings are taken at rest, after each tenth of a phase. Flat means that from the first reading to the
-last, memory grows by at most 1 MiB (about 100 bytes an event), and descriptors and watches not at all.
-The first tenth is left to caches and the allocator.
+last, anonymous memory grows by at most 1 MiB (about 100 bytes an event), and descriptors and watches not at
+all. The first tenth is left to caches and the allocator.
+
+The kernel can reclaim file pages at any time, which lowers resident memory and would hide a leak. So growth
+is judged on anonymous memory, and the limit on the highest resident memory so far.
 """
 
 import math
@@ -54,8 +57,7 @@ def run(options):
                         one_round()
                     _churn_docker(bench)
                     series.append(read())
-                yield from _judge(f"{readings * rounds * size:,} {name}", series, start)
-            yield Figure("resident, highest ever", series[-1]["peak"], "MiB").at_most(LIMIT)
+                yield from judge(f"{readings * rounds * size:,} {name}", series, start)
 
 
 def _wipe(bench, targets):
@@ -80,10 +82,10 @@ def _churn_docker(bench):
     container.remove()
 
 
-def _judge(phase, series, start):
-    resident = Figure(f"{phase}: resident after", series[-1]["resident"], "MiB")
-    yield resident.against(Figure("", start["resident"]), "the start").at_most(LIMIT)
-    for key, unit, limit in (("resident", "MiB", FLAT), ("descriptors", "", 0), ("watches", "", 0)):
+def judge(phase, series, start):
+    peak = Figure(f"{phase}: resident, highest so far", series[-1]["peak"], "MiB")
+    yield peak.against(Figure("", start["resident"]), "the start").at_most(LIMIT)
+    for key, unit, limit in (("anonymous", "MiB", FLAT), ("descriptors", "", 0), ("watches", "", 0)):
         samples = [reading[key] for reading in series]
         yield Figure(f"{phase}: {key}, growth", samples[-1] - samples[0], unit, samples=samples).at_most(
             limit

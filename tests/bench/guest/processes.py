@@ -86,8 +86,17 @@ def _holdings(pid):
         with contextlib.suppress(FileNotFoundError):
             watches += entry.read_text().count("inotify wd:")
             descriptors += 1
-    resident, peak = (int(status.get(key, "0").split()[0]) / 1024 for key in ("VmRSS", "VmHWM"))
-    return {"resident": resident, "peak": peak, "descriptors": descriptors, "watches": watches}
+
+    def mebibytes(*keys):
+        return sum(int(status.get(key, "0").split()[0]) for key in keys) / 1024
+
+    return {
+        "resident": mebibytes("VmRSS"),
+        "peak": mebibytes("VmHWM"),
+        "anonymous": mebibytes("RssAnon", "VmSwap"),
+        "descriptors": descriptors,
+        "watches": watches,
+    }
 
 
 def clocks(cpu, directory):
