@@ -166,6 +166,7 @@ def run(config_path: str | None, dry_run: bool) -> int:
         "reconciler once",
         "reconciler once trainer --no-dry-run",
         "reconciler once trainer --trust-mounts",
+        "reconciler once --all --trust-mounts",
     )
 )
 @click.argument("names", nargs=-1, metavar="[NAME]...")
@@ -176,6 +177,12 @@ def run(config_path: str | None, dry_run: bool) -> int:
     "--trust-mounts",
     is_flag=True,
     help="Confirm that the named containers could open the devices that are reported as unproven.",
+)
+@click.option(
+    "--all",
+    "is_for_all",
+    is_flag=True,
+    help="With --trust-mounts: every container that has unproven devices.",
 )
 @click.option(
     "--record",
@@ -191,10 +198,15 @@ def once(
     no_dry_run: bool = False,
     trust_mounts: bool = False,
     record: bool = False,
+    is_for_all: bool = False,
 ) -> int:
     """Check and repair all containers, or only the named ones."""
-    if trust_mounts and not names:
-        raise click.UsageError("--trust-mounts needs the NAME of each container whose mounts you trust.")
+    if trust_mounts and not (names or is_for_all):
+        raise click.UsageError(
+            "--trust-mounts needs the NAME of each container that you vouch for, or --all."
+        )
+    if names and is_for_all:
+        raise click.UsageError("--all and a NAME contradict each other. Give one of them.")
     if dry_run and no_dry_run:
         raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
     if names and output == "prometheus":
@@ -231,6 +243,35 @@ def once(
     with _writing():
         click.echo(text.encode(), nl=False)
     return result.exit_status
+
+
+@cli.command(
+    epilog=examples(
+        "reconciler release trainer nvidia1",
+        "reconciler release ml/bert-0",
+        "reconciler release trainer nvidia1 --undo",
+    )
+)
+@click.argument("target", metavar="NAME")
+@click.argument("gpus", nargs=-1, metavar="[GPU]...")
+@click.option("--undo", is_flag=True, help="Keep these GPUs again, and restore them.")
+@config_option
+@output_option()
+def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | None, output: str) -> int:
+    """Stop keeping some of a container's GPUs, or all of them.
+
+    A GPU is a UUID, a PCI address or nvidiaN. The reconciler takes back its own grants of it, and adds no
+    denial. The release lasts for this run of the container.
+    """
+    from reconciler.commands.release import release
+
+    config = _start(config_path, quiet=True)
+    report, lines = _with_engine(config, lambda engine: release(engine, target, gpus, undo=undo), record=True)
+    if output == "json":
+        return _show_pass(report, output, "audit")
+    with _writing():
+        click.echo("\n".join(map(printable, lines)))
+    return report.exit_status
 
 
 @cli.command(

@@ -1,4 +1,4 @@
-"""The first release's code, for the tests of upgrading and going back."""
+"""The code of earlier releases, for the tests of upgrading and for the benchmarks."""
 
 import shutil
 import subprocess
@@ -6,17 +6,18 @@ from pathlib import Path
 
 import pytest
 
-COMMIT = "7699800"
+COMMIT = "7699800"  # 0.1.0
+LATEST = "e27c282"  # 0.2.0
 
 
-def unpack(folder, part="reconciler"):
+def unpack(folder, part="reconciler", commit=COMMIT):
     """Puts its `reconciler` package in the folder, or another part of its tree."""
     if not shutil.which("git"):
         pytest.skip("needs git: apt-get install git")
     checkout = Path(__file__).parent.parent
     git = ["git", "-c", f"safe.directory={checkout}", "-C", checkout]
-    archive = subprocess.run([*git, "archive", COMMIT, part], capture_output=True)
+    archive = subprocess.run([*git, "archive", commit, part], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this checkout's history lacks commit {COMMIT}")
+        pytest.skip(f"this checkout's history lacks commit {commit}")
     Path(folder).mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

@@ -14,11 +14,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
+from urllib.parse import quote
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import REMOVED, Directory
 from reconciler.core import record as records
 from reconciler.core.devices import ANY, Driver, Grant
+from reconciler.core.model import Allocation
 from reconciler.core.record import OtherVersionError, Record, Run
 
 RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
@@ -70,25 +72,30 @@ class Memory:
     error: str = ""
 
 
+def _pod_attribute(container: str) -> str:
+    return f"{ATTRIBUTE}.allocation.{quote(container, safe='', errors='replace')[:200]}"
+
+
 class Ledger:
     def __init__(self, directory: Directory, memory: Memory | None = None) -> None:
         self._path = f"/proc/self/fd/{directory.fd}"
         self.memory = memory or Memory()
 
     def read(self) -> Record:
-        """Read each time, since `once` may have written beside the daemon."""
+        """Read each time. What another daemon or a command has stored outranks what we could not store."""
         memory = self.memory
-        if not memory.is_unsaved and (data := self._get(RECORD_ATTRIBUTE)) != memory.data:
+        if (data := self._get(RECORD_ATTRIBUTE)) != memory.data:
             memory.record, memory.data = self._with_notes(self._of_this_run(self._decode(data))), data
+            memory.is_unsaved = False
         return memory.record
 
     def latest(self) -> Record:
         """The record as last read, for use later in the same check."""
         return self.read() if self.memory.data is None else self.memory.record
 
-    def _get(self, name: str) -> bytes:
+    def _get(self, name: str, place: str = "") -> bytes:
         try:
-            return os.getxattr(self._path, name)
+            return os.getxattr(self._path + place, name)
         except OSError as error:
             if error.errno in (errno.ENODATA, errno.ENOTSUP, errno.EPERM, errno.EACCES, *REMOVED):
                 return b""
@@ -141,6 +148,17 @@ class Ledger:
                 memory.error = f"the kernel refuses to store the record on the cgroup: {reason(error)}"
         else:
             memory.data, memory.is_unsaved, memory.error = data, False, ""
+
+    def pod_allocations(self, pod: str, container: str) -> tuple[Allocation, ...]:
+        """`pod` is the relative path of the pod's cgroup, which outlives each run of its containers."""
+        return records.decode_allocations(self._get(_pod_attribute(container), f"/{pod}"))
+
+    def keep_for_pod(self, pod: str, container: str, allocations: tuple[Allocation, ...]) -> None:
+        # The container's own record reports a kernel that refuses attributes.
+        with suppress(OSError):
+            if self.memory.may_write:
+                data = records.encode_allocations(allocations)
+                os.setxattr(f"{self._path}/{pod}", _pod_attribute(container), data)
 
     def change_grants(self, field: str, added: Mapping[Grant, int], gone: Set[Grant]) -> None:
         """`field` is "filter" or "unit". Each added grant comes with the access that it already had."""

@@ -85,8 +85,11 @@ def recognise(program_id: int, name: str, load_time: int, code: bytes) -> Progra
 
 
 def has_systemds_shape(code: bytes) -> bool:
-    """Runtimes and the hook exit from each rule; only systemd's rules share one exit."""
-    return code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1
+    """Runtimes and the hook exit from each rule; only systemd's rules share one exit.
+
+    For an empty list systemd leaves out even the loads with which a runtime's program begins.
+    """
+    return code == DENY_ALL or (code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1)
 
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:

@@ -2,7 +2,7 @@
 
 The kernel consults only a process's own cgroup, but keeps each list within its parent's: a denial
 spreads to the children, a grant does not, and a grant beyond the parent's is refused. So a repair
-writes from the top down, to the container's own cgroups and to the children that follow them.
+writes from the top down, to the container's own cgroups and to the children that shared the loss.
 """
 
 import errno
@@ -10,22 +10,39 @@ import os
 import re
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, is_exhaustion, reason
-from reconciler.cgroup import probe
+from reconciler.base.text import first_of
+from reconciler.cgroup import probe, shield
 from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.ledger import Ledger
-from reconciler.core import devicelist
+from reconciler.core import children, devicelist, nodes
 from reconciler.core.actual import MAX_CHILDREN, ProgramLoad, Write
 from reconciler.core.devicelist import Rules
-from reconciler.core.devices import ANY, CHAR, EVERYTHING, RW, RWM, Device, Grant, Request, Rule, witnesses
+from reconciler.core.devices import (
+    ANY,
+    CHAR,
+    EVERYTHING,
+    RW,
+    RWM,
+    Device,
+    Grant,
+    Number,
+    Request,
+    Rule,
+    grants_for,
+    witnesses,
+)
+from reconciler.core.drift import names
 from reconciler.core.evidence import RuleSet
+from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
-from reconciler.core.record import Record
+from reconciler.core.record import Child, Record
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
@@ -33,6 +50,7 @@ READ_ATTEMPTS = 3
 LONG_LIST = 128  # rules
 
 _READ_SIZE = 16384
+_MAX_NAMED_CHILDREN = 8
 _NESTED_CONTAINER = re.compile(r"[0-9a-f]{64}")
 _text = lru_cache(maxsize=256)(Rule.__str__)
 
@@ -42,6 +60,7 @@ class DeviceList(NamedTuple):
     child: str  # "." for the directory itself
     rules: Rules
     hidden: frozenset[Request] = frozenset()  # denials behind `a *:* rwm`
+    known: Child | None = None  # for a child that does not get back all of the container's devices
 
     @property
     def cgroup(self) -> str:
@@ -51,7 +70,9 @@ class DeviceList(NamedTuple):
         return request not in self.hidden and self.rules.allows(request)
 
     def lacks(self, devices: Sequence[Device]) -> list[Device]:
-        return [device for device in devices if not self.allows(device.request)]
+        """Those that it should have, and does not."""
+        known = self.known
+        return [d for d in devices if not self.allows(d.request) and (not known or d.pair in known.had)]
 
 
 class V1Layer:
@@ -62,7 +83,7 @@ class V1Layer:
         self.last_plan: tuple[object, Rules, list[Write]] | None = None  # with what it was made from
         self._devs = devs
         self._lists: list[int] = []
-        self._probed: tuple[float, tuple[Request, ...], frozenset[Request]] | None = None
+        self._probed: tuple[float, tuple[Device, ...], frozenset[Request]] | None = None
         self._refused: frozenset[Request] = frozenset()  # by the parent, since the last read
 
     def read(self, goal: Goal) -> "V1View":
@@ -73,12 +94,12 @@ class V1Layer:
             if not (self.ledger and goal.needed and self.has_children()):
                 return V1View(self, goal, own, [], refused=refused)
             paths = list(self.chain[-1].descendants())
-            plain = [path for path in paths if not _NESTED_CONTAINER.search(path)]
-            children = list(_children(own[-1], plain))
+            plain = [path for path in paths if not (_NESTED_CONTAINER.search(path) or shield.is_shield(path))]
+            found = list(_children(own[-1], plain))
             # If a denial arrived meanwhile, the children read last would seem restricted on purpose.
             if self._read_own(goal) == own:
-                followers = self._followers(own[-1], children, goal.needed)
-                return V1View(self, goal, own, followers, len(paths) >= MAX_CHILDREN, refused)
+                known = self._with_knowledge(own[-1], found, goal.needed)
+                return V1View(self, goal, own, known, len(paths) >= MAX_CHILDREN, refused)
         raise UnreadableError("the device list changes faster than its child cgroups can be read")
 
     def _read_own(self, goal: Goal) -> list[DeviceList]:
@@ -105,43 +126,34 @@ class V1Layer:
         self._probed = None
 
     def _probe(self, goal: Goal) -> frozenset[Request]:
-        requests = tuple(dict.fromkeys(device.request for device in goal.needed + goal.gpus))
+        devices = tuple(dict.fromkeys(goal.needed + goal.released + goal.gpus))
         now = time.monotonic()
-        if not self._probed or self._probed[1] != requests or now - self._probed[0] > PROBE_LIFE:
-            paths = (dev + d.path.removeprefix("/dev") for dev in self._devs for d in goal.needed + goal.gpus)
-            self._probed = (now, requests, probe.denied(self.chain[-1], requests, paths))
+        if not self._probed or self._probed[1] != devices or now - self._probed[0] > PROBE_LIFE:
+            self._probed = (now, devices, self.hidden_denials(self.chain[-1], devices))
         return self._probed[2]
 
-    def _followers(
-        self, leaf: DeviceList, children: Sequence[tuple[int, DeviceList]], needed: Sequence[Device]
+    def hidden_denials(self, directory: Directory, devices: Sequence[Device]) -> frozenset[Request]:
+        paths = (dev + device.path.removeprefix("/dev") for dev in self._devs for device in devices)
+        return probe.denied(directory, [device.request for device in devices], paths)
+
+    def _with_knowledge(
+        self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], devices: Sequence[Device]
     ) -> list[DeviceList]:
-        """The children that lack a device only because their parent lost it, and those that lack none."""
+        """Adds what each child is known to have had, and records that before any repair."""
         assert self.ledger
-        record = self.ledger.read()
-        lost = set(leaf.lacks(needed))
-        found: dict[str, DeviceList] = {}
-        follows = {}
-        for inode, child in children:
-            parent = os.path.dirname(child.child)
-            if parent and parent not in found:
-                continue
-            lacking = child.lacks(needed)
-            if not lacking:
-                follows[inode] = True
-            elif lost or record.repairing:
-                is_alike = lost.issuperset(lacking) and _other_rules(child.rules, needed) == _other_rules(
-                    leaf.rules, needed
-                )
-                follows[inode] = record.children.get(inode, is_alike)
-            else:
-                follows[inode] = False  # the container took the device from this child on purpose
-            if follows[inode]:
-                found[child.child] = child
-        # Recorded before the repair, so that a restarted daemon knows which children to finish.
-        # The kernel may still be passing the parent's denial on to children that lacked nothing.
-        repairing = any(lost or child.lacks(needed) for child in found.values())
-        self.ledger.update(children=follows, repairing=repairing)
-        return list(found.values())
+        record, needed = self.ledger.read(), {device.pair for device in devices}
+        lost_now = {device.pair for device in leaf.lacks(devices)}
+        lost = lost_now | (record.restoring & needed)
+        known, lists = {}, []
+        for inode, child in found:
+            holds = {device.pair for device in devices if child.allows(device.request)}
+            earlier = record.children.get(inode, children.unseen(lost))
+            known[inode] = children.after_look(earlier, needed, holds, lost)
+            lists.append(child._replace(known=known[inode]))
+        # The kernel may still be passing the container's denial on to children that lacked nothing.
+        restoring = lost_now.union(device.pair for child in lists for device in child.lacks(devices))
+        self.ledger.update(children=known, restoring=frozenset(restoring if lists else ()))
+        return lists
 
     def allow(self, target: DeviceList, grant: Grant) -> None:
         try:
@@ -183,6 +195,10 @@ class V1Layer:
             os.close(fd)
 
 
+def _is_control(device: Device) -> bool:
+    return device.minor == nodes.CONTROL.minor and device.driver == nodes.CONTROL.driver
+
+
 def _may_write(directory: Directory) -> bool:
     """EPERM may also mean that we lack CAP_SYS_ADMIN, which the kernel checks before it parses a rule."""
     try:
@@ -210,12 +226,6 @@ def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, Dev
                 raise
         else:
             yield inode, DeviceList(directory, path, rules)
-
-
-def _other_rules(rules: Sequence[Rule], needed: Sequence[Device]) -> set[Rule]:
-    """The rules that are about other drivers."""
-    majors = {device.major for device in needed}
-    return {rule for rule in rules if rule.major not in majors}
 
 
 class Allow(NamedTuple):
@@ -263,11 +273,12 @@ class V1View:
     layer: V1Layer
     goal: Goal
     own: list[DeviceList]
-    followers: list[DeviceList]
+    followers: list[DeviceList]  # its children, each of which follows it as far as it is known to have
     is_crowded: bool = False
     refused: frozenset[Request] = frozenset()  # by the parent, in the repair that this view reads back
     unsettled = False
-    has_copies = False
+    has_copies = lacks_systemds_program = False
+    other_programs = ()
 
     @property
     def has_list(self) -> bool:
@@ -279,6 +290,27 @@ class V1View:
         return len(rules) > LONG_LIST or (
             rules.allows_by_default and bool(self.goal.needed or self.goal.gpus)
         )
+
+    @property
+    def child_cgroups(self) -> list[str]:
+        return [child.cgroup for child in self.followers]
+
+    @property
+    def doubts(self) -> list[Finding]:
+        found = []
+        if self.is_crowded:
+            message = f"only the container's first {MAX_CHILDREN} child cgroups are checked and repaired"
+            found.append(Code.TOO_MANY_CGROUPS(message))
+        if unknown := {c.child: c.known.unknown for c in self.followers if c.known and c.known.unknown}:
+            numbers = frozenset[Number]().union(*unknown.values())
+            found.append(
+                Code.UNKNOWN_CHILD(
+                    f"{names(d for d in self.goal.needed if d.pair in numbers)} cannot be opened in the "
+                    f"container's child cgroup {first_of(sorted(unknown), _MAX_NAMED_CHILDREN)}, and what it "
+                    "had before the loss is unknown"
+                )
+            )
+        return found
 
     @property
     def fingerprint(self) -> Hashable:
@@ -296,7 +328,7 @@ class V1View:
     def denier(self, device: Device) -> str | None:
         request = device.request
         for entry in (self.own[-1], *self.followers):
-            if entry.allows(request):
+            if entry.allows(request) or (entry.known and device.pair not in entry.known.had):
                 continue
             if request in self.refused and self._parent.allows_by_default:
                 return f"a hidden denial in {self._parent_name}, which otherwise allows everything"
@@ -315,6 +347,13 @@ class V1View:
         return (
             not self.layer.ledger or device.request in self.refused or not self._parent.allows(device.request)
         )
+
+    def denied_above(self, devices: Sequence[Device]) -> set[Device]:
+        hidden = frozenset[Request]()
+        if self.has_list and self._parent.allows_by_default and self.own[0].cgroup.count("/") > 1:
+            with closing(self.own[0].directory.child("..")) as parent:
+                hidden = self.layer.hidden_denials(parent, devices)
+        return {device for device in devices if device.request in hidden or self.beyond_reach(device)}
 
     @property
     def _parent_name(self) -> str:
@@ -401,7 +440,10 @@ class V1View:
         devices = entry.lacks(self.goal.needed)
         if devices and (self.refused or not self._parent.allows_by_default):
             devices = [device for device in devices if not self.beyond_reach(device)]
-        return self.goal.grants_of(devices) if devices else ()
+        if entry.known:  # a whole major would be more than it had
+            return grants_for(devices, whole_major=False) if self.goal.grants else ()
+        # nvidiactl goes last, so that a repair that stops midway does not look like a decision.
+        return self.goal.grants_of(sorted(devices, key=_is_control)) if devices else ()
 
     def _prior(self, grant: Grant) -> int:
         """The access that others have given under the grant's numbers, which a withdrawal must leave."""

@@ -11,7 +11,7 @@ from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.interpreter import LONG_PROGRAM, logic_of
+from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
 from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
 from reconciler.core.actual import ProgramLoad, Write
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
@@ -99,7 +99,7 @@ class V2View:
     inherited: list[Program]
     leaf: Directory | None = None
     has_list = False
-    is_crowded = False
+    child_cgroups = doubts = ()
 
     @property
     def is_large(self) -> bool:
@@ -112,6 +112,18 @@ class V2View:
     @property
     def _own(self) -> list[Program]:
         return [program for each in self.attachments for program in each.programs]
+
+    @cached
+    def _not_systemds(self) -> list[Program]:
+        return [p for p in self._own if p.owner == Owner.OTHER and not has_systemds_shape(p.body)]
+
+    @property
+    def lacks_systemds_program(self) -> bool:
+        return len(self._not_systemds) == len(self._own)
+
+    @property
+    def other_programs(self) -> list[Logic]:
+        return [program.logic for program in self._not_systemds]
 
     @property
     def has_copies(self) -> bool:
@@ -196,6 +208,9 @@ class V2View:
     def beyond_reach(self, device: Device) -> bool:
         return any(not program.logic.allows(device.request) for program in self.inherited)
 
+    def denied_above(self, devices: Sequence[Device]) -> set[Device]:
+        return set(filter(self.beyond_reach, devices))
+
     def witnesses(self) -> set[Request]:
         others = {Request(kind, OTHER_MAJOR, OTHER_MINOR) for kind in (BLOCK, CHAR)}
         return others.union(*(program.logic.witnesses() for program in self._programs))
@@ -204,8 +219,7 @@ class V2View:
         # systemd's program says what the unit lists, and that may have come from us.
         return [
             RuleSet(logic_of(program.body).allowed_numbers(majors), True, program.born <= started)
-            for program in self._own
-            if program.owner == Owner.OTHER and not has_systemds_shape(program.body)
+            for program in self._not_systemds
         ]
 
     def outlived(self) -> set[Grant]:

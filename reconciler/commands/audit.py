@@ -1,5 +1,6 @@
 """One pass over the node, for `once`, `explain` and `doctor`."""
 
+import asyncio
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from reconciler.reconcile.tracked import Tracked
 
 LONG_AUDIT = 200  # containers
 BATCH = 100
+POLL = 0.01  # seconds between looks at a v1 list whose writer may not have finished
 ROUNDS = 2  # attempts for a container that changes while we work on it
 GUARDED_ROUNDS = 4  # earlier attempts that give way to an old runc. A tenant can imitate one, so they end.
 
@@ -33,12 +35,17 @@ def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tr
 
 
 async def audit(
-    engine: Engine, *, name_all: bool = False, choose: Callable[[], Iterable[Tracked]] | None = None
+    engine: Engine,
+    *,
+    name_all: bool = False,
+    choose: Callable[[], Iterable[Tracked]] | None = None,
+    amend: Callable[[list[Tracked]], Iterable[Tracked]] = lambda chosen: (),
 ) -> list[Tracked]:
     """Checks and repairs the node's containers, and returns those that were checked.
 
     `name_all` asks Docker even about containers that have nothing to do with GPUs. `choose` limits the pass,
-    and is called once every container has been described.
+    and is called once every container has been described. `amend` is called after the check and before any
+    repair, and returns the containers whose evidence it has changed.
     """
     host, registry, recorder = engine.host, engine.registry, Recorder(engine)
     await host.refresh_driver()
@@ -48,47 +55,80 @@ async def audit(
     await registry.read_unmatched_bundles()
     for batch in _in_batches(list(registry), "Reading containers"):
         await engine.describe(batch)
+    await _ask_docker(engine, registry, regardless=name_all)
 
-    async def ask_docker(containers: Iterable[Tracked]) -> None:
-        unasked = (tracked for tracked in containers if not tracked.state.answers.has_asked_docker)
-        await enquiries.inspect_all(
-            engine, [t for t in unasked if enquiries.wants_docker(engine, t, regardless=name_all)]
-        )
-
-    await ask_docker(registry)
     chosen = list(choose() if choose else registry)
-    has_work = {
-        tracked: _check(engine, recorder, tracked, write=False).has_work
-        for batch in _in_batches(chosen, "Checking devices")
-        for tracked in batch
-    }
-
-    def catch_up() -> None:
-        for tracked in chosen:
-            if tracked in registry and engine.is_outdated(tracked):
-                has_work[tracked] = _check(engine, recorder, tracked, write=False).has_work
-
-    # Only a check of the filter and the record shows which containers need Docker or NVML.
-    await ask_docker(chosen)
-    catch_up()
-    if any(tracked.state.awaits == "nvml" for tracked in chosen):
-        await enquiries.survey_gpus(engine)
-        catch_up()
+    has_work = await _survey(engine, recorder, chosen)
+    amended = list(amend(chosen))
+    has_work |= await _survey(engine, recorder, amended)
     if not host.config.dry_run:
         await _repair(engine, recorder, [tracked for tracked in chosen if has_work[tracked]])
-
-    preventer = Preventer(engine)
-    with closing(preventer.systemd):
-        unprotected = chosen
-        for _ in range(ROUNDS):
-            changed = await preventer.protect(tracked for tracked in unprotected if tracked in registry)
-            # On systemd 257 a call about one unit applies an earlier reload to the others in its slice.
-            exposed = [t for t in chosen if changed and t in registry and t.state.unit.risk.at_risk]
-            await _repair(engine, recorder, list(dict.fromkeys([*changed, *exposed])))
-            unprotected = [tracked for tracked in changed if tracked.state.unit.revision < 0]
+    await _protect(engine, recorder, chosen)
+    for tracked in amended:
+        _notify_daemon(tracked)
     chosen = [tracked for tracked in chosen if tracked in registry]
     await _use_history(recorder, chosen if choose else [], may_write=not host.config.dry_run)
     return chosen
+
+
+async def _ask_docker(engine: Engine, containers: Iterable[Tracked], *, regardless: bool = False) -> None:
+    unasked = (tracked for tracked in containers if not tracked.state.answers.has_asked_docker)
+    await enquiries.inspect_all(
+        engine, [t for t in unasked if enquiries.wants_docker(engine, t, regardless=regardless)]
+    )
+
+
+async def _survey(engine: Engine, recorder: Recorder, containers: list[Tracked]) -> dict[Tracked, bool]:
+    """Checks the containers without changing their access. Returns whether each has work to be done."""
+    has_work = {
+        tracked: _check(engine, recorder, tracked, write=False).has_work
+        for batch in _in_batches(containers, "Checking devices")
+        for tracked in batch
+    }
+
+    def check_again(is_due: Callable[[Tracked], object]) -> None:
+        for tracked in containers:
+            if tracked in engine.registry and is_due(tracked):
+                has_work[tracked] = _check(engine, recorder, tracked, write=False).has_work
+
+    # Only a check of the filter and the record shows which containers need Docker or NVML.
+    await _ask_docker(engine, containers)
+    check_again(engine.is_outdated)
+    if any(tracked.state.awaits == "nvml" for tracked in containers):
+        await enquiries.survey_gpus(engine)
+        check_again(engine.is_outdated)
+    while any(tracked.state.result.unfinished for tracked in containers if tracked in engine.registry):
+        await asyncio.sleep(POLL)
+        check_again(lambda tracked: tracked.state.result.unfinished)
+    if grown := [tracked for tracked in containers if tracked.state.result.needs_description]:
+        await engine.describe(grown)
+        await _ask_docker(engine, grown)
+        check_again(grown.__contains__)
+    return has_work
+
+
+async def _protect(engine: Engine, recorder: Recorder, chosen: list[Tracked]) -> None:
+    """On systemd 257, a call about one unit applies an earlier reload to its neighbours.
+
+    So after a change we also repair and protect every other container that had its devices before it.
+    """
+    registry, preventer = engine.registry, Preventer(engine)
+    neighbours = []
+    if preventer.has_systemd and engine.host.config.prevent and not engine.host.config.dry_run:
+        neighbours = sorted(set(registry).difference(chosen), key=lambda tracked: tracked.site.cgroup)
+        has_work = await _survey(engine, recorder, neighbours)
+        neighbours = [tracked for tracked in neighbours if tracked.state.is_guarded and not has_work[tracked]]
+    with closing(preventer.systemd):
+        unprotected = chosen
+        for _ in range(ROUNDS):
+            if not (changed := await preventer.protect(t for t in unprotected if t in registry)):
+                return
+            exposed = [
+                tracked for tracked in chosen if tracked in registry and tracked.state.unit.risk.at_risk
+            ]
+            hit = [t for t, has_lost in (await _survey(engine, recorder, neighbours)).items() if has_lost]
+            await _repair(engine, recorder, list(dict.fromkeys([*changed, *exposed, *hit])))
+            unprotected = [tracked for tracked in (*changed, *hit) if tracked.state.unit.revision < 0]
 
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
@@ -116,11 +156,14 @@ def _check(
 
 
 def _notify_daemon(tracked: Tracked) -> None:
-    """Opens the cgroup to raise an inotify event, so that a running daemon notices our v2 repair."""
+    """Raises an inotify event that changes nothing, so that a running daemon checks the container."""
     for hierarchy, cgroup in tracked.places:
-        if hierarchy.version == 2:
-            with suppress(OSError):
-                os.close(os.open(hierarchy.directory(cgroup), os.O_RDONLY | os.O_DIRECTORY))
+        directory = hierarchy.directory(cgroup)
+        with suppress(OSError):
+            if hierarchy.version == 2:
+                os.close(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+            else:
+                os.truncate(f"{directory}/devices.allow", 0)
 
 
 async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Tracked]) -> None:
@@ -138,3 +181,5 @@ async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Track
                 guard = writers.guard(tracked) if attempt < guarded_rounds else None
                 if not _check(engine, recorder, tracked, write=True, guard=guard).unsettled:
                     break
+                if tracked.state.result.unfinished:
+                    await _survey(engine, recorder, [tracked])

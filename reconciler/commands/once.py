@@ -10,8 +10,14 @@ from reconciler.reconcile.tracked import Tracked
 
 
 async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: bool = False) -> report.Report:
+    """Without targets, `trust_mounts` covers every container that has unproven devices."""
+
+    def vouch(checked: list[Tracked]) -> set[Tracked]:
+        engine.vouched = vouched = {t for t in checked if trust_mounts and t.state.entitlement.unproven}
+        return vouched
+
     if not targets:
-        await audit(engine)
+        await audit(engine, amend=vouch)
         return report.from_snapshot(engine.snapshot())
 
     def choose() -> list[Tracked]:

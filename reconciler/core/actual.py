@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from reconciler.core.devices import Device, Grant, Request
 from reconciler.core.evidence import RuleSet
+from reconciler.core.findings import Finding
 
 # How many of a container's child cgroups we look at. A tenant can make any number of them.
 MAX_CHILDREN = 2048
@@ -28,6 +29,14 @@ class Write(Protocol):
         """Raises OSError."""
 
 
+class Verdicts(Protocol):
+    """One v2 program."""
+
+    def allows(self, request: Request) -> bool: ...
+
+    def witnesses(self) -> Set[Request]: ...
+
+
 class View(Protocol):
     """One hierarchy's filter as it was when read."""
 
@@ -48,8 +57,20 @@ class View(Protocol):
         """A program of ours is attached, which its owner cannot detach."""
 
     @property
-    def is_crowded(self) -> bool:
-        """It has more v1 child cgroups than we look at."""
+    def child_cgroups(self) -> Sequence[str]:
+        """The v1 child cgroups that were read, parents first."""
+
+    @property
+    def doubts(self) -> Sequence[Finding]:
+        """Why we cannot answer for all of them."""
+
+    @property
+    def lacks_systemds_program(self) -> bool:
+        """It is a v2 filter in which systemd has no say now."""
+
+    @property
+    def other_programs(self) -> Sequence[Verdicts]:
+        """The container's own v2 programs that are not systemd's."""
 
     @property
     def is_large(self) -> bool:
@@ -71,6 +92,9 @@ class View(Protocol):
 
     def beyond_reach(self, device: Device) -> bool:
         """A cgroup that is not the container's denies the device."""
+
+    def denied_above(self, devices: Sequence[Device]) -> set[Device]:
+        """Those that are beyond reach, even if it takes a probe to find out."""
 
     def witnesses(self) -> set[Request]:
         """One request for each group of devices that the filter tells apart."""
@@ -107,8 +131,20 @@ class Actual:
         return any(view.has_copies for view in self.views)
 
     @property
-    def is_crowded(self) -> bool:
-        return any(view.is_crowded for view in self.views)
+    def child_cgroups(self) -> tuple[str, ...]:
+        return tuple(cgroup for view in self.views for cgroup in view.child_cgroups)
+
+    @property
+    def doubts(self) -> list[Finding]:
+        return [doubt for view in self.views for doubt in view.doubts]
+
+    @property
+    def lacks_systemds_program(self) -> bool:
+        return all(view.lacks_systemds_program for view in self.views)
+
+    @property
+    def other_programs(self) -> list[Verdicts]:
+        return [program for view in self.views for program in view.other_programs]
 
     @property
     def is_large(self) -> bool:
@@ -136,6 +172,9 @@ class Actual:
 
     def beyond_reach(self, device: Device) -> bool:
         return any(view.beyond_reach(device) for view in self.views)
+
+    def denied_above(self, devices: Sequence[Device]) -> set[Device]:
+        return {device for view in self.views for device in view.denied_above(devices)}
 
     def witnesses(self) -> set[Request]:
         return {request for view in self.views for request in view.witnesses()}

@@ -44,6 +44,7 @@ def resolve(configured: Configured, evidence: Evidence) -> Resolved:
         partial_doubts=tuple(doubts) if gpus else (),
         wants_nvml=wants_nvml,
         is_complete=not doubts,
+        is_standing_order=configured.listed is not None,
     )
     return Resolved(entitlement, pinned)
 

@@ -2,7 +2,8 @@
 
 A device was given if the OCI spec allows it, if our record lists it, or if a hook's mount and rule show it
 (see `traces`). The container is expected to have those devices, with its GPUs and MIG instances limited to
-the kubelet's allocation. Asking for a device grants nothing.
+the kubelet's allocation, and less those that were released (see `losses`). Asking for a device grants
+nothing.
 """
 
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from reconciler.core.devices import ANY, Device, Driver
 from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Allocation, Entitlement, Node
-from reconciler.core.record import Observation
+from reconciler.core.record import Access, Observation
 from reconciler.core.traces import Given, Traces
 
 # Every runtime allows some of these: any major for mknod, and memory, terminal and misc devices.
@@ -53,19 +54,25 @@ def decide(evidence: Evidence) -> Decision:
         allocations=allocations,
         allotted=allotted.nodes if allotted and not (allotted.unresolved or allotted.wants_nvml) else None,
         vouched=evidence.trust_mounts or bool(recorded and recorded.vouched),
+        destroyed=identity.destroyed(evidence, lasting),
     )
     found = _entitlement(evidence, given, allotted, observation, in_spec | traces.listed_without_rule)
     if evidence.configured and not (allotted or nodes.gpus_among(given.nodes) or found.partial_doubts):
         by_config, pinned = configured.resolve(evidence.configured, evidence)
         found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found
         observation = replace(observation, pinned=pinned)
+    found = _less_released(found, evidence.access)
 
     # Docker's device request matters only if the hook's mount or rule is gone.
     needs_request = bool(given.unproven) or (container.injection.has_new_root and not given.nodes)
     found = replace(
         found,
         devices=dict(sorted(found.devices.items())),
-        notes=(*container.notes, *(diagnosis.notes(evidence, given, allotted) if inventory.loaded else ())),
+        notes=(
+            *container.notes,
+            *(diagnosis.notes(evidence, given, allotted) if inventory.loaded else ()),
+            *diagnosis.released(container, found.released, evidence.access.released),
+        ),
         wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and needs_request),
         is_complete=found.is_complete and is_observed and inventory.loaded,
     )
@@ -79,6 +86,8 @@ def _has_no_gpu_evidence(evidence: Evidence) -> bool:
     return not (
         evidence.recorded
         or evidence.allocations
+        or evidence.pod_allocations
+        or container.injection.late_nodes
         or evidence.configured
         or container.requests
         or container.injection.has_mounts
@@ -91,12 +100,24 @@ def _has_no_gpu_evidence(evidence: Evidence) -> bool:
 
 
 def _allocations(evidence: Evidence) -> tuple[Allocation, ...] | None:
-    """A missing entry revokes nothing: the kubelet recreates a lost checkpoint without the running pods."""
-    listed = evidence.allocations
+    """The first readable allocation is final for the run.
+
+    The kubelet recreates a lost checkpoint without the running pods, and may then book other GPUs for them
+    without handing those over.
+    """
     recorded = evidence.recorded.allocations if evidence.recorded else None
-    if recorded and (not listed or any(allocation.broken for allocation in listed)):
+    if recorded and not any(allocation.broken for allocation in recorded):
         return recorded
-    return recorded if listed is None else listed
+    listed = evidence.allocations
+    return listed or recorded or evidence.pod_allocations or (recorded if listed is None else listed)
+
+
+def _less_released(found: Entitlement, access: Access) -> Entitlement:
+    if not access.released or found.is_standing_order:
+        return found
+    released = {*found.released, *(device for device in found.devices if device.pair in access.released)}
+    devices = {device: why for device, why in found.devices.items() if device not in released}
+    return replace(found, devices=devices, released=tuple(sorted(released)))
 
 
 def _allotted(evidence: Evidence, allocations: tuple[Allocation, ...], traces: Traces) -> Allotment:
@@ -136,15 +157,21 @@ def _entitlement(
     if doubt := _doubt(evidence, given, allotted, observation, has_tegra=bool(tegra)):
         return Entitlement(source or "checkpoint", doubt.message, doubt=doubt)
 
-    expected, unproven = dict(given.nodes), set(given.unproven)
+    expected = dict(given.nodes)
+    # Nothing can be granted of a driver that is not loaded.
+    unproven = {node: major for node, major in given.unproven.items() if inventory.device(node)}
     if allotted and not allotted.unresolved:
-        expected = {
-            n: major for n, major in expected.items() if n in allotted.nodes or not nodes.is_exclusive(n)
-        }
-        unproven = {n for n in unproven if n in allotted.nodes or not nodes.is_exclusive(n)}
+        expected, unproven = (
+            {n: major for n, major in each.items() if n in allotted.nodes or not nodes.is_exclusive(n)}
+            for each in (expected, unproven)
+        )
         if all(node in expected for node in allotted.nodes):
-            unproven.discard(nodes.ALL_CAPS)
-    present = identity.present(expected, observation.gpus, inventory, vouched=observation.vouched)
+            unproven.pop(nodes.ALL_CAPS, None)
+    # A released device is in no doubt either, as when a faulty GPU is closed and then leaves the node.
+    released = {n: m for n, m in (unproven | expected).items() if (m, n.minor) in evidence.access.released}
+    unproven = {node: major for node, major in unproven.items() if node not in released}
+    kept = {node: major for node, major in expected.items() if node not in released}
+    present = identity.present(kept, observation, inventory)
 
     def why(node: Node) -> str:
         if allotted and nodes.is_exclusive(node):
@@ -153,17 +180,18 @@ def _entitlement(
 
     devices = {device: why(node) for node, device in present.devices.items()}
     devices |= dict.fromkeys(others, "in the OCI spec")
-    doubts = [*present.doubts, *([diagnosis.unproven(container, unproven)] if unproven else ())]
+    doubts = [*present.doubts, *diagnosis.unproven(evidence, unproven)]
     return Entitlement(
         source,
         detail,
         devices,
-        withheld=bool(source) and not devices and not doubts,
+        withheld=bool(source) and not (devices or doubts or released),
         partial_doubts=tuple(doubts),
         absent=tuple(present.absent),
         unproven=tuple(sorted(inventory.devices(unproven))),
         is_complete=True,
         has_only_unallocated_gpus=bool(nodes.gpus_among(given.nodes)) and not nodes.gpus_among(expected),
+        released=tuple(_as_devices(released)),
     )
 
 

@@ -12,6 +12,8 @@ RWM = RW | MKNOD
 
 ANY = -1
 
+Number = tuple[int, int]  # a character device's major and minor
+
 # Numbers that no driver uses. They stand for "every number that the filter does not name".
 OTHER_MAJOR, OTHER_MINOR = 4093, 1048571
 
@@ -128,6 +130,10 @@ class Device(NamedTuple):
         return f"{self.major}:{'*' if self.minor == ANY else self.minor}"
 
     @property
+    def pair(self) -> Number:
+        return self.major, self.minor
+
+    @property
     def request(self) -> Request:
         return Request(CHAR, self.major, self.minor)
 
@@ -140,7 +146,7 @@ class Grant(NamedTuple):
     minor: int
 
     @property
-    def number(self) -> tuple[int, int]:
+    def number(self) -> Number:
         return self.major, self.minor
 
     @property

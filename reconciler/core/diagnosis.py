@@ -7,23 +7,47 @@ from reconciler.base.text import first_of
 from reconciler.core import ids, nodes, requests
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
-from reconciler.core.devices import Driver
+from reconciler.core.devices import Device, Driver, Number
+from reconciler.core.drift import names
 from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import Container, Node, short_id
+from reconciler.core.record import Cause
 from reconciler.core.traces import Given
 
 DECLINED = "Check NVIDIA_VISIBLE_DEVICES and the toolkit's config, then recreate the container."
 _HARDENING = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
 _MAX_NAMED = 8
+_RELEASED_BECAUSE = {
+    Cause.COMMAND: "an operator ran `reconciler release`",
+    Cause.CLOSED: "access was taken away while /dev/nvidiactl stayed open",
+    Cause.UNMOUNTED: "the device node was unmounted and access was taken away",
+    Cause.PROGRAM: "a device program that is not systemd's denies access on purpose",
+}
+_DETACH = "Nothing to do if that was meant. Otherwise have the program's owner detach it."
 
 
 def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Finding]:
     if finding := _never_given(evidence, given, allotted):
         yield finding
-    carried = {**specs.stale_nodes(evidence.container.spec, evidence.inventory), **given.nodes}
+    named = specs.stale_nodes(evidence.container.spec, evidence.inventory)
+    carried = {**{node: named[node] for node in named.keys() - given.unproven.keys()}, **given.nodes}
     if finding := stale_nodes(evidence, carried):
         yield finding
+    if allotted and (listed := _other_ids(evidence)):
+        yield Code.ALLOCATION_CHANGED(
+            f"the kubelet now lists {first_of(sorted(listed), _MAX_NAMED)} for the container, which is not "
+            "the allocation that it started with"
+        )
+
+
+def _other_ids(evidence: Evidence) -> set[str]:
+    """The ids in the checkpoint now, if they are not the recorded ones."""
+    first = evidence.recorded.allocations if evidence.recorded else None
+    was, now = (
+        {i for each in found or () for i in each.device_ids} for found in (first, evidence.allocations)
+    )
+    return now if was and now != was else set()
 
 
 def stale_nodes(evidence: Evidence, carried: Mapping[Node, int]) -> Finding | None:
@@ -41,7 +65,7 @@ def stale_nodes(evidence: Evidence, carried: Mapping[Node, int]) -> Finding | No
 
 
 def stale_node_hint(container: Container, stale: Set[Node]) -> str:
-    """mknod helps only for nvidia-uvm, whose new major is granted, and only if the node is not a mount."""
+    """mknod helps only for nvidia-uvm, whose new major we can grant, and only if it is not a mount."""
     is_mounted = stale & (container.injection.nodes | container.injection.other_nodes)
     if is_mounted or any(node.driver != Driver.UVM for node in stale):
         return (
@@ -154,7 +178,17 @@ def _never_given(evidence: Evidence, given: Given, allotted: Allotment) -> Findi
     return None
 
 
-def unproven(container: Container, found: Set[Node]) -> Finding:
+def unproven(evidence: Evidence, found: Mapping[Node, int]) -> Iterator[Finding]:
+    container, uvm = evidence.container, evidence.inventory.majors.get(Driver.UVM)
+    old_uvm = {node: major for node, major in found.items() if node.driver == Driver.UVM and major != uvm}
+    if stale := stale_nodes(evidence, old_uvm):
+        command = f"`reconciler once {short_id(container.id)} --trust-mounts`"
+        yield stale._replace(hint=f"{stale.hint} The new major is granted only after {command}.")
+    if others := found.keys() - old_uvm.keys():
+        yield _lacks_proof(container, others)
+
+
+def _lacks_proof(container: Container, found: Set[Node]) -> Finding:
     injection = container.injection
     if found == {nodes.ALL_CAPS}:
         cause = (
@@ -173,11 +207,31 @@ def unproven(container: Container, found: Set[Node]) -> Finding:
     elif not found & injection.nodes:
         cause = "no device rule allows them, and they are not mounted the way that NVIDIA's hook mounts them"
     elif injection.toolkit.changed:
-        cause = "no device rule allows them, and the toolkit's config has changed since the container started"
+        cause = (
+            "no device rule allows them, no process has them open, and the toolkit's config has changed "
+            "since the container started"
+        )
     else:
-        cause = f"no device rule allows them, and the reconciler {injection.toolkit.error}"
+        error = injection.toolkit.error
+        cause = f"no device rule allows them, no process has them open, and the reconciler {error}"
     hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", short_id(container.id))
     return Code.UNPROVEN_DEVICES(f"the container may have been given {paths_of(found)}, but {cause}", hint)
+
+
+def released(
+    container: Container, devices: Iterable[Device], causes: Mapping[Number, Cause]
+) -> list[Finding]:
+    by_cause: dict[Cause, list[Device]] = {}
+    for device in devices:
+        by_cause.setdefault(causes[device.pair], []).append(device)
+    undo = Code.RELEASED.hint.replace("NAME", short_id(container.id))
+    return [
+        Code.RELEASED(
+            f"the reconciler no longer keeps {names(found)}, because {_RELEASED_BECAUSE[cause]}",
+            _DETACH if cause == Cause.PROGRAM else undo,
+        )
+        for cause, found in sorted(by_cause.items())
+    ]
 
 
 def paths_of(found: Iterable[Node]) -> str:

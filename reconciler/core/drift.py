@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from reconciler.base.text import first_of
-from reconciler.core.actual import MAX_CHILDREN, Actual
+from reconciler.core.actual import Actual
 from reconciler.core.devices import (
     CHAR,
     FIXED_MAJORS,
@@ -26,9 +26,8 @@ _ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
 _ANY_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
 _NOT_ALLOCATED = (
-    "The kubelet did not allocate these GPUs to the container. Either the allocation has changed since the "
-    "pod started, or the pod got GPUs in another way. The reconciler removes only the access that it "
-    "granted, so recreate the pod."
+    "These GPUs are not in the kubelet's allocation, so the pod got them in another way. The "
+    "reconciler removes only the access that it granted, so recreate the pod."
 )
 
 
@@ -44,8 +43,7 @@ def compare(
     missing = actual.denials(goal.needed)
     lost = set(lost)
     restored = tuple(device for device in goal.needed if device in lost and device not in missing)
-    others = goal.gpus if goal.reports_excess else ()
-    excess = tuple(gpu for gpu in others if gpu not in goal.needed and actual.allows(gpu.request))
+    excess = tuple(gpu for gpu in goal.unexpected_gpus if actual.allows(gpu.request))
 
     findings = []
     if unreachable := [device for device in missing if actual.beyond_reach(device)]:
@@ -80,12 +78,7 @@ def compare(
         (State.FAILED if tried else State.DRIFTED) if missing else State.REPAIRED if restored else State.OK
     )
     status = Status(state, missing, restored, excess, tuple(findings))
-    if actual.is_crowded:
-        crowded = Code.TOO_MANY_CGROUPS(
-            f"only the container's first {MAX_CHILDREN} child cgroups are checked and repaired"
-        )
-        return _in_part(status, [crowded])
-    return status
+    return _in_part(status, actual.doubts) if actual.doubts else status
 
 
 def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived: Sequence[Grant]) -> str:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from reconciler.core.devices import Grant
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import Allocation, Container, Manager, Node
-from reconciler.core.record import Observation
+from reconciler.core.record import NO_ACCESS, Access, Observation
 
 
 class RuleSet(NamedTuple):
@@ -51,3 +52,7 @@ class Evidence:
     rules: tuple[RuleSet, ...] | None = ()  # None until the filter has been read
     recorded: Observation | None = None
     trust_mounts: bool = False  # --trust-mounts: unproven devices count as given
+    access: Access = NO_ACCESS
+    pod_allocations: tuple[Allocation, ...] = ()  # those of an earlier container with its name in its pod
+    first_grants: frozenset[Grant] = frozenset()  # ours from before any observation was recorded
+    is_mig_current: bool = False  # the inventory's MIG instances were listed after the container started

@@ -79,10 +79,20 @@ class Code(Enum):
         "warning",
         "Remove NVIDIA_VISIBLE_DEVICES from the pod's own environment variables, then recreate the pod.",
     )
+    ALLOCATION_CHANGED = (
+        "warning",
+        "The container keeps the GPUs that it started with, but the kubelet may give them to another pod. "
+        "Recreate the pod.",
+    )
     UNPROVEN_DEVICES = (
         "error",
         "If you know that the container could use these devices, run "
-        "`reconciler once NAME --trust-mounts`. Otherwise recreate the container.",
+        "`reconciler once NAME --trust-mounts`, or `reconciler once --all --trust-mounts` for every such "
+        "container. Otherwise recreate the container.",
+    )
+    RELEASED = (
+        "info",
+        "Nothing to do if that was meant. Otherwise run `reconciler release NAME --undo`.",
     )
     NODE_NOT_ALLOWED = (
         "warning",
@@ -136,6 +146,11 @@ class Code(Enum):
         "access, and recreate the container if it should not have it.",
     )
     STALE_GRANT = "warning", "Run `reconciler once`. If the rule is still there, recreate the container."
+    UNKNOWN_CHILD = (
+        "error",
+        "If the child cgroup should have these devices, write their rules to its devices.allow. Otherwise "
+        "remove the child cgroup, or restart the container.",
+    )
     TOO_MANY_CGROUPS = "error", "Remove the unused child cgroups inside the container."
     NOT_PREVENTED = (
         "info",

@@ -17,6 +17,13 @@ class Goal:
     # The devices for which our existing grants may stay, even if we would not add them. None if unknown.
     justified: tuple[Device, ...] | None = None
     whole_major: bool = False
+    released: tuple[Device, ...] = ()  # neither needed nor excess
+
+    @property
+    def unexpected_gpus(self) -> list[Device]:
+        """The GPUs that count as excess if the container can open them."""
+        others = self.gpus if self.reports_excess else ()
+        return [gpu for gpu in others if gpu not in self.needed and gpu not in self.released]
 
     def ended(self, ours: Iterable[Grant]) -> dict[Grant, tuple[Grant, ...]]:
         """Our grants that are no longer justified, each with the narrower grants that replace it."""

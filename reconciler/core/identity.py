@@ -9,6 +9,7 @@ from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Gpu, Inventory
 from reconciler.core.model import Node
+from reconciler.core.record import Observation
 
 
 class Present(NamedTuple):
@@ -38,22 +39,33 @@ def _is_same(recorded_gpu: Gpu, current_gpu: Gpu) -> bool:
     )
 
 
-def present(
-    expected: Mapping[Node, int], gpus: frozenset[Gpu], inventory: Inventory, *, vouched: bool
-) -> Present:
+def destroyed(evidence: Evidence, given: Mapping[Node, int]) -> frozenset[Node]:
+    """The given MIG instances that we have seen gone. A later one with the same minors is someone else's."""
+    instances = set(filter(nodes.is_instance, given))
+    # A container that manages MIG is given every capability, whether or not an instance has it.
+    if not instances or nodes.MIG_CONFIG in given or nodes.MIG_MONITOR in given:
+        return frozenset()
+    earlier = evidence.recorded.destroyed if evidence.recorded and not evidence.trust_mounts else frozenset()
+    return earlier | (evidence.inventory.absent_instances & instances if evidence.is_mig_current else set())
+
+
+def present(expected: Mapping[Node, int], observation: Observation, inventory: Inventory) -> Present:
     found = Present({}, [], [])
-    recorded = {gpu.minor: gpu for gpu in gpus}
+    recorded = {gpu.minor: gpu for gpu in observation.gpus}
     moved = []
+    if gone := expected.keys() & observation.destroyed:
+        message = f"the container's MIG instance {nodes.path_of(min(gone))} has been destroyed"
+        found.doubts.append(Code.GPU_MISSING(message))
     for node, major in sorted(expected.items()):
         device = inventory.device(node)
         # A module reload destroys MIG instances and IMEX domains. Only nvidia-uvm is the same device under a
         # new major.
         if not device or (device.major != major and node.driver != Driver.UVM):
             moved += [node] if nodes.is_instance(node) else []
-        elif not nodes.is_gpu(node):
+        elif nodes.is_gpu(node):
+            _check_gpu(device, recorded.get(node.minor), inventory, found, vouched=observation.vouched)
+        elif node not in gone:
             found.devices[node] = device
-        else:
-            _check_gpu(device, recorded.get(node.minor), inventory, found, vouched=vouched)
     if moved:
         found.doubts.append(
             Code.GPU_MISSING(

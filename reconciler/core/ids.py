@@ -69,6 +69,18 @@ def shared_gpu(device_id: str) -> str | None:
     return match[1] if match else None
 
 
+def names_gpu(device_id: str, gpu: Gpu) -> bool:
+    """Whether it is that GPU's UUID, PCI address or device node. An index is too easily mistaken."""
+    known = (gpu.uuid, gpu.address, f"nvidia{gpu.minor}", f"/dev/nvidia{gpu.minor}")
+    return bool(device_id) and (_pci_address(device_id) or device_id) in known
+
+
+def _pci_address(device_id: str) -> str | None:
+    """In the kernel's form. nvidia-smi prints a longer domain, and lspci none."""
+    match = _PCI.fullmatch(device_id)
+    return match and f"{int(match[1] or '0', 16):04x}:{match[2]}"
+
+
 def resolve(
     ids: Iterable[str], inventory: Inventory, given: Set[Node], numbers: Numbers = Numbers.INDEX
 ) -> set[Node]:
@@ -119,8 +131,7 @@ def _resolve_one(device_id: str, inventory: Inventory) -> set[Node]:
         if gpu := inventory.by_minor(int(match[1])):
             # GKE makes one compute instance in each GPU instance.
             return _mig(gpu, int(match[2]), 0, inventory) if match[2] else {gpu.node}
-    elif match := _PCI.fullmatch(device_id):
-        address = f"{int(match[1] or '0', 16):04x}:{match[2]}"
+    elif address := _pci_address(device_id):
         if found := {gpu.node for gpu in inventory.gpus if gpu.address == address}:
             return found
     elif device_id.startswith("mig-") or is_number(device_id):

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
-from reconciler.core.devices import CHAR, DYNAMIC_DRIVERS, FIXED_MAJORS, Device, Driver
+from reconciler.core.devices import CHAR, DYNAMIC_DRIVERS, FIXED_MAJORS, Device, Driver, Number
 from reconciler.core.model import Node
-from reconciler.core.nodes import path_of
+from reconciler.core.nodes import exists, path_of
 
 
 class Gpu(NamedTuple):
@@ -63,6 +63,8 @@ class Inventory:
     mig_minors: Mapping[str, int] = field(default_factory=dict, repr=False)
     nvml: NvmlFacts | None = None
     unreadable: tuple[UnreadableGpu, ...] = ()
+    # The MIG instances that exist, as "gpu0/gi1" and "gpu0/gi1/ci0", and each GPU that lists them, as "gpu0".
+    mig_instances: frozenset[str] = frozenset()
 
     @cached
     def majors(self) -> dict[Driver, int]:
@@ -80,6 +82,22 @@ class Inventory:
 
     def devices(self, nodes: Iterable[Node]) -> list[Device]:
         return [device for node in nodes if (device := self.device(node))]
+
+    @cached
+    def absent_instances(self) -> frozenset[Node]:
+        """The capabilities that no MIG instance has now. A GPU that is not initialized does not say."""
+        return frozenset(
+            Node(Driver.CAPS, minor)
+            for name, minor in (self.mig_minors.items() if self.mig_instances else ())
+            if name.partition("/")[0] in self.mig_instances
+            if name.removesuffix("/access") not in self.mig_instances
+        )
+
+    def numbered(self, numbers: Iterable[Number]) -> list[Device]:
+        """The devices that have these numbers now."""
+        drivers = {major: driver for driver, major in self.majors.items()}
+        found = (Node(drivers[major], minor) for major, minor in numbers if major in drivers)
+        return self.devices(filter(exists, found))
 
     def by_minor(self, minor: int) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.minor == minor), None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
-from reconciler.core.devices import ANY, Device, Driver, Request, Rule
+from reconciler.core.devices import ANY, Device, Driver, Number, Request, Rule
 from reconciler.core.findings import Finding
 
 OPT_OUT = "gpu-cgroup-reconciler/ignore"
@@ -109,6 +109,11 @@ class Toolkit(NamedTuple):
     changed: bool = False  # since the container started
     error: str = ""  # why they could not be read
 
+    @property
+    def is_the_hooks(self) -> bool:
+        """Whether these are known to be the settings that the hook read."""
+        return not (self.changed or self.error)
+
 
 class _InjectionFields(NamedTuple):
     toolkit: Toolkit = Toolkit()
@@ -119,6 +124,8 @@ class _InjectionFields(NamedTuple):
     other_nodes: frozenset[Node] = frozenset()  # from the host's /dev, but not as a hook mounts them
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
+    opened: frozenset[Node] = frozenset()  # a process has the hook's mount open; read only if proof may lack
+    late_nodes: frozenset[Number] = frozenset()  # of the devices allowed later, those that it has a node for
 
 
 class Injection(_InjectionFields):
@@ -139,6 +146,13 @@ class Injection(_InjectionFields):
         if "strangers" in changes:
             changes["foreign_mounts"] = changes.pop("strangers")
         return super()._replace(**changes)
+
+
+class Mounts(NamedTuple):
+    """The device nodes that are mounted in a container now."""
+
+    dev_id: int  # the mount id of its /dev, which a new root or a new mount namespace changes
+    nodes: Mapping[int, Node]  # by mount id
 
 
 class DeviceRequest(NamedTuple):
@@ -170,6 +184,8 @@ class Container:
     opted_out: bool = False
     sandbox: bool = False
     notes: tuple[Finding, ...] = ()
+    # Each reading of the paths in DeviceAllow= when its systemd scope started. Empty if it has no scope.
+    unit_lists: tuple[frozenset[str], ...] = ()
 
     @property
     def label(self) -> str:
@@ -203,6 +219,8 @@ class Entitlement:
     unproven: tuple[Device, ...] = ()  # devices that it may have been given
     is_complete: bool = False  # it cannot be entitled to any device that is not listed here
     has_only_unallocated_gpus: bool = False  # none of its GPUs is in the kubelet's allocation
+    released: tuple[Device, ...] = ()  # it was given these too, but we no longer keep them
+    is_standing_order: bool = False  # the config names its GPUs, which outranks a decision
 
     @property
     def evidence(self) -> str:

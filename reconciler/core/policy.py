@@ -109,6 +109,25 @@ class Change(NamedTuple):
     prior: tuple[int, ...] = ()  # for each of those, the access that its entry already had
     withdrawn: tuple[Grant, ...] = ()
 
+    def applied_to(self, unit: Unit) -> Unit:
+        return unit._replace(
+            allow=tuple({**dict(() if self.reset else unit.allow), **dict(self.entries)}.items())
+        )
+
+
+def crossing(before: Unit, change: Change, after: Unit) -> Change | None:
+    """What takes our addition back, if the owner changed the unit between our read and our call.
+
+    systemd cannot make a change depend on the old list. If one of our entries is missing, the owner came
+    after us and has had the last word. If the owner only added entries, ours are in no conflict with them.
+    """
+    listed, earlier = dict(after.allow), dict(before.allow)
+    ours = {path for path, _ in change.entries}
+    has_only_grown = after.policy == before.policy and earlier.keys() <= listed.keys()
+    if change.reset or has_only_grown or not ours <= listed.keys():
+        return None
+    return Change(tuple(entry for entry in after.allow if entry[0] not in ours), reset=True)
+
 
 @dataclass(frozen=True)
 class Policy:

@@ -7,12 +7,13 @@ manages MIG has over a hundred for each GPU, and an extended attribute holds at 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from enum import IntEnum
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from reconciler.base.errors import UnreadableError
-from reconciler.core.devices import ANY, RWM, Device, Driver, Grant
+from reconciler.core.devices import ANY, RWM, Device, Driver, Grant, Number
 from reconciler.core.inventory import Gpu
 from reconciler.core.model import Allocation, Node
 from reconciler.core.nodes import path_of
@@ -40,6 +41,37 @@ class Observation:
     allotted: frozenset[Node] | None = None  # what their ids meant, once all were resolved
     pinned: frozenset[tuple[str, str]] = frozenset()  # an index or "all" in the config, and a PCI address
     vouched: bool = False  # the operator has run --trust-mounts
+    destroyed: frozenset[Node] = frozenset()  # the given MIG instances that we have seen gone
+
+
+class Cause(IntEnum):
+    """Why a device was released. The values are stored in the kernel: never renumber them."""
+
+    COMMAND = 0
+    CLOSED = 1
+    UNMOUNTED = 2
+    PROGRAM = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """What we have seen others do to the container's access. `losses` keeps it."""
+
+    released: Mapping[Number, Cause] = field(default_factory=dict)
+    allowed: frozenset[Number] | None = None  # at our last look; None before the first
+    mounted: frozenset[Number] = frozenset()  # the kept devices whose node we have seen as a mount
+    dev_id: int = 0  # the mount id of the /dev that we saw them in
+    added: frozenset[Number] = frozenset()  # someone else allowed them later, and they are not yet given
+
+
+NO_ACCESS = Access()
+
+
+class Child(NamedTuple):
+    """A v1 child cgroup that lacks some of the container's devices, and not only through a shared loss."""
+
+    had: frozenset[Number]
+    unknown: frozenset[Number]  # the container had already lost them when we first saw the child
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +82,10 @@ class Record:
     # Our grants. Each maps to the access bits that its rule or entry had before we added to it.
     filter: Mapping[Grant, int] = field(default_factory=dict)  # in a v1 list; a v2 program records its own
     unit: Mapping[Grant, int] = field(default_factory=dict)  # in DeviceAllow=
-    children: Mapping[int, bool] = field(default_factory=dict)  # by inode: whether a v1 child is repaired too
-    repairing: bool = False  # a v1 repair has yet to reach the children
+    children: Mapping[int, Child | None] = field(default_factory=dict)  # by inode; None if it had everything
+    restoring: frozenset[Number] = frozenset()  # the devices that a v1 repair has yet to pass on to them
     imported: int = 0  # the CRC-32 of the first release's notes, once they are merged in
+    access: Access = NO_ACCESS
 
 
 def encode(record: Record) -> bytes:
@@ -65,7 +98,11 @@ def encode(record: Record) -> bytes:
         "allotted": None if seen.allotted is None else _runs(seen.allotted),
         "pinned": sorted(seen.pinned),
         "vouched": seen.vouched,
+        **({"destroyed": _runs(seen.destroyed)} if seen.destroyed else {}),
     }
+    access, alike = record.access, dict[Child | None, list[int]]()
+    for inode, child in sorted(record.children.items()):
+        alike.setdefault(child, []).append(inode)
     fields = {
         "v": VERSION,
         "run": record.run,
@@ -73,10 +110,17 @@ def encode(record: Record) -> bytes:
         "held": sorted(record.held),
         "filter": _runs((g.driver, g.major, prior, g.minor) for g, prior in record.filter.items()),
         "unit": _runs((g.driver, g.major, prior, g.minor) for g, prior in record.unit.items()),
-        "following": sorted(inode for inode, follows in record.children.items() if follows),
-        "narrowed": sorted(inode for inode, follows in record.children.items() if not follows),
-        "repairing": record.repairing,
+        "following": alike.get(None, []),
+        "narrowed": sorted(inode for inode, child in record.children.items() if child),
+        "children": [(inodes, *map(_runs, child)) for child, inodes in alike.items() if child],
+        "repairing": bool(record.restoring),
+        "restoring": _runs(record.restoring),
         "imported": record.imported,
+        "released": _runs((cause, *number) for number, cause in access.released.items()),
+        "allowed": None if access.allowed is None else _runs(access.allowed),
+        "mounted": _runs(access.mounted),
+        "dev_id": access.dev_id,
+        "added": _runs(access.added),
     }
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -98,6 +142,8 @@ def _runs(rows: Iterable[tuple[int, ...]]) -> list[list[int]]:
 
 _Major = Annotated[int, Field(ge=0, lt=1 << 12)]
 _Minor = Annotated[int, Field(ge=ANY, lt=1 << 20)]
+_NumberRun = tuple[_Major, _Minor, _Minor]
+_NodeRun = tuple[Driver, _Minor, _Minor]
 _DeviceRun = tuple[Driver, _Major, _Minor, _Minor]
 _GrantRun = tuple[Driver, _Major, Annotated[int, Field(ge=0, le=RWM)], _Minor, _Minor]
 
@@ -107,21 +153,30 @@ class _StoredObservation(BaseModel):
     unproven: list[_DeviceRun]
     gpus: list[tuple[str, _Minor, str]]
     allocations: tuple[Allocation, ...] | None
-    allotted: list[tuple[Driver, _Minor, _Minor]] | None
+    allotted: list[_NodeRun] | None
     pinned: frozenset[tuple[str, str]]
     vouched: bool
+    destroyed: list[_NodeRun] = []
 
 
 class _Stored(BaseModel):
+    """A key with a default is missing from the records of release 0.2.0."""
+
     run: Run | None
     observation: _StoredObservation | None
     held: frozenset[str]
     filter: list[_GrantRun]
     unit: list[_GrantRun]
     following: list[int]
-    narrowed: list[int]
+    children: list[tuple[list[int], list[_NumberRun], list[_NumberRun]]] = []
     repairing: bool
+    restoring: list[_NumberRun] = []
     imported: int
+    released: list[tuple[Cause, _Major, _Minor, _Minor]] = []
+    allowed: list[_NumberRun] | None = None
+    mounted: list[_NumberRun] = []
+    dev_id: int = 0
+    added: list[_NumberRun] = []
 
 
 class OtherVersionError(UnreadableError):
@@ -137,33 +192,72 @@ def decode(data: bytes) -> Record:
                 f"it has format {str(fields['v'])[:20]}, and this release reads only format {VERSION}"
             )
         stored = _Stored.model_validate(fields)
+        observation = _observation(stored.observation) if stored.observation else None
+        unfinished = observation.given if observation and stored.repairing else ()
         return Record(
             run=stored.run,
-            observation=_observation(stored.observation) if stored.observation else None,
+            observation=observation,
             held=stored.held,
             filter=_grants(stored.filter),
             unit=_grants(stored.unit),
-            children=dict.fromkeys(stored.following, True) | dict.fromkeys(stored.narrowed, False),
-            repairing=stored.repairing,
+            children=_children(stored),
+            restoring=_numbers(stored.restoring) or frozenset(device.pair for device in unfinished),
             imported=stored.imported,
+            access=Access(
+                {(major, minor): Cause(cause) for cause, major, minor in _expanded(stored.released)},
+                None if stored.allowed is None else _numbers(stored.allowed),
+                _numbers(stored.mounted),
+                stored.dev_id,
+                _numbers(stored.added),
+            ),
         )
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UnreadableError("it is damaged") from error
 
 
+class _StoredAllocations(BaseModel):
+    v: Literal[1]
+    allocations: tuple[Allocation, ...]
+
+
+def encode_allocations(allocations: tuple[Allocation, ...]) -> bytes:
+    return json.dumps({"v": VERSION, "allocations": allocations}, separators=(",", ":")).encode()
+
+
+def decode_allocations(data: bytes) -> tuple[Allocation, ...]:
+    """Empty if there are none, or if they cannot be read."""
+    try:
+        return _StoredAllocations.model_validate_json(data).allocations
+    except ValueError:
+        return ()
+
+
 def _observation(stored: _StoredObservation) -> Observation:
-    allotted = None
-    if stored.allotted is not None:
-        allotted = frozenset(Node(Driver(driver), minor) for driver, minor in _expanded(stored.allotted))
     return Observation(
         given=_devices(stored.given),
         unproven=_devices(stored.unproven),
         gpus=frozenset(Gpu(*row) for row in stored.gpus),
         allocations=stored.allocations,
-        allotted=allotted,
+        allotted=None if stored.allotted is None else _nodes(stored.allotted),
         pinned=stored.pinned,
         vouched=stored.vouched,
+        destroyed=_nodes(stored.destroyed),
     )
+
+
+def _children(stored: _Stored) -> dict[int, Child | None]:
+    children: dict[int, Child | None] = dict.fromkeys(stored.following)
+    for inodes, had, unknown in stored.children:
+        children |= dict.fromkeys(inodes, Child(_numbers(had), _numbers(unknown)))
+    return children
+
+
+def _numbers(runs: list[_NumberRun]) -> frozenset[Number]:
+    return frozenset((major, minor) for major, minor in _expanded(runs))
+
+
+def _nodes(runs: list[_NodeRun]) -> frozenset[Node]:
+    return frozenset(Node(Driver(driver), minor) for driver, minor in _expanded(runs))
 
 
 def _devices(runs: list[_DeviceRun]) -> frozenset[Device]:

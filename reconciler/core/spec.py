@@ -16,11 +16,12 @@ def nodes_in(evidence: Evidence) -> dict[Node, int]:
     """The nodes that the spec allows for read and write, each with the major that the spec gives it."""
     spec, inventory = evidence.container.spec, evidence.inventory
     # After a module reload, a major in the spec may belong to a different driver.
-    recorded = {(d.major, d.minor): d.driver for d in evidence.recorded.given} if evidence.recorded else {}
+    earlier = (*evidence.first_grants, *(evidence.recorded.given if evidence.recorded else ()))
+    recorded = {(each.major, each.minor): each.driver for each in earlier}
     found = {}
     for listed in _listed(spec, inventory):
-        node = _identify(listed, inventory)
-        if node and recorded.get((listed.major, listed.minor), node.driver) == node.driver:
+        driver = recorded.get((listed.major, listed.minor))
+        if node := Node(driver, listed.minor) if driver else _identify(listed, inventory):
             found[node] = listed.major
     return found
 
@@ -63,16 +64,22 @@ def _is_absent_gpu(listed: SpecNode, inventory: Inventory) -> bool:
 
 
 def _identify(listed: SpecNode, inventory: Inventory) -> Node | None:
-    """Identifies a node by its numbers.
-
-    The user chooses the path, so the path is trusted only for an nvidia-uvm node whose major has changed.
-    """
-    named = nodes.node_at(listed.path)
-    if named and named == Node(Driver.UVM, listed.minor) and listed.major in DYNAMIC_MAJORS:
-        return named
+    """Identifies a node by its numbers, because the user chooses its path."""
     driver = next((driver for driver, major in inventory.majors.items() if major == listed.major), None)
     node = Node(driver, listed.minor) if driver else None
     return node if node and nodes.exists(node) else None
+
+
+def named_uvm(evidence: Evidence) -> dict[Node, int]:
+    """The allowed nodes that have only uvm's name. They may be from an earlier load of its module."""
+    spec, inventory = evidence.container.spec, evidence.inventory
+    return {
+        node: listed.major
+        for listed in spec.nodes
+        if listed.major in DYNAMIC_MAJORS and listed.major != inventory.majors.get(Driver.UVM)
+        if (node := nodes.node_at(listed.path)) and node == Node(Driver.UVM, listed.minor)
+        if spec.allows(Request(CHAR, listed.major, listed.minor), by_number=True)
+    }
 
 
 def stale_nodes(spec: Spec, inventory: Inventory) -> dict[Node, int]:

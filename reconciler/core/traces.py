@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from reconciler.core import nodes
 from reconciler.core import spec as specs
-from reconciler.core.devices import ANY, CHAR, Driver, Request
+from reconciler.core.devices import ANY, CHAR, READ, WRITE, Driver, Grant, Request
 from reconciler.core.evidence import Evidence
 from reconciler.core.model import Node
 from reconciler.core.requests import asked_of_hook
 
 _MIG_ROLES = {"NVIDIA_MIG_CONFIG_DEVICES": nodes.MIG_CONFIG, "NVIDIA_MIG_MONITOR_DEVICES": nodes.MIG_MONITOR}
+_WITH_ANY_GPU = (nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS)
 
 
 class Given(NamedTuple):
@@ -43,6 +44,7 @@ class Traces:
 
         recorded = evidence.recorded.given if evidence.recorded else ()
         self._known = {**in_spec, **{Node(device.driver, device.minor): device.major for device in recorded}}
+        self._known |= self._added_later()
         self._by_hook = set(injection.nodes) if spec.has_hook else set()
         if injection.all_caps and spec.has_hook and spec.sys_admin:
             self._by_hook |= {node for variable, node in _MIG_ROLES.items() if spec.env.get(variable)}
@@ -52,6 +54,11 @@ class Traces:
     def _major(self, node: Node) -> int:
         """The major of the node inside the container, or 0, which no driver has."""
         return self._mounted_majors.get(node, self._evidence.inventory.majors.get(node.driver, 0))
+
+    def _added_later(self) -> dict[Node, int]:
+        """The devices that we saw someone else allow, and that the container has a node for."""
+        devices = self._evidence.inventory.numbered(self._evidence.access.added & self._injection.late_nodes)
+        return {Node(device.driver, device.minor): device.major for device in devices}
 
     def _spec_allows(self, node: Node) -> bool:
         return self._spec.allows(Request(CHAR, self._major(node), node.minor))
@@ -76,18 +83,25 @@ class Traces:
 
         `named` holds the GPUs and MIG instances that the allocation or a Docker device request names.
         """
-        given = {node: self._major(node) for node in self._proven(named)} | self._known
-        unproven = {}
+        given = {node: self._major(node) for node in self._proven(named)}
+        unproven = specs.named_uvm(self._evidence)
         for node, major in self._undecided(named).items():
-            if node in given or self._is_refuted(node) or (node == nodes.ALL_CAPS and self._has_caps(given)):
+            if self._is_refuted(node) or (node == nodes.ALL_CAPS and self._has_caps(given | self._known)):
                 continue
-            if self._evidence.trust_mounts:
-                given |= dict.fromkeys(self._vouched_for(node), major)
-            elif self._mount_suffices(node, named):
-                given[node] = major
-            else:
-                unproven[node] = major
-        return Given(given, unproven, self._by_hook - given.keys() - unproven.keys())
+            (given if self._mount_suffices(node) else unproven).setdefault(node, major)
+        unproven |= {node: major for node, major in given.items() if self._has_only_uvms_name(node, major)}
+        given = {n: major for n, major in given.items() if not self._has_only_uvms_name(n, major)}
+        given |= self._known
+        for node, major in unproven.items() if self._evidence.trust_mounts else ():
+            given = dict.fromkeys(self._vouched_for(node), major) | given
+        left = () if self._evidence.trust_mounts else unproven.keys() - given.keys()
+        return Given(given, {node: unproven[node] for node in left}, self._by_hook - given.keys() - set(left))
+
+    def _has_only_uvms_name(self, node: Node, major: int) -> bool:
+        """Its major is not uvm's, and no grant of ours shows that it ever was."""
+        is_uvms = major == self._evidence.inventory.majors.get(Driver.UVM)
+        was_uvms = Grant(Driver.UVM, major, node.minor) in self._evidence.first_grants
+        return node.driver == Driver.UVM and not (is_uvms or was_uvms)
 
     def _proven(self, named: Set[Node]) -> set[Node]:
         proven = {node for node in self.mounted if node in self._with_rule or self._spec_allows(node)}
@@ -121,7 +135,7 @@ class Traces:
             # that it did.
             is_hidden = self._injection.has_new_root and asked_of_hook(self._evidence.container)
             if is_hidden and named and not found:
-                found = {*named, nodes.CONTROL, nodes.UVM, nodes.UVM_TOOLS}
+                found = {*named, *_WITH_ANY_GPU}
         return {node: self._major(node) for node in found}
 
     def _is_refuted(self, node: Node) -> bool:
@@ -139,14 +153,20 @@ class Traces:
             if (self._major(node), ANY) not in rules.numbers
         )
 
-    def _mount_suffices(self, node: Node, named: Set[Node]) -> bool:
-        """Whether the hook's mount alone is enough, now that its rule is gone."""
+    def _mount_suffices(self, node: Node) -> bool:
+        """Whether the hook's mount is enough, now that its rule is gone."""
         if node not in self._by_hook or self._injection.forgeable:
             return False
-        toolkit = self._injection.toolkit
-        if not toolkit.changed:
-            return not toolkit.error
-        return node in named if nodes.is_exclusive(node) else bool(nodes.gpus_among(named & self._by_hook))
+        if self._injection.toolkit.is_the_hooks:
+            return not self._injection.toolkit.no_cgroups
+        opened = {each for each in self._injection.opened if not self._spec_could_open(each)}
+        return node in opened or (node in _WITH_ANY_GPU and bool(nodes.gpus_among(opened)))
+
+    def _spec_could_open(self, node: Node) -> bool:
+        """A device that the spec allows even for reading alone can be open without the hook's rule."""
+        return any(
+            self._spec.allows(Request(CHAR, self._major(node), node.minor, bit)) for bit in (READ, WRITE)
+        )
 
     def _vouched_for(self, node: Node) -> set[Node]:
         """With the whole of /dev/nvidia-caps, the hook allows every capability of each GPU that it gives."""

@@ -18,7 +18,7 @@ from reconciler.daemon.events import EventPublisher
 from reconciler.daemon.files import FileFollower
 from reconciler.daemon.incidents import IncidentFollower
 from reconciler.daemon.queue import Priority
-from reconciler.daemon.scheduler import Scheduler
+from reconciler.daemon.scheduler import SETTLE, Scheduler
 from reconciler.daemon.stalls import StallDetector
 from reconciler.daemon.standby import Standby
 from reconciler.daemon.units import UnitFollower
@@ -135,6 +135,7 @@ class Keeper:
                 start(self._incidents.answer, self._incidents.watch_affected, self._events.run)
                 self.ready.set()
         finally:
+            await self._units.finish()
             self._scheduler.close()
             self._units.close()
             self._files.close()
@@ -183,7 +184,11 @@ class Keeper:
         ]
 
     async def _check_outdated(self) -> None:
+        """Also waits for the verdict on each partial loss, which `judging` gives within seconds."""
         await self._scheduler.check_all(await self._outdated())
+        while any(state.result.unfinished for state in self.engine.registry.states()):
+            await asyncio.sleep(SETTLE)
+            await self._scheduler.check_all(t for t in self.engine.registry if t.state.result.unfinished)
 
     async def _follow_host(self) -> NoReturn:
         while True:

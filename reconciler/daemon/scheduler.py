@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,15 +15,19 @@ from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.daemon.queue import Priority, RemainingWork, WorkQueue
 from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.judging import NO_WRITES, Writes
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
+from reconciler.triggers.cgroups import MAX_WATCHED_CHILDREN, AncestorClosed, Event, Touched, TreeChanged
 from reconciler.triggers.listener import CgroupListener
 from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
 from reconciler.triggers.updates import GateCheck, UpdateGuard
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
+# Mounts and device nodes raise no event. A tool changes them just before or after the rule, so we look again
+# after each of these pauses.
+FOLLOW_UPS = (0.25, 1.0)
 
 _MAY_DENY = (Sign.ATTACH, Sign.DENY)
 _WRITES = (Sign.DENY, Sign.ALLOW)
@@ -46,6 +50,9 @@ class _Pacing:
     backoff: Backoff = field(default_factory=Backoff)
     was_written: bool = False  # its v1 list was written since the last check
     touched_at: float | None = None  # the first sign of a loss since the last check
+    children: tuple[str, ...] = ()  # the v1 child cgroups that are watched
+    has_child_changed: bool = False  # one may have been made anew under a watched name
+    follow_ups: Iterator[float] = field(default_factory=lambda: iter(()))  # see FOLLOW_UPS
 
 
 class _CheckStart(NamedTuple):
@@ -56,7 +63,7 @@ class _CheckStart(NamedTuple):
     is_slow: bool
     write: bool
     touched_at: float | None = None
-    was_written: bool = False
+    writes: Writes = NO_WRITES
 
 
 class Scheduler:
@@ -132,6 +139,10 @@ class Scheduler:
 
     def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
         pacing = self._pacings[tracked]
+        if sign is Sign.CHILD:
+            pacing.has_child_changed = True
+            self._queue.put(tracked, Priority.NORMAL)
+            return
         if pacing.touched_at is None and sign in _MAY_DENY:
             pacing.touched_at = now
         if pacing.gate:
@@ -199,7 +210,7 @@ class Scheduler:
             return None
         if start.is_slow:
             return self._check_in_thread(tracked, start, self._guard(tracked, start))
-        outcome = engine.reconcile(tracked, write=start.write)
+        outcome = engine.reconcile(tracked, write=start.write, writes=start.writes)
         return self._check_again(tracked, outcome) if self._follow_up(tracked, start, outcome) else None
 
     def _check_again(self, tracked: Tracked, first: Outcome) -> RemainingWork:
@@ -223,7 +234,9 @@ class Scheduler:
         return UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, check.is_clear)
 
     async def _check_in_thread(self, tracked: Tracked, start: _CheckStart, guard: UpdateGuard | None) -> None:
-        outcome = await self._engine.reconcile_in_thread(tracked, write=start.write, guard=guard)
+        outcome = await self._engine.reconcile_in_thread(
+            tracked, write=start.write, guard=guard, writes=start.writes
+        )
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)
         if self._follow_up(tracked, start, outcome) and (remaining := self._check_again(tracked, outcome)):
@@ -247,10 +260,12 @@ class Scheduler:
             return None
         if pacing.was_written and tracked.filter:
             tracked.filter.was_written()
-        touched_at, was_written = pacing.touched_at, pacing.was_written
+        touched_at = pacing.touched_at
+        is_rewrite = touched_at is not None and (not pacing.gate or pacing.gate.saw_rewrite)
+        writes = Writes(pacing.was_written, is_rewrite)
         pacing.touched_at, pacing.was_written = None, False
         write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
-        return _CheckStart(pacing, now, is_slow, write, touched_at, was_written)
+        return _CheckStart(pacing, now, is_slow, write, touched_at, writes)
 
     def _follow_up(self, tracked: Tracked, start: _CheckStart, outcome: Outcome) -> bool:
         """Reports the outcome, and schedules the next check. Returns whether that check must run now."""
@@ -267,10 +282,16 @@ class Scheduler:
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
         if state.result.needs_description:
             self.request(tracked)
-        if start.was_written:
+        if pacing := self._pacings.get(tracked):
+            self._watch_children(tracked, pacing)
+            if state.result.needs_description or (outcome.tried and state.result.seen.access.mounted):
+                pacing.follow_ups = iter(FOLLOW_UPS)
+            elif not self._queue.is_waiting(tracked) and (pause := next(pacing.follow_ups, 0)):
+                self._queue.add_at(tracked, now + pause, Priority.NORMAL)
+        if start.writes.to_list:
             self.on_write(tracked)
         self._on_checked(
-            tracked, outcome._replace(touched_at=start.touched_at, was_written=start.was_written)
+            tracked, outcome._replace(touched_at=start.touched_at, was_written=start.writes.to_list)
         )
         # A container that has only now been watched is read again, so that no change is missed in between.
         return not start.pacing and self._watch(tracked) is not None
@@ -322,8 +343,16 @@ class Scheduler:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
                 pacing = self._pacings[tracked] = _Pacing(tracked.places, WriterGate() if has_list else None)
                 self.note_unit(tracked)
-            pacing.is_watched = self._listener.watch(tracked)
+            pacing.is_watched, pacing.children = self._listener.watch(tracked), ()
         return pacing
+
+    def _watch_children(self, tracked: Tracked, pacing: _Pacing) -> None:
+        """A loss erases what a v1 child had, so we must see each change to its list as it happens."""
+        children = tracked.state.result.child_cgroups[:MAX_WATCHED_CHILDREN]
+        if tracked.places and (pacing.has_child_changed or children != pacing.children):
+            self._listener.watch_children(tracked, children)
+            pacing.children, pacing.has_child_changed = children, False
+            self.request(tracked)  # a child may have been written before its watch was added
 
     def _unwatch(self, tracked: Tracked) -> None:
         if self._pacings.pop(tracked, None):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from typing import NoReturn
 
 from reconciler.daemon.scheduler import Scheduler
@@ -13,6 +14,7 @@ from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 
 DELAY = 0.1  # lets a reload finish before we call systemd
+FINISH_TIME = 1.0  # leaves some of the process's STOP_TIME for the history
 
 
 class UnitFollower:
@@ -53,6 +55,17 @@ class UnitFollower:
             )
             await asyncio.sleep(0.001 if is_new else DELAY)
             await self.catch_up()
+
+    async def finish(self) -> None:
+        """Changes the units whose containers live on our copy of systemd's program, before we exit.
+
+        With no daemon to remove it, a copy would go on denying whatever the owner allows later.
+        """
+        bridged = [tracked for tracked in self._engine.registry if tracked.state.result.has_copies]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FINISH_TIME):
+                changed = await self._preventer.protect(bridged, seconds=FINISH_TIME / 3)
+                await self._scheduler.check_all(changed)
 
     def close(self) -> None:
         self._preventer.systemd.close()

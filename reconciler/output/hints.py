@@ -5,7 +5,9 @@ import shlex
 
 from reconciler.config import Config
 
-_COMMAND = re.compile(r"`reconciler (once|explain|doctor|selftest|history|status|check-config)\b([^`]*)`")
+_COMMAND = re.compile(
+    r"`reconciler (once|release|explain|doctor|selftest|history|status|check-config)\b([^`]*)`"
+)
 
 
 def with_flags(hint: str, config: Config, name: str | None = None) -> str:

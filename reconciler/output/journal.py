@@ -65,11 +65,11 @@ class ChangeLog:
         elif changed and (container.is_guarded or state != State.OK):
             _log_change(container, status, state, outcome, incident)
         for finding in findings:
-            if finding.code not in self._codes.get(cgroup, ()):
+            if _key(finding) not in self._codes.get(cgroup, ()):
                 inputs = container.result.inputs
                 hint = with_flags(finding.hint, inputs.node.config) if inputs else finding.hint
                 _log_finding(finding._replace(hint=hint), container.log_fields)
-        self._codes[cgroup] = {finding.code for finding in findings}
+        self._codes[cgroup] = set(map(_key, findings))
         return changed
 
     def note_node(self, inventory: Inventory, findings: Iterable[Finding]) -> None:
@@ -85,6 +85,11 @@ class ChangeLog:
     def note_exit(self, cgroup: str) -> None:
         self._summaries.pop(cgroup, None)
         self._codes.pop(cgroup, None)
+
+
+def _key(finding: Finding) -> str:
+    """A finding is logged once for each code, but every release is news."""
+    return finding.message if finding.code == Code.RELEASED.code else finding.code
 
 
 def _log_change(

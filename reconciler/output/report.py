@@ -43,6 +43,7 @@ class ContainerReport(Labelled, BaseModel):
     excess: list[str]
     restored: list[str]
     in_doubt: list[str] = []
+    released: list[str] = []
     evidence: Text
     at_risk: bool | None
     risk: Text
@@ -149,6 +150,7 @@ def _container(state: ContainerState, inventory: Inventory, isolated: list[Devic
         excess=_numbers(state.excess),
         restored=_numbers(status.restored),
         in_doubt=_numbers((*entitlement.absent, *entitlement.unproven)),
+        released=_numbers(entitlement.released),
         evidence=entitlement.evidence,
         at_risk=at_risk,
         risk=risk,

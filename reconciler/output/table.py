@@ -114,6 +114,7 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
             "at risk": f"{YES_NO[container.at_risk]}: {container.risk}",
             "needs reconciler": _NEEDS[container.needs_reconciler] if container.expected else None,
             "ignored": container.ignored_because,
+            "released": " ".join(container.released),
         }
         gpus = (device for device in container.devices if device.pci_address)
         named = [("GPU", f"{gpu.path} is {gpu.uuid or 'the GPU'} at {gpu.pci_address}") for gpu in gpus]

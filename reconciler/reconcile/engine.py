@@ -7,11 +7,14 @@ from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup import bpf
 from reconciler.cgroup.ledger import Memory
 from reconciler.config import Config
+from reconciler.core import losses
+from reconciler.core.devices import Device
 from reconciler.core.findings import Code
 from reconciler.core.model import Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
+from reconciler.reconcile.judging import NO_WRITES, Writes
 from reconciler.reconcile.registry import DescribeResult, Registry
 from reconciler.reconcile.repair import Conditions, Guard, Outcome
 from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
@@ -96,6 +99,13 @@ class Engine:
     def inputs(self, tracked: Tracked) -> Inputs:
         return inputs_of(tracked, self.host, trust_mounts=tracked in self.vouched)
 
+    def release(self, tracked: Tracked, devices: Iterable[Device], *, undo: bool) -> str:
+        """Notes the operator's word in the record, for the next check. Returns why that failed, if it did."""
+        with self.filters.of(tracked) as device_filter:
+            ledger = device_filter.ledger
+            ledger.update(access=losses.by_command(ledger.read().access, devices, undo=undo))
+            return ledger.memory.error if ledger.memory.is_unsaved else ""
+
     def is_outdated(self, tracked: Tracked) -> bool:
         """Whether the container's inputs have changed since its last check."""
         return tracked.state.description is not None and self.inputs(tracked) != tracked.state.result.inputs
@@ -118,7 +128,9 @@ class Engine:
         # An old major may now be another driver's.
         return not procfs.moved_majors(proc, inputs.node.inventory)
 
-    def reconcile(self, tracked: Tracked, *, write: bool = True, guard: Guard | None = None) -> Outcome:
+    def reconcile(
+        self, tracked: Tracked, *, write: bool = True, guard: Guard | None = None, writes: Writes = NO_WRITES
+    ) -> Outcome:
         """Checks and repairs a container now. With `write` off, drift is only recorded."""
         if not tracked.state.description:
             return Outcome()
@@ -126,14 +138,14 @@ class Engine:
         try:
             with self.filters.of(tracked) as device_filter:
                 found = repair.reconcile(
-                    inputs, result, device_filter, self._conditions(tracked, inputs, write, guard)
+                    inputs, result, device_filter, self._conditions(tracked, inputs, write, guard, writes)
                 )
         except (GoneError, OSError) as error:
             return self._store_error(tracked, inputs, error)
         return self._store_result(tracked, *found)
 
     async def reconcile_in_thread(
-        self, tracked: Tracked, *, write: bool, guard: Guard | None = None
+        self, tracked: Tracked, *, write: bool, guard: Guard | None = None, writes: Writes = NO_WRITES
     ) -> Outcome:
         """Like `reconcile`, for a container that is too large to check on the event loop."""
         await self.filters.wait_until_free(tracked)
@@ -142,7 +154,7 @@ class Engine:
         inputs, result = self.inputs(tracked), tracked.state.result
         try:
             self.filters.hold(tracked)
-            conditions = self._conditions(tracked, inputs, write, guard)
+            conditions = self._conditions(tracked, inputs, write, guard, writes)
             work = partial(repair.reconcile, inputs, result, conditions=conditions)
             # A thread that is preempted between the guard's check and the write could still make runc's
             # update fail.
@@ -151,7 +163,9 @@ class Engine:
             return self._store_error(tracked, inputs, error)
         return self._store_result(tracked, *found)
 
-    def _conditions(self, tracked: Tracked, inputs: Inputs, write: bool, guard: Guard | None) -> Conditions:
+    def _conditions(
+        self, tracked: Tracked, inputs: Inputs, write: bool, guard: Guard | None, writes: Writes
+    ) -> Conditions:
         return Conditions(
             write=write and not inputs.node.config.dry_run,
             is_watched=bool(tracked.places),
@@ -159,6 +173,7 @@ class Engine:
             is_current=partial(self.still_holds, tracked, inputs),
             sweep=self.sweep,
             guard=guard,
+            writes=writes,
         )
 
     def _store_result(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:

@@ -1,20 +1,52 @@
 """Adds a container's device rules and stored record to its evidence, and keeps that record up to date."""
 
+import os
+
 from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.ledger import Ledger
 from reconciler.core.actual import Actual
+from reconciler.core.devices import Driver
 from reconciler.core.goal import Goal
 from reconciler.core.record import Record
 from reconciler.reconcile import expected
 from reconciler.reconcile.state import Expectation, Inputs, Result, Seen
+from reconciler.sources import bundle
+from reconciler.sources.describe import with_docker
 
 
 def with_record(seen: Seen, record: Record) -> Seen:
     """Merges in what an earlier daemon, or a concurrent `reconciler once`, has recorded."""
     if record.held and not seen.held:
         seen = seen._replace(held=record.held)
+    if record.imported and seen.rules is None and not record.observation:
+        grants = (*record.filter, *record.unit)
+        seen = seen._replace(first_grants=frozenset(grant for grant in grants if grant.driver == Driver.UVM))
     if record.observation is not seen.stored:
         seen = seen._replace(stored=record.observation, observation=record.observation or seen.observation)
+    if record.access is not seen.stored_access:
+        seen = seen._replace(stored_access=record.access, access=record.access)
     return seen
+
+
+def with_pod_allocations(seen: Seen, inputs: Inputs, ledger: Ledger) -> Seen:
+    """Reads what an earlier run of the container was allocated, once we know its pod."""
+    if seen.pod_allocations is not None:
+        return seen
+    if place := _place_in_pod(inputs):
+        return seen._replace(pod_allocations=ledger.pod_allocations(*place))
+    return seen if inputs.can_ask_docker else seen._replace(pod_allocations=())
+
+
+def _place_in_pod(inputs: Inputs) -> tuple[str, str] | None:
+    """The path from the container's cgroup to its pod's, and the container's name there."""
+    container = inputs.description.container
+    if not (
+        pod := (with_docker(container, inputs.answers.docker) if inputs.answers.docker else container).pod
+    ):
+        return None
+    # A cgroupfs runtime under a kubelet that uses systemd has the pod's slice only in the cgroup's name.
+    cgroup = bundle.cgroup_named(os.path.basename(container.cgroup)) or container.cgroup
+    return os.path.relpath(os.path.dirname(cgroup), container.cgroup), pod.container
 
 
 def with_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter) -> Seen:
@@ -46,12 +78,20 @@ def decided(result: Result, inputs: Inputs, seen: Seen) -> Result:
 
 
 def saved(result: Result, device_filter: DeviceFilter) -> Result:
-    """Writes the observation to the record on the cgroup, unless it is already there."""
+    """Writes what we have seen to the record on the cgroup, unless it is already there."""
     seen, ledger = result.seen, device_filter.ledger
-    if not seen.observation or (seen.observation is seen.stored and not ledger.memory.is_unsaved):
+    is_stored = seen.observation is seen.stored and seen.access is seen.stored_access
+    if not (seen.observation or seen.held) or (is_stored and not ledger.memory.is_unsaved):
         return result
-    ledger.update(observation=seen.observation)
-    return result._replace(seen=seen._replace(stored=seen.observation))
+    if ledger.read().access is not seen.stored_access:
+        return result  # `reconciler release` has just written, so the next check starts from that
+    ledger.update(observation=seen.observation, access=seen.access)
+    allocations = seen.observation and seen.observation.allocations
+    place = _place_in_pod(result.inputs) if result.inputs and allocations != seen.pod_allocations else None
+    if allocations and place:
+        ledger.keep_for_pod(*place, allocations)
+        seen = seen._replace(pod_allocations=allocations)
+    return result._replace(seen=seen._replace(stored=seen.observation, stored_access=seen.access))
 
 
 def follows_owners_rules(inputs: Inputs, expectation: Expectation) -> bool:

@@ -42,7 +42,7 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
         found = managed.decide(Managed(manager, seen.declared, _may_add(inputs)), evidence)
         entitlement, awaits = _if_sources_answered(found, inputs, container, seen)
     elif not container.sandbox:
-        seen = seen._replace(allocations=_allocations(inputs, container, seen))
+        seen = seen._replace(allocations=_allocations(inputs, container))
         found, observation = decide(_evidence(inputs, container, seen))
         found = rootless.entitlement(found) if inputs.site.user else found
         seen = seen._replace(observation=observation)
@@ -55,7 +55,15 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
     if inputs.description.manager:
         goal, withheld = _under_a_manager(goal, inputs), "its device rules allow it no GPU"
     ignored = excluded or (withheld if entitlement.withheld else "")
-    return Expectation(container, entitlement, awaits, ignored, goal), seen
+    is_judged = not (
+        excluded
+        or awaits
+        or entitlement.doubt
+        or container.sandbox
+        or inputs.description.manager
+        or inputs.site.user
+    )
+    return Expectation(container, entitlement, awaits, ignored, goal, is_judged), seen
 
 
 def _may_add(inputs: Inputs) -> bool:
@@ -84,7 +92,8 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
         gpus = tuple(gpu for gpu in gpus if not container.spec.allows(gpu.request))
     if inputs.site.user:
         gpus = ()  # a rootless container has no device filter and cannot mknod, so it has no excess
-    whole_major = inputs.node.config.grant == "major"
+    # A grant of the whole major would cover a released GPU too.
+    whole_major = inputs.node.config.grant == "major" and not entitlement.released
     justified = (*entitlement.devices, *entitlement.absent, *entitlement.unproven)
     return Goal(
         needed=needed,
@@ -96,6 +105,7 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
         systemd_lifted=inputs.systemd_lifted,
         justified=justified if entitlement.is_complete and not entitlement.doubt else None,
         whole_major=whole_major,
+        released=entitlement.released,
     )
 
 
@@ -108,15 +118,11 @@ def _had_gpus(seen: Seen, entitlement: Entitlement) -> bool:
     )
 
 
-def _allocations(inputs: Inputs, container: Container, seen: Seen) -> tuple[Allocation, ...] | None:
-    """A missing entry revokes nothing: the kubelet recreates a lost checkpoint without the running pods."""
-    if not container.pod:
-        return seen.allocations
-    if inputs.listed and not (seen.allocations and any(allocation.broken for allocation in inputs.listed)):
-        return inputs.listed
-    if seen.allocations is None and inputs.is_checkpoint_current and "checkpoint" not in inputs.node.down:
-        return ()
-    return seen.allocations
+def _allocations(inputs: Inputs, container: Container) -> tuple[Allocation, ...] | None:
+    """Its entries in the checkpoint. None while that is unreadable, or may be older than the container."""
+    if not container.pod or not inputs.is_checkpoint_current:
+        return None
+    return inputs.listed or (None if "checkpoint" in inputs.node.down else ())
 
 
 def _evidence(inputs: Inputs, container: Container, seen: Seen) -> Evidence:
@@ -129,7 +135,17 @@ def _evidence(inputs: Inputs, container: Container, seen: Seen) -> Evidence:
         absent = seen.held - {gpu.address for gpu in inventory.gpus}
         configured = Configured(rule.match, rule.gpus, held, tuple(sorted(absent)))
     return Evidence(
-        container, inventory, seen.allocations, configured, seen.rules, seen.observation, inputs.trust_mounts
+        container,
+        inventory,
+        seen.allocations,
+        configured,
+        seen.rules,
+        seen.observation,
+        inputs.trust_mounts,
+        seen.access,
+        seen.pod_allocations or (),
+        seen.first_grants,
+        inputs.is_mig_current,
     )
 
 

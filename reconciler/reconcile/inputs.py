@@ -14,7 +14,7 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
     assert container
     # Read in this order, since a thread may be replacing the checkpoint.
     is_current, allocations = host.files.read_at >= tracked.found_at, host.files.checkpoint.value or {}
-    pod = container.pod
+    pod, init, listed_at = container.pod, state.description.init, host.driver.instances_listed_at
     can_ask_docker = container.runtime == "docker" and not state.answers.docker and host.has_docker
     uid = pods.uid_in(container.cgroup) if can_ask_docker else None
     may_be_in_gpu_pod = uid is not None and (
@@ -31,4 +31,5 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
         may_be_in_gpu_pod=may_be_in_gpu_pod,
         systemd_lifted=state.unit.is_lifted,
         trust_mounts=trust_mounts,
+        is_mig_current=bool(node.inventory.mig_instances and init and init.started_by < listed_at),
     )

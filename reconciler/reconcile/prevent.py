@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import inf
 from typing import TypeVar
 
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
+from reconciler.cgroup import shield
 from reconciler.core import ids
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
@@ -22,6 +24,7 @@ from reconciler.reconcile import unitplan
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.unitchange import UnitChanges
 from reconciler.reconcile.unitplan import Review, UnitPlan
 from reconciler.sources import podman, rewrites, versions
 from reconciler.systemd.bus import RefusedError, Systemd
@@ -52,9 +55,10 @@ class Preventer:
     ) -> None:
         self._engine = engine
         self._host = host = engine.host
-        self.systemd = Systemd(
-            host.config.paths.dbus_socket, host.config.source_timeout, host.health["systemd"]
-        )
+        paths, health = host.config.paths, host.health["systemd"]
+        private_socket = paths.on_host("/run/systemd/private")
+        self.systemd = Systemd(paths.dbus_socket, host.config.source_timeout, health, private_socket)
+        self._changes = UnitChanges(self.systemd)
         self._counts = Counter[str]() if counts is None else counts
         self._is_quiet = is_quiet
 
@@ -64,10 +68,17 @@ class Preventer:
         return os.path.exists(paths.dbus_socket) or rewrites.has_systemd(paths)
 
     async def protect(
-        self, containers: Iterable[Tracked], look: Callable[[Tracked], None] = lambda tracked: None
+        self,
+        containers: Iterable[Tracked],
+        look: Callable[[Tracked], None] = lambda tracked: None,
+        *,
+        seconds: float = inf,
     ) -> list[Tracked]:
-        """Updates each one's `unit`. Those whose filter needs a new check go to `look`, and are returned."""
-        self.systemd.seconds = self._host.config.source_timeout
+        """Updates each one's `unit`. Those whose filter needs a new check go to `look`, and are returned.
+
+        `seconds` shortens the wait for each answer.
+        """
+        self.systemd.seconds = min(seconds, self._host.config.source_timeout)
         waiting = (tracked for tracked in list(containers) if has_unit_work(tracked.state))
         changed: list[Tracked] = []
         is_bus_down = False
@@ -95,17 +106,24 @@ class Preventer:
                     _keep(tracked, UnitState(risk, revision=tracked.state.result.revision))
                 await asyncio.sleep(0)
 
-        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+        try:
+            await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+        finally:
+            self._changes.close()
+            self.systemd.rest()
         return changed
 
     async def check_bus(self) -> None:
         self.systemd.seconds = self._host.config.source_timeout
         with suppress(UnreadableError):  # its health says why
             await self.systemd.version(fresh=True)
+        self.systemd.rest()
 
     async def _protect_one(self, tracked: Tracked) -> bool:
         """Returns whether the container's filter needs a new check."""
         revision = tracked.state.result.revision
+        if (directory := self._list_directory(tracked)) and not self._host.config.dry_run:
+            shield.remove_leftovers(directory)
         unit = await self._own_unit(tracked)
         if not unit:
             is_old_runc, runc_risk = await self._runtime_risk(tracked.state)
@@ -254,9 +272,13 @@ class Preventer:
             await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
             self._check_current(tracked, state)
             try:
-                await self._send(state, unit, change)
+                has_stood = await self._send(tracked, state, unit, change)
             except RefusedError as error:
+                await self._record(tracked, {}, set(change.added) - found.ours.keys())
                 return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}")
+            if not has_stood:
+                await self._record(tracked, {}, set(change.added))
+                raise _NotNowError
             gone = (gone | set(change.withdrawn)) - set(change.added)
         if gone:
             await self._record(tracked, {}, gone)
@@ -266,6 +288,7 @@ class Preventer:
         """Raises _NotNowError unless its goal and its filter are still those that the plan was made for."""
         inputs = state.result.inputs
         is_same = tracked.state.result.revision == state.result.revision
+        is_same = is_same and not tracked.state.result.unfinished
         if not (is_same and inputs and self._engine.still_holds(tracked, inputs) and self._is_quiet(tracked)):
             self._host.refresh_majors()
             raise _NotNowError
@@ -275,12 +298,19 @@ class Preventer:
             tracked, lambda opened: opened.ledger.change_grants("unit", added, gone)
         )
 
-    async def _send(self, state: ContainerState, unit: Unit, change: Change) -> None:
+    async def _send(self, tracked: Tracked, state: ContainerState, unit: Unit, change: Change) -> bool:
+        """Returns False if the change was taken back."""
         try:
-            await self.systemd.allow(unit.name, change.entries, reset=change.reset)
+            has_stood = await self._changes.send(unit, change, self._list_directory(tracked))
         except UnreadableError:
             self._counts["preventions failed"] += 1
             raise
+        if not has_stood:
+            log.info(
+                "its unit's owner changed it at the same time, so our change is undone",
+                extra=state.log_fields,
+            )
+            return False
         self._counts["preventions"] += 1
         fields = state.log_fields | {"evidence": state.entitlement.evidence}
         if change.withdrawn:
@@ -294,6 +324,12 @@ class Preventer:
             log.info(
                 "added its devices to its unit", extra=fields | {"devices": paths, "result": "prevented"}
             )
+        return True
+
+    def _list_directory(self, tracked: Tracked) -> str:
+        """The directory of its v1 cgroup. Empty on v2."""
+        hierarchy = self._host.hierarchies[0]
+        return hierarchy.directory(tracked.site.cgroup) if hierarchy.version == 1 else ""
 
     def _node_at(self, path: str) -> Request | None:
         if not path.startswith("/dev/"):

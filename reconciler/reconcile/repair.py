@@ -19,7 +19,7 @@ from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import State, Status
-from reconciler.reconcile import evidence
+from reconciler.reconcile import evidence, judging
 from reconciler.reconcile.state import Inputs, Result
 
 # How many times we plan a repair if the cgroup's owner keeps changing the rules meanwhile.
@@ -46,6 +46,7 @@ class Conditions(NamedTuple):
     is_current: Callable[[], bool]  # the last check before a write
     sweep: int
     guard: Guard | None = None
+    writes: judging.Writes = judging.NO_WRITES
 
 
 class Outcome(NamedTuple):
@@ -71,15 +72,20 @@ def reconcile(
     try:
         # Gather the evidence, and decide what the container should have.
         seen = evidence.with_record(result.seen, device_filter.ledger.read())
+        seen = evidence.with_pod_allocations(seen, inputs, device_filter.ledger)
         result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
         result = evidence.saved(result, device_filter)
         before = device_filter.read(result.expectation.goal)
         if result.expectation.awaits:
-            return _with_bookkeeping(result, before, device_filter), Outcome()
-        if result.is_met and before.fingerprint == result.fingerprint:
+            return _with_bookkeeping(result._replace(unfinished=None), before, device_filter), Outcome()
+        is_unchanged = result.is_met and before.fingerprint == result.fingerprint
+        if is_unchanged and (conditions.writes.is_rewrite or not judging.may_be_unmounted(result)):
             return _with_bookkeeping(result, before, device_filter), Outcome(read_at=started)
         if evidence.follows_owners_rules(inputs, result.expectation):
             result, before = _with_owners_rules(result, inputs, device_filter, before)
+        result, before = judging.with_decisions(result, inputs, device_filter, before, conditions.writes)
+        if result.unfinished:
+            return _with_bookkeeping(result, before, device_filter), Outcome(unsettled=True)
         if conditions.write and not conditions.is_watched:
             result = _with_bookkeeping(result, before, device_filter)
             if result.is_watched:
@@ -100,6 +106,9 @@ def reconcile(
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
         )
+        if outcome.denied:
+            restored = outcome.denied if after is not before and not failure else ()
+            result = judging.after_repair(result, device_filter, after, restored)
     except (UnreadableError, OSError) as error:
         return unreadable(inputs, result, error), Outcome()
     is_met = bool(result.status and result.status.state == State.OK) and not (plan or outcome.unsettled)
@@ -177,10 +186,6 @@ def judged(
     status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
     status = drift.qualified(status, expectation.entitlement, expectation.ignored)
     is_new_loss = bool(lost) and not previous.missing
-    if not result.seen.excess.issuperset(status.excess):
-        # Root may have mounted a GPU in the running container, so read its mounts again.
-        seen = result.seen._replace(excess=result.seen.excess.union(status.excess))
-        result = result._replace(seen=seen, needs_description=result.status is not None)
     result = result._replace(
         status=status,
         fingerprint=after.fingerprint,
@@ -198,7 +203,7 @@ def judged(
 
 def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
     """The result for a container whose filter cannot be opened or understood."""
-    result = evidence.decided(result, inputs, result.seen)
+    result = evidence.decided(result._replace(unfinished=None), inputs, result.seen)
     expectation = result.expectation
     if expectation.awaits:
         return result
@@ -222,5 +227,6 @@ def _with_bookkeeping(result: Result, actual: Actual, device_filter: DeviceFilte
         has_listed_grants=bool(memory.record.filter),
         has_unit_grants=bool(memory.record.unit),
         record_error=memory.error,
+        child_cgroups=actual.child_cgroups,
         is_large=actual.is_large or len(result.expectation.goal.needed) > MANY_DEVICES,
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from reconciler.core.devices import Device
+from reconciler.core.devices import Device, Grant, Number
 from reconciler.core.drift import unexpected
 from reconciler.core.evidence import Declared, RuleSet
 from reconciler.core.findings import Code, Finding
@@ -12,7 +12,7 @@ from reconciler.core.goal import Goal
 from reconciler.core.incident import AffectedProcess, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
 from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status, is_generated_id
-from reconciler.core.record import Observation
+from reconciler.core.record import NO_ACCESS, Access, Observation
 from reconciler.sources.describe import Description, with_docker
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.host import NodeFacts
@@ -41,6 +41,7 @@ class Inputs(NamedTuple):
     may_be_in_gpu_pod: bool  # for such a container, whose pod labels are still unknown
     systemd_lifted: bool
     trust_mounts: bool
+    is_mig_current: bool = False  # the MIG instances were listed after it started
 
 
 class Seen(NamedTuple):
@@ -49,10 +50,13 @@ class Seen(NamedTuple):
     rules: tuple[RuleSet, ...] | None = None  # rules that others added; None until the filter was read
     observation: Observation | None = None
     stored: Observation | None = None  # the observation in the record, as last read or written
-    allocations: tuple[Allocation, ...] | None = None  # None until a valid checkpoint was read
+    allocations: tuple[Allocation, ...] | None = None  # in the checkpoint; None while that is not known
     held: frozenset[str] = frozenset()  # PCI addresses, for a configured cgroup
     declared: Declared | None = None  # what its manager allows; None until its filter was read
-    excess: frozenset[Device] = frozenset()
+    first_grants: frozenset[Grant] = frozenset()  # of uvm, by release 0.1.0, which recorded nothing else
+    access: Access = NO_ACCESS
+    stored_access: Access = NO_ACCESS  # as for `stored`
+    pod_allocations: tuple[Allocation, ...] | None = None  # from its pod's cgroup; None until read
 
 
 class Expectation(NamedTuple):
@@ -61,6 +65,15 @@ class Expectation(NamedTuple):
     awaits: str = ""  # the slow source that must answer first, if any
     ignored: str = ""  # why the container is ignored, if it is
     goal: Goal = Goal()
+    is_judged: bool = False  # we tell its wipes from decisions, and note the devices that others add
+
+
+class Unfinished(NamedTuple):
+    """A partial loss in a v1 list whose writer may not have finished. Times are from time.monotonic."""
+
+    rules: Hashable
+    unchanged_since: float
+    first_seen: float
 
 
 class Result(NamedTuple):
@@ -81,6 +94,9 @@ class Result(NamedTuple):
     needs_description: bool = False  # its bundle and its mounts must be read again
     revision: int = 0  # counts the changes that may require an update of its unit
     sweep: int = 0  # the number of the sweep during which it was made
+    unfinished: Unfinished | None = None  # nothing is judged or repaired until this ends
+    child_cgroups: tuple[str, ...] = ()  # on v1
+    sought: frozenset[Number] = frozenset()  # the devices added later whose nodes we have looked for
 
     @property
     def is_watched(self) -> bool:
@@ -88,7 +104,7 @@ class Result(NamedTuple):
         if self.has_copies or self.has_listed_grants or self.has_unit_grants:
             return True
         expected = self.expectation
-        has_devices = expected.goal.needed or expected.entitlement.partial_doubts
+        has_devices = expected.goal.needed or expected.goal.released or expected.entitlement.partial_doubts
         may_gain_gpus = bool(self.inputs and (self.inputs.site.rule or self.inputs.site.manager))
         return bool(has_devices or may_gain_gpus) and not expected.ignored
 
@@ -172,10 +188,13 @@ class ContainerState(NamedTuple):
     def is_partly_described(self) -> bool:
         """Whether to describe it again at each sweep.
 
-        An unreadable toolkit config may become readable, and a rootless container's permissions may change.
+        An unreadable toolkit config may become readable, a rootless container's permissions may change, and
+        the node of a device that was allowed later may yet be made.
         """
         if self.site.user:
             return self.is_guarded
+        if self.result.seen.access.added:
+            return True
         return bool(self.description and self.description.container.injection.toolkit.error)
 
     @property

@@ -9,7 +9,10 @@ from reconciler.core.devices import Device, Grant
 from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Risk
 from reconciler.core.policy import Change, ObstacleError, Policy
+from reconciler.core.record import Cause
 from reconciler.reconcile.state import ContainerState
+
+_PINNED = "the unit attaches a pinned program (BPFProgram=), which DeviceAllow= cannot change"
 
 
 class Review(NamedTuple):
@@ -29,23 +32,34 @@ class UnitPlan(NamedTuple):
 
 
 def review(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int], *, prevent: bool) -> Review:
-    unit, goal = policy.unit, state.goal
+    goal = state.goal
     ours = {grant: prior for grant, prior in recorded.items() if policy.lists(grant)}
     rules = ", ".join(f"`{grant.rule}`" for grant in sorted(goal.ended(ours))[:MAX_NAMED])
     omitted = policy.omits(goal.needed)
-    obstacle, is_scope = "", unit.name.endswith(".scope")
-    if prevent and _is_denied_by_pinned_program(state, policy):
-        obstacle = "the unit attaches a pinned program (BPFProgram=), which DeviceAllow= cannot change"
-    elif prevent and omitted and not is_scope:
-        obstacle = f"{unit.name} outlives its processes; add DeviceAllow= lines to the unit yourself"
+    why_not = _why_not_to_add(state, policy, recorded) if prevent and omitted else ""
+    is_pinned = prevent and _is_denied_by_pinned_program(state, policy)
     return Review(
         ours,
         stale=rules
         and f"the container's unit still has {rules}, which the reconciler added and which no longer applies",
-        wants_addition=prevent and bool(omitted) and is_scope,
-        obstacle=obstacle,
+        wants_addition=prevent and bool(omitted) and not why_not,
+        obstacle=_PINNED if is_pinned else why_not,
         was_reset=not set(state.unit.protected).isdisjoint(omitted),
     )
+
+
+def _why_not_to_add(state: ContainerState, policy: Policy, recorded: Mapping[Grant, int]) -> str:
+    unit, description = policy.unit, state.description
+    if not unit.name.endswith(".scope"):
+        return f"{unit.name} outlives its processes; add DeviceAllow= lines to the unit yourself"
+    had_entries = recorded or (
+        description and (description.has_bundle or any(description.container.unit_lists))
+    )
+    if had_entries and not unit.allow:
+        return "the unit's owner has emptied its DeviceAllow= list"
+    if Cause.PROGRAM in state.result.seen.access.released.values():
+        return "another program's denials hide what changing the unit would take away"
+    return ""
 
 
 def _is_denied_by_pinned_program(state: ContainerState, policy: Policy) -> bool:
@@ -72,7 +86,7 @@ def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *
             obstacle = str(error)
     if not found.stale:
         return UnitPlan(change, obstacle)
-    if prevent:
+    if found.wants_addition:
         with suppress(ObstacleError):  # a device that cannot be added must not keep stale entries in the unit
             return UnitPlan(policy.revision(goal, spec, actual, found.ours, adding=True), obstacle)
     try:
@@ -114,8 +128,7 @@ def assess(
     else:
         risk = Risk(False, f"{name} has no device policy")
     # On v2 another program may keep these closed.
-    others = goal.gpus if unit.filters and goal.reports_excess else ()
-    unexpected = (gpu for gpu in others if gpu not in goal.needed and not spec.allows(gpu.request))
+    unexpected = (gpu for gpu in goal.unexpected_gpus if unit.filters and not spec.allows(gpu.request))
     listed_excess = tuple(gpu for gpu in unexpected if policy.rules.allows(gpu.request))
     needs_reconciler = True if _is_kept_by_additions(state, policy, ours) else risk.at_risk
     return Assessment(risk, () if omitted else goal.needed, listed_excess, needs_reconciler)

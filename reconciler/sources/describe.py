@@ -6,23 +6,27 @@ from math import inf
 from typing import NamedTuple
 
 from reconciler.base import clock
-from reconciler.base.errors import UnreadableError
+from reconciler.base.errors import GoneError, UnreadableError
+from reconciler.base.files import modified_at
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
 from reconciler.core.actual import MAX_CHILDREN
+from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit, short_id
-from reconciler.sources import bundle, managers, podman, pods, process, rootless
+from reconciler.sources import bundle, descriptors, managers, podman, pods, process, rootless, unitfiles
 from reconciler.sources.bundle import Bundle, Bundles
+from reconciler.sources.containernodes import read_nodes
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.managers import Workload
-from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
+from reconciler.sources.mountinfo import mounted_nodes, raise_unless_exiting, read_injection
 from reconciler.sources.nvidia.toolkit import toolkit_of
 from reconciler.sources.process import Process
 from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
+_PATHS_SEARCHED = 1024
 _FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
 _RUNTIME_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "libpod-payload": "podman"}
 
@@ -78,7 +82,8 @@ class Describer:
         if site.workload and (site.manager or lxc_name):
             return self._from_manager(site, site.workload, directory, pids, lxc_name)
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
-        configured = Container(site.key, site.cgroup, "config", site.cgroup)
+        lists = unitfiles.first_lists(self._paths, site.cgroup, Spec(), None) if site.rule else ()
+        configured = Container(site.key, site.cgroup, "config", site.cgroup, unit_lists=lists)
         if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
             return None
         if not site.id:
@@ -162,21 +167,25 @@ class Describer:
         is_dockers = "/moby/" in found.directory and not site.bundle
         runtime = _RUNTIME_BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
+        created_at = found.created_at()
         if runtime == "podman":
             name, name_error = self._podman_names.find(found, site.id)
             has_user_namespace = process.has_user_namespace(self._paths.proc, init.pid)
-            spec = podman.spec_of(found, boot + init.started_by, has_user_namespace=has_user_namespace)
+            created_at = created_at or podman.created_at(self._paths, site.id)
+            started_at = created_at or boot + init.started_by
+            spec = podman.spec_of(found, started_at, has_user_namespace=has_user_namespace)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
-        created_at = found.created_at()
-        if runtime == "podman" and not created_at:
-            created_at = podman.created_at(self._paths, site.id)
         try:
-            # The pid file's mtime stays valid if the clock has been set forward since.
-            injection = self._injection(spec, init, min(boot + init.started_by, created_at or inf))
+            # The spec is written before the hook runs, but Podman writes it again at an update.
+            written_at = min(modified_at(f"{found.directory}/config.json") or 0, created_at or inf)
+            injection = self._injection(spec, init, pids, written_at)
         except OSError as error:
             raise_unless_exiting(error, init.pid, directory)
             return None
         container = replace(container, injection=injection)
+        if injection.has_mounts or spec.nodes:
+            lists = unitfiles.first_lists(self._paths, site.cgroup, spec, created_at)
+            container = replace(container, unit_lists=lists)
         # The pid may have been reused while we were reading.
         if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
             return None
@@ -196,11 +205,35 @@ class Describer:
             )
         return description
 
-    def _injection(self, spec: Spec, init: Process, started_at: float) -> Injection:
+    def _injection(self, spec: Spec, init: Process, pids: list[int], written_at: float) -> Injection:
         injection = read_injection(self._paths, init.pid, spec, Toolkit())
         if not injection.has_mounts and not (spec.hook and (spec.env or spec.listed_by_mount)):
             return injection
-        return injection._replace(toolkit=toolkit_of(self._paths, spec, started_at))
+        toolkit = toolkit_of(self._paths, spec, written_at)
+        opened = set()
+        if not toolkit.is_the_hooks and (mounts := mounted_nodes(self._paths.proc, init.pid)):
+            # Each of the hook's mounts is a single node, so the mount says which device is open.
+            ids = (descriptor.mount_id for descriptor in descriptors.open_nodes(self._paths.proc, pids))
+            opened = {mounts.nodes[mount_id] for mount_id in ids if mount_id in mounts.nodes}
+        return injection._replace(toolkit=toolkit, opened=injection.nodes & opened)
+
+    def with_late_nodes(self, description: Description, devices: Sequence[Device]) -> Description:
+        """Notes which of these devices the container has a node for, at its usual path or in a volume."""
+        container, init = description.container, description.init
+        if not (devices and init and description.has_bundle):
+            return description
+        volumes = [mount.destination for mount in container.spec.node_mounts]
+        paths = [
+            *volumes,
+            *(top + d.path.removeprefix("/dev") for top in ("/dev", *volumes) for d in devices),
+        ]
+        try:
+            found = read_nodes(self._paths.proc, init, paths[:_PATHS_SEARCHED]).files.values()
+        except (GoneError, OSError, UnreadableError):
+            return description
+        late = frozenset((node.major, node.minor) for node in found) & {device.pair for device in devices}
+        container = replace(container, injection=container.injection._replace(late_nodes=late))
+        return description._replace(container=container)
 
 
 def name_of(site: Site) -> str:

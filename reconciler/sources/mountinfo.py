@@ -12,17 +12,18 @@ from reconciler.base.files import MIB, read_bytes
 from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core import nodes
-from reconciler.core.devices import DYNAMIC_DRIVERS, FIXED_MAJORS, Driver
-from reconciler.core.model import Injection, Node, Spec, SpecMount, Toolkit
+from reconciler.core.devices import DYNAMIC_DRIVERS, FIXED_MAJORS
+from reconciler.core.model import Injection, Mounts, Node, Spec, SpecMount, Toolkit
 from reconciler.sources import process
 from reconciler.sources.nvidia import hostnodes
 
-LIMIT = 16 * MIB
+LIMIT, QUICK_LIMIT = 16 * MIB, MIB // 4
 
 _LINE = re.compile(
-    rb"[0-9]+ [0-9]+ (?P<major>[0-9]{1,4}):(?P<minor>[0-9]{1,7}) "
+    rb"(?P<id>[0-9]{1,10}) [0-9]+ (?P<major>[0-9]{1,4}):(?P<minor>[0-9]{1,7}) "
     rb"(?P<source>[^ ]+) (?P<point>[^ ]+) (?P<flags>[^ ]+)(?: .*)? - .*"
 )
+_DEV_MOUNT = re.compile(rb"^([0-9]{1,10}) [0-9]+ [^ ]+ [^ ]+ /dev ", re.MULTILINE)
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 _GPU_PATH = re.compile(rb"/(nvidia|dri/|gdrdrv)")
 _DELETED = "//deleted"
@@ -39,11 +40,12 @@ class Mount(NamedTuple):
 class _NodeMount(NamedTuple):
     mount: Mount
     has_hook_flags: bool
+    id: int
 
 
 def parse(data: bytes) -> Iterator[Mount]:
     """The mounts at or below /dev/nvidia*."""
-    return (mount for mount, _ in _node_mounts(data) if mount.point.startswith("/dev/nvidia"))
+    return (mount for mount, *_ in _node_mounts(data) if mount.point.startswith("/dev/nvidia"))
 
 
 def _node_mounts(data: bytes) -> Iterator[_NodeMount]:
@@ -56,7 +58,7 @@ def _node_mounts(data: bytes) -> Iterator[_NodeMount]:
             raise UnreadableError(f"mountinfo has a line that is not a mount: {line[:60]!r}")
         filesystem = os.makedev(int(match["major"]), int(match["minor"]))
         mount = Mount(filesystem, _unescaped(match["source"]), _unescaped(match["point"]))
-        yield _NodeMount(mount, _HOOK_FLAGS.issubset(match["flags"].split(b",")))
+        yield _NodeMount(mount, _HOOK_FLAGS.issubset(match["flags"].split(b",")), int(match["id"]))
 
 
 def _unescaped(path: bytes) -> str:
@@ -73,7 +75,7 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
         return nothing
     host_devs = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
     by_hook, others, foreign, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
-    for mount, has_hook_flags in _unexplained(mounts, spec, paths):
+    for mount, has_hook_flags, _ in _unexplained(mounts, spec, paths):
         # A tenant with a user namespace can mount its own files, but they are not on the host's /dev.
         if mount.filesystem not in host_devs:
             if (node := nodes.node_at(mount.point)) and nodes.path_of(node) == mount.point:
@@ -100,6 +102,16 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
     )
 
 
+def mounted_nodes(proc: str, pid: int) -> Mounts | None:
+    """None if the process has no /dev, or more mounts than we can read between two repairs."""
+    with suppress(OSError, UnreadableError):
+        _, table = _read_table(proc, pid, QUICK_LIMIT)
+        if devs := _DEV_MOUNT.findall(table):
+            found = {each.id: _by_name(each.mount) for each in _node_mounts(table)}
+            return Mounts(int(devs[-1]), {mount_id: node for mount_id, node in found.items() if node})
+    return None
+
+
 def raise_unless_exiting(error: OSError, pid: int, directory: Directory) -> None:
     """Handles an error from `read_injection`. It is ignored if the process is exiting or has moved."""
     has_no_mounts = error.errno in (errno.EINVAL, errno.ESRCH)  # every thread has left the mount namespace
@@ -107,17 +119,17 @@ def raise_unless_exiting(error: OSError, pid: int, directory: Directory) -> None
         raise UnreadableError(f"cannot read the mounts of process {pid}: {reason(error)}") from error
 
 
-def _read_table(proc: str, pid: int) -> tuple[str, bytes]:
+def _read_table(proc: str, pid: int, limit: int = LIMIT) -> tuple[str, bytes]:
     """Returns the /proc directory and mountinfo of a live thread. The main thread may have exited."""
     try:
-        return f"{proc}/{pid}", read_bytes(f"{proc}/{pid}/mountinfo", LIMIT)
+        return f"{proc}/{pid}", read_bytes(f"{proc}/{pid}/mountinfo", limit)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         for thread in os.listdir(f"{proc}/{pid}/task")[:_THREADS_TRIED]:
             with suppress(OSError):
                 return f"{proc}/{pid}/task/{thread}", read_bytes(
-                    f"{proc}/{pid}/task/{thread}/mountinfo", LIMIT
+                    f"{proc}/{pid}/task/{thread}/mountinfo", limit
                 )
         raise
 
@@ -138,10 +150,8 @@ def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | N
     else:
         number = hostnodes.number_at(hostnodes.place(dev, named))
     if not number:
-        # The node may date from an earlier load of its module. Only a uvm node then maps to the current
-        # device, so any other gets major 0, which no driver has.
-        is_stale = is_deleted and named.driver in DYNAMIC_DRIVERS and named.driver != Driver.UVM
-        return named, 0 if is_stale else None
+        # The node may date from an earlier load of its module, so it gets major 0, which no driver has.
+        return named, 0 if is_deleted and named.driver in DYNAMIC_DRIVERS else None
     major, minor = number
     node = Node(named.driver, minor)
     if named.driver in DYNAMIC_DRIVERS:
@@ -185,7 +195,7 @@ def _submounts(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:
     """Mounting the host's /dev also brings in the mounts below it, which may look like a hook's."""
     if mount.source != "/dev":
         return
-    for inner, _ in _node_mounts(read_bytes("/proc/self/mountinfo", LIMIT)):
+    for inner, *_ in _node_mounts(read_bytes("/proc/self/mountinfo", LIMIT)):
         if inner.point.startswith(f"{paths.dev}/"):
             below = inner.point.removeprefix(paths.dev)
             yield SpecMount(f"/dev{below}", mount.destination + below)

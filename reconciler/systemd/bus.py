@@ -1,6 +1,7 @@
 """systemd's D-Bus API: read a unit's device policy, and add to it."""
 
 import asyncio
+import os
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -26,12 +27,19 @@ class RefusedError(UnreadableError):
 
 
 class Systemd:
-    """Connects on first use and again after any failure. Fails only with UnreadableError."""
+    """Connects on first use and again after any failure. Fails only with UnreadableError.
 
-    def __init__(self, socket: str, seconds: float, health: Health | None = None) -> None:
+    `private_socket` reaches systemd without dbus-daemon. It is second choice, because systemd sends every
+    unit's signals there unasked.
+    """
+
+    def __init__(
+        self, socket: str, seconds: float, health: Health | None = None, private_socket: str = ""
+    ) -> None:
         self.seconds = seconds
         self.health = health or Health("systemd")
-        self._socket = socket
+        self._socket, self._private_socket = socket, private_socket
+        self._is_private = False
         self._bus: MessageBus | None = None
         self._version: int | None = None
         self._connecting = asyncio.Lock()
@@ -69,6 +77,12 @@ class Systemd:
         properties = [["DeviceAllow", Variant("a(ss)", [list(entry) for entry in value])] for value in values]
         await self._call(_PATH, _MANAGER, "SetUnitProperties", "sba(sv)", [name, True, properties])
 
+    async def set_policy(self, name: str, policy: str) -> None:
+        from dbus_fast import Variant
+
+        properties = [["DevicePolicy", Variant("s", policy)]]
+        await self._call(_PATH, _MANAGER, "SetUnitProperties", "sba(sv)", [name, True, properties])
+
     async def _get(self, path: str, interface: str, name: str, signature: str) -> Any:
         body = await self._call(path, _PROPERTIES, "Get", "ss", [interface, name], absent=_ABSENT)
         if body and getattr(body[0], "signature", None) != signature:
@@ -89,12 +103,18 @@ class Systemd:
         from dbus_fast import Message
 
         message = Message(_NAME, path, interface, member, signature=signature, body=body)
+        was_private = self._is_private
         try:
             async with asyncio.timeout(self.seconds), self._slots:
                 reply = await (await self._connected()).call(message)
         except Exception as error:  # dbus-fast passes on its own, the socket's and EOFError
-            self.close()
-            raise self.health.failed(f"cannot ask systemd at {self._socket}: {reason(error)}") from error
+            if was_private == self._is_private:
+                self._change_socket()
+            # A change is never sent twice, because the first may yet arrive.
+            if self._is_private and not was_private and member == "Get":
+                return await self._call(path, interface, member, signature, body, absent)
+            socket = self._private_socket if was_private else self._socket
+            raise self.health.failed(f"cannot ask systemd at {socket}: {reason(error)}") from error
         if not reply.error_name or reply.error_name.endswith(absent):
             return [] if reply.error_name else reply.body
         refusal = RefusedError(
@@ -107,12 +127,26 @@ class Systemd:
     async def _connected(self) -> "MessageBus":
         from dbus_fast.aio import MessageBus
 
+        from reconciler.systemd.private import PrivateBus
+
         async with self._connecting:
             if not self._bus or not self._bus.connected:
                 self.close()
-                self._bus = MessageBus(bus_address=f"unix:path={self._socket}")
+                kind, path = (
+                    (PrivateBus, self._private_socket) if self._is_private else (MessageBus, self._socket)
+                )
+                self._bus = kind(bus_address=f"unix:path={path}")
                 await self._bus.connect()
             return self._bus
+
+    def _change_socket(self) -> None:
+        self.close()
+        self._is_private = not self._is_private and os.path.exists(self._private_socket)
+
+    def rest(self) -> None:
+        """Call this between bursts of calls."""
+        if self._is_private:
+            self.close()
 
     def close(self) -> None:
         bus, self._bus, self._version = self._bus, None, None

@@ -2,8 +2,8 @@
 
 Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
 
-- v1: writes to `devices.deny` and `devices.allow`, on the container and on its ancestors; and other
-  processes' reads of `devices.list` and writes to `freezer.state`, which show that runc is at work.
+- v1: writes to `devices.deny` and `devices.allow`, on the container, its ancestors and its children; and
+  other processes' reads of `devices.list` and writes to `freezer.state`, which show that runc is at work.
 - v2: the attacher closing the cgroup's directory. That is watched from the parent, where it is not mixed
   with every read of the container's statistics. Its ancestors are watched in the same way.
 """
@@ -13,7 +13,7 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from io import FileIO
 from typing import NamedTuple
@@ -21,9 +21,13 @@ from typing import NamedTuple
 from inotify_simple import INotify, flags
 
 from reconciler.base.errors import reason
+from reconciler.cgroup import shield
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.pacing import Sign
+
+# A tenant can make any number of child cgroups, and watches are scarce. The sweep covers the others.
+MAX_WATCHED_CHILDREN = 64
 
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
@@ -73,7 +77,8 @@ class CgroupWatcher:
         self._watches: dict[Place, int] = {}
         self._owners: dict[Place, Tracked] = {}
         self._below: dict[Place, set[Tracked]] = {}  # the watched containers under each ancestor
-        self._owned: dict[Tracked, list[Place]] = {}  # each container's keys in `_owners` and `_below`
+        self._inside: dict[Place, Tracked] = {}  # the container of each watched v1 child cgroup
+        self._owned: dict[Tracked, list[Place]] = {}  # each container's keys in those three
         self._tree: set[Place] = set()
         self._entered: set[Place] = set()
         self._is_tree_current = self._has_overflowed = False
@@ -119,7 +124,8 @@ class CgroupWatcher:
                 owned.append((hierarchy, ancestor))
                 done &= self._add((hierarchy, ancestor), hierarchy.directory(ancestor), mask)
             if hierarchy.version == 1:
-                done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY | _CLOSE_NOWRITE)
+                mask = _MODIFY | _CLOSE_NOWRITE | _CREATED_OR_REMOVED
+                done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), mask)
                 if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _MODIFY):
                     self._owners[_FREEZER, cgroup] = tracked
                     owned.append((_FREEZER, cgroup))
@@ -128,10 +134,26 @@ class CgroupWatcher:
                 done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY)
         return done
 
+    def watch_children(self, tracked: Tracked, cgroups: Sequence[str]) -> None:
+        """Replaces the watches on a watched container's v1 children, without a gap for those that stay."""
+        owned, hierarchy = self._owned.get(tracked), tracked.places[0][0]
+        if owned is None:
+            return
+        places = {(hierarchy, cgroup) for cgroup in cgroups[:MAX_WATCHED_CHILDREN]}
+        for place in [each for each in owned if self._inside.get(each) is tracked and each not in places]:
+            owned.remove(place)
+            del self._inside[place]
+            self._release(place)
+        for place in places:
+            if self._add(place, hierarchy.directory(place[1]), _MODIFY | _CREATED_OR_REMOVED):
+                owned += [] if place in owned else [place]
+                self._inside[place] = tracked
+
     def unwatch(self, tracked: Tracked) -> None:
         for place in self._owned.pop(tracked, ()):
-            if self._owners.get(place) is tracked:
-                del self._owners[place]
+            for holders in (self._owners, self._inside):
+                if holders.get(place) is tracked:
+                    del holders[place]
             if below := self._below.get(place):
                 below.discard(tracked)
                 if not below:
@@ -142,7 +164,7 @@ class CgroupWatcher:
         return self._below.get(place, frozenset())
 
     def _release(self, place: Place) -> None:
-        if place not in self._tree and place not in self._owners and place not in self._below:
+        if not any(place in users for users in (self._tree, self._owners, self._below, self._inside)):
             self._remove(place)
 
     def _add(self, place: Place, path: str, mask: int) -> bool:
@@ -198,7 +220,11 @@ class CgroupWatcher:
         if mask & _CREATED_OR_REMOVED:
             if mask & _DELETE:
                 self._leave(place)
-            events.append(TreeChanged(hierarchy, cgroup))
+            if parent in self._tree:
+                events.append(TreeChanged(hierarchy, cgroup))
+            tracked = self._owners.get(parent) or self._inside.get(parent)
+            if tracked and hierarchy.version == 1 and not shield.is_shield(name):
+                events.append(Touched(tracked, Sign.CHILD))
         elif hierarchy.version == 2:
             if tracked := self._owners.get(place):
                 events.append(Touched(tracked, Sign.ATTACH))
@@ -212,6 +238,8 @@ class CgroupWatcher:
         if write and place in self._below:
             # A denial on a parent propagates to its children without an event on them.
             events += [Touched(below, write) for below in self._below[place] if below is not tracked]
+        if write and place in self._inside:
+            events.append(Touched(self._inside[place], Sign.CHILD))
         if not tracked:
             return
         if write:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import closing
 
 from reconciler.base.errors import GoneError, reason
@@ -62,6 +62,11 @@ class CgroupListener:
         is_watched = self._watcher.watch(tracked)
         self._check_watches(self._watcher)
         return is_watched
+
+    def watch_children(self, tracked: Tracked, cgroups: Sequence[str]) -> None:
+        if self._watcher:
+            self._watcher.watch_children(tracked, cgroups)
+            self._check_watches(self._watcher)
 
     def unwatch(self, tracked: Tracked) -> None:
         if self._watcher:

@@ -14,6 +14,7 @@ class Sign(Enum):
     LATE_READ = auto()  # a read long after the last write, under a runc that is known to read back
     FREEZE = auto()
     REPAIR = auto()  # our own repair
+    CHILD = auto()  # a v1 child cgroup was made, or its list was written
 
 
 class Writer(Enum):
@@ -177,6 +178,11 @@ class WriterGate:
             and self._misses < self.MISSES
             and now < self._awaits_reader_until()
         )
+
+    @property
+    def saw_rewrite(self) -> bool:
+        """Whether the last denial was followed by rules, as from systemd, or by runc's read-back."""
+        return self._last_write > self._last_denial or self.state == Writer.READ_BACK
 
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()

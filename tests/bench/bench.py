@@ -149,13 +149,13 @@ class Bench:
         self.rig.reconciler.configure(prevent=prevent, **settings)
 
     def reconciler(self, who="daemon"):
-        """The start of a command that runs the checkout's code, or for "released" the first release's."""
+        """The start of a command that runs the checkout's code, or for "released" the last release's."""
         if who != "released":
             return ["env", f"{BUNDLE}/bin/reconciler" if self._options.packaged else "reconciler"]
         environment = ["env", f"PYTHONPATH={RELEASED}"]
         if not self.rig.path(RELEASED).exists():
             try:
-                released.unpack(self.rig.path(RELEASED))
+                released.unpack(self.rig.path(RELEASED), commit=released.LATEST)
             except pytest.skip.Exception as error:
                 raise RuntimeError(error.msg) from None
             self.rig.run("python3", "-m", "compileall", "-q", RELEASED)

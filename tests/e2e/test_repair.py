@@ -146,6 +146,7 @@ def test_an_opt_out_holds_for_a_container_that_starts_under_the_daemon(rig):
 
 def test_a_moved_uvm_major_is_granted_and_the_old_one_is_not(any_rig):
     container = any_rig.docker.run(ONE_GPU)
+    repair_once(any_rig)
     wipe(any_rig, container)
     any_rig.load_driver(uvm_major=505)
     repair_once(any_rig)

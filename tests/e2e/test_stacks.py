@@ -56,6 +56,8 @@ def test_a_container_that_moved_into_cgroups_of_its_own(any_rig):
     rig.sh(f"echo {container.pid} >{container.directory}/init.scope/cgroup.procs")
     assert init.allowed() == worker.allowed() == DEVICES
     trigger = steps.reload if rig.version == 2 else steps.docker_update
+    if rig.version == 1:
+        repair_once(rig)  # a loss erases what a child had
 
     trigger(rig, container)
     assert init.allowed() == worker.allowed() == set()

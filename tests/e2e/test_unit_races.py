@@ -1,4 +1,4 @@
-"""The owner changes a unit after we have read it, and before we send our own change."""
+"""The owner changes a unit after we have read it, and before our own change arrives."""
 
 import pytest
 
@@ -75,3 +75,38 @@ def test_an_entry_that_the_owner_adds_first_does_not_become_ours(rig):
     rig.kubelet.allocate(pod)
     rig.reconciler.once()
     assert listed_devices(container) & NVIDIA_DEVICES == {owners, *DEVICES}
+
+
+# `reconciler once`, which runs its arguments as a command when its first change is about to reach systemd.
+CROSSED_ONCE = """
+import subprocess, sys
+from reconciler import cli
+from reconciler.systemd.bus import Systemd
+
+allow, commands = Systemd.allow, [sys.argv[1:]]
+
+async def interrupt_and_allow(*arguments, **options):
+    while commands:
+        subprocess.run(commands.pop(), check=True)
+    await allow(*arguments, **options)
+
+Systemd.allow, sys.argv[1:] = interrupt_and_allow, ["once"]
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("assignments", "left"),
+    [
+        (["DevicePolicy=auto", "DeviceAllow="], {NULL, ZERO, SPARE}),
+        (["DeviceAllow=", f"DeviceAllow=/dev/char/{NULL} rwm"], {NULL}),
+        (["DeviceAllow="], set()),
+    ],
+    ids=["lifted", "narrowed", "emptied"],
+)
+def test_our_change_is_taken_back_if_the_owners_crosses_it(rig, assignments, left):
+    container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
+    change = "systemctl", "set-property", "--runtime", container.unit, *assignments
+    rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change)
+    assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == left | DEVICES
+    assert bool(container.unit_property("DeviceAllow")) == (left == {NULL})

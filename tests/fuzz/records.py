@@ -32,6 +32,14 @@ def _devices(random):
     )
 
 
+def _numbers(random):
+    return frozenset(device.pair for device in _devices(random))
+
+
+def _child(random):
+    return random.choice((None, record.Child(_numbers(random), _numbers(random))))
+
+
 def _observation(random):
     allocation = Allocation(
         "nvidia.com/gpu", ("gpu-\u00e9",), random.choice((None, ("0",))), ("/dev/nvidia2",)
@@ -45,6 +53,7 @@ def _observation(random):
         allotted=random.choice((None, allotted)),
         pinned=frozenset(_some(random, [("all", files.BUSES[0]), ("1", files.BUSES[1])])),
         vouched=random.random() < 0.5,
+        destroyed=frozenset(Node(Driver.CAPS, minor) for minor in _some(random, (3, 4, 12))),
     )
 
 
@@ -55,9 +64,16 @@ def make_record(random):
         held=frozenset(_some(random, files.BUSES)),
         filter={grant: random.choice((0, 0, 6, 7)) for grant in _grants(random)},
         unit={grant: random.choice((0, 0, 6, 7)) for grant in _grants(random)},
-        children={random.getrandbits(40): random.random() < 0.5 for _ in range(random.randint(0, 3))},
-        repairing=random.random() < 0.5,
+        children={random.getrandbits(40): _child(random) for _ in range(random.randint(0, 3))},
+        restoring=_numbers(random),
         imported=random.getrandbits(32),
+        access=record.Access(
+            {number: random.choice(list(record.Cause)) for number in sorted(_numbers(random))},
+            random.choice((None, _numbers(random))),
+            _numbers(random),
+            random.getrandbits(20),
+            _numbers(random),
+        ),
     )
     return mutate.sometimes(random, record.encode(made), made, *MUTATIONS)
 

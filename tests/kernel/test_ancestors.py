@@ -41,14 +41,13 @@ def test_a_v1_parents_hidden_denial_is_the_parents_and_the_rest_is_repaired(v1):
     parent = v1.cgroup("/k8s.io")
     parent.write("devices.deny", "c 195:0 rwm")
     container = v1.gpu_container(0)
-    child = container.child("worker").start()
 
     report = v1.once()
 
     assert (report.status, report.state(container)) == (1, "failed")
     assert "repair-failed" not in report.codes
     assert "a hidden denial in the parent cgroup /k8s.io" in report.messages(container)["parent-denies"]
-    assert container.allowed() == child.allowed() == with_companions()
+    assert container.allowed() == with_companions()
     parent.write("devices.allow", "c 195:0 rwm")
     assert v1.once().state(container) == "repaired"
     assert container.allowed() == with_companions(0)

@@ -152,7 +152,8 @@ def test_a_first_process_among_many_empty_cgroups(bench):
     last = [path.name for path in container.path.iterdir() if path.is_dir()][-1]
     init = next(child for child in children if child.path.name == last).start(bench.hook_mounts(0))
     if container.version == 1:
-        container.write("devices.deny", "c 195:0 rwm")
+        bench.once()
+        container.deny(*with_companions(0))
     else:
         container.wipe()
     assert (bench.once().state(container), init.allowed()) == ("repaired", with_companions(0))

@@ -180,8 +180,13 @@ def test_sigkill_before_every_write(request, version, kernel):
         bench.once()
         container.wipe(shapes.allow("1:3", "1:9"))
         if version == "v2":
+            judged = container
             container.attach(shapes.runc(shapes.allow("1:3", "1:5", "1:9")))
-        judged = container.child("worker").start() if version == "v1" else container
+        else:
+            bench.once()
+            judged = container.child("worker").start()
+            bench.once()
+            container.deny(*with_companions(0))
         before, wanted = judged.allowed(every), {"1:3", "1:9", *with_companions(0)}
 
         result = bench.cli("once", patch=kernel + before_write(step, "os.kill(os.getpid(), signal.SIGKILL)"))

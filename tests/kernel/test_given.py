@@ -245,8 +245,8 @@ class TestNothingLess:
         for container in (recorded, erased, allotted):
             container.erase()
         report = bench.once()
-        assert (recorded.allowed(), allotted.allowed()) == (with_companions(0), with_companions(3))
-        assert report.state(allotted) == "repaired"
+        assert (recorded.allowed(), allotted.allowed()) == (with_companions(0), set())
+        assert report.state(allotted) == "unknown"
         assert unseen.allowed() == (with_companions(1) if unseen.version == 2 else set())
         assert (report.status, report.state(erased), erased.allowed()) == (2, "unknown", set())
         assert "config has changed" in report.messages(erased)["unproven-devices"]

@@ -153,8 +153,8 @@ class TestV1:
     def test_a_denial_hidden_behind_allow_all_is_found(self, v1):
         container = v1.gpu_container(0, wipe=False)
         assert v1.once().state(container) == "ok"
-        container.write("devices.deny", "c 195:0 rwm")
-        assert v1.once(dry_run=True).of(container)["missing"] == ["195:0"]
+        container.deny(*with_companions(0))
+        assert set(v1.once(dry_run=True).of(container)["missing"]) == with_companions(0)
         assert v1.once().state(container) == "repaired"
         container.write("devices.deny", "c 195:* rwm")
         assert v1.once().state(container) == "failed"
@@ -162,7 +162,7 @@ class TestV1:
 
     def test_without_mknod_the_hosts_nodes_serve_the_probe(self, v1):
         container = v1.gpu_container(0, wipe=False)
-        container.write("devices.deny", "c 195:0 rwm")
+        container.deny(*with_companions(0))
         patch = "import os\ndef refuse(*_): raise PermissionError(1, 'no CAP_MKNOD')\nos.mknod = refuse"
         assert v1.cli("once", "--dry-run", patch=patch).returncode == 1
         (v1.dev / "nvidia0").unlink()
@@ -180,12 +180,13 @@ class TestV1:
     def test_a_wipe_while_the_children_are_read_does_not_pass_for_narrowing(self, v1):
         container = v1.healthy(0)
         child = container.child("a").start()
+        v1.once()
         patch = f"""
 from pathlib import Path
 from reconciler.cgroup import v1
-real_children, wipes = v1._children, ["c 195:0 rwm"]
+real_children, wipes = v1._children, {[f"c {number} rwm" for number in with_companions(0)]}
 def children(*arguments):
-    if wipes:
+    while wipes:
         Path({str(container.path / "devices.deny")!r}).write_text(wipes.pop())
     return real_children(*arguments)
 v1._children = children
@@ -200,8 +201,8 @@ v1._children = children
         grandchild = follower.child("c").start()
         narrowed.write("devices.deny", "c 195:0 rwm")
         v1.daemon()
-        container.write("devices.deny", "c 195:0 rwm")
-        wait_until(lambda: "195:0" in grandchild.allowed(), "the repair")
+        container.deny(*with_companions(0))
+        grandchild.wait_for(with_companions(0))
         assert container.allowed() == follower.allowed() == with_companions(0)
         assert "195:0" not in narrowed.allowed() | nested.allowed()
 

@@ -122,10 +122,10 @@ def test_a_kubelet_that_lost_its_checkpoint_books_another_gpu_for_a_running_pod(
 
     bench.allocate(files.entry(pod.uid, [UUIDS[0]]))
     report = bench.once()
-    assert (report.status, report.state(pod)) == (2, "unknown")
-    assert "allocation-not-given" in report.codes(pod)
-    # The kubelet may now give GPU 1 to another tenant, so our grant has ended.
-    assert pod.allowed() == with_companions(1) - {"195:1"}
+    assert (report.status, report.state(pod), report.codes(pod)) == (0, "ok", {"allocation-changed"})
+    assert pod.allowed() == with_companions(1)
+    pod.wipe()
+    assert (bench.once().state(pod), pod.allowed()) == ("repaired", with_companions(1))
 
 
 def test_crun_with_a_denial_on_its_scope_too(bench):

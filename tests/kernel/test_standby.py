@@ -9,6 +9,7 @@ from tests.support.waiting import wait_until
 from tests.workbench.files import with_companions
 
 AS_POD = "[kubernetes]\ndefer_to_host = true"
+RECORD = "trusted.gpu-cgroup-reconciler.record"
 SERVICE = "run/systemd/units/invocation:gpu-cgroup-reconciler.service"
 
 
@@ -59,6 +60,27 @@ def test_the_host_repairs_and_the_pod_takes_over_when_it_dies(bench):
     pod.wait_for_repairs(1)
     assert (container.allowed(), pod.metric("standby"), pod.metric("dry_run")) == (with_companions(0), 0, 0)
     bench.history.wait_for("repaired", "repaired")
+
+
+def test_a_pod_that_takes_over_reads_the_record_again(bench):
+    host = start(bench, "host")
+    pod = start(bench, "pod", AS_POD)
+    with paused(host):
+        container = bench.healthy(0, 1).erase()
+        bench.set_toolkit()
+        pod.wait_until(lambda: container.id[:12] in pod.log, "the pod to see the container")
+    bench.once(container.id, trust_mounts=True)
+    assert bench.cli("release", container.id, "nvidia1").returncode == 0
+    stored = json.loads(os.getxattr(container.path, RECORD))
+
+    host.kill()
+    pod.wait_for("standby", 0)
+    container.wipe().wait_for(with_companions(0))
+    now = json.loads(os.getxattr(container.path, RECORD))
+    assert now["observation"]["vouched"] and (now["filter"], now["released"]) == (
+        stored["filter"],
+        stored["released"],
+    )
 
 
 def test_a_pod_that_came_first_gives_way_and_status_shows_the_daemon_that_works(v2):

@@ -1,4 +1,4 @@
-"""From the first release to this one on a live node, and back. Both run as they are."""
+"""From each earlier release to this one on a live node. They run as they are."""
 
 import json
 import os
@@ -17,16 +17,59 @@ NOTES, RECORD = "trusted.gpu-cgroup-reconciler", "trusted.gpu-cgroup-reconciler.
 ALL = (0, 1, 2, 3)
 
 
-@pytest.fixture(scope="module")
-def old(tmp_path_factory):
-    """A patch that makes a command run the first release."""
+def running(commit, tmp_path_factory):
+    """A patch that makes a command run that release."""
     folder = tmp_path_factory.mktemp("released")
-    released.unpack(folder)
+    released.unpack(folder, commit=commit)
     check = f"assert '{folder}' in reconciler.__file__"
     return f"import sys\nsys.path.insert(0, '{folder}')\nimport reconciler\n{check}"
 
 
-def test_an_upgrade_has_no_outage_and_leaves_no_program_behind(bench, old):
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    return running(released.COMMIT, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def latest(tmp_path_factory):
+    return running(released.LATEST, tmp_path_factory)
+
+
+def test_a_record_of_the_latest_release_opens_whole(bench, latest):
+    bench.set_toolkit()
+    pod = bench.healthy(0, 1, 2, make=bench.pod, ids=UUIDS[:2])
+    bench.cli("once", patch=latest)
+    pod.erase()
+    bench.cli("once", patch=latest)
+    before = json.loads(os.getxattr(pod.path, RECORD))
+    # Now only the record has its devices and its allocation.
+    bench.set_toolkit(no_cgroups=True)
+    bench.entries.clear()
+    bench.allocate()
+
+    with pod.watching(sorted(with_companions(0, 1))) as seen:
+        daemon = bench.daemon()
+    assert (seen.denied, daemon.metric('containers{state="ok"}')) == (0, 1)
+    assert before.items() <= json.loads(os.getxattr(pod.path, RECORD)).items()
+    pod.wipe().wait_for(with_companions(0, 1))
+    pod.take("195:1")
+    daemon.wait_for("findings", 1, code="released")
+    pod.wipe().wait_for(with_companions(0))
+
+
+def test_the_children_that_the_latest_release_knew(v1, latest):
+    container = v1.healthy(0, 1)
+    follower, narrowed = container.child("a").start(), container.child("b").start().deny("195:1")
+    v1.cli("once", patch=latest)
+    container.deny(*with_companions(0, 1))
+    report = v1.once()
+    assert (follower.allowed(), narrowed.allowed()) == (with_companions(0, 1), set())
+    assert "child cgroup b," in report.messages(container)["unknown-child"]
+
+
+@pytest.mark.parametrize("release", ["old", "latest"])
+def test_an_upgrade_has_no_outage_and_leaves_no_program_behind(bench, release, request):
+    old = request.getfixturevalue(release)
     container = bench.healthy(0)
     witness = bench.cgroup(container.name).start()
     first = bench.daemon(patch=old)

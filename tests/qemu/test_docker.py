@@ -1,5 +1,6 @@
 """A real `docker update` and real reloads, under Docker's systemd cgroup driver."""
 
+import itertools
 import statistics
 
 import pytest
@@ -48,6 +49,68 @@ def test_prevention_outlives_the_daemon(node):
         trigger()
         for container, own in entitled.items():
             container.assert_has_only(own)
+
+
+@pytest.mark.parametrize("cgroups", ["v1"])
+def test_protecting_a_container_denies_it_nothing(node, record):
+    node.docker.start()
+    container, devices = node.docker.run_with(GPU), node.driver.devices_of(GPU)
+    commands = itertools.cycle(
+        [("once",), ("release", container.name), ("release", container.name, "--undo")]
+    )
+
+    def change_its_unit():
+        before = container.unit_devices()
+        assert node.reconciler(*next(commands)).returncode == 0
+        assert container.unit_devices() != before
+
+    assert not any(container.outages("/dev/null", change_its_unit, times=3))
+    container.assert_has_only(devices)
+    # The same probe does see systemd's own denial, so nothing of ours is left to stand in its way.
+    outages = container.outages("/dev/null", node.reload_systemd, times=3)
+    record(f"/dev/null at a reload: {summary(outages)}")
+    assert any(outages)
+
+
+@both
+def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
+    node.docker.start()
+    containers = [node.docker.run(f"--gpus '\"device={GPUS[0].uuid},{GPUS[1].uuid}\"'") for _ in range(2)]
+    kept, taken = node.driver.devices_of(GPUS[0]), GPUS[1].number
+    node.reconciler.start()
+    for container in containers:
+        container.wait_until_prevented({*kept, taken})
+
+    entries = [
+        f"'DeviceAllow={e}'" for e in containers[0].unit_property("DeviceAllow") if f"/{taken} " not in e
+    ]
+    node.run(f"systemctl set-property --runtime {containers[0].unit} DeviceAllow= {' '.join(entries)}")
+    if cgroups == "v1":
+        node.run(f"echo c {taken} rwm >{containers[1].directory}/devices.deny")
+    else:
+        node.reconciler("release", containers[1].name, GPUS[1].uuid)
+    node.reconciler.wait_for("findings", 2, code="released")
+    wait_for(lambda: taken not in containers[1].unit_devices(), "our entry to go", 60)
+    node.reload_systemd()
+    node.reconciler.stop()
+    node.reconciler.start()
+    node.reload_systemd()
+    for container in containers:
+        container.wait_until_has_only(kept)
+
+
+@pytest.mark.parametrize("cgroups", ["v1"])
+def test_an_open_gpu_is_proof_after_the_toolkits_config_has_changed(node):
+    node.docker.start()
+    busy, idle = node.docker.run_with(GPU), node.docker.run_with(GPUS[1])
+    assert node.machine.call("ask", busy.pid, f"hold {GPU.path}") == "0"
+    node.run("mkdir -p /etc/nvidia-container-runtime; touch /etc/nvidia-container-runtime/config.toml")
+    node.reload_systemd()
+    report = node.reconciler.once()
+    assert (report.state(busy), report.state(idle)) == ("repaired", "unknown")
+    busy.assert_has_only(node.driver.devices_of(GPU))
+    idle.assert_has_only(set())
+    assert f"held by PID {busy.pid} " in node.reconciler("release", busy.name).stdout
 
 
 @both

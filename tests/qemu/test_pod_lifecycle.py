@@ -125,12 +125,12 @@ def test_pods_keep_their_gpus_through_their_lives(world, record):
     pods.wait_until_each_has_only_its_own()
 
     # The resize made the kubelet admit the pod again, and book any free GPU for the container without an
-    # entry. It never hands that GPU over. The report follows the kubelet, and shows the disagreement.
+    # entry. It never hands that GPU over, so the container keeps its first, and the report says so.
     booked = allocated_gpu(node, "greedy")
     report = reconciler.audit()
     assert (report.state(restarted), report.of(restarted)["at_risk"]) == ("ok", False)
-    assert set(report.of(greedy)["expected"]) == node.driver.devices_of(booked)
-    assert set(report.of(greedy)["excess"]) == {allocated.number} - {booked.number}
+    assert (report.state(greedy), set(report.of(greedy)["expected"])) == ("ok", pods.devices[greedy])
+    assert ("allocation-changed" in report.codes(greedy)) == (booked != allocated)
 
     assert triggers["main"].keys() == {"runtime-update"}
     assert triggers["sidecar"].keys() == {"daemon-reload", "runtime-update"}

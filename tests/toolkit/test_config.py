@@ -79,14 +79,15 @@ def test_the_daemon_ignores_a_later_config(trial):
 @on(LEGACY)
 @pytest.mark.parametrize("setting", ["hardened", "no_cgroups"])
 def test_once_after_a_later_config_repairs_or_asks_the_operator(trial, setting):
-    trial.start(replace(BY_VARIABLE, doubtful=BY_VARIABLE.gets), BY_REQUEST)
+    cases = [replace(case, doubtful=case.gets) for case in (BY_VARIABLE, BY_REQUEST)]
+    trial.start(*cases)
     trial.configure(**{setting: True})
 
     report = trial.first_seen_after_a_loss()
 
     if trial.rig.version == 1:
-        assert (trial.state(report, BY_VARIABLE.name), report.status) == ("unknown", 2)
-        assert trial.vouch_for(BY_VARIABLE.name).status == 0
+        assert ({trial.state(report, case.name) for case in cases}, report.status) == ({"unknown"}, 2)
+        assert trial.vouch_for("--all").status == 0
         trial.check()
 
 

@@ -178,7 +178,7 @@ GIVEN = {
     "--gpus all": (hook("all", *GPU_NAMES, requests=(DeviceRequest((), -1),)), with_companions(0, 1, 2, 3)),
     "a uvm major that has moved": (
         {"devices": {"/dev/nvidia1": "195:1", "/dev/nvidia-uvm": "236:0"}},
-        {"195:1", UVM},
+        {"195:1"},
     ),
     "DRA, with everything": (
         {
@@ -301,7 +301,7 @@ CHEATS = {
     "the right to mknod": ({"rules": [rule(True, 195, access="m")]}, set()),
     "an old uvm major that is now the capabilities'": (
         {"devices": {"/dev/nvidia0": "195:0", "/dev/nvidia-uvm-tools": "511:1"}},
-        {"195:0", "508:1"},
+        {"195:0", "511:1"},
     ),
     "MIG config without privilege": (
         hook("all", "nvidia1", env=["NVIDIA_MIG_CONFIG_DEVICES=all"], all_caps=True),

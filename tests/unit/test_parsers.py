@@ -37,7 +37,8 @@ RECORD = record.Record(
     ),
     filter=dict.fromkeys(GRANTS, 2),
     unit={Grant(*device[:3]): 0 for device in CAPS},
-    children={4: True, 5: False},
+    children={4: None, 5: record.Child(frozenset({(195, 2)}), frozenset({(195, 255)}))},
+    access=record.Access({(195, 2): record.Cause.CLOSED}, frozenset(device.pair for device in CAPS)),
 )
 
 

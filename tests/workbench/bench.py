@@ -16,6 +16,7 @@ import pytest
 from reconciler import config
 from reconciler.commands.history import history
 from reconciler.commands.once import once
+from reconciler.commands.release import release
 from reconciler.reconcile.engine import Engine
 from tests.support import checkpoint, hierarchies
 from tests.support.history import History
@@ -170,18 +171,25 @@ class Bench:
         self.entries += entries
         files.write(self.checkpoint, files.checkpoint(*self.entries))
 
-    def once(self, *names, dry_run=False, trust_mounts=False):
-        """The JSON of `once`, with its exit status, from this process: it saves the start-up."""
+    def _run(self, work, *, dry_run=False):
+        """Runs a command in this process, which saves the start-up."""
 
         async def run():
             engine = Engine(config.load(str(self.config)).model_copy(update={"dry_run": dry_run}))
             try:
-                return await once(engine, names, trust_mounts=trust_mounts)
+                return await work(engine)
             finally:
                 await engine.close()
 
-        result = asyncio.run(run())
+        return asyncio.run(run())
+
+    def once(self, *names, dry_run=False, trust_mounts=False):
+        """The JSON of `once`, with its exit status."""
+        result = self._run(lambda engine: once(engine, names, trust_mounts=trust_mounts), dry_run=dry_run)
         return Report(json.loads(result.model_dump_json()), result.exit_status)
+
+    def release(self, name, *gpus, undo=False):
+        self._run(lambda engine: release(engine, name, gpus, undo=undo))
 
     def _incidents(self, name=None):
         return json.loads(history(config.load(str(self.config)), name).report.model_dump_json())["incidents"]

@@ -75,6 +75,43 @@ class Cgroup(Probed):
     def write(self, name, rule):
         (self.paths[1] / name).write_text(str(rule))
 
+    def deny(self, *numbers):
+        """On v1, one at a time. This is how a cgroup with children loses devices: `a` is refused there."""
+        for number in sorted(numbers):
+            self.write("devices.deny", f"c {number} rwm")
+        return self
+
+    def set_access(self, numbers, rules=BASE):
+        """Leaves it these NVIDIA devices, as a tool that edits the filter of a running container would."""
+        if self.version == 2:
+            self.replace_programs([*rules, *shapes.allow(*sorted(numbers), access="rw")])
+            return self
+        now = self.allowed(EVERY)
+        for rule in shapes.allow(*sorted(numbers - now), access="rw"):
+            self.write("devices.allow", rule)
+        return self.deny(*now - numbers)
+
+    def take(self, *numbers):
+        """As an operator closes devices: by devices.deny on v1, and by editing DeviceAllow= on v2."""
+        if self.version == 1:
+            return self.deny(*numbers)
+        return self.wipe([*BASE, *shapes.allow(*sorted(self.allowed(EVERY) - set(numbers)))])
+
+    def as_root(self, script):
+        """Runs a shell script in its mount namespace."""
+        subprocess.run(["nsenter", "-m", "-t", str(self.process.pid), "sh", "-ec", script], check=True)
+        return self
+
+    def mount(self, *names):
+        """Mounts the host's nodes in the running container, as the hook does."""
+        script = (
+            "touch /dev/{0}; mount --bind {1}/{0} /dev/{0}; mount -o remount,bind,ro,nosuid,noexec /dev/{0}"
+        )
+        return self.as_root("\n".join(script.format(name, self.bench.dev) for name in names))
+
+    def unmount(self, *names):
+        return self.as_root("\n".join(f"umount /dev/{name}; rm /dev/{name}" for name in names))
+
     def attach(self, code, name="", flags=syscalls.MULTI):
         """As a runtime does: it lets go of the program at once."""
         program = syscalls.load(code, name)

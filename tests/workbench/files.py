@@ -61,6 +61,17 @@ def load_driver(proc, majors=MAJORS, uuids=UUIDS):
     register(proc, {"nvidia": 195, **majors})
 
 
+def set_mig_instances(proc, gpu, *instances):
+    """Each is a GPU instance and its compute instance. The driver lists those that exist."""
+    top = proc / f"driver/nvidia/capabilities/gpu{gpu}/mig"
+    top.mkdir(parents=True, exist_ok=True)
+    for folder in top.iterdir():
+        shutil.rmtree(folder)
+    for instance, compute in instances:
+        for place in (f"gi{instance}", f"gi{instance}/ci{compute}"):
+            write(top / place / "access", "")
+
+
 def remove_gpu(proc, minor):
     shutil.rmtree(proc / f"driver/nvidia/gpus/{BUSES[minor]}")
 

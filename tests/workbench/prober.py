@@ -8,7 +8,7 @@ namespace of its own, "thread" ends its main thread, "unmount" takes its /dev aw
 a root with no mounts, after which it cannot probe. "enter" gives it the root NODES/../image, with its /dev
 and /proc. "become" gives it the credentials in NODES/../user: UID GID [GROUP...]. "drop" takes its
 capabilities, "nodev" remounts /dev/nvidia0 so, and "hang" mounts a FUSE server that never answers on /hung
-in that image.
+in that image. "open" and "opath" keep a descriptor of /dev/nvidia-caps-imex-channels/channel7.
 Every other line is a request to the shared probe.
 """
 
@@ -27,6 +27,7 @@ import probe
 CLONE_NEWNS, CLONE_NEWUSER, BIND, PRIVATE_TREE, DETACH = 0x20000, 0x10000000, 0x1000, 0x44000, 2
 RECURSIVE, NODEV, CAPABILITY_VERSION = 0x4000, 0x4, 0x20080522
 AS_THE_HOOK = BIND | 0x20 | 0x1 | 0x2 | 0x8  # remounted ro,nosuid,noexec
+CHANNEL = "/dev/nvidia-caps-imex-channels/channel7"
 SYS_EXIT = {"x86_64": 60, "aarch64": 93}[os.uname().machine]
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -109,6 +110,8 @@ ACTIONS = {
     "drop": drop_capabilities,
     "nodev": lambda _: mount("none", "/dev/nvidia0", None, AS_THE_HOOK | NODEV),
     "hang": hang,
+    "open": lambda _: os.open(CHANNEL, os.O_RDWR),
+    "opath": lambda _: os.open(CHANNEL, os.O_PATH),
 }
 
 

@@ -42,6 +42,19 @@ class ThreadedDaemon:
         result = self._call(build())
         return Report(json.loads(result.model_dump_json()), result.exit_status)
 
+    def is_idle(self):
+        """Whether it has handled every event so far, and has no verdict pending."""
+
+        async def ask():
+            await asyncio.sleep(0.002)
+            engine, scheduler = self._keeper.engine, self._keeper._scheduler
+            results = [state.result for state in engine.registry.states()]
+            is_busy = scheduler._queue._queued or scheduler._queue._running
+            is_held = any(pacing.was_written for pacing in scheduler._pacings.values())
+            return not (is_busy or is_held or any(result.unfinished for result in results))
+
+        return self._call(ask())
+
     def stop(self):
         async def stop():
             self._task.cancel()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.health import Health
 from reconciler.base.threads import BlockingCalls
@@ -19,6 +20,7 @@ class DriverSource:
         self.health = health
         self.inventory = Inventory()
         self.stale_nodes: list[Finding] = []
+        self.instances_listed_at = 0.0  # in seconds since boot
         self._paths = paths
         self._calls = BlockingCalls[str, Any]()
 
@@ -39,6 +41,8 @@ class DriverSource:
         is_same_load = previous.registered == registered
         if not (is_same_load and previous.mig_minors):
             calls["mig-minors"] = partial(procfs.read_mig_minors, proc)
+        calls["mig-instances"] = partial(procfs.read_mig_instances, proc)
+        began = clock.since_boot()
         read = await self._calls.run(calls, seconds)
         if addresses and all(isinstance(read[address], TimeoutError) for address in addresses):
             self._give_up(_cause(TimeoutError()))
@@ -60,6 +64,8 @@ class DriverSource:
             problems.append(f"the mig-minors table cannot be read: {_cause(mig_minors)}")
             mig_minors = {}
         inventory = procfs.inventory_of(registered, gpus, mig_minors, previous)
+        if isinstance(instances := read["mig-instances"], frozenset):
+            inventory, self.instances_listed_at = replace(inventory, mig_instances=instances), began
         if inventory != self.inventory:
             self.inventory = inventory
         self.refresh_majors()  # a major may have changed while we waited for a GPU

@@ -1,5 +1,6 @@
 """Reads the inventory from procfs. That opens no GPU, so it never keeps the module from unloading."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,6 +54,13 @@ def read_gpu(proc: str, address: str) -> Gpu | UnreadableGpu:
 
 def read_mig_minors(proc: str) -> "MigMinors":
     return MigMinors(f"{proc}/driver/nvidia-caps/mig-minors")
+
+
+def read_mig_instances(proc: str) -> frozenset[str]:
+    """The driver has a directory for each instance that exists. See `Inventory.mig_instances`."""
+    top = f"{proc}/driver/nvidia/capabilities"
+    found = (glob.glob(f"gpu*/mig{below}", root_dir=top) for below in ("", "/gi*", "/gi*/ci*"))
+    return frozenset(path.replace("/mig", "") for paths in found for path in paths)
 
 
 def inventory_of(

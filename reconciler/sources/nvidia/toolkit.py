@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import PurePath
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, parse_toml, read_text
@@ -17,13 +18,16 @@ def read_toolkit(paths: Paths, hook: str = "") -> Toolkit:
     return _read(_places(paths, hook))
 
 
-def toolkit_of(paths: Paths, spec: Spec, started: float) -> Toolkit:
-    """The settings of a container's hook. `started` is the container's start, as Unix time."""
+def toolkit_of(paths: Paths, spec: Spec, written_at: float) -> Toolkit:
+    """The settings of a container's hook. `written_at` is the time of a file that precedes the hook's run.
+
+    A time worked out from the clock would not do, because the clock may have been set since.
+    """
     if CLI in spec.hook_options:
         return Toolkit(no_cgroups="--no-cgroups" in spec.hook_options)
     named = [option.partition("=")[2] for option in spec.hook_options if "-config=/" in option]
     places = [*map(paths.on_host, named), *_places(paths, spec.hook)]
-    changed = _changed_at(places) > started
+    changed = max(_changed_at(places), _removed_at(paths, spec.hook)) > written_at
     try:
         return _read(places)._replace(changed=changed)
     except UnreadableError as error:
@@ -38,15 +42,25 @@ def _places(paths: Paths, hook: str) -> list[str]:
 def _changed_at(places: list[str]) -> float:
     """When the config last changed, by ctime, which neither `cp -p` nor a rename can set back.
 
-    For a missing file, the ctime of its directory is used.
+    The directory's ctime counts if the file is missing, or if the directory itself was moved there, which
+    leaves its mtime behind.
     """
     latest = 0.0
     for path in places:
         with suppress(OSError, ValueError):
+            folder = os.stat(os.path.dirname(path))
+            if folder.st_ctime > folder.st_mtime or not os.path.exists(path):
+                latest = max(latest, folder.st_ctime)
             return max(latest, os.stat(path).st_ctime, os.lstat(path).st_ctime)
-        with suppress(OSError, ValueError):
-            latest = max(latest, os.stat(os.path.dirname(path)).st_ctime)
     return latest
+
+
+def _removed_at(paths: Paths, hook: str) -> float:
+    """When the hook was removed at the latest, or 0. Removing the toolkit takes its config too."""
+    for folder in () if os.path.lexists(paths.on_host(hook)) else PurePath(hook).parents[:-1]:
+        with suppress(OSError, ValueError):
+            return os.stat(paths.on_host(str(folder))).st_ctime
+    return 0.0
 
 
 def _read(places: list[str]) -> Toolkit:

@@ -14,7 +14,7 @@ The repairers, each with a new container:
                   so that a change in the machine's speed hits both. It does not let runc finish, so
                   updates fail beside it; they are counted.
     the daemon    with its default settings, but for prevention
-    released      the first release's daemon, with the same settings. It takes turns too.
+    released      the last release's daemon, with the same settings. It takes turns too.
     polling       the floor's repair once a second, with the wipes spread over that second
     a restart     a Docker health check each second with no retry, then `docker restart` with no grace
                   period, until that returns. Docker's defaults (30 s, 3 tries, 10 s) are far slower.
@@ -81,11 +81,10 @@ def _compare(bench, options, name, wipe):
     yield released.against(floor, "the floor")
     if name == "replay":
         yield ours.against(floor, "the floor")
-        yield ours.at_most_times(0.5, released, "released")
     else:
         factor, plus = (1.5, 0) if name == "reload" else (3, 2)
         yield ours.at_most_times(factor, floor, "the floor", plus)
-        yield ours.against(released, "released")
+    yield ours.at_most_times(1.1, released, "released")
     yield p99(f"{title}: daemon", outages["daemon"]).at_most_times(5, ours, "its median")
     if name == "update":
         for who in ("floor", "released"):

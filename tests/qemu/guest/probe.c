@@ -4,6 +4,7 @@
  *
  * One request per connection to /dev/probe.sock:
  *   open PATH    answers 0 or the errno
+ *   hold PATH    the same, and keeps the descriptor
  *   watch PATH   answers "watching", then opens in a loop on CPU 1 until the peer stops writing; then
  *                answers with the number of opens, and "START END" (monotonic ns) for each outage
  *   exit STATUS  ends the container
@@ -92,6 +93,8 @@ int main(int argc, char **argv)
 		if (read(peer, request, sizeof(request) - 1) > 0) {
 			if (!strncmp(request, "open ", 5))
 				dprintf(peer, "%d\n", try_open(request + 5));
+			else if (!strncmp(request, "hold ", 5))
+				dprintf(peer, "%d\n", open(request + 5, O_RDWR) < 0 ? errno : 0);
 			else if (!strncmp(request, "watch ", 6))
 				watch(peer, request + 6);
 			else if (!strncmp(request, "exit ", 5))

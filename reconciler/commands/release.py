@@ -1,0 +1,119 @@
+"""`reconciler release`: stops keeping some of a container's GPUs, or keeps them again."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from reconciler.base.errors import GoneError, ReconcilerError
+from reconciler.base.text import first_of
+from reconciler.commands import names
+from reconciler.commands.audit import audit
+from reconciler.core import ids, nodes
+from reconciler.core.devices import Device, Driver
+from reconciler.core.findings import Code
+from reconciler.core.inventory import Gpu, Inventory
+from reconciler.core.model import Node
+from reconciler.output import report
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import ContainerState
+from reconciler.reconcile.tracked import Tracked
+from reconciler.sources import descriptors, process
+
+_MAX_NAMED = 8
+
+
+async def release(
+    engine: Engine, target: str, gpu_ids: Sequence[str], *, undo: bool
+) -> tuple[report.Report, list[str]]:
+    """Returns the report on the container or pod, and a sentence on each GPU."""
+    picked: dict[Tracked, list[Device]] = {}
+
+    def amend(chosen: list[Tracked]) -> list[Tracked]:
+        # Every GPU is checked before anything is written.
+        picked.update(_pick(target, chosen, gpu_ids, engine.host.inventory))
+        for tracked, gpus in picked.items():
+            devices = [*gpus, *_instances_on(gpus, tracked.state, engine.host.inventory)]
+            if error := engine.release(tracked, devices, undo=undo):
+                raise ReconcilerError(f"nothing was changed: {error}", Code.RECORD_NOT_KEPT.hint)
+        return list(picked)
+
+    chosen = await audit(engine, name_all=True, choose=lambda: names.find(engine, target), amend=amend)
+    lines = [line for tracked, gpus in picked.items() for line in _outcomes(engine, tracked, gpus)]
+    more = [Code.RELEASED(line, "`reconciler explain` shows the container's devices.") for line in lines]
+    return report.from_snapshot(engine.snapshot(chosen), () if undo else more, lists_all=True), lines
+
+
+def _devices(state: ContainerState) -> list[Device]:
+    found = state.entitlement
+    return sorted({*found.devices, *found.absent, *found.unproven, *found.released})
+
+
+def _gpus(state: ContainerState, inventory: Inventory) -> dict[Device, Gpu]:
+    """The record still knows a GPU that has left the node."""
+    observation = state.result.seen.observation
+    known = {gpu.minor: gpu for gpu in (*inventory.gpus, *(observation.gpus if observation else ()))}
+    gpus = (device for device in _devices(state) if nodes.is_gpu(Node(device.driver, device.minor)))
+    return {device: known.get(device.minor, Gpu("", device.minor)) for device in gpus}
+
+
+def _pick(
+    target: str, chosen: Sequence[Tracked], gpu_ids: Sequence[str], inventory: Inventory
+) -> dict[Tracked, list[Device]]:
+    for entitlement in (tracked.state.entitlement for tracked in chosen):
+        if doubt := entitlement.doubt:
+            raise ReconcilerError(f"cannot tell which GPUs {target!r} has: {doubt.message}", doubt.hint)
+        if entitlement.is_standing_order:
+            raise ReconcilerError(
+                f"the config names the GPUs of {target!r}, which outranks a release",
+                "Remove the GPU from `gpus` in its [[cgroups]] entry, and reload the daemon.",
+            )
+    given = {tracked: _gpus(tracked.state, inventory) for tracked in chosen}
+    every = sorted({gpu for gpus in given.values() for gpu in gpus.values()}, key=lambda gpu: gpu.minor)
+    if not every:
+        raise ReconcilerError(f"{target!r} was given no GPU", "`reconciler explain` shows its devices.")
+    wanted = [each for text in gpu_ids for each in ids.split(text) or [text]]
+    for gpu_id in wanted:
+        if not any(ids.names_gpu(gpu_id, gpu) for gpu in every):
+            raise ReconcilerError(
+                f"{target!r} was not given the GPU {gpu_id[:80]!r}. It was given:\n"
+                + "\n".join(map(_described, every)),
+                "Name each GPU by its UUID, its PCI address or nvidiaN.",
+            )
+    picked = {
+        tracked: [d for d, gpu in gpus.items() if not wanted or any(ids.names_gpu(i, gpu) for i in wanted)]
+        for tracked, gpus in given.items()
+    }
+    return {tracked: gpus for tracked, gpus in picked.items() if gpus}
+
+
+def _described(gpu: Gpu) -> str:
+    return "  ".join(filter(None, (f"nvidia{gpu.minor}", gpu.uuid.replace("gpu-", "GPU-", 1), gpu.address)))
+
+
+def _instances_on(gpus: Sequence[Device], state: ContainerState, inventory: Inventory) -> list[Device]:
+    caps = [device for device in _devices(state) if device.driver == Driver.CAPS]
+    prefixes = tuple(f"gpu{gpu.minor}/" for gpu in gpus)
+    minors = (
+        {minor for name, minor in inventory.mig_minors.items() if name.startswith(prefixes)} if caps else ()
+    )
+    return [device for device in caps if device.minor in minors]
+
+
+def _outcomes(engine: Engine, tracked: Tracked, gpus: Sequence[Device]) -> Iterator[str]:
+    state, proc = tracked.state, engine.host.config.paths.proc
+    assert state.container
+    with suppress(GoneError):
+        with engine.filters.of(tracked) as device_filter:
+            actual, pids = device_filter.read(state.goal), device_filter.own[0][1].pids()
+        opened = list(descriptors.open_nodes(proc, pids))
+        for gpu in gpus:
+            is_released, is_open = gpu in state.entitlement.released, actual.allows(gpu.request)
+            access = f"can {'still ' * is_released}open it" if is_open else "cannot open it"
+            holders = (
+                process.read(proc, pid) for pid in sorted({d.pid for d in opened if d.path == gpu.path})
+            )
+            held = first_of([f"{each.pid} ({each.name})" for each in holders if each], _MAX_NAMED)
+            yield (
+                f"{state.container.label}: {gpu.path} is {'released' if is_released else 'kept'}, and the "
+                f"container {access}. "
+                + (f"It is held by PID {held}." if held else "No process there holds it.")
+            )

@@ -1,0 +1,214 @@
+"""Tells a wipe from a decision. Pure.
+
+A wipe is an owner applying a list that never knew the devices, and we repair it. A decision is someone
+taking a device away on purpose, and the device is then released. Any one of these shows a decision:
+
+1. A GPU or MIG instance is closed while nvidiactl stays open, and what is left is not simply what the OCI
+   spec allows or what the unit lists.
+2. Root has unmounted the node, and the device is closed, or open only through our repair.
+3. The denying program is not systemd's, and also denies a device outside our scope that the spec allows.
+
+The first two need the device to have been open at our last look. So one that we could not restore, or were
+not yet sure of, is never taken for a decision. A denial by a parent cgroup is never one either.
+
+A released device is kept again when someone else allows it, or detaches the program that denied it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from reconciler.core import nodes
+from reconciler.core.actual import Actual
+from reconciler.core.devices import (
+    ANY,
+    CHAR,
+    FIXED_MAJORS,
+    OTHER_MINOR,
+    Device,
+    Driver,
+    Grant,
+    Number,
+    Request,
+    witnesses,
+)
+from reconciler.core.inventory import Inventory
+from reconciler.core.model import Container, Entitlement, Mounts, Node
+from reconciler.core.record import Access, Cause, Record
+
+_CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
+_NULL = Request(CHAR, 1, 3)
+
+
+class Look(NamedTuple):
+    """A container at one moment."""
+
+    container: Container
+    entitlement: Entitlement
+    inventory: Inventory
+    actual: Actual
+    record: Record
+    mounts: Mounts | None  # None if they were not read
+    is_lifted: bool  # its unit has no device policy
+
+
+class Judgement(NamedTuple):
+    access: Access
+    is_final: bool  # False if a writer that is midway through a v1 list could have left the same
+
+
+def is_plain_wipe(needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
+    """Whether a whole list was applied and took every device. Its repair need not wait for `judge`."""
+    if not needed or any(actual.allows(device.request) for device in needed):
+        return False
+    # A v1 list without /dev/null is being rewritten now.
+    return (after_rewrite or not actual.allows(_NULL)) and all(
+        program.allows(device.request) for program in actual.other_programs for device in needed
+    )
+
+
+def judge(known: Access, look: Look) -> Judgement:
+    actual, kept, named = look.actual, _kept(look.entitlement), _named_by_rules(look)
+    watched = {*(device.pair for device in kept), *known.released, *named}
+    allowed = {number for number in watched if actual.allows(Request(CHAR, *number))}
+    earlier = watched if known.allowed is None else known.allowed
+    arrived = {number for number in watched - earlier if _others_allow(number, look)}
+    if look.container.unit_lists and actual.lacks_systemds_program and not look.is_lifted:
+        # Up to 249 systemd detaches its program during a reload. What opens then has not been allowed.
+        arrived -= {*known.released, *(device.pair for device in kept)}
+        allowed &= earlier | arrived
+
+    had = [device for device in kept if device.pair in earlier]
+    lost = [device for device in had if device.pair not in allowed]
+    singled_out = [] if _is_an_owners_list(kept, allowed, look) else _not_by_a_parent(lost, actual)
+    released = {
+        number: cause
+        for number, cause in known.released.items()
+        if number not in arrived and (cause != Cause.PROGRAM or _a_program_denies(number, actual))
+    }
+    mounted, unmounted = _mounts(known, kept, look.mounts)
+    if not look.entitlement.is_standing_order:
+        for device in singled_out if actual.allows(_CONTROL) else ():
+            if nodes.is_exclusive(_node(device)):
+                is_by_program = _a_program_denies(device.pair, actual)
+                released[device.pair] = Cause.PROGRAM if is_by_program else Cause.CLOSED
+        released |= dict.fromkeys(_denied([d for d in had if d.pair in unmounted], look), Cause.UNMOUNTED)
+        released |= dict.fromkeys(_vetoed(kept, look), Cause.PROGRAM)
+
+    given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
+    access = Access(
+        released,
+        allowed=frozenset(allowed | arrived),
+        mounted=(mounted | unmounted).difference(released),
+        dev_id=look.mounts.dev_id if look.mounts else known.dev_id,
+        added=frozenset((known.added & allowed) | arrived) & named.difference(d.pair for d in given),
+    )
+    return Judgement(access, is_final=not (singled_out and actual.has_list))
+
+
+def after_repair(
+    known: Access, entitlement: Entitlement, actual: Actual, written: Iterable[Device]
+) -> Access:
+    """A device that we have just written counts as open, even if someone closed it before the read-back."""
+    if known.allowed is None:
+        return known
+    devices = (*_kept(entitlement), *entitlement.released)
+    closed = {device.pair for device in devices if not actual.allows(device.request)}
+    allowed = (known.allowed - closed).union(d.pair for d in written if not actual.beyond_reach(d))
+    return known if allowed == known.allowed else replace(known, allowed=allowed)
+
+
+def by_command(known: Access, devices: Iterable[Device], *, undo: bool) -> Access:
+    numbers = {device.pair for device in devices}
+    if undo:
+        return replace(known, released={n: c for n, c in known.released.items() if n not in numbers})
+    released = dict.fromkeys(numbers, Cause.COMMAND) | dict(known.released)
+    return replace(known, released=released, mounted=known.mounted - numbers)
+
+
+def _kept(entitlement: Entitlement) -> list[Device]:
+    """The devices that we restore, or would once a doubt has ended."""
+    return [d for d in (*entitlement.devices, *entitlement.absent, *entitlement.unproven) if d.minor != ANY]
+
+
+def _node(device: Device) -> Node:
+    return Node(device.driver, device.minor)
+
+
+def _named_by_rules(look: Look) -> set[Number]:
+    """The devices of NVIDIA's drivers that the filter names by their exact number."""
+    actual = look.actual
+    numbers = (
+        point[1:3] for point in actual.witnesses() if point.kind == CHAR and point.minor != OTHER_MINOR
+    )
+    devices = look.inventory.numbered(numbers)
+    return {d.pair for d in devices if not actual.allows(d.request._replace(minor=OTHER_MINOR))}
+
+
+def _covers(grants: Mapping[Grant, int], number: Number) -> bool:
+    return any(grant.major == number[0] and grant.minor in (ANY, number[1]) for grant in grants)
+
+
+def _others_allow(number: Number, look: Look) -> bool:
+    """Whether the device is open without any grant of ours."""
+    is_ours = _covers(look.record.filter, number) or _covers(look.record.unit, number)
+    return not is_ours and look.actual.owner_allows(Request(CHAR, *number))
+
+
+def _a_program_denies(number: Number, actual: Actual) -> bool:
+    return not all(program.allows(Request(CHAR, *number)) for program in actual.other_programs)
+
+
+def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look) -> bool:
+    """Whether what is left is just what the runtime or systemd leaves when it applies its own list.
+
+    The unit's list may lack some of the spec's devices, and may have only some of ours so far.
+    """
+
+    def devices_that(test: Callable[[Device], bool]) -> set[Number]:
+        return {device.pair for device in kept if test(device)}
+
+    def listed(paths: Set[str]) -> set[Number]:
+        return devices_that(lambda device: device.path in paths or f"/dev/char/{device.number}" in paths)
+
+    left = devices_that(lambda device: device.pair in allowed)
+    in_spec = devices_that(lambda device: look.container.spec.allows(device.request))
+    ours = devices_that(lambda device: _covers(look.record.unit, device.pair))
+    in_unit = map(listed, look.container.unit_lists or [frozenset()])
+    return left in (set(), in_spec) or any(left in (each, each | ours, each & in_spec) for each in in_unit)
+
+
+def _not_by_a_parent(lost: Sequence[Device], actual: Actual) -> list[Device]:
+    above = actual.denied_above(lost) if lost else set()
+    return [device for device in lost if device not in above]
+
+
+def _mounts(
+    known: Access, kept: Sequence[Device], mounts: Mounts | None
+) -> tuple[frozenset[Number], frozenset[Number]]:
+    """The devices that are mounted, and those that root has unmounted. A tenant can only get a new /dev."""
+    if not mounts:
+        return known.mounted, frozenset()
+    found = set(mounts.nodes.values())
+    mounted = frozenset(device.pair for device in kept if _node(device) in found)
+    return mounted, known.mounted - mounted if mounts.dev_id == known.dev_id else frozenset()
+
+
+def _denied(devices: Sequence[Device], look: Look) -> list[Number]:
+    """Those that are closed, or open only through our repair."""
+    actual = look.actual
+    denied = [d for d in devices if _covers(look.record.filter, d.pair) or not actual.owner_allows(d.request)]
+    return [device.pair for device in _not_by_a_parent(denied, actual)]
+
+
+def _vetoed(kept: Sequence[Device], look: Look) -> list[Number]:
+    """A runtime's program allows all that the spec does, so one that does not is another agent's."""
+    spec, ours = look.container.spec, {device.pair for device in (*kept, *look.entitlement.released)}
+    majors = set(look.inventory.majors.values())
+    vetoed = []
+    for program in look.actual.other_programs:
+        if denied := [device.pair for device in kept if not program.allows(device.request)]:
+            points = program.witnesses() | witnesses(rule for _, rule in spec.rules)
+            others = (p for p in points if p.kind != CHAR or not (p.major in majors or p[1:3] in ours))
+            vetoed += denied if any(spec.allows(p) and not program.allows(p) for p in others) else []
+    return vetoed

@@ -1,0 +1,105 @@
+"""Has `core.losses` judge a container's filter before a repair, and records the answer."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.ledger import Ledger
+from reconciler.core import losses
+from reconciler.core.actual import Actual
+from reconciler.core.devices import Device
+from reconciler.core.record import Access, Cause
+from reconciler.reconcile import evidence
+from reconciler.reconcile.state import Inputs, Result, Unfinished
+from reconciler.sources.mountinfo import mounted_nodes
+
+# A partial loss in a v1 list is judged once the list has been still for this many seconds.
+STILL = 0.25
+# If systemd has only stalled, it is about to write our own entries, and we would then take those away.
+STILL_WITH_OUR_ENTRIES = 1.0
+LONGEST_WAIT = 5.0
+
+
+class Writes(NamedTuple):
+    """What the events since the last check showed."""
+
+    to_list: bool = False  # a v1 list was written
+    is_rewrite: bool = False  # they were those of an owner applying its whole list
+
+
+NO_WRITES = Writes()
+
+
+def may_be_unmounted(result: Result) -> bool:
+    """Whether an unmount alone would end a grant of ours. It changes nothing in the filter."""
+    return bool(result.seen.access.mounted) and (result.has_copies or result.has_listed_grants)
+
+
+def with_decisions(
+    result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual, writes: Writes
+) -> tuple[Result, Actual]:
+    """Returns the filter too, because it is read again if the goal has changed."""
+    earlier, known, expectation = result.unfinished, result.seen.access, result.expectation
+    if earlier:
+        result = result._replace(unfinished=None)
+    is_wipe = losses.is_plain_wipe(expectation.goal.needed, actual, after_rewrite=writes.is_rewrite)
+    if not (expectation.is_judged and expectation.container) or (is_wipe and known.allowed is not None):
+        return result, actual
+
+    init, record = inputs.description.init, device_filter.ledger.latest()
+    mounts = (
+        mounted_nodes(inputs.node.config.paths.proc, init.pid) if init and expectation.goal.needed else None
+    )
+    look = losses.Look(
+        expectation.container,
+        expectation.entitlement,
+        inputs.node.inventory,
+        actual,
+        record,
+        mounts,
+        inputs.systemd_lifted,
+    )
+    access, is_final = losses.judge(known, look)
+    if not is_final:
+        now, rules = time.monotonic(), frozenset(actual.witnesses())
+        is_still = earlier and earlier.rules == rules and not writes.to_list
+        seen = (
+            earlier
+            if earlier and is_still
+            else Unfinished(rules, now, earlier.first_seen if earlier else now)
+        )
+        patience = STILL_WITH_OUR_ENTRIES if record.unit else STILL
+        if now - seen.unchanged_since < patience and now - seen.first_seen < LONGEST_WAIT:
+            return result._replace(unfinished=seen, is_met=False), actual
+
+    if access.added != result.sought:
+        result = result._replace(sought=access.added, needs_description=not access.added <= result.sought)
+    if access == known:
+        return result, actual
+    seen_now = result.seen._replace(access=access)
+    if access.released == known.released:
+        return evidence.saved(result._replace(seen=seen_now), device_filter), actual
+    result = evidence.saved(evidence.decided(result, inputs, seen_now), device_filter)
+    _forget_removed_grants(device_filter.ledger, access, actual)
+    return result, device_filter.read(result.expectation.goal)
+
+
+def _forget_removed_grants(ledger: Ledger, access: Access, actual: Actual) -> None:
+    """A later rule with the numbers of a grant that someone has removed is theirs, and not ours."""
+    record, closed = ledger.latest(), access.released.keys() - (access.allowed or set())
+    # On v2 it is systemd's program that denies such a device, so the unit no longer has our entry.
+    unlisted = {n for n in closed if access.released[n] == Cause.CLOSED and not actual.has_list}
+    for field, grants, numbers in (("filter", record.filter, closed), ("unit", record.unit, unlisted)):
+        if gone := {grant for grant in grants if grant.number in numbers}:
+            ledger.change_grants(field, {}, gone)
+
+
+def after_repair(
+    result: Result, device_filter: DeviceFilter, actual: Actual, written: Iterable[Device]
+) -> Result:
+    known = result.seen.access
+    access = losses.after_repair(known, result.expectation.entitlement, actual, written)
+    if access is known:
+        return result
+    return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)

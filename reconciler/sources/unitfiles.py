@@ -1,0 +1,48 @@
+"""The DeviceAllow= list that a container's systemd scope started with, which D-Bus no longer shows."""
+
+import glob
+import os
+import re
+from contextlib import suppress
+from math import inf
+
+from reconciler.base.errors import UnreadableError
+from reconciler.base.files import MIB, modified_at, read_text
+from reconciler.config import Paths
+from reconciler.core.model import Spec
+
+_TRANSIENT = ("/run/systemd/transient", "/run/systemd/system")  # the second is for systemd before 230
+_DROP_INS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system")
+_ENTRY = re.compile(r"^\s*DeviceAllow\s*=\s*(/\S+)(?:[ \t]+(?=\w*r)(?=\w*w)\w+)?\s*$", re.MULTILINE)
+
+
+def first_lists(
+    paths: Paths, cgroup: str, spec: Spec, created_at: float | None
+) -> tuple[frozenset[str], ...]:
+    """Two readings of the paths that it allowed for rw, or none if it is not a scope.
+
+    runc's list is in a drop-in that each later change overwrites, so that counts only if it is no newer than
+    the file time `created_at`. The other reading has the spec's devices that /dev/char links to: runc 1.1.3
+    to 1.1.6, and systemd before 240, drop the rest.
+    """
+    name = os.path.basename(cgroup)
+    places = (paths.on_host(f"{folder}/{name}") for folder in _TRANSIENT if name.endswith(".scope"))
+    if not (unit := next(filter(os.path.exists, places), None)):
+        return ()
+    # Drop-ins such as docker-.scope.d apply to every scope with that prefix.
+    kinds = ["scope", *(f"{name[: dash.end()]}.scope" for dash in re.finditer("-", name))]
+    folders = (paths.on_host(f"{top}/{kind}.d") for top in _DROP_INS for kind in kinds)
+    drop_ins = (glob.glob(f"{glob.escape(folder)}/*.conf") for folder in filter(os.path.isdir, folders))
+    fixed = _listed(unit).union(*(_listed(file) for files in drop_ins for file in files))
+
+    runcs = f"{unit}.d/50-DeviceAllow.conf"
+    is_first = (modified_at(runcs) or inf) <= (created_at or 0)
+    links = (f"/char/{node.major}:{node.minor}" for node in spec.nodes)
+    linked = {f"/dev{link}" for link in links if os.path.lexists(paths.dev + link)}
+    return (fixed | _listed(runcs) if is_first else fixed), fixed | linked
+
+
+def _listed(file: str) -> frozenset[str]:
+    with suppress(OSError, UnreadableError):
+        return frozenset(_ENTRY.findall(read_text(file, MIB)))
+    return frozenset()

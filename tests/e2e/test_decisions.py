@@ -1,0 +1,117 @@
+"""The owner stays in charge of a container's unit, under real Docker and systemd."""
+
+import pytest
+
+from tests.rig import CONTROL, GPUS, devices_of, paused, wait_until
+
+from . import steps
+from .steps import NULL, SPARE, start_daemon
+
+pytestmark = pytest.mark.kernel
+
+KEPT, TAKEN = GPUS[:2]
+TWO_GPUS = f'--gpus="device={KEPT.uuid},{TAKEN.uuid}"'
+BOTH, FIRST = devices_of(KEPT, TAKEN), devices_of(KEPT)
+WITH_SPARE = f"--device-cgroup-rule=c {SPARE} rwm"
+
+
+def take_from_unit(container, gpu):
+    entries = container.unit_property("DeviceAllow")
+    steps.replace_device_list(container, [e for e in entries if not e.startswith(f"/dev/char/{gpu.number} ")])
+
+
+def test_a_gpu_that_is_taken_from_the_unit_stays_taken(systemd_rig):
+    rig = systemd_rig
+    container = rig.docker.run(TWO_GPUS)
+    runtimes_list = container.unit_property("DeviceAllow")
+    daemon = start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+
+    take_from_unit(container, TAKEN)
+    rig.reconciler.wait_for("findings", 1, code="released")
+    steps.reload(rig)
+    assert daemon.stop() == 0
+    start_daemon(rig, prevent=True)
+    steps.reload(rig)
+    assert container.allowed() == FIRST
+
+    steps.replace_device_list(container, runtimes_list)
+    container.wait_for_prevention(FIRST)
+    report = rig.reconciler.once()
+    assert (report.status, report.of(container)["released"], container.allowed()) == (
+        0,
+        [TAKEN.number],
+        FIRST,
+    )
+
+    container.set_property(f"DeviceAllow=/dev/char/{TAKEN.number} rw")
+    rig.reconciler.wait_for("findings", 0, code="released")
+    steps.replace_device_list(container, runtimes_list)
+    container.wait_for(BOTH)
+
+
+def test_release_takes_our_entry_back_and_undo_returns_it(rig):
+    container = rig.docker.run(TWO_GPUS, name="trainer")
+    start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    for options, left in (((TAKEN.uuid,), FIRST), (("--undo",), BOTH)):
+        with container.watching(FIRST) as tally:
+            assert rig.reconciler("release", "trainer", *options).returncode == 0
+            steps.reload(rig)
+        assert (tally.denied, container.allowed(), container.unit_devices() & BOTH) == (0, left, left)
+
+
+@pytest.mark.parametrize("was_seen", [True, False])
+def test_a_reload_that_leaves_only_the_devices_with_links_is_a_wipe(rig, was_seen):
+    """runc 1.1.5 tells systemd of a device only if /dev/char has a link to it."""
+    rig.sh(f"mkdir /dev/char; cd /dev/char; ln -s {KEPT.path} {KEPT.number}; ln -s ../nvidiactl {CONTROL}")
+    container = rig.docker.run(*(f"--device={path}" for path in (KEPT.path, TAKEN.path, "/dev/nvidiactl")))
+    if was_seen:
+        steps.repair_once(rig)
+    steps.reload(rig)
+    assert container.allowed() == {CONTROL, KEPT.number}
+    assert rig.reconciler.once().state(container) == "repaired"
+    assert container.allowed() == {CONTROL, KEPT.number, TAKEN.number}
+
+
+def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig):
+    rig = systemd_rig
+    container = rig.docker.run(TWO_GPUS, WITH_SPARE)
+    start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    container.set_property("DeviceAllow=")
+    rig.reconciler.wait_for("findings", 1, code="not-prevented")
+    assert container.unit_property("DeviceAllow") == []
+    container.set_property("DevicePolicy=auto")
+    container.wait_for({*BOTH, SPARE, NULL}, [*BOTH, SPARE, NULL])
+    assert container.unit_property("DeviceAllow") == []
+
+
+@pytest.mark.parametrize("how", ["stopped", "hung"])
+def test_no_copy_outlives_a_daemon_that_had_no_dbus(rig, how):
+    container = rig.docker.run(TWO_GPUS, WITH_SPARE)
+    runtimes_list = container.unit_property("DeviceAllow")
+    daemon = start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    if how == "stopped":
+        rig.systemctl("stop", "dbus.socket", "dbus.service")
+    else:
+        rig.systemctl("kill", "--signal=STOP", "dbus.service")
+
+    with paused(daemon):
+        steps.replace_device_list(container, runtimes_list)
+    wait_until(lambda: container.allowed() == BOTH, "the repair")
+    assert daemon.stop() == 0
+    container.set_property(f"DeviceAllow=/dev/char/{SPARE} rwm")
+    assert container.allowed([*BOTH, SPARE]) == {*BOTH, SPARE}
+
+
+def test_protecting_one_container_leaves_its_neighbours_their_gpus(boot):
+    """systemd 257 applies a reload to a unit only when another unit in its slice changes."""
+    rig = boot(debian=13)
+    named, neighbour = rig.docker.run(TWO_GPUS, name="named"), rig.docker.run(TWO_GPUS)
+    steps.reload(rig)
+    assert neighbour.allowed() == BOTH
+    assert rig.reconciler("once", "named").returncode == 0
+    assert named.allowed() == neighbour.allowed() == BOTH
+    assert neighbour.unit_devices() >= BOTH
