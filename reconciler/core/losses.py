@@ -57,13 +57,14 @@ class Judgement(NamedTuple):
     is_final: bool  # False if a writer that is midway through a v1 list could have left the same
 
 
-def is_plain_wipe(needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
-    """Whether a whole list was applied and took every device. Its repair need not wait for `judge`."""
-    if not needed or any(actual.allows(device.request) for device in needed):
+def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
+    """Whether a whole list was applied and took even nvidiactl. Its repair need not wait for `judge`."""
+    if not known.allowed or _CONTROL[1:3] not in known.allowed or actual.allows(_CONTROL):
         return False
+    programs = actual.other_programs
     # A v1 list without /dev/null is being rewritten now.
-    return (after_rewrite or not actual.allows(_NULL)) and all(
-        program.allows(device.request) for program in actual.other_programs for device in needed
+    return (after_rewrite or not actual.allows(_NULL)) and (
+        not programs or all(program.allows(device.request) for program in programs for device in needed)
     )
 
 

@@ -43,8 +43,8 @@ def with_decisions(
     earlier, known, expectation = result.unfinished, result.seen.access, result.expectation
     if earlier:
         result = result._replace(unfinished=None)
-    is_wipe = losses.is_plain_wipe(expectation.goal.needed, actual, after_rewrite=writes.is_rewrite)
-    if not (expectation.is_judged and expectation.container) or (is_wipe and known.allowed is not None):
+    is_wipe = losses.is_plain_wipe(known, expectation.goal.needed, actual, after_rewrite=writes.is_rewrite)
+    if is_wipe or not (expectation.is_judged and expectation.container):
         return result, actual
 
     init, record = inputs.description.init, device_filter.ledger.latest()

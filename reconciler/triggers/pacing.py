@@ -99,6 +99,7 @@ class WriterGate:
         self._since = -inf
         self._last_write = -inf
         self._last_denial = -inf
+        self._has_allowed_since = False  # since that denial; events in one batch have the same time
         self._reads = 0
         self._began_with_read = False  # and not with a freeze, which only runc does
         self._misses = 0
@@ -132,7 +133,7 @@ class WriterGate:
             if state == Writer.READ_BACK_DUE and self._may_be_first_read(now):
                 sign = Sign.LATE_READ
         elif sign in (Sign.DENY, Sign.ALLOW):
-            self._last_write, self._reads = now, 0
+            self._last_write, self._reads, self._has_allowed_since = now, 0, sign == Sign.ALLOW
             self._last_denial = now if sign == Sign.DENY else self._last_denial
         if following := WRITER_TRANSITIONS[state].get(sign):
             self.updates += following in _MID_UPDATE and state not in _MID_UPDATE
@@ -182,7 +183,7 @@ class WriterGate:
     @property
     def saw_rewrite(self) -> bool:
         """Whether the last denial was followed by rules, as from systemd, or by runc's read-back."""
-        return self._last_write > self._last_denial or self.state == Writer.READ_BACK
+        return self._has_allowed_since or self.state == Writer.READ_BACK
 
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()
