@@ -41,7 +41,7 @@ def _word(value: int) -> bytes:
 _START = _word(MAGIC) + _word(FORMAT)
 _ACCEPT = _insn(_MOV64, immediate=1) + _insn(EXIT)
 DENY_ALL = _insn(_MOV64) + _insn(EXIT)
-_SYSTEMD_TAIL = _insn(_MOV64) + _insn(JA, offset=1) + _ACCEPT
+SYSTEMD_TAIL = _insn(_MOV64) + _insn(JA, offset=1) + _ACCEPT
 
 
 class Owner(IntEnum):
@@ -89,7 +89,7 @@ def has_systemds_shape(code: bytes) -> bool:
 
     For an empty list systemd leaves out even the loads with which a runtime's program begins.
     """
-    return code == DENY_ALL or (code.endswith(_SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1)
+    return code == DENY_ALL or (code.endswith(SYSTEMD_TAIL) and code[:: INSN.size].count(EXIT) == 1)
 
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:

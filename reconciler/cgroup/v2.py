@@ -12,7 +12,15 @@ from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.cgroup import bpf, planner
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
-from reconciler.cgroup.program import COPY_NAME, Owner, Program, copy_of, has_systemds_shape, recognise
+from reconciler.cgroup.program import (
+    COPY_NAME,
+    SYSTEMD_TAIL,
+    Owner,
+    Program,
+    copy_of,
+    has_systemds_shape,
+    recognise,
+)
 from reconciler.core.actual import ProgramLoad, Write
 from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
 from reconciler.core.evidence import RuleSet
@@ -201,6 +209,7 @@ class V2View:
                 is_systemds=program.owner != Owner.OTHER,
                 is_copy=program.is_copy,
                 denies=not all(program.logic.allows(device.request) for device in denied),
+                has_systemds_rules=program.body.endswith(SYSTEMD_TAIL),
             )
             for program in self._programs
         ]

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 from reconciler.commands import names
 from reconciler.commands.audit import audit
+from reconciler.core.findings import Code
 from reconciler.output import report
 from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import ContainerState
 from reconciler.reconcile.tracked import Tracked
 
 
@@ -13,7 +15,7 @@ async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: boo
     """Without targets, `trust_mounts` covers every container that has unproven devices."""
 
     def vouch(checked: list[Tracked]) -> set[Tracked]:
-        engine.vouched = vouched = {t for t in checked if trust_mounts and t.state.entitlement.unproven}
+        engine.vouched = vouched = {t for t in checked if trust_mounts and _needs_no_name(t.state)}
         return vouched
 
     if not targets:
@@ -30,3 +32,9 @@ async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: boo
     return report.from_snapshot(
         engine.snapshot(await audit(engine, name_all=True, choose=choose)), lists_all=True
     )
+
+
+def _needs_no_name(state: ContainerState) -> bool:
+    """A tenant with a user namespace could have made the mounts itself, so its container must be named."""
+    is_unproven = any(doubt.code == Code.UNPROVEN_DEVICES.code for doubt in state.entitlement.partial_doubts)
+    return is_unproven and not (state.container and state.container.injection.forgeable)

@@ -17,6 +17,7 @@ class ProgramLoad(NamedTuple):
     is_systemds: bool
     is_copy: bool
     denies: bool
+    has_systemds_rules: bool = False  # it is systemd's, or a hook has patched systemd's
 
 
 class Write(Protocol):

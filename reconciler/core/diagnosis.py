@@ -215,6 +215,9 @@ def _lacks_proof(container: Container, found: Set[Node]) -> Finding:
         error = injection.toolkit.error
         cause = f"no device rule allows them, no process has them open, and the reconciler {error}"
     hint = Code.UNPROVEN_DEVICES.hint.replace("NAME", short_id(container.id))
+    hint += (
+        "" if injection.forgeable else " `reconciler once --all --trust-mounts` covers all such containers."
+    )
     return Code.UNPROVEN_DEVICES(f"the container may have been given {paths_of(found)}, but {cause}", hint)
 
 

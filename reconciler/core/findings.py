@@ -87,8 +87,7 @@ class Code(Enum):
     UNPROVEN_DEVICES = (
         "error",
         "If you know that the container could use these devices, run "
-        "`reconciler once NAME --trust-mounts`, or `reconciler once --all --trust-mounts` for every such "
-        "container. Otherwise recreate the container.",
+        "`reconciler once NAME --trust-mounts`. Otherwise recreate the container.",
     )
     RELEASED = (
         "info",

@@ -50,11 +50,13 @@ class Look(NamedTuple):
     record: Record
     mounts: Mounts | None  # None if they were not read
     is_lifted: bool  # its unit has no device policy
+    created_at: float  # in seconds since boot
 
 
 class Judgement(NamedTuple):
     access: Access
     is_final: bool  # False if a writer that is midway through a v1 list could have left the same
+    wants_spec: bool  # it is not final either until the spec has been read again
 
 
 def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
@@ -79,7 +81,8 @@ def judge(known: Access, look: Look) -> Judgement:
         arrived -= {*known.released, *(device.pair for device in kept)}
         allowed &= earlier | arrived
 
-    had = [device for device in kept if device.pair in earlier]
+    judged = [device for device in kept if device.pair in allowed or not _is_left_out_of_unit(device, look)]
+    had = [device for device in judged if device.pair in earlier]
     lost = [device for device in had if device.pair not in allowed]
     singled_out = [] if _is_an_owners_list(kept, allowed, look) else _not_by_a_parent(lost, actual)
     released = {
@@ -94,7 +97,7 @@ def judge(known: Access, look: Look) -> Judgement:
                 is_by_program = _a_program_denies(device.pair, actual)
                 released[device.pair] = Cause.PROGRAM if is_by_program else Cause.CLOSED
         released |= dict.fromkeys(_denied([d for d in had if d.pair in unmounted], look), Cause.UNMOUNTED)
-        released |= dict.fromkeys(_vetoed(kept, look), Cause.PROGRAM)
+        released |= dict.fromkeys(_vetoed(judged, look), Cause.PROGRAM)
 
     given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
     access = Access(
@@ -104,7 +107,11 @@ def judge(known: Access, look: Look) -> Judgement:
         dev_id=look.mounts.dev_id if look.mounts else known.dev_id,
         added=frozenset((known.added & allowed) | arrived) & named.difference(d.pair for d in given),
     )
-    return Judgement(access, is_final=not (singled_out and actual.has_list))
+    # An update by Podman changes the spec too, so its program may only seem to deny what the spec allows.
+    wants_spec = look.container.runtime == "podman" and not released.keys() <= known.released.keys()
+    return Judgement(
+        access, is_final=not (wants_spec or (singled_out and actual.has_list)), wants_spec=wants_spec
+    )
 
 
 def after_repair(
@@ -160,6 +167,14 @@ def _a_program_denies(number: Number, actual: Actual) -> bool:
     return not all(program.allows(Request(CHAR, *number)) for program in actual.other_programs)
 
 
+def _is_left_out_of_unit(device: Device, look: Look) -> bool:
+    """Whether systemd's first program denies it. The hook may have patched that for other devices."""
+    loads = look.actual.program_loads([device])
+    return any(
+        each.denies and each.has_systemds_rules and each.loaded_at <= look.created_at for each in loads
+    )
+
+
 def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look) -> bool:
     """Whether what is left is just what the runtime or systemd leaves when it applies its own list.
 
@@ -204,7 +219,8 @@ def _denied(devices: Sequence[Device], look: Look) -> list[Number]:
 
 def _vetoed(kept: Sequence[Device], look: Look) -> list[Number]:
     """A runtime's program allows all that the spec does, so one that does not is another agent's."""
-    spec, ours = look.container.spec, {device.pair for device in (*kept, *look.entitlement.released)}
+    spec = look.container.spec
+    ours = {device.pair for device in (*_kept(look.entitlement), *look.entitlement.released)}
     majors = set(look.inventory.majors.values())
     vetoed = []
     for program in look.actual.other_programs:

@@ -49,7 +49,10 @@ class Engine:
         """Handles an unexpected error. The container is unknown until a check succeeds."""
         finding = Code.CHECK_FAILED(f"the check failed with {type(error).__name__}: {reason(error)}")
         self.registry.describe_as_unknown(tracked, finding)
-        self._keep(tracked, tracked.state.result._replace(status=Status(findings=(finding,)), is_met=False))
+        self._keep(
+            tracked,
+            tracked.state.result._replace(status=Status(findings=(finding,)), is_met=False, unfinished=None),
+        )
 
     def needs_description(self, tracked: Tracked, *, verify: bool) -> bool:
         """Whether to read its bundle and mounts.

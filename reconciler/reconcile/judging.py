@@ -9,6 +9,7 @@ from reconciler.cgroup.ledger import Ledger
 from reconciler.core import losses
 from reconciler.core.actual import Actual
 from reconciler.core.devices import Device
+from reconciler.core.model import Container
 from reconciler.core.record import Access, Cause
 from reconciler.reconcile import evidence
 from reconciler.reconcile.state import Inputs, Result, Unfinished
@@ -47,31 +48,13 @@ def with_decisions(
     if is_wipe or not (expectation.is_judged and expectation.container):
         return result, actual
 
-    init, record = inputs.description.init, device_filter.ledger.latest()
-    mounts = (
-        mounted_nodes(inputs.node.config.paths.proc, init.pid) if init and expectation.goal.needed else None
-    )
-    look = losses.Look(
-        expectation.container,
-        expectation.entitlement,
-        inputs.node.inventory,
-        actual,
-        record,
-        mounts,
-        inputs.systemd_lifted,
-    )
-    access, is_final = losses.judge(known, look)
-    if not is_final:
-        now, rules = time.monotonic(), frozenset(actual.witnesses())
-        is_still = earlier and earlier.rules == rules and not writes.to_list
-        seen = (
-            earlier
-            if earlier and is_still
-            else Unfinished(rules, now, earlier.first_seen if earlier else now)
-        )
-        patience = STILL_WITH_OUR_ENTRIES if record.unit else STILL
-        if now - seen.unchanged_since < patience and now - seen.first_seen < LONGEST_WAIT:
-            return result._replace(unfinished=seen, is_met=False), actual
+    look = _look(expectation.container, result, inputs, device_filter.ledger, actual)
+    access, is_final, wants_spec = losses.judge(known, look)
+    if not is_final and (unfinished := _still_unfinished(earlier, look, writes)):
+        needs_description = result.needs_description or (wants_spec and not earlier)
+        return result._replace(
+            unfinished=unfinished, is_met=False, needs_description=needs_description
+        ), actual
 
     if access.added != result.sought:
         result = result._replace(sought=access.added, needs_description=not access.added <= result.sought)
@@ -83,6 +66,33 @@ def with_decisions(
     result = evidence.saved(evidence.decided(result, inputs, seen_now), device_filter)
     _forget_removed_grants(device_filter.ledger, access, actual)
     return result, device_filter.read(result.expectation.goal)
+
+
+def _look(
+    container: Container, result: Result, inputs: Inputs, ledger: Ledger, actual: Actual
+) -> losses.Look:
+    description, expectation, node = inputs.description, result.expectation, inputs.node
+    init = description.init if expectation.goal.needed else None
+    return losses.Look(
+        container,
+        expectation.entitlement,
+        node.inventory,
+        actual,
+        ledger.latest(),
+        mounts=init and mounted_nodes(node.config.paths.proc, init.pid),
+        is_lifted=inputs.systemd_lifted,
+        created_at=description.created / 1e9,
+    )
+
+
+def _still_unfinished(earlier: Unfinished | None, look: losses.Look, writes: Writes) -> Unfinished | None:
+    """None once we have waited long enough."""
+    now, rules = time.monotonic(), frozenset(look.actual.witnesses())
+    found = earlier or Unfinished(rules, now, now)
+    if writes.to_list or found.rules != rules:
+        found = Unfinished(rules, now, found.first_seen)
+    patience = STILL_WITH_OUR_ENTRIES if look.record.unit else STILL
+    return found if now - found.unchanged_since < patience and now - found.first_seen < LONGEST_WAIT else None
 
 
 def _forget_removed_grants(ledger: Ledger, access: Access, actual: Actual) -> None:

@@ -69,7 +69,7 @@ class Expectation(NamedTuple):
 
 
 class Unfinished(NamedTuple):
-    """A partial loss in a v1 list whose writer may not have finished. Times are from time.monotonic."""
+    """A loss that cannot be judged yet, as when its writer may go on. Times are from time.monotonic."""
 
     rules: Hashable
     unchanged_since: float

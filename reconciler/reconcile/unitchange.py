@@ -1,12 +1,15 @@
 """Sends one change to a unit, so that it denies nothing and does not overrule the unit's owner."""
 
 import asyncio
+import logging
 from contextlib import ExitStack
 
 from reconciler.base.errors import reason
 from reconciler.cgroup import shield
 from reconciler.core.policy import Change, Unit, crossing
 from reconciler.systemd.bus import RefusedError, Systemd
+
+log = logging.getLogger(__name__)
 
 
 class UnitChanges:
@@ -36,6 +39,11 @@ class UnitChanges:
             after = await systemd.unit(unit.name)
         if not after:
             return True
+        if change.reset and after.policy != unit.policy:
+            # To guess that the owner had emptied the list could switch the filter off.
+            log.warning(
+                "%s was changed while we replaced its DeviceAllow= list, so check that list", unit.name
+            )
         if undo := crossing(unit, change, after):
             await systemd.allow(unit.name, undo.entries, reset=True)
         elif list_directory and not after.is_same_as(change.applied_to(unit)):

@@ -213,6 +213,14 @@ class TestAWipeThatLeavesNvidiactl:
         files.load_driver(bench.proc)
         assert (bench.once().state(container), container.allowed()) == ("repaired", BOTH)
 
+    def test_systemds_first_program_as_the_hook_patched_it(self, v2):
+        """runc 1.1.5 left the spec's devices out of the unit, and the hook allowed only its own."""
+        container = v2.healthy(1, devices={"/dev/nvidia0": "195:0", "/dev/fuse": FUSE})
+        container.attach(shapes.hooked(shapes.allow(*with_companions(1), access="rw"), shapes.systemd(BASE)))
+        time.sleep(0.02)
+        files.write(container.bundle / "init.pid", str(container.process.pid))
+        assert (v2.once().state(container), container.allowed()) == ("repaired", BOTH)
+
     def test_only_uvm_is_lost(self, bench):
         container = bench.healthy(0, 1).take(files.UVM)
         assert (bench.once().state(container), container.allowed()) == ("repaired", BOTH)

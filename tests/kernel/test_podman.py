@@ -156,3 +156,11 @@ def test_the_daemon_hears_an_update_although_crun_attaches_without_an_event(v2):
     # crun writes pids.max next. Without controllers, this is the only kind of limit that there is to write.
     (container.path / "cgroup.max.depth").write_text("8")
     wait_until(lambda: container.allowed() == OWN, "the repair")
+
+
+def test_an_update_that_drops_another_vendors_cdi_device_too_is_a_wipe(v2):
+    container = quadlet(v2, devices=NODES | {"/dev/kvm": "10:232"})
+    v2.daemon()
+    rewrite_spec(container)
+    container.replace_programs()
+    container.wait_for(OWN)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from reconciler.base import clock
+from reconciler.sources import descriptors
 from tests.support.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.bench import TOOLKIT
@@ -79,6 +80,20 @@ class TestTheHooksRuleIsGone:
         assert bench.once().state(container) == "unknown"
         assert container.allowed([*NVIDIA, "1:7"]) == ({"1:7"} if is_proof else set())
 
+    def test_one_open_gpu_proves_its_control_nodes_and_no_other_gpu(self, bench, monkeypatch):
+        """The descriptor is a stand-in. The guest's tests have a driver that can be opened."""
+        container = bench.healthy(0, 1).erase()
+        bench.set_toolkit()
+        table = (bench.proc / f"{container.process.pid}/mountinfo").read_text().splitlines()
+        [mount_id] = [int(line.split()[0]) for line in table if " /dev/nvidia1 " in line]
+        held = descriptors.Descriptor(container.process.pid, "/dev/nvidia0", mount_id)
+        monkeypatch.setattr(descriptors, "open_nodes", lambda *_: [held])
+        for _ in range(2):
+            assert (bench.once().of(container)["in_doubt"], container.allowed()) == (
+                ["195:0"],
+                with_companions(1),
+            )
+
     def test_one_command_vouches_for_all_that_a_dry_run_shows(self, bench):
         bench.set_toolkit()
         replaced = bench.healthy(3)
@@ -87,14 +102,16 @@ class TestTheHooksRuleIsGone:
         bench.set_toolkit()
         files.load_driver(bench.proc, uuids=[*UUIDS[:3], "GPU-ffffffff"])
         replaced.wipe()
+        forgeable = bench.healthy(2).tell("userns").erase()
         shown = [each for each in bench.once(dry_run=True).findings if each["code"] == "unproven-devices"]
-        assert ["reconciler once --all --trust-mounts" in each["hint"] for each in shown] == [True, True]
+        covered = {each["container"] for each in shown if "once --all --trust-mounts" in each["hint"]}
+        assert (len(shown), covered) == (3, {container.id for container in unknown})
         assert bench.cli("once", "--all", "--trust-mounts", "--dry-run").returncode == 1
         assert [container.allowed() for container in unknown] == [set(), set()]
 
         bench.cli("once", "--all", "--trust-mounts")
         assert [container.allowed() for container in unknown] == [with_companions(0), with_companions(1)]
-        assert replaced.allowed() == with_companions()
+        assert (replaced.allowed(), forgeable.allowed()) == (with_companions(), set())
 
 
 class TestNames:

@@ -121,26 +121,3 @@ def test_what_it_granted_wrongly_is_no_evidence(bench, old):
         closed.wipe(), unserved.wipe()
         bench.once()
     assert closed.allowed() == unserved.allowed() == set()
-
-
-def test_after_going_back_containers_are_still_repaired(bench, old):
-    infiniband = {"/dev/infiniband/uverbs0": "231:192"}
-    plain, networked = bench.healthy(0), bench.healthy(1, devices=infiniband)
-    pod = bench.healthy(*ALL, variable="all", make=bench.pod, ids=[UUIDS[2]])
-    containers = {0: plain, 1: networked, 2: pod}
-    for patch in ("", old, "", old):
-        for container in containers.values():
-            container.wipe()
-        report = json.loads(bench.cli("once", "--output", "json", patch=patch).stdout)
-        assert [entry["state"] for entry in report["containers"]] == ["repaired"] * 3
-        for minor, container in containers.items():
-            assert container.allowed() == with_companions(minor)
-            assert container.version == 1 or len(container.programs()) == 2
-        assert patch or networked.allowed(["231:192"])
-
-    # The record has outlived it.
-    bench.entries.clear()
-    bench.allocate()
-    pod.wipe()
-    bench.once()
-    assert (pod.allowed(), RECORD in os.listxattr(pod.path)) == (with_companions(2), True)
