@@ -205,8 +205,8 @@ def once(
         raise click.UsageError(
             "--trust-mounts needs the NAME of each container that you vouch for, or --all."
         )
-    if names and is_for_all:
-        raise click.UsageError("--all and a NAME contradict each other. Give one of them.")
+    if is_for_all and (names or not trust_mounts):
+        raise click.UsageError("--all goes with --trust-mounts, in place of the names.")
     if dry_run and no_dry_run:
         raise click.UsageError("--dry-run and --no-dry-run contradict each other. Give one of them.")
     if names and output == "prometheus":
@@ -268,10 +268,15 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
     config = _start(config_path, quiet=True)
     report, lines = _with_engine(config, lambda engine: release(engine, target, gpus, undo=undo), record=True)
     if output == "json":
-        return _show_pass(report, output, "audit")
-    with _writing():
-        click.echo("\n".join(map(printable, lines)))
-    return report.exit_status
+        _show_pass(report, output, "audit")
+    else:
+        with _writing():
+            click.echo("\n".join(map(printable, lines)))
+    if config.dry_run:
+        click.echo(
+            "note: the config sets dry_run = true, so only the container's record was changed", err=True
+        )
+    return int(undo and any(container.missing for container in report.containers))
 
 
 @cli.command(

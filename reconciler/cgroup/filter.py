@@ -102,6 +102,11 @@ class DeviceFilter:
             if isinstance(layer, V1Layer):
                 layer.forget_probe()
 
+    def hand_back(self) -> None:
+        for layer in self._layers:
+            if isinstance(layer, V2Layer):
+                layer.hand_back()
+
     def share(self) -> "DeviceFilter":
         """Keeps it open until one more `close`, so that no descriptor is closed while a thread uses it."""
         self._users += 1

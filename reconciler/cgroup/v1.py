@@ -98,7 +98,7 @@ class V1Layer:
             found = list(_children(own[-1], plain))
             # If a denial arrived meanwhile, the children read last would seem restricted on purpose.
             if self._read_own(goal) == own:
-                known = self._with_knowledge(own[-1], found, goal.needed)
+                known = self._with_knowledge(own[-1], found, goal)
                 return V1View(self, goal, own, known, len(paths) >= MAX_CHILDREN, refused)
         raise UnreadableError("the device list changes faster than its child cgroups can be read")
 
@@ -137,10 +137,12 @@ class V1Layer:
         return probe.denied(directory, [device.request for device in devices], paths)
 
     def _with_knowledge(
-        self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], devices: Sequence[Device]
+        self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], goal: Goal
     ) -> list[DeviceList]:
         """Adds what each child is known to have had, and records that before any repair."""
         assert self.ledger
+        # A device that is released or in doubt may be needed again.
+        devices = [d for d in {*goal.needed, *goal.released, *(goal.justified or ())} if d.minor != ANY]
         record, needed = self.ledger.read(), {device.pair for device in devices}
         lost_now = {device.pair for device in leaf.lacks(devices)}
         lost = lost_now | (record.restoring & needed)
@@ -301,7 +303,10 @@ class V1View:
         if self.is_crowded:
             message = f"only the container's first {MAX_CHILDREN} child cgroups are checked and repaired"
             found.append(Code.TOO_MANY_CGROUPS(message))
-        if unknown := {c.child: c.known.unknown for c in self.followers if c.known and c.known.unknown}:
+        needed = {device.pair for device in self.goal.needed}
+        if unknown := {
+            c.child: gaps for c in self.followers if c.known and (gaps := c.known.unknown & needed)
+        }:
             numbers = frozenset[Number]().union(*unknown.values())
             found.append(
                 Code.UNKNOWN_CHILD(

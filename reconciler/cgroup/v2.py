@@ -77,6 +77,14 @@ class V2Layer:
             return V2View(goal, effective, attachments, [known[i] for i in inherited], self._leaf)
         raise UnreadableError("the device programs change faster than they can be read")
 
+    def hand_back(self) -> None:
+        """Puts systemd's own program in the place of our copy, which undoes the repair. Raises OSError."""
+        for attachment in self.read(Goal()).attachments:
+            for copy in attachment.programs:
+                if copy.is_copy and copy.owner != Owner.OTHER and _is_loaded(copy.origin):
+                    with bpf.opened(copy.id) as old, bpf.opened(copy.origin) as original:
+                        _swap(attachment, old, original, copy.id)
+
     def close(self) -> None:
         self._known.clear()
 

@@ -97,13 +97,14 @@ async def _survey(engine: Engine, recorder: Recorder, containers: list[Tracked])
     if any(tracked.state.awaits == "nvml" for tracked in containers):
         await enquiries.survey_gpus(engine)
         check_again(engine.is_outdated)
-    while any(tracked.state.result.unfinished for tracked in containers if tracked in engine.registry):
-        await asyncio.sleep(POLL)
-        check_again(lambda tracked: tracked.state.result.unfinished)
-    if grown := [tracked for tracked in containers if tracked.state.result.needs_description]:
-        await engine.describe(grown)
-        await _ask_docker(engine, grown)
-        check_again(grown.__contains__)
+    for _ in range(ROUNDS):
+        if grown := [tracked for tracked in containers if tracked.state.result.needs_description]:
+            await engine.describe(grown)
+            await _ask_docker(engine, grown)
+            check_again(grown.__contains__)
+        while any(tracked.state.result.unfinished for tracked in containers if tracked in engine.registry):
+            await asyncio.sleep(POLL)
+            check_again(lambda tracked: tracked.state.result.unfinished)
     return has_work
 
 
@@ -148,7 +149,8 @@ def _check(
     except Exception as error:  # one container's failure must not stop the others' checks
         engine.mark_failed(tracked, error)
         return Outcome()
-    incident = recorder.note(tracked, outcome)
+    lost = tuple(device for device in outcome.denied if device not in engine.reclaimed.get(tracked, ()))
+    incident = recorder.note(tracked, outcome._replace(denied=lost))
     if outcome.tried:
         journal.ChangeLog().note(tracked.state, outcome, incident)
         _notify_daemon(tracked)

@@ -32,19 +32,26 @@ async def release(
         picked.update(_pick(target, chosen, gpu_ids, engine.host.inventory))
         for tracked, gpus in picked.items():
             devices = [*gpus, *_instances_on(gpus, tracked.state, engine.host.inventory)]
+            devices = [*devices, *_companions(tracked.state)] if undo else devices
             if error := engine.release(tracked, devices, undo=undo):
                 raise ReconcilerError(f"nothing was changed: {error}", Code.RECORD_NOT_KEPT.hint)
         return list(picked)
 
     chosen = await audit(engine, name_all=True, choose=lambda: names.find(engine, target), amend=amend)
-    lines = [line for tracked, gpus in picked.items() for line in _outcomes(engine, tracked, gpus)]
-    more = [Code.RELEASED(line, "`reconciler explain` shows the container's devices.") for line in lines]
-    return report.from_snapshot(engine.snapshot(chosen), () if undo else more, lists_all=True), lines
+    said = [(t.site.key, line) for t, gpus in picked.items() for line in _outcomes(engine, t, gpus)]
+    hint = "`reconciler explain` shows the container's devices."
+    more = [Code.RELEASED(line, hint)._replace(container=key) for key, line in said if not undo]
+    return report.from_snapshot(engine.snapshot(chosen), more, lists_all=True), [line for _, line in said]
 
 
 def _devices(state: ContainerState) -> list[Device]:
     found = state.entitlement
     return sorted({*found.devices, *found.absent, *found.unproven, *found.released})
+
+
+def _companions(state: ContainerState) -> list[Device]:
+    """A GPU is no use without nvidiactl and uvm, which an unmount may have released too."""
+    return [d for d in state.entitlement.released if not nodes.is_exclusive(Node(d.driver, d.minor))]
 
 
 def _gpus(state: ContainerState, inventory: Inventory) -> dict[Device, Gpu]:
@@ -74,9 +81,10 @@ def _pick(
     for gpu_id in wanted:
         if not any(ids.names_gpu(gpu_id, gpu) for gpu in every):
             raise ReconcilerError(
-                f"{target!r} was not given the GPU {gpu_id[:80]!r}. It was given:\n"
-                + "\n".join(map(_described, every)),
-                "Name each GPU by its UUID, its PCI address or nvidiaN.",
+                f"{gpu_id[:80]!r} names none of the GPUs that {target!r} was given: "
+                + ", ".join(map(_described, every)),
+                "Name each GPU by its UUID, its PCI address or nvidiaN, and not by its index. Name none to "
+                "mean all of them.",
             )
     picked = {
         tracked: [d for d, gpu in gpus.items() if not wanted or any(ids.names_gpu(i, gpu) for i in wanted)]
@@ -86,7 +94,8 @@ def _pick(
 
 
 def _described(gpu: Gpu) -> str:
-    return "  ".join(filter(None, (f"nvidia{gpu.minor}", gpu.uuid.replace("gpu-", "GPU-", 1), gpu.address)))
+    known = ", ".join(filter(None, (gpu.uuid.replace("gpu-", "GPU-", 1), gpu.address)))
+    return f"nvidia{gpu.minor} ({known})" if known else f"nvidia{gpu.minor}"
 
 
 def _instances_on(gpus: Sequence[Device], state: ContainerState, inventory: Inventory) -> list[Device]:

@@ -227,11 +227,15 @@ def released(
     by_cause: dict[Cause, list[Device]] = {}
     for device in devices:
         by_cause.setdefault(causes[device.pair], []).append(device)
-    undo = Code.RELEASED.hint.replace("NAME", short_id(container.id))
+
+    def undo(found: list[Device]) -> str:
+        gpus = [f"nvidia{d.minor}" for d in found if nodes.is_gpu(Node(d.driver, d.minor))]
+        return Code.RELEASED.hint.replace("NAME", " ".join([short_id(container.id), *gpus]))
+
     return [
         Code.RELEASED(
             f"the reconciler no longer keeps {names(found)}, because {_RELEASED_BECAUSE[cause]}",
-            _DETACH if cause == Cause.PROGRAM else undo,
+            _DETACH if cause == Cause.PROGRAM else undo(found),
         )
         for cause, found in sorted(by_cause.items())
     ]

@@ -91,7 +91,8 @@ class Code(Enum):
     )
     RELEASED = (
         "info",
-        "Nothing to do if that was meant. Otherwise run `reconciler release NAME --undo`.",
+        "Nothing to do if that was meant. Otherwise make sure that no other container has been given the "
+        "device, and run `reconciler release NAME --undo`.",
     )
     NODE_NOT_ALLOWED = (
         "warning",

@@ -5,7 +5,8 @@ taking a device away on purpose, and the device is then released. Any one of the
 
 1. A GPU or MIG instance is closed while nvidiactl stays open, and what is left is not simply what the OCI
    spec allows or what the unit lists.
-2. Root has unmounted the node, and the device is closed, or open only through our repair.
+2. Root has unmounted the node, or removed one that was added later, and the device is closed, or open only
+   through our repair.
 3. The denying program is not systemd's, and also denies a device outside our scope that the spec allows.
 
 The first two need the device to have been open at our last look. So one that we could not restore, or were
@@ -56,7 +57,12 @@ class Look(NamedTuple):
 class Judgement(NamedTuple):
     access: Access
     is_final: bool  # False if a writer that is midway through a v1 list could have left the same
-    wants_spec: bool  # it is not final either until the spec has been read again
+    wants_description: bool  # it is not final either until the spec and the nodes have been read again
+
+
+def is_rewritten(actual: Actual, *, after_rewrite: bool) -> bool:
+    """Whether an owner has applied its whole list. A v1 list without /dev/null is in the middle of that."""
+    return after_rewrite or not actual.allows(_NULL)
 
 
 def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
@@ -64,8 +70,7 @@ def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, af
     if not known.allowed or _CONTROL[1:3] not in known.allowed or actual.allows(_CONTROL):
         return False
     programs = actual.other_programs
-    # A v1 list without /dev/null is being rewritten now.
-    return (after_rewrite or not actual.allows(_NULL)) and (
+    return is_rewritten(actual, after_rewrite=after_rewrite) and (
         not programs or all(program.allows(device.request) for program in programs for device in needed)
     )
 
@@ -90,28 +95,32 @@ def judge(known: Access, look: Look) -> Judgement:
         for number, cause in known.released.items()
         if number not in arrived and (cause != Cause.PROGRAM or _a_program_denies(number, actual))
     }
+    injection = look.container.injection
     mounted, unmounted = _mounts(known, kept, look.mounts)
+    removed = unmounted | (known.made & injection.removed_nodes)
     if not look.entitlement.is_standing_order:
         for device in singled_out if actual.allows(_CONTROL) else ():
             if nodes.is_exclusive(_node(device)):
                 is_by_program = _a_program_denies(device.pair, actual)
                 released[device.pair] = Cause.PROGRAM if is_by_program else Cause.CLOSED
-        released |= dict.fromkeys(_denied([d for d in had if d.pair in unmounted], look), Cause.UNMOUNTED)
+        released |= dict.fromkeys(_denied([d for d in had if d.pair in removed], look), Cause.UNMOUNTED)
         released |= dict.fromkeys(_vetoed(judged, look), Cause.PROGRAM)
 
+    # A wipe takes the rule of a device that was added too, so we look for its node once more.
+    added = (known.added if lost and not singled_out else known.added & allowed) | (arrived & named)
     given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
     access = Access(
         released,
         allowed=frozenset(allowed | arrived),
         mounted=(mounted | unmounted).difference(released),
         dev_id=look.mounts.dev_id if look.mounts else known.dev_id,
-        added=frozenset((known.added & allowed) | arrived) & named.difference(d.pair for d in given),
+        added=added.difference(device.pair for device in given),
+        made=(known.made | (known.added & injection.late_nodes)).difference(mounted, released),
     )
     # An update by Podman changes the spec too, so its program may only seem to deny what the spec allows.
-    wants_spec = look.container.runtime == "podman" and not released.keys() <= known.released.keys()
-    return Judgement(
-        access, is_final=not (wants_spec or (singled_out and actual.has_list)), wants_spec=wants_spec
-    )
+    may_have_new_spec = look.container.runtime == "podman" and not released.keys() <= known.released.keys()
+    wants_description = may_have_new_spec or any(device.pair in access.made for device in lost)
+    return Judgement(access, not (wants_description or (singled_out and actual.has_list)), wants_description)
 
 
 def after_repair(
@@ -121,7 +130,8 @@ def after_repair(
     if known.allowed is None:
         return known
     devices = (*_kept(entitlement), *entitlement.released)
-    closed = {device.pair for device in devices if not actual.allows(device.request)}
+    numbers = known.added.union(device.pair for device in devices)
+    closed = {number for number in numbers if not actual.allows(Request(CHAR, *number))}
     allowed = (known.allowed - closed).union(d.pair for d in written if not actual.beyond_reach(d))
     return known if allowed == known.allowed else replace(known, allowed=allowed)
 
@@ -131,7 +141,7 @@ def by_command(known: Access, devices: Iterable[Device], *, undo: bool) -> Acces
     if undo:
         return replace(known, released={n: c for n, c in known.released.items() if n not in numbers})
     released = dict.fromkeys(numbers, Cause.COMMAND) | dict(known.released)
-    return replace(known, released=released, mounted=known.mounted - numbers)
+    return replace(known, released=released, mounted=known.mounted - numbers, made=known.made - numbers)
 
 
 def _kept(entitlement: Entitlement) -> list[Device]:
@@ -178,7 +188,7 @@ def _is_left_out_of_unit(device: Device, look: Look) -> bool:
 def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look) -> bool:
     """Whether what is left is just what the runtime or systemd leaves when it applies its own list.
 
-    The unit's list may lack some of the spec's devices, and may have only some of ours so far.
+    The unit's first list may lack some of the spec's devices, and its latest one a device added since.
     """
 
     def devices_that(test: Callable[[Device], bool]) -> set[Number]:
@@ -189,9 +199,9 @@ def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look)
 
     left = devices_that(lambda device: device.pair in allowed)
     in_spec = devices_that(lambda device: look.container.spec.allows(device.request))
-    ours = devices_that(lambda device: _covers(look.record.unit, device.pair))
-    in_unit = map(listed, look.container.unit_lists or [frozenset()])
-    return left in (set(), in_spec) or any(left in (each, each | ours, each & in_spec) for each in in_unit)
+    at_first = [listed(paths) for paths in look.container.unit_lists]
+    at_last = devices_that(lambda device: device.pair not in look.record.unlisted)
+    return left in (set(), in_spec, at_last, *at_first, *(each & in_spec for each in at_first))
 
 
 def _not_by_a_parent(lost: Sequence[Device], actual: Actual) -> list[Device]:

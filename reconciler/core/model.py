@@ -126,6 +126,7 @@ class _InjectionFields(NamedTuple):
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
     opened: frozenset[Node] = frozenset()  # a process has the hook's mount open; read only if proof may lack
     late_nodes: frozenset[Number] = frozenset()  # of the devices allowed later, those that it has a node for
+    removed_nodes: frozenset[Number] = frozenset()  # and those that it has none for
 
 
 class Injection(_InjectionFields):

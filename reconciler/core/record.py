@@ -62,6 +62,7 @@ class Access:
     mounted: frozenset[Number] = frozenset()  # the kept devices whose node we have seen as a mount
     dev_id: int = 0  # the mount id of the /dev that we saw them in
     added: frozenset[Number] = frozenset()  # someone else allowed them later, and they are not yet given
+    made: frozenset[Number] = frozenset()  # those that were then given by a node that is not a mount
 
 
 NO_ACCESS = Access()
@@ -86,6 +87,7 @@ class Record:
     restoring: frozenset[Number] = frozenset()  # the devices that a v1 repair has yet to pass on to them
     imported: int = 0  # the CRC-32 of the first release's notes, once they are merged in
     access: Access = NO_ACCESS
+    unlisted: frozenset[Number] = frozenset()  # open, but not in the unit's list, when we last read that
 
 
 def encode(record: Record) -> bytes:
@@ -121,6 +123,8 @@ def encode(record: Record) -> bytes:
         "mounted": _runs(access.mounted),
         "dev_id": access.dev_id,
         "added": _runs(access.added),
+        "made": _runs(access.made),
+        "unlisted": _runs(record.unlisted),
     }
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -177,6 +181,8 @@ class _Stored(BaseModel):
     mounted: list[_NumberRun] = []
     dev_id: int = 0
     added: list[_NumberRun] = []
+    made: list[_NumberRun] = []
+    unlisted: list[_NumberRun] = []
 
 
 class OtherVersionError(UnreadableError):
@@ -209,7 +215,9 @@ def decode(data: bytes) -> Record:
                 _numbers(stored.mounted),
                 stored.dev_id,
                 _numbers(stored.added),
+                _numbers(stored.made),
             ),
+            unlisted=_numbers(stored.unlisted),
         )
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UnreadableError("it is damaged") from error

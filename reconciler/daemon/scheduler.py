@@ -262,7 +262,8 @@ class Scheduler:
             tracked.filter.was_written()
         touched_at = pacing.touched_at
         is_rewrite = touched_at is not None and (not pacing.gate or pacing.gate.saw_rewrite)
-        writes = Writes(pacing.was_written, is_rewrite)
+        is_denial = touched_at is not None and bool(pacing.gate and pacing.gate.saw_only_denials)
+        writes = Writes(pacing.was_written, is_rewrite, is_denial)
         pacing.touched_at, pacing.was_written = None, False
         write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
         return _CheckStart(pacing, now, is_slow, write, touched_at, writes)

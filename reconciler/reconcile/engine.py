@@ -1,6 +1,6 @@
 """Collects a container's inputs, calls `repair.reconcile` on its device filter, and stores the result."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
 
 from reconciler.base.errors import GoneError, reason
@@ -34,6 +34,7 @@ class Engine:
         self.host = self.registry.host
         self.sweep = 0
         self.vouched: Set[Tracked] = frozenset()  # named by the operator with --trust-mounts
+        self.reclaimed: dict[Tracked, Set[Device]] = {}  # by `release --undo`, so their lack is no incident
         self.filters = Filters(self.registry, records_dry_runs=records_dry_runs)
 
     def snapshot(self, containers: Iterable[Tracked] | None = None) -> Snapshot:
@@ -102,8 +103,10 @@ class Engine:
     def inputs(self, tracked: Tracked) -> Inputs:
         return inputs_of(tracked, self.host, trust_mounts=tracked in self.vouched)
 
-    def release(self, tracked: Tracked, devices: Iterable[Device], *, undo: bool) -> str:
+    def release(self, tracked: Tracked, devices: Sequence[Device], *, undo: bool) -> str:
         """Notes the operator's word in the record, for the next check. Returns why that failed, if it did."""
+        if undo:
+            self.reclaimed[tracked] = set(devices).intersection(tracked.state.entitlement.released)
         with self.filters.of(tracked) as device_filter:
             ledger = device_filter.ledger
             ledger.update(access=losses.by_command(ledger.read().access, devices, undo=undo))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from reconciler.cgroup.filter import DeviceFilter
@@ -27,6 +28,7 @@ class Writes(NamedTuple):
 
     to_list: bool = False  # a v1 list was written
     is_rewrite: bool = False  # they were those of an owner applying its whole list
+    is_denial: bool = False  # they were only denials, as when someone writes to devices.deny by hand
 
 
 NO_WRITES = Writes()
@@ -41,29 +43,36 @@ def with_decisions(
     result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual, writes: Writes
 ) -> tuple[Result, Actual]:
     """Returns the filter too, because it is read again if the goal has changed."""
-    earlier, known, expectation = result.unfinished, result.seen.access, result.expectation
-    if earlier:
+    if earlier := result.unfinished:
         result = result._replace(unfinished=None)
+        if earlier.access and losses.is_rewritten(actual, after_rewrite=writes.is_rewrite):
+            released = {**result.seen.access.released, **earlier.access.released}
+            access = replace(earlier.access, released=released)
+            result, actual = _with_access(result, inputs, device_filter, actual, access)
+    known, expectation = result.seen.access, result.expectation
     is_wipe = losses.is_plain_wipe(known, expectation.goal.needed, actual, after_rewrite=writes.is_rewrite)
     if is_wipe or not (expectation.is_judged and expectation.container):
         return result, actual
 
     look = _look(expectation.container, result, inputs, device_filter.ledger, actual)
-    access, is_final, wants_spec = losses.judge(known, look)
-    if not is_final and (unfinished := _still_unfinished(earlier, look, writes)):
-        needs_description = result.needs_description or (wants_spec and not earlier)
-        return result._replace(
-            unfinished=unfinished, is_met=False, needs_description=needs_description
-        ), actual
-
+    access, is_final, wants_description = losses.judge(known, look)
+    if not is_final and (unfinished := _still_unfinished(earlier, look, writes, access)):
+        result = result._replace(unfinished=unfinished, is_met=False)
+        return result._replace(needs_description=wants_description and not earlier), actual
     if access.added != result.sought:
         result = result._replace(sought=access.added, needs_description=not access.added <= result.sought)
-    if access == known:
+    return _with_access(result, inputs, device_filter, actual, access)
+
+
+def _with_access(
+    result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual, access: Access
+) -> tuple[Result, Actual]:
+    if access == result.seen.access:
         return result, actual
-    seen_now = result.seen._replace(access=access)
-    if access.released == known.released:
-        return evidence.saved(result._replace(seen=seen_now), device_filter), actual
-    result = evidence.saved(evidence.decided(result, inputs, seen_now), device_filter)
+    seen = result.seen._replace(access=access)
+    if access.released == result.seen.access.released:
+        return evidence.saved(result._replace(seen=seen), device_filter), actual
+    result = evidence.saved(evidence.decided(result, inputs, seen), device_filter)
     _forget_removed_grants(device_filter.ledger, access, actual)
     return result, device_filter.read(result.expectation.goal)
 
@@ -85,12 +94,15 @@ def _look(
     )
 
 
-def _still_unfinished(earlier: Unfinished | None, look: losses.Look, writes: Writes) -> Unfinished | None:
+def _still_unfinished(
+    earlier: Unfinished | None, look: losses.Look, writes: Writes, access: Access
+) -> Unfinished | None:
     """None once we have waited long enough."""
     now, rules = time.monotonic(), frozenset(look.actual.witnesses())
-    found = earlier or Unfinished(rules, now, now)
-    if writes.to_list or found.rules != rules:
-        found = Unfinished(rules, now, found.first_seen)
+    found = earlier
+    if not found or writes.to_list or found.rules != rules:
+        is_by_hand = writes.is_denial and not losses.is_rewritten(look.actual, after_rewrite=False)
+        found = Unfinished(rules, now, found.first_seen if found else now, access if is_by_hand else None)
     patience = STILL_WITH_OUR_ENTRIES if look.record.unit else STILL
     return found if now - found.unchanged_since < patience and now - found.first_seen < LONGEST_WAIT else None
 
@@ -110,6 +122,8 @@ def after_repair(
 ) -> Result:
     known = result.seen.access
     access = losses.after_repair(known, result.expectation.entitlement, actual, written)
+    if known.added:
+        result = result._replace(needs_description=True)  # the last chance to find their nodes
     if access is known:
         return result
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)

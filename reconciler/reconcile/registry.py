@@ -231,8 +231,9 @@ class Registry:
                 )
         except GoneError:
             return DescribeResult(None, is_gone=True)
-        if description and (added := tracked.state.result.seen.access.added):
-            description = self._describer.with_late_nodes(description, self.host.inventory.numbered(added))
+        access = tracked.state.result.seen.access
+        if description and (late := access.added | access.made):
+            description = self._describer.with_late_nodes(description, self.host.inventory.numbered(late))
         return DescribeResult(description, may_start=not (self._describer.is_lookalike(site) or site.user))
 
     def store_description(self, tracked: Tracked, described: DescribeResult | Exception) -> None:

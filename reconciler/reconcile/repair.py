@@ -106,7 +106,7 @@ def reconcile(
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
         )
-        if outcome.denied:
+        if outcome.lost or (outcome.denied and after is not before):
             restored = outcome.denied if after is not before and not failure else ()
             result = judging.after_repair(result, device_filter, after, restored)
     except (UnreadableError, OSError) as error:

@@ -74,6 +74,8 @@ class Unfinished(NamedTuple):
     rules: Hashable
     unchanged_since: float
     first_seen: float
+    # The judgement so far, if only denials led to it. A rewrite is another writer's, and so makes it final.
+    access: Access | None = None
 
 
 class Result(NamedTuple):

@@ -12,6 +12,7 @@ from reconciler.core.policy import Change, ObstacleError, Policy
 from reconciler.core.record import Cause
 from reconciler.reconcile.state import ContainerState
 
+EMPTIED = "the unit's owner has emptied its DeviceAllow= list"
 _PINNED = "the unit attaches a pinned program (BPFProgram=), which DeviceAllow= cannot change"
 
 
@@ -56,7 +57,7 @@ def _why_not_to_add(state: ContainerState, policy: Policy, recorded: Mapping[Gra
         description and (description.has_bundle or any(description.container.unit_lists))
     )
     if had_entries and not unit.allow:
-        return "the unit's owner has emptied its DeviceAllow= list"
+        return EMPTIED
     if Cause.PROGRAM in state.result.seen.access.released.values():
         return "another program's denials hide what changing the unit would take away"
     return ""

@@ -231,8 +231,10 @@ class Describer:
             found = read_nodes(self._paths.proc, init, paths[:_PATHS_SEARCHED]).files.values()
         except (GoneError, OSError, UnreadableError):
             return description
-        late = frozenset((node.major, node.minor) for node in found) & {device.pair for device in devices}
-        container = replace(container, injection=container.injection._replace(late_nodes=late))
+        sought = frozenset(device.pair for device in devices)
+        late = sought & {(node.major, node.minor) for node in found}
+        injection = container.injection._replace(late_nodes=late, removed_nodes=sought - late)
+        container = replace(container, injection=injection)
         return description._replace(container=container)
 
 

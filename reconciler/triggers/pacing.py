@@ -185,6 +185,11 @@ class WriterGate:
         """Whether the last denial was followed by rules, as from systemd, or by runc's read-back."""
         return self._has_allowed_since or self.state == Writer.READ_BACK
 
+    @property
+    def saw_only_denials(self) -> bool:
+        """Whether nothing came before or after the last denials, so that they are not runc's or systemd's."""
+        return self.state in (Writer.WIPED, Writer.REWRITING) and not self._has_allowed_since
+
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.PATIENCE and now >= self._awaits_reader_until()
 

@@ -46,8 +46,25 @@ def test_a_gpu_that_is_taken_from_the_unit_stays_taken(systemd_rig):
 
     container.set_property(f"DeviceAllow=/dev/char/{TAKEN.number} rw")
     rig.reconciler.wait_for("findings", 0, code="released")
+    take_from_unit(container, TAKEN)
+    rig.reconciler.wait_for("findings", 1, code="released")
+    assert container.allowed() == FIRST
+
+    container.set_property(f"DeviceAllow=/dev/char/{TAKEN.number} rw")
+    rig.reconciler.wait_for("findings", 0, code="released")
     steps.replace_device_list(container, runtimes_list)
     container.wait_for(BOTH)
+
+
+def test_a_reload_takes_a_gpu_that_is_kept_but_not_yet_in_the_unit(rig):
+    container = rig.docker.run(TWO_GPUS, name="trainer")
+    rig.reconciler.once()
+    rig.reconciler("release", "trainer", TAKEN.uuid)
+    rig.reconciler.configure(prevent=False)
+    rig.reconciler("release", "trainer", "--undo")
+    steps.reload(rig)
+    assert container.allowed() == FIRST
+    assert (rig.reconciler.once().state(container), container.allowed()) == ("repaired", BOTH)
 
 
 def test_release_takes_our_entry_back_and_undo_returns_it(rig):
@@ -74,14 +91,16 @@ def test_a_reload_that_leaves_only_the_devices_with_links_is_a_wipe(rig, was_see
     assert container.allowed() == {CONTROL, KEPT.number, TAKEN.number}
 
 
-def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig):
+@pytest.mark.parametrize("exits", [False, True])
+def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig, exits):
     rig = systemd_rig
     container = rig.docker.run(TWO_GPUS, WITH_SPARE)
-    start_daemon(rig, prevent=True)
+    daemon = start_daemon(rig, prevent=True)
     container.wait_for_prevention(BOTH)
     container.set_property("DeviceAllow=")
     rig.reconciler.wait_for("findings", 1, code="not-prevented")
     assert container.unit_property("DeviceAllow") == []
+    assert not exits or daemon.stop() == 0
     container.set_property("DevicePolicy=auto")
     container.wait_for({*BOTH, SPARE, NULL}, [*BOTH, SPARE, NULL])
     assert container.unit_property("DeviceAllow") == []

@@ -73,7 +73,9 @@ def make_record(random):
             _numbers(random),
             random.getrandbits(20),
             _numbers(random),
+            _numbers(random),
         ),
+        unlisted=_numbers(random),
     )
     return mutate.sometimes(random, record.encode(made), made, *MUTATIONS)
 

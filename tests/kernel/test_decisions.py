@@ -16,6 +16,7 @@ from tests.workbench.files import BUSES, CONTROL, INSTANCES, UUIDS, with_compani
 pytestmark = pytest.mark.kernel
 
 FUSE = "10:229"
+RECORD = "trusted.gpu-cgroup-reconciler.record"
 BOTH, FIRST = with_companions(0, 1), with_companions(0)
 ALL_NODES = ("nvidia1", "nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
 
@@ -75,6 +76,14 @@ class TestOneGpuIsClosed:
         assert (bench.once().state(container), container.allowed()) == ("ok", FIRST)
         container.wipe()
         assert (bench.once().state(container), container.allowed()) == ("repaired", FIRST)
+
+    def test_a_rewrite_that_follows_the_denial_at_once(self, v1):
+        container = v1.healthy(0, 1)
+        daemon = v1.daemon(patch="from reconciler.reconcile import judging\njudging.STILL = 5")
+        container.take("195:1")
+        time.sleep(1)
+        container.wipe().wait_for(FIRST)
+        wait_for_release(daemon)
 
     def test_vouching_does_not_reopen_it(self, v1):
         container = v1.healthy(0, 1).take("195:1")
@@ -262,6 +271,23 @@ class TestLending:
         container.unmount(*ALL_NODES)
         assert (bench.once().state(container), container.allowed()) == ("ok", set())
 
+    @pytest.mark.parametrize("by", ["daemon", "once"])
+    @pytest.mark.parametrize("is_removed", [True, False])
+    def test_a_node_from_mknod_beside_the_specs_own(self, bench, by, is_removed):
+        """What is left is what the spec allows, so only the node tells a decision from a wipe."""
+        own = set(in_spec(0).values())
+        container = bench.container(devices=in_spec(0), granted=(), mounted=[(bench.config, "/dev/other")])
+        bench.daemon() if by == "daemon" else bench.once()
+        container.as_root("mknod /dev/nvidia1 c 195 1").set_access({*own, "195:1"})
+        wait_until(lambda: "195:1" in bench.once(dry_run=by == "daemon").of(container)["expected"], "the GPU")
+        wait_until(lambda: b'"made":[[' in os.getxattr(container.path, RECORD), "the record to have it")
+        container.as_root("rm /dev/nvidia1" if is_removed else "true").set_access(own)
+        if by == "once":
+            bench.once()
+        if is_removed:
+            wait_until(lambda: released(bench, container) == ["195:1"], "the release")
+        container.wait_for(own if is_removed else {*own, "195:1"})
+
     def test_an_unmount_alone_takes_nothing(self, bench):
         container = bench.healthy(0, 1)
         bench.once()
@@ -332,6 +358,16 @@ class TestTheCommand:
         container = bench.healthy(0, 1).take("195:1")
         assert "is kept, and the container can open it" in bench.cli("release", container.id, "--undo").stdout
         assert (bench.once().of(container)["released"], container.allowed()) == ([], BOTH)
+        assert bench.history() == []
+
+    def test_undo_gives_each_child_what_it_had(self, v1):
+        container = v1.healthy(0, 1)
+        children = [container.child(str(minor)).start().deny(f"195:{1 - minor}") for minor in (0, 1)]
+        v1.once()
+        container.take("195:1")
+        v1.once()
+        v1.release(container.id, undo=True)
+        assert [child.allowed() for child in children] == [with_companions(0), with_companions(1)]
 
     def test_under_a_dry_run_it_only_writes_the_record(self, bench):
         container = bench.healthy(0, 1).wipe()
@@ -353,7 +389,7 @@ class TestTheCommand:
         container = bench.healthy(0, 1)
         done = bench.cli("release", container.id, "nvidia0", name)
         assert (done.returncode, "\x1b" in done.stderr, released(bench, container)) == (2, False, [])
-        assert all(f"nvidia{minor}  {UUIDS[minor]}  {BUSES[minor]}" in done.stderr for minor in (0, 1))
+        assert all(f"nvidia{minor} ({UUIDS[minor]}, {BUSES[minor]})" in done.stderr for minor in (0, 1))
 
     def test_it_ends_with_the_run(self, bench):
         container = bench.healthy(0, 1)

@@ -26,8 +26,32 @@ GPUS = {f"195:{minor}" for minor in range(4)}
 INSTANCE_CAPS = {f"511:{minor}" for minor in INSTANCES}
 WAYS = ("variable", "all", "mig", "monitor", "swarm", "device", "both", "cdi", "plain runc", "user namespace")
 TOOLKITS = ({}, {}, {}, {"hardened": True}, {"no_cgroups": True})
-STEPS = ("wipe", "wipe", "erase", "toolkit", "checkpoint", "exclude", "start", "observe", "stop", "once")
-STEPS += ("checkpoint", "close", "close", "release", "undo", "add", "remove", "child", "narrow")
+STEPS = (
+    "wipe",
+    "wipe",
+    "erase",
+    "toolkit",
+    "checkpoint",
+    "exclude",
+    "start",
+    "start",
+    "observe",
+    "stop",
+    "once",
+)
+STEPS += (
+    "checkpoint",
+    "close",
+    "close",
+    "close",
+    "release",
+    "undo",
+    "undo",
+    "add",
+    "add",
+    "remove",
+    "narrow",
+)
 
 
 class History:
@@ -100,8 +124,8 @@ class History:
             self.edit(step)
         elif step in ("release", "undo"):
             self.command(undo=step == "undo")
-        elif step in ("child", "narrow") and container.version == 1:
-            self.edit_child(step)
+        elif step == "narrow" and container.version == 1:
+            self.edit_child()
         elif step == "toolkit":
             bench.set_toolkit(**draw.choice(TOOLKITS))
         elif step == "checkpoint" and self.is_pod:
@@ -142,6 +166,8 @@ class History:
 
     def edit(self, step):
         """Root changes one GPU of a container that is working."""
+        if self.is_lost and not self.daemon:
+            self.take("once")
         container, now = self.container, self.container.allowed(EVERY)
         choices = GPUS - now - self.unseen if step == "add" else GPUS & now & self.wanted() - self.unseen
         is_working = files.CONTROL in now and self.wanted() <= now and (step == "close" or self.can_mount)
@@ -154,6 +180,7 @@ class History:
         self.story.append(gpu)
         self.unseen.add(gpu)
         self.is_all_ours = False
+        self.is_lost |= step != "add"
         if step == "add":
             if gpu not in self.mounted:
                 container.mount(name)
@@ -177,13 +204,14 @@ class History:
             self.taken.discard(gpu)
             self.either.discard(gpu)
             (self.released.discard if undo else self.released.add)(gpu)
-            self.child_must.discard(gpu)
+            self.either |= INSTANCE_CAPS if gpu == "195:1" else set()  # they are on that GPU
 
-    def edit_child(self, step):
-        if step == "child" and not self.child:
+    def edit_child(self):
+        if not self.child:
             self.child = self.container.child("job").start()
             self.child_may = self.child.allowed(EVERY)
-        elif step == "narrow" and self.child and (choices := GPUS & self.child.allowed(EVERY)):
+            self.check()
+        if (choices := GPUS & self.child.allowed(EVERY)) and self.draw.random() < 0.7:
             self.story.append(gpu := self.draw.choice(sorted(choices)))
             self.child.deny(gpu)
             self.child_must.discard(gpu)

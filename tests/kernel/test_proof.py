@@ -253,6 +253,28 @@ class TestADeviceThatIsAddedLater:
         wait_until(lambda: b"[1,195,0,1]" in os.getxattr(container.path, RECORD), lambda: daemon.log)
         container.wipe().wait_for(with_companions(0, 1))
 
+    @pytest.mark.parametrize("by", ["daemon", "once"])
+    def test_a_node_that_is_found_only_at_the_wipe(self, bench, by):
+        container = bench.healthy(0)
+        bench.daemon(
+            patch="from reconciler.daemon import scheduler\nscheduler.FOLLOW_UPS = ()"
+        ) if by == "daemon" else bench.once()
+        self.add(container, node=False)
+        bench.once()
+        time.sleep(0.3)
+        container.as_root("mknod /dev/nvidia1 c 195 1").wipe()
+        if by == "once":
+            bench.once()
+        container.wait_for(with_companions(0, 1))
+
+    def test_a_container_that_had_no_gpu(self, bench):
+        container = bench.container(granted=(), mounted=[(bench.config, "/dev/other")])
+        bench.configure(sweep_interval=0.1)
+        daemon = bench.daemon()
+        container.as_root("mknod /dev/nvidia1 c 195 1").set_access({"195:1"})
+        wait_until(lambda: "info it has its devices" in daemon.log, lambda: daemon.log)
+        container.wipe().wait_for({"195:1"})
+
     @pytest.mark.parametrize("flaw", ["no node", "another number", "a wildcard", "there at first sight"])
     def test_less_than_that(self, bench, flaw):
         container = bench.healthy(0)

@@ -103,7 +103,7 @@ def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
 def test_an_open_gpu_is_proof_after_the_toolkits_config_has_changed(node):
     node.docker.start()
     busy, idle = node.docker.run_with(GPU), node.docker.run_with(GPUS[1])
-    assert node.machine.call("ask", busy.pid, f"hold {GPU.path}") == "0"
+    assert int(node.machine.call("ask", busy.pid, f"hold {GPU.path}")) == 0
     node.run("mkdir -p /etc/nvidia-container-runtime; touch /etc/nvidia-container-runtime/config.toml")
     node.reload_systemd()
     report = node.reconciler.once()

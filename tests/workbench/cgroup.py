@@ -98,7 +98,8 @@ class Cgroup(Probed):
         return self.wipe([*BASE, *shapes.allow(*sorted(self.allowed(EVERY) - set(numbers)))])
 
     def as_root(self, script):
-        """Runs a shell script in its mount namespace."""
+        """Runs a shell script in its mount namespace. It has one, with its own /dev, if it has any mount."""
+        assert os.readlink(f"/proc/{self.process.pid}/ns/mnt") != os.readlink("/proc/self/ns/mnt")
         subprocess.run(["nsenter", "-m", "-t", str(self.process.pid), "sh", "-ec", script], check=True)
         return self
 
