@@ -1,7 +1,7 @@
 """Has `core.losses` judge a container's filter before a repair, and records the answer."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from reconciler.cgroup.ledger import Ledger
 from reconciler.core import losses
 from reconciler.core.actual import Actual
 from reconciler.core.devices import Device
+from reconciler.core.goal import Goal
 from reconciler.core.model import Container
 from reconciler.core.record import Access, Cause
 from reconciler.reconcile import evidence
@@ -127,3 +128,16 @@ def after_repair(
     if access is known:
         return result
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)
+
+
+def note_unlisted(goal: Goal, omitted: Sequence[Device], device_filter: DeviceFilter) -> None:
+    """Records what the unit's next rewrite takes, so that this does not look like a decision.
+
+    A device that is closed already may have just been taken from the unit on purpose, so it is not added.
+    """
+    known, unlisted = device_filter.ledger.read().unlisted, frozenset(device.pair for device in omitted)
+    if not unlisted <= known:
+        actual = device_filter.read(goal)
+        unlisted -= {device.pair for device in omitted if not actual.allows(device.request)} - known
+    if unlisted != known:
+        device_filter.ledger.update(unlisted=unlisted)

@@ -5,7 +5,7 @@ import logging
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,14 +15,12 @@ from typing import TypeVar
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
 from reconciler.cgroup import shield
-from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core import ids
-from reconciler.core.devices import BLOCK, CHAR, Device, Grant, Request
+from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
-from reconciler.core.goal import Goal
 from reconciler.core.model import Container, Risk
 from reconciler.core.policy import Change, Policy, Unit
-from reconciler.reconcile import unitplan
+from reconciler.reconcile import judging, unitplan
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
@@ -165,7 +163,7 @@ class Preventer:
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
 
         await self._engine.filters.use(
-            tracked, partial(_note_unlisted, state.goal, policy.omits(state.goal.needed))
+            tracked, partial(judging.note_unlisted, state.goal, policy.omits(state.goal.needed))
         )
 
         is_old_runc, runc_risk = await self._runtime_risk(state, is_pinned=unit.has_pinned_program)
@@ -346,19 +344,6 @@ class Preventer:
             return None
         kind = {stat.S_IFCHR: CHAR, stat.S_IFBLK: BLOCK}.get(stat.S_IFMT(status.st_mode))
         return Request(kind, os.major(status.st_rdev), os.minor(status.st_rdev)) if kind else None
-
-
-def _note_unlisted(goal: Goal, omitted: Sequence[Device], device_filter: DeviceFilter) -> None:
-    """Records what the unit's next rewrite takes, so that this does not look like a decision.
-
-    A device that is closed already may have just been taken from the unit on purpose, so it is not added.
-    """
-    known, unlisted = device_filter.ledger.read().unlisted, frozenset(device.pair for device in omitted)
-    if not unlisted <= known:
-        actual = device_filter.read(goal)
-        unlisted -= {device.pair for device in omitted if not actual.allows(device.request)} - known
-    if unlisted != known:
-        device_filter.ledger.update(unlisted=unlisted)
 
 
 def _keep(tracked: Tracked, unit: UnitState) -> None:
