@@ -65,7 +65,13 @@ def _gpus(state: ContainerState, inventory: Inventory) -> dict[Device, Gpu]:
 def _pick(
     target: str, chosen: Sequence[Tracked], gpu_ids: Sequence[str], inventory: Inventory
 ) -> dict[Tracked, list[Device]]:
-    for entitlement in (tracked.state.entitlement for tracked in chosen):
+    for tracked in chosen:
+        entitlement = tracked.state.entitlement
+        if entitlement.source == "manager" or tracked.site.user:
+            raise ReconcilerError(
+                f"the reconciler never grants {target!r} a GPU, so there is nothing to release",
+                "Take the GPU away with the program that runs it.",
+            )
         if doubt := entitlement.doubt:
             raise ReconcilerError(f"cannot tell which GPUs {target!r} has: {doubt.message}", doubt.hint)
         if entitlement.is_standing_order:

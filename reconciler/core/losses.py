@@ -60,6 +60,17 @@ class Judgement(NamedTuple):
     wants_description: bool  # it is not final either until the spec and the nodes have been read again
 
 
+class _Changes(NamedTuple):
+    """How the filter differs from our last look."""
+
+    allowed: set[Number]
+    arrived: set[Number]  # closed then, and allowed by someone else now
+    judged: list[Device]  # the kept devices, less those that the unit never let through
+    had: list[Device]  # those of them that were open then
+    lost: list[Device]  # those of them that are closed now
+    singled_out: list[Device]  # those of them whose loss neither an owner's list nor a parent explains
+
+
 def is_rewritten(actual: Actual, *, after_rewrite: bool) -> bool:
     """Whether an owner has applied its whole list. A v1 list without /dev/null is in the middle of that."""
     return after_rewrite or not actual.allows(_NULL)
@@ -76,51 +87,68 @@ def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, af
 
 
 def judge(known: Access, look: Look) -> Judgement:
-    actual, kept, named = look.actual, _kept(look.entitlement), _named_by_rules(look)
-    watched = {*(device.pair for device in kept), *known.released, *named}
+    changes, injection = _changes(known, look), look.container.injection
+    mounted, unmounted = _mounts(known, _kept(look.entitlement), look.mounts)
+    released = {
+        number: cause
+        for number, cause in known.released.items()
+        if number not in changes.arrived
+        and (cause != Cause.PROGRAM or _a_program_denies(number, look.actual))
+    }
+    if not look.entitlement.is_standing_order:
+        released |= _decisions(changes, unmounted | (known.made & injection.removed_nodes), look)
+    access = Access(
+        released,
+        allowed=frozenset(changes.allowed | changes.arrived),
+        mounted=(mounted | unmounted).difference(released),
+        dev_id=look.mounts.dev_id if look.mounts else known.dev_id,
+        added=_added(known, changes, look),
+        made=(known.made | (known.added & injection.late_nodes)).difference(mounted, released),
+    )
+    # An update by Podman changes the spec too, so its program may only seem to deny what the spec allows.
+    may_have_new_spec = look.container.runtime == "podman" and not released.keys() <= known.released.keys()
+    wants_description = may_have_new_spec or any(device.pair in access.made for device in changes.lost)
+    may_be_midway = bool(changes.singled_out) and look.actual.has_list
+    return Judgement(access, not (wants_description or may_be_midway), wants_description)
+
+
+def _changes(known: Access, look: Look) -> _Changes:
+    actual, kept = look.actual, _kept(look.entitlement)
+    ours = {*(device.pair for device in kept), *known.released}
+    watched = ours | _named_by_rules(look)
     allowed = {number for number in watched if actual.allows(Request(CHAR, *number))}
     earlier = watched if known.allowed is None else known.allowed
     arrived = {number for number in watched - earlier if _others_allow(number, look)}
     if look.container.unit_lists and actual.lacks_systemds_program and not look.is_lifted:
         # Up to 249 systemd detaches its program during a reload. What opens then has not been allowed.
-        arrived -= {*known.released, *(device.pair for device in kept)}
+        arrived -= ours
         allowed &= earlier | arrived
-
     judged = [device for device in kept if device.pair in allowed or not _is_left_out_of_unit(device, look)]
     had = [device for device in judged if device.pair in earlier]
     lost = [device for device in had if device.pair not in allowed]
     singled_out = [] if _is_an_owners_list(kept, allowed, look) else _not_by_a_parent(lost, actual)
-    released = {
-        number: cause
-        for number, cause in known.released.items()
-        if number not in arrived and (cause != Cause.PROGRAM or _a_program_denies(number, actual))
-    }
-    injection = look.container.injection
-    mounted, unmounted = _mounts(known, kept, look.mounts)
-    removed = unmounted | (known.made & injection.removed_nodes)
-    if not look.entitlement.is_standing_order:
-        for device in singled_out if actual.allows(_CONTROL) else ():
-            if nodes.is_exclusive(_node(device)):
-                is_by_program = _a_program_denies(device.pair, actual)
-                released[device.pair] = Cause.PROGRAM if is_by_program else Cause.CLOSED
-        released |= dict.fromkeys(_denied([d for d in had if d.pair in removed], look), Cause.UNMOUNTED)
-        released |= dict.fromkeys(_vetoed(judged, look), Cause.PROGRAM)
+    return _Changes(allowed, arrived, judged, had, lost, singled_out)
 
-    # A wipe takes the rule of a device that was added too, so we look for its node once more.
-    added = (known.added if lost and not singled_out else known.added & allowed) | (arrived & named)
+
+def _decisions(changes: _Changes, removed: Set[Number], look: Look) -> dict[Number, Cause]:
+    """The three kinds of evidence, in the order in which this module's docstring lists them."""
+    actual = look.actual
+    closed = changes.singled_out if actual.allows(_CONTROL) else ()
+    found = {
+        device.pair: Cause.PROGRAM if _a_program_denies(device.pair, actual) else Cause.CLOSED
+        for device in closed
+        if nodes.is_exclusive(_node(device))
+    }
+    found |= dict.fromkeys(_denied([d for d in changes.had if d.pair in removed], look), Cause.UNMOUNTED)
+    return found | dict.fromkeys(_vetoed(changes.judged, look), Cause.PROGRAM)
+
+
+def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
+    # A wipe takes the rule of a device that was added too, so we then look for its node once more.
+    waiting = known.added if changes.lost and not changes.singled_out else known.added & changes.allowed
+    added = waiting | (changes.arrived and changes.arrived & _named_by_rules(look))
     given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
-    access = Access(
-        released,
-        allowed=frozenset(allowed | arrived),
-        mounted=(mounted | unmounted).difference(released),
-        dev_id=look.mounts.dev_id if look.mounts else known.dev_id,
-        added=added.difference(device.pair for device in given),
-        made=(known.made | (known.added & injection.late_nodes)).difference(mounted, released),
-    )
-    # An update by Podman changes the spec too, so its program may only seem to deny what the spec allows.
-    may_have_new_spec = look.container.runtime == "podman" and not released.keys() <= known.released.keys()
-    wants_description = may_have_new_spec or any(device.pair in access.made for device in lost)
-    return Judgement(access, not (wants_description or (singled_out and actual.has_list)), wants_description)
+    return added.difference(device.pair for device in given)
 
 
 def after_repair(

@@ -391,6 +391,11 @@ class TestTheCommand:
         assert (done.returncode, "\x1b" in done.stderr, released(bench, container)) == (2, False, [])
         assert all(f"nvidia{minor} ({UUIDS[minor]}, {BUSES[minor]})" in done.stderr for minor in (0, 1))
 
+    def test_a_workload_whose_manager_keeps_its_gpus(self, v1):
+        job = v1.cgroup("/slurm/uid_1000/job_7").wipe([*BASE, *shapes.allow(*FIRST)]).start()
+        done = v1.cli("release", job.name)
+        assert (done.returncode, "nothing to release" in done.stderr) == (2, True)
+
     def test_it_ends_with_the_run(self, bench):
         container = bench.healthy(0, 1)
         bench.cli("release", container.id, "nvidia1")

@@ -20,8 +20,7 @@ one that is a small part of the work, may be missed or show only in the worst ou
 fixed time, so a faster daemon gives more samples.
 
 The outage alone is taken on the same daemon and node, before the first disturbance. Periodic sweeps are
-off. On the full node the released daemon follows with three samples, except in a quick run. It neither
-protects the large container nor gives it all its devices back, so there it has nothing to compare.
+off. On the full node the released daemon follows with three samples, except in a quick run.
 """
 
 from tests.rig import INSTANCES, devices_of
