@@ -126,7 +126,8 @@ def _changes(known: Access, look: Look) -> _Changes:
     judged = [device for device in kept if device.pair in allowed or not _is_left_out_of_unit(device, look)]
     had = [device for device in judged if device.pair in earlier]
     lost = [device for device in had if device.pair not in allowed]
-    singled_out = [] if _is_an_owners_list(kept, allowed, look) else _not_by_a_parent(lost, actual)
+    is_an_owners_list = _is_an_owners_list(kept, allowed, look.container, look.record)
+    singled_out = [] if is_an_owners_list else _not_by_a_parent(lost, actual)
     return _Changes(allowed, arrived, judged, had, lost, singled_out)
 
 
@@ -162,6 +163,20 @@ def after_repair(
     closed = {number for number in numbers if not actual.allows(Request(CHAR, *number))}
     allowed = (known.allowed - closed).union(d.pair for d in written if not actual.beyond_reach(d))
     return known if allowed == known.allowed else replace(known, allowed=allowed)
+
+
+def by_unit(record: Record, container: Container, kept: Sequence[Device], listed: Set[Number]) -> Access:
+    """Applies the first test to a unit's list that someone has changed.
+
+    On v1 systemd denies everything before it writes the new list. If we repair at that moment, the filter no
+    longer shows what the list left out.
+    """
+    known, numbers = record.access, {device.pair for device in kept}
+    is_changed = record.listed is not None and record.listed & numbers != listed
+    if not is_changed or _CONTROL[1:3] not in listed or _is_an_owners_list(kept, listed, container, record):
+        return known
+    closed = {d.pair: Cause.CLOSED for d in kept if d.pair not in listed and nodes.is_exclusive(_node(d))}
+    return replace(known, released=closed | dict(known.released)) if closed else known
 
 
 def by_command(known: Access, devices: Iterable[Device], *, undo: bool) -> Access:
@@ -213,7 +228,9 @@ def _is_left_out_of_unit(device: Device, look: Look) -> bool:
     )
 
 
-def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look) -> bool:
+def _is_an_owners_list(
+    kept: Sequence[Device], allowed: Set[Number], container: Container, record: Record
+) -> bool:
     """Whether what is left is just what the runtime or systemd leaves when it applies its own list.
 
     The unit's first list may lack some of the spec's devices, and its latest one a device added since.
@@ -226,9 +243,9 @@ def _is_an_owners_list(kept: Sequence[Device], allowed: Set[Number], look: Look)
         return devices_that(lambda device: device.path in paths or f"/dev/char/{device.number}" in paths)
 
     left = devices_that(lambda device: device.pair in allowed)
-    in_spec = devices_that(lambda device: look.container.spec.allows(device.request))
-    at_first = [listed(paths) for paths in look.container.unit_lists]
-    at_last = devices_that(lambda device: device.pair not in look.record.unlisted)
+    in_spec = devices_that(lambda device: container.spec.allows(device.request))
+    at_first = [listed(paths) for paths in container.unit_lists]
+    at_last = devices_that(lambda device: device.pair not in record.unlisted)
     return left in (set(), in_spec, at_last, *at_first, *(each & in_spec for each in at_first))
 
 

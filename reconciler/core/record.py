@@ -87,7 +87,9 @@ class Record:
     restoring: frozenset[Number] = frozenset()  # the devices that a v1 repair has yet to pass on to them
     imported: int = 0  # the CRC-32 of the first release's notes, once they are merged in
     access: Access = NO_ACCESS
-    unlisted: frozenset[Number] = frozenset()  # open, but not in the unit's list, when we last read that
+    # The kept devices that the unit's list had when we last read it, and the open ones that it lacked.
+    listed: frozenset[Number] | None = None
+    unlisted: frozenset[Number] = frozenset()
 
 
 def encode(record: Record) -> bytes:
@@ -124,6 +126,7 @@ def encode(record: Record) -> bytes:
         "dev_id": access.dev_id,
         "added": _runs(access.added),
         "made": _runs(access.made),
+        "listed": None if record.listed is None else _runs(record.listed),
         "unlisted": _runs(record.unlisted),
     }
     return json.dumps(fields, separators=(",", ":")).encode()
@@ -182,6 +185,7 @@ class _Stored(BaseModel):
     dev_id: int = 0
     added: list[_NumberRun] = []
     made: list[_NumberRun] = []
+    listed: list[_NumberRun] | None = None
     unlisted: list[_NumberRun] = []
 
 
@@ -217,6 +221,7 @@ def decode(data: bytes) -> Record:
                 _numbers(stored.added),
                 _numbers(stored.made),
             ),
+            listed=None if stored.listed is None else _numbers(stored.listed),
             unlisted=_numbers(stored.unlisted),
         )
     except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """Has `core.losses` judge a container's filter before a repair, and records the answer."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from reconciler.cgroup.ledger import Ledger
 from reconciler.core import losses
 from reconciler.core.actual import Actual
 from reconciler.core.devices import Device
-from reconciler.core.goal import Goal
 from reconciler.core.model import Container
+from reconciler.core.policy import Policy
 from reconciler.core.record import Access, Cause
 from reconciler.reconcile import evidence
-from reconciler.reconcile.state import Inputs, Result, Unfinished
+from reconciler.reconcile.state import ContainerState, Inputs, Result, Unfinished
 from reconciler.sources.mountinfo import mounted_nodes
 
 # A partial loss in a v1 list is judged once the list has been still for this many seconds.
@@ -130,14 +130,22 @@ def after_repair(
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)
 
 
-def note_unlisted(goal: Goal, omitted: Sequence[Device], device_filter: DeviceFilter) -> None:
-    """Records what the unit's next rewrite takes, so that this does not look like a decision.
-
-    A device that is closed already may have just been taken from the unit on purpose, so it is not added.
-    """
-    known, unlisted = device_filter.ledger.read().unlisted, frozenset(device.pair for device in omitted)
-    if not unlisted <= known:
-        actual = device_filter.read(goal)
-        unlisted -= {device.pair for device in omitted if not actual.allows(device.request)} - known
-    if unlisted != known:
-        device_filter.ledger.update(unlisted=unlisted)
+def note_unit(state: ContainerState, policy: Policy, device_filter: DeviceFilter) -> bool:
+    """Records what the unit lists, which its next rewrite leaves. Returns whether that shows a decision."""
+    goal, ledger, expectation = state.goal, device_filter.ledger, state.result.expectation
+    if not (expectation.is_judged and expectation.container and policy.unit.filters):
+        return False
+    record, omitted = ledger.read(), policy.omits(goal.needed)
+    access, unlisted = record.access, frozenset(device.pair for device in omitted)
+    listed = frozenset(device.pair for device in goal.needed) - unlisted
+    if (listed, unlisted) == (record.listed, record.unlisted):
+        return False
+    actual = device_filter.read(goal)
+    if actual.has_list and not expectation.entitlement.is_standing_order:
+        access = losses.by_unit(record, expectation.container, goal.needed, listed)
+    # A device that is closed already may have just been taken from the unit on purpose.
+    closed = {device.pair for device in omitted if not actual.allows(device.request)} - record.unlisted
+    unlisted = unlisted.difference(closed, access.released)
+    if ledger.read().access is record.access:  # or a command has just written
+        ledger.update(listed=listed, unlisted=unlisted, access=access)
+    return access is not record.access

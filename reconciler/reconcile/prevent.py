@@ -141,6 +141,9 @@ class Preventer:
         if self._engine.has_ended(tracked) or not state.container or not state.status:
             return True
         policy = Policy(unit, version, self._host.inventory, self._node_at)
+        if await self._engine.filters.use(tracked, partial(judging.note_unit, state, policy)):
+            _keep(tracked, tracked.state.unit._replace(revision=-1))
+            return True
         prevent = self._host.config.prevent
         found = await _compute(state, partial(unitplan.review, state, policy, recorded, prevent=prevent))
         if found.was_reset:
@@ -161,10 +164,7 @@ class Preventer:
         if plan.change:
             policy = replace(policy, unit=await self._own_unit(tracked) or unit)
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
-
-        await self._engine.filters.use(
-            tracked, partial(judging.note_unlisted, state.goal, policy.omits(state.goal.needed))
-        )
+            await self._engine.filters.use(tracked, partial(judging.note_unit, state, policy))
 
         is_old_runc, runc_risk = await self._runtime_risk(state, is_pinned=unit.has_pinned_program)
         risk, protected, listed_excess, needs_reconciler = await _compute(

@@ -75,6 +75,7 @@ def make_record(random):
             _numbers(random),
             _numbers(random),
         ),
+        listed=random.choice((None, _numbers(random))),
         unlisted=_numbers(random),
     )
     return mutate.sometimes(random, record.encode(made), made, *MUTATIONS)

@@ -100,6 +100,21 @@ def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
 
 
 @pytest.mark.parametrize("cgroups", ["v1"])
+def test_an_edit_of_the_unit_counts_although_a_repair_hid_it(node):
+    node.docker.start()
+    container = node.docker.run(f"--gpus '\"device={GPUS[0].uuid},{GPUS[1].uuid}\"'")
+    taken = GPUS[1].number
+    node.reconciler.once()
+    entries = [f"'DeviceAllow={e}'" for e in container.unit_property("DeviceAllow") if f"/{taken} " not in e]
+    node.run(f"systemctl set-property --runtime {container.unit} DeviceAllow= {' '.join(entries)}")
+    # As a repair in the middle of systemd's writes leaves it.
+    node.run(f"echo c {taken} rwm >{container.directory}/devices.allow")
+    assert node.reconciler.once().of(container)["released"] == [taken]
+    container.assert_has_only(node.driver.devices_of(GPUS[0]))
+    assert taken not in container.unit_devices()
+
+
+@pytest.mark.parametrize("cgroups", ["v1"])
 def test_an_open_gpu_is_proof_after_the_toolkits_config_has_changed(node):
     node.docker.start()
     busy, idle = node.docker.run_with(GPU), node.docker.run_with(GPUS[1])

@@ -87,7 +87,7 @@ def test_once_after_a_later_config_repairs_or_asks_the_operator(trial, setting):
 
     if trial.rig.version == 1:
         assert ({trial.state(report, case.name) for case in cases}, report.status) == ({"unknown"}, 2)
-        assert trial.vouch_for("--all").status == 0
+        assert trial.rig.reconciler.once("--all", "--trust-mounts").status == 0
         trial.check()
 
 
