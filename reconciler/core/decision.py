@@ -108,8 +108,9 @@ def _allocations(evidence: Evidence) -> tuple[Allocation, ...] | None:
     recorded = evidence.recorded.allocations if evidence.recorded else None
     if recorded and not any(allocation.broken for allocation in recorded):
         return recorded
+    # The pod's earlier allocation counts only once we know that the checkpoint has no newer one.
     listed = evidence.allocations
-    return listed or recorded or evidence.pod_allocations or (recorded if listed is None else listed)
+    return recorded if listed is None else listed or recorded or evidence.pod_allocations
 
 
 def _less_released(found: Entitlement, access: Access) -> Entitlement:

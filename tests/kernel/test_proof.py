@@ -222,6 +222,15 @@ class TestAllocations:
         report = bench.once()
         assert (again.allowed(), "allocation-changed" in report.codes) == (with_companions(2), False)
 
+    def test_the_daemon_waits_for_the_checkpoint_before_it_takes_the_pods_word(self, bench):
+        pod = bench.healthy(*ALL, variable="all", make=bench.pod, ids=[UUIDS[1]])
+        daemon = bench.daemon()
+        bench.entries.clear()
+        bench.allocate(files.entry(pod.uid, [UUIDS[2]]))
+        again = self.restart(bench, pod)
+        wait_until(lambda: again.id[:12] in daemon.log, "the daemon to see the new run")
+        again.wipe().wait_for(with_companions(2))
+
     def test_a_later_allocation_neither_takes_nor_gives(self, bench):
         pod = bench.healthy(*ALL, variable="all", make=bench.pod, ids=[UUIDS[1]]).wipe()
         daemon = bench.daemon()
