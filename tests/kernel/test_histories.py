@@ -186,6 +186,7 @@ class History:
                 container.mount(name)
             self.mounted, self.had = self.mounted | {gpu}, self.had | {gpu}
             self.taken.discard(gpu)
+            self.released.discard(gpu)
         elif step == "remove" and gpu in self.mounted:
             container.unmount(name)
             self.mounted = self.mounted - {gpu}
