@@ -145,7 +145,8 @@ def _missing(
 
 
 def _stale(subject: InspectedContainer, present: Mapping[Device, NodeFile]) -> Iterator[Finding]:
-    if any(note.code == Code.STALE_CONTAINER_NODE.code for note in subject.entitlement.notes):
+    reported = (*subject.entitlement.notes, *subject.entitlement.partial_doubts)
+    if any(finding.code == Code.STALE_CONTAINER_NODE.code for finding in reported):
         return  # already reported, from the spec or the mounts
     stale = {d: file for d, file in present.items() if (file.major, file.minor) != (d.major, d.minor)}
     if stale:

@@ -115,6 +115,7 @@ class Preventer:
 
     async def check_bus(self) -> None:
         self.systemd.seconds = self._host.config.source_timeout
+        self.systemd.prefer_bus()
         with suppress(UnreadableError):  # its health says why
             await self.systemd.version(fresh=True)
         self.systemd.rest()

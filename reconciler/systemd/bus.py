@@ -30,7 +30,7 @@ class Systemd:
     """Connects on first use and again after any failure. Fails only with UnreadableError.
 
     `private_socket` reaches systemd without dbus-daemon. It is second choice, because systemd sends every
-    unit's signals there unasked.
+    unit's signals there unasked. While we use it, the source's health still shows the bus's fault.
     """
 
     def __init__(
@@ -40,6 +40,7 @@ class Systemd:
         self.health = health or Health("systemd")
         self._socket, self._private_socket = socket, private_socket
         self._is_private = False
+        self._bus_fault = ""
         self._bus: MessageBus | None = None
         self._version: int | None = None
         self._connecting = asyncio.Lock()
@@ -87,7 +88,7 @@ class Systemd:
         body = await self._call(path, _PROPERTIES, "Get", "ss", [interface, name], absent=_ABSENT)
         if body and getattr(body[0], "signature", None) != signature:
             raise self.health.failed(f"systemd's {name} is not of the type {signature}")
-        self.health.up()
+        self.health.report(self._bus_fault if self._is_private else "")
         return body[0].value if body else None
 
     async def _call(
@@ -108,13 +109,14 @@ class Systemd:
             async with asyncio.timeout(self.seconds), self._slots:
                 reply = await (await self._connected()).call(message)
         except Exception as error:  # dbus-fast passes on its own, the socket's and EOFError
+            socket = self._private_socket if was_private else self._socket
+            fault = f"cannot ask systemd at {socket}: {reason(error)}"
             if was_private == self._is_private:
-                self._change_socket()
+                self._change_socket(fault)
             # A change is never sent twice, because the first may yet arrive.
             if self._is_private and not was_private and member == "Get":
                 return await self._call(path, interface, member, signature, body, absent)
-            socket = self._private_socket if was_private else self._socket
-            raise self.health.failed(f"cannot ask systemd at {socket}: {reason(error)}") from error
+            raise self.health.failed(fault) from error
         if not reply.error_name or reply.error_name.endswith(absent):
             return [] if reply.error_name else reply.body
         refusal = RefusedError(
@@ -139,8 +141,14 @@ class Systemd:
                 await self._bus.connect()
             return self._bus
 
-    def _change_socket(self) -> None:
+    def prefer_bus(self) -> None:
+        """The next call tries dbus-daemon again."""
+        self.rest()
+        self._is_private = False
+
+    def _change_socket(self, fault: str) -> None:
         self.close()
+        self._bus_fault = f"{fault}; using {self._private_socket} meanwhile"
         self._is_private = not self._is_private and os.path.exists(self._private_socket)
 
     def rest(self) -> None:
