@@ -10,17 +10,17 @@ from reconciler.base.errors import GoneError
 from reconciler.commands.writers import WriterWait
 from reconciler.history.recorder import Recorder
 from reconciler.output import journal
-from reconciler.reconcile import enquiries
+from reconciler.reconcile import enquiries, updates
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
-from reconciler.reconcile.repair import Guard, Outcome
+from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
 
 LONG_AUDIT = 200  # containers
 BATCH = 100
 POLL = 0.01  # seconds between looks at a v1 list whose writer may not have finished
 ROUNDS = 2  # attempts for a container that changes while we work on it
-GUARDED_ROUNDS = 4  # earlier attempts that give way to an old runc. A tenant can imitate one, so they end.
+REPAIR_ROUNDS = 8  # each gives way to an update by an old runc
 
 
 def _in_batches(containers: list[Tracked], description: str) -> Iterable[list[Tracked]]:
@@ -102,8 +102,11 @@ async def _survey(engine: Engine, recorder: Recorder, containers: list[Tracked])
             await engine.describe(grown)
             await _ask_docker(engine, grown)
             check_again(grown.__contains__)
-        while any(tracked.state.result.unfinished for tracked in containers if tracked in engine.registry):
+        while waiting := [t for t in containers if t in engine.registry and t.state.result.unfinished]:
             await asyncio.sleep(POLL)
+            for tracked in waiting:  # half of a runc's update must not be taken for a decision
+                if guard := await updates.guard_by_version(engine.host, tracked.state):
+                    await guard.wait()
             check_again(lambda tracked: tracked.state.result.unfinished)
     return has_work
 
@@ -142,7 +145,12 @@ async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_writ
 
 
 def _check(
-    engine: Engine, recorder: Recorder, tracked: Tracked, *, write: bool, guard: Guard | None = None
+    engine: Engine,
+    recorder: Recorder,
+    tracked: Tracked,
+    *,
+    write: bool,
+    guard: updates.UpdateGuard | None = None,
 ) -> Outcome:
     try:
         outcome = engine.reconcile(tracked, write=write, guard=guard)
@@ -173,14 +181,15 @@ async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Track
         return
     with closing(WriterWait(engine.host)) as writers:
         for tracked in containers:
-            guarded_rounds = GUARDED_ROUNDS if await writers.needs_guard(tracked) else 0
-            for attempt in range(guarded_rounds + ROUNDS):
+            for attempt in range(REPAIR_ROUNDS):
                 if engine.needs_description(tracked, verify=True):
                     await engine.describe([tracked])
                 with suppress(GoneError, OSError):  # the check that follows reports these
                     engine.filters.hold(tracked)
+                guard = await updates.guard_by_version(engine.host, tracked.state)
+                if guard and attempt:
+                    await guard.wait()
                 writers.wait(tracked)
-                guard = writers.guard(tracked) if attempt < guarded_rounds else None
                 if not _check(engine, recorder, tracked, write=True, guard=guard).unsettled:
                     break
                 if tracked.state.result.unfinished:

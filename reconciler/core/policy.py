@@ -4,10 +4,14 @@ Any change makes systemd apply the unit's whole list again, which removes every 
 know of. So before any change, we compare that list with what the kernel allows now. A device that the OCI
 spec allows and the unit lacks is added too, because runc leaves a device out of the unit when /dev/char
 lacks its link. Any other difference comes from another program, and we then leave the unit unchanged.
+
+systemd removes an entry only by replacing the whole list, which would erase a change that the owner made at
+the same moment. So every change of ours appends. An entry for a listed path overwrites its permissions, and
+cannot have none, so we end a grant by leaving it only `m`, which opens nothing.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -104,19 +108,16 @@ class ObstacleError(Exception):
 
 class Change(NamedTuple):
     entries: tuple[Entry, ...]
-    reset: bool  # the entries are the whole list
     added: tuple[Grant, ...] = ()
     prior: tuple[int, ...] = ()  # for each of those, the access that its entry already had
     withdrawn: tuple[Grant, ...] = ()
 
     def applied_to(self, unit: Unit) -> Unit:
-        return unit._replace(
-            allow=tuple({**dict(() if self.reset else unit.allow), **dict(self.entries)}.items())
-        )
+        return unit._replace(allow=tuple((dict(unit.allow) | dict(self.entries)).items()))
 
 
-def crossing(before: Unit, change: Change, after: Unit) -> Change | None:
-    """What takes our addition back, if the owner changed the unit between our read and our call.
+def crossing(before: Unit, change: Change, after: Unit) -> tuple[Entry, ...] | None:
+    """The whole list that takes our change back, if the owner changed the unit between our read and our call.
 
     systemd cannot make a change depend on the old list. If one of our entries is missing, the owner came
     after us and has had the last word. If the owner only added entries, ours are in no conflict with them.
@@ -124,9 +125,9 @@ def crossing(before: Unit, change: Change, after: Unit) -> Change | None:
     listed, earlier = dict(after.allow), dict(before.allow)
     ours = {path for path, _ in change.entries}
     has_only_grown = after.policy == before.policy and earlier.keys() <= listed.keys()
-    if change.reset or has_only_grown or not ours <= listed.keys():
+    if has_only_grown or not ours <= listed.keys():
         return None
-    return Change(tuple(entry for entry in after.allow if entry[0] not in ours), reset=True)
+    return tuple(entry for entry in after.allow if entry[0] not in ours)
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ class Policy:
         entries = [self._entry(grant.rule, path) for grant, path in paths.items()]
         prior = tuple(self._listed_access(path) for path, _ in entries)
         entries += [self._entry(rule, "") for rule in carried]
-        return Change(tuple(entries), reset=False, added=tuple(paths), prior=prior)
+        return Change(tuple(entries), added=tuple(paths), prior=prior)
 
     @cached
     def _whole_entries(self) -> dict[Rule, str]:
@@ -197,42 +198,24 @@ class Policy:
         """Whether the entry that we wrote for a grant is still there, as we wrote it."""
         return grant.rule in self._whole_entries
 
-    def _without(self, ended: Mapping[Grant, int]) -> tuple[Entry, ...]:
-        """The list with each of those entries removed, or back at the access that it had before."""
-        prior = {self._whole_entries[g.rule]: access for g, access in ended.items() if self.lists(g)}
-        return tuple(
-            (path, access_letters(prior[path]) if path in prior else access)
-            for path, access in self.unit.allow
-            if prior.get(path, RWM)
-        )
+    def _endings(self, priors: Mapping[Grant, int]) -> tuple[Entry, ...]:
+        """What puts those entries of ours back at the access that they had before."""
+        listed = filter(self.lists, priors)
+        return tuple((self._whole_entries[g.rule], access_letters(priors[g] or MKNOD)) for g in listed)
 
-    def without(self, ours: Mapping[Grant, int]) -> "Policy":
-        """The policy without those entries of ours. systemd treats `auto` with any entry as `closed`."""
-        policy = "closed" if self.unit.policy == "auto" and self.unit.allow else self.unit.policy
-        return replace(self, unit=self.unit._replace(allow=self._without(ours), policy=policy))
-
-    def withdrawal(self, stale: Set[Grant], addition: Change | None) -> Change | None:
-        """The list without our entries for those grants. None when it has none. It checks nothing else."""
-        kept = self._without(dict.fromkeys(stale, 0))
-        whole = self._whole_list(kept, addition or Change((), reset=False))
-        return whole if kept != self.unit.allow else None
-
-    def _whole_list(self, kept: tuple[Entry, ...], addition: Change) -> Change | None:
-        entries = (*kept, *addition.entries)
-        # With DevicePolicy=auto an empty list would switch the filter off.
-        return (
-            addition._replace(entries=entries, reset=True) if entries or self.unit.policy != "auto" else None
-        )
+    def without(self, priors: Mapping[Grant, int]) -> "Policy":
+        return replace(self, unit=Change(self._endings(priors)).applied_to(self.unit))
 
     def revision(
         self, goal: Goal, spec: Spec, actual: Actual, ours: Mapping[Grant, int], *, adding: bool
     ) -> Change:
-        """The list without those of our entries that no longer apply. Raises ObstacleError.
+        """Ends those of our entries that no longer apply. Raises ObstacleError.
 
         A narrowed grant leaves exact entries in its place. With `adding`, so does every needed device.
         """
         ended = goal.ended(ours)
-        rest = self.without({grant: ours[grant] for grant in ended})
+        priors = {grant: ours[grant] for grant in ended}
+        rest = self.without(priors)
         narrower = {grant for grants in ended.values() for grant in grants}
         paths = {
             grant: device.path
@@ -241,15 +224,15 @@ class Policy:
         }
         if adding:
             paths |= {grant: device.path for grant, device in goal.grants_of(rest.omits(goal.needed)).items()}
-        carried = rest._carried(goal, spec, actual, [*ended, *narrower])
-        if not (change := self._whole_list(rest.unit.allow, rest._adding(paths, carried))):
-            raise ObstacleError("removing them would empty the list, which switches the filter off")
-        return change._replace(withdrawn=tuple(sorted(ended)))
+        change = rest._adding(paths, rest._carried(goal, spec, actual, [*ended, *narrower]))
+        entries = dict(self._endings(priors)) | dict(change.entries)
+        return change._replace(entries=tuple(entries.items()), withdrawn=tuple(sorted(ended)))
 
     def _carried(self, goal: Goal, spec: Spec, actual: Actual, changing: Iterable[Grant] = ()) -> list[Rule]:
         """The rules to add as well, so that a change takes no other device away. Raises ObstacleError."""
         points = sorted(actual.witnesses() | witnesses(self.rules) | {gpu.request for gpu in goal.gpus})
-        ours = Rules(grant.rule for grant in (*goal.grants, *changing))
+        ended = (rule for rule in self._whole_entries if rule.access == MKNOD and rule.major != ANY)
+        ours = Rules([*(grant.rule for grant in (*goal.grants, *changing)), *ended])
         exclusive = {self.inventory.majors.get(driver) for driver in (Driver.GPU, Driver.CAPS)}
         carried: dict[Rule, int] = {}
         for point in points:
@@ -294,7 +277,6 @@ class Policy:
             choices = [f"/dev/{word}/{rule.major}:{rule.minor}", path]
         for choice in filter(None, choices):
             if set(self._meaning((choice, "rwm"))) == {rule._replace(access=RWM)}:
-                # An entry for a listed path overwrites its permissions.
                 return choice, access_letters(rule.access | self._listed_access(choice))
         raise ObstacleError(
             f"systemd {self.version} needs a node on the host for `{rule}`, and there is none"

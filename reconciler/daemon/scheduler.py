@@ -1,6 +1,5 @@
 """Processes the work queue: describes a container, waits for a safe moment, reconciles it, and follows up."""
 
-import asyncio
 import logging
 import os
 import time
@@ -14,20 +13,22 @@ from typing import NamedTuple
 from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.daemon.queue import Priority, RemainingWork, WorkQueue
+from reconciler.reconcile import updates
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.judging import NO_WRITES, Writes
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.cgroups import MAX_WATCHED_CHILDREN, AncestorClosed, Event, Touched, TreeChanged
+from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
 from reconciler.triggers.listener import CgroupListener
 from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
-from reconciler.triggers.updates import GateCheck, UpdateGuard
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
 # Mounts and device nodes raise no event. A tool changes them just before or after the rule, so we look again
 # after each of these pauses.
 FOLLOW_UPS = (0.25, 1.0)
+# A tenant can make any number of child cgroups, and watches are scarce. The sweep covers the others.
+MAX_WATCHED_CHILDREN = 64
 
 _MAY_DENY = (Sign.ATTACH, Sign.DENY)
 _WRITES = (Sign.DENY, Sign.ALLOW)
@@ -104,8 +105,7 @@ class Scheduler:
         """Passes what is now known about the container's runtime and unit to its `WriterGate`."""
         pacing, state = self._pacings.get(tracked), tracked.state
         if pacing and pacing.gate:
-            is_crun = bool(state.description and state.description.subgroup)
-            pacing.gate.is_old_runc = False if is_crun else state.unit.is_old_runc
+            pacing.gate.may_read_back = bool(updates.guard_of(self._engine.host, state))
             # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
             has_owner = bool(state.site.rule or state.site.manager)
             pacing.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
@@ -135,6 +135,9 @@ class Scheduler:
             self._queue.put(_Change(type(event), event), Priority.NORMAL)
         else:
             self._counts["overflows"] += 1
+            for pacing in self._pacings.values():
+                if pacing.gate:
+                    pacing.gate.missed_events(now)
             self.on_missed_events()
 
     def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
@@ -150,7 +153,7 @@ class Scheduler:
         if sign in _WRITES:
             pacing.was_written = True
         elif sign is not Sign.ATTACH and not self._queue.is_waiting(tracked):
-            return  # a read or a freeze matters only to a repair that is waiting
+            return  # what runc reads matters only to a repair that is waiting
         self._queue.put(tracked, Priority.URGENT)
 
     def _drain(self) -> None:
@@ -200,7 +203,8 @@ class Scheduler:
         ):
             self.on_unnamed()
 
-    def _check(self, tracked: Tracked) -> RemainingWork:
+    def _check(self, tracked: Tracked, *, has_waited: bool = False) -> RemainingWork:
+        """`has_waited` says that it has just waited for a runc update."""
         if tracked not in self._registry:
             return None
         engine = self._engine
@@ -208,39 +212,52 @@ class Scheduler:
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
         if not (start := self._begin_check(tracked)):
             return None
-        if start.is_slow:
-            return self._check_in_thread(tracked, start, self._guard(tracked, start))
-        outcome = engine.reconcile(tracked, write=start.write, writes=start.writes)
-        return self._check_again(tracked, outcome) if self._follow_up(tracked, start, outcome) else None
+        gate = start.pacing.gate if start.pacing else None
+        guard = updates.guard_of(engine.host, tracked.state) if gate and gate.may_read_back else None
+        if start.is_slow or (guard and has_waited and not self._rules_out_update(tracked)):
+            return self._check_in_thread(tracked, start, guard, has_waited=has_waited)
+        by_events = guard and guard._replace(is_ruled_out=partial(self._rules_out_update, tracked))
+        outcome = engine.reconcile(tracked, write=start.write, guard=by_events, writes=start.writes)
+        return self._go_on(tracked, start, outcome, None if has_waited else guard)
 
-    def _check_again(self, tracked: Tracked, first: Outcome) -> RemainingWork:
-        """Checks a container again just after its watches were added."""
-        gate = self._pacings[tracked].gate
-        if gate and first.has_work and first.unsettled:
-            gate.read(time.monotonic())  # runc may have read the list just before we began to watch
-            return self._check_after(tracked, partial(asyncio.sleep, WriterGate.BETWEEN_READS))
-        return self._check(tracked)
-
-    async def _check_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
-        await wait()
-        if remaining := self._check(tracked):
-            await remaining
-
-    def _guard(self, tracked: Tracked, start: _CheckStart) -> UpdateGuard | None:
-        gate = start.pacing and start.pacing.gate
-        if not gate or gate.is_old_runc is False:
-            return None
-        check = GateCheck(gate, self._drain)
-        return UpdateGuard(self._engine.host.config.paths.cgroup, tracked.places, check.is_clear)
-
-    async def _check_in_thread(self, tracked: Tracked, start: _CheckStart, guard: UpdateGuard | None) -> None:
+    async def _check_in_thread(
+        self, tracked: Tracked, start: _CheckStart, guard: updates.UpdateGuard | None, *, has_waited: bool
+    ) -> None:
         outcome = await self._engine.reconcile_in_thread(
             tracked, write=start.write, guard=guard, writes=start.writes
         )
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)
-        if self._follow_up(tracked, start, outcome) and (remaining := self._check_again(tracked, outcome)):
+        if remaining := self._go_on(tracked, start, outcome, None if has_waited else guard):
             await remaining
+
+    def _go_on(
+        self, tracked: Tracked, start: _CheckStart, outcome: Outcome, guard: updates.UpdateGuard | None
+    ) -> RemainingWork:
+        """A check that came to nothing may have met a runc update, whose end is the next chance."""
+        if self._follow_up(tracked, start, outcome):
+            return self._check(tracked)
+        if guard and outcome.unsettled and (start.is_slow or not self._rules_out_update(tracked)):
+            return self._check_after(tracked, partial(self._wait_for_update, tracked, guard), has_waited=True)
+        return None
+
+    async def _check_after(
+        self, tracked: Tracked, wait: Callable[[], Awaitable[None]], *, has_waited: bool = False
+    ) -> None:
+        await wait()
+        if remaining := self._check(tracked, has_waited=has_waited):
+            await remaining
+
+    async def _wait_for_update(self, tracked: Tracked, guard: updates.UpdateGuard) -> None:
+        pacing, began = self._pacings.get(tracked), time.monotonic()
+        if not await guard.wait() and pacing and pacing.gate:
+            pacing.gate.found_no_update(began)
+
+    def _rules_out_update(self, tracked: Tracked) -> bool:
+        """Whether every event until now shows that no runc update is under way."""
+        self._drain()
+        pacing = self._pacings.get(tracked)
+        return bool(pacing and pacing.is_watched and pacing.gate and not pacing.gate.is_in_doubt)
 
     def _begin_check(self, tracked: Tracked) -> _CheckStart | None:
         """Returns None if the check has to wait. The check is then queued for later."""
@@ -248,8 +265,8 @@ class Scheduler:
         is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
         if not pacing:
             return _CheckStart(None, time.monotonic(), is_slow, write=True)
-        if pacing.gate and (pacing.gate.is_old_runc is not False or pacing.gate.needs_silence):
-            self._drain()  # as late as possible, since runc may have just begun
+        if pacing.gate and pacing.gate.needs_silence:
+            self._drain()  # as late as possible, since the writer may have gone on
         now, backoff, status = time.monotonic(), pacing.backoff, tracked.state.status
         moment = pacing.gate.opens_at(now) if pacing.gate else now
         is_retry = backoff.phase == Phase.FAILING and pacing.touched_at is None
@@ -302,8 +319,6 @@ class Scheduler:
         is_missing = bool(status and status.missing)
         if outcome.lost:
             backoff.lost(now if start.touched_at is None else start.touched_at)
-        if outcome.tried and pacing.gate:
-            pacing.gate.repaired(began=now)
         if outcome.overtaken:
             backoff.repaired(now)
             backoff.lost(now)

@@ -16,9 +16,10 @@ from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
 from reconciler.reconcile.judging import NO_WRITES, Writes
 from reconciler.reconcile.registry import DescribeResult, Registry
-from reconciler.reconcile.repair import Conditions, Guard, Outcome
+from reconciler.reconcile.repair import Conditions, Outcome
 from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.updates import UpdateGuard
 from reconciler.sources import process
 from reconciler.sources.host import Host
 from reconciler.sources.nvidia import procfs
@@ -135,7 +136,12 @@ class Engine:
         return not procfs.moved_majors(proc, inputs.node.inventory)
 
     def reconcile(
-        self, tracked: Tracked, *, write: bool = True, guard: Guard | None = None, writes: Writes = NO_WRITES
+        self,
+        tracked: Tracked,
+        *,
+        write: bool = True,
+        guard: UpdateGuard | None = None,
+        writes: Writes = NO_WRITES,
     ) -> Outcome:
         """Checks and repairs a container now. With `write` off, drift is only recorded."""
         if not tracked.state.description:
@@ -151,7 +157,7 @@ class Engine:
         return self._store_result(tracked, *found)
 
     async def reconcile_in_thread(
-        self, tracked: Tracked, *, write: bool, guard: Guard | None = None, writes: Writes = NO_WRITES
+        self, tracked: Tracked, *, write: bool, guard: UpdateGuard | None = None, writes: Writes = NO_WRITES
     ) -> Outcome:
         """Like `reconcile`, for a container that is too large to check on the event loop."""
         await self.filters.wait_until_free(tracked)
@@ -162,15 +168,14 @@ class Engine:
             self.filters.hold(tracked)
             conditions = self._conditions(tracked, inputs, write, guard, writes)
             work = partial(repair.reconcile, inputs, result, conditions=conditions)
-            # A thread that is preempted between the guard's check and the write could still make runc's
-            # update fail.
+            # A runc waits for as long as the thread has the list locked.
             found = await self.filters.lend(tracked, work, is_high_priority=guard is not None)
         except (GoneError, OSError) as error:
             return self._store_error(tracked, inputs, error)
         return self._store_result(tracked, *found)
 
     def _conditions(
-        self, tracked: Tracked, inputs: Inputs, write: bool, guard: Guard | None, writes: Writes
+        self, tracked: Tracked, inputs: Inputs, write: bool, guard: UpdateGuard | None, writes: Writes
     ) -> Conditions:
         return Conditions(
             write=write and not inputs.node.config.dry_run,

@@ -6,7 +6,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Set
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
@@ -20,12 +20,13 @@ from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Container, Risk
 from reconciler.core.policy import Change, Policy, Unit
-from reconciler.reconcile import judging, unitplan
+from reconciler.reconcile import judging, unitplan, updates
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.unitchange import UnitChanges
 from reconciler.reconcile.unitplan import Review, UnitPlan
+from reconciler.reconcile.updates import NotNowError
 from reconciler.sources import podman, rewrites, versions
 from reconciler.systemd.bus import RefusedError, Systemd
 
@@ -34,10 +35,6 @@ T = TypeVar("T")
 AT_ONCE = 4  # more would make the event loop handle many answers between two repairs
 
 log = logging.getLogger(__name__)
-
-
-class _NotNowError(Exception):
-    """The container or its unit has changed since the plan was made, or a program is writing its rules."""
 
 
 def has_unit_work(state: ContainerState) -> bool:
@@ -158,12 +155,14 @@ class Preventer:
             plan = UnitPlan(None, plan.obstacle, plan.stale_entries or found.stale)
         else:
             try:
-                plan = await self._carry_out(tracked, state, unit, plan, found, recorded)
-            except _NotNowError:
+                guard = plan.change and await updates.guard_by_version(self._host, state)
+                async with guard.locked_for_a_call() if guard else nullcontext():
+                    plan, unit = await self._carry_out(tracked, state, unit, plan, found, recorded)
+            except NotNowError:
                 plan, is_postponed = plan._replace(change=None), True
         ours = found.ours
         if plan.change:
-            policy = replace(policy, unit=await self._own_unit(tracked) or unit)
+            policy = replace(policy, unit=unit)
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
             await self._engine.filters.use(tracked, partial(judging.note_unit, state, policy))
 
@@ -264,58 +263,58 @@ class Preventer:
         plan: UnitPlan,
         found: Review,
         recorded: Mapping[Grant, int],
-    ) -> UnitPlan:
-        """Returns the plan as it turned out. Raises _NotNowError."""
+    ) -> tuple[UnitPlan, Unit]:
+        """Returns the plan as it turned out, and the unit after it. Raises NotNowError."""
         # Forget our entries that are gone: if one comes back, another program has added it.
         gone = recorded.keys() - found.ours.keys() - set(state.goal.grants)
         if change := plan.change:
             # systemd cannot make a change depend on the old list, so we read it again as late as we can.
             # That is before the record, which would otherwise claim an entry that the owner has just added.
             if not unit.is_same_as(await self.systemd.unit(unit.name)):
-                raise _NotNowError
+                raise NotNowError
             self._check_current(tracked, state)
             await self._record(tracked, dict(zip(change.added, change.prior, strict=True)), frozenset())
             self._check_current(tracked, state)
             try:
-                has_stood = await self._send(tracked, state, unit, change)
+                after = await self._send(tracked, state, unit, change)
             except RefusedError as error:
                 await self._record(tracked, {}, set(change.added) - found.ours.keys())
-                return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}")
-            if not has_stood:
+                return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}"), unit
+            if not after:
                 await self._record(tracked, {}, set(change.added))
-                raise _NotNowError
-            gone = (gone | set(change.withdrawn)) - set(change.added)
+                raise NotNowError
+            unit, gone = after, (gone | set(change.withdrawn)) - set(change.added)
         if gone:
             await self._record(tracked, {}, gone)
-        return plan
+        return plan, unit
 
     def _check_current(self, tracked: Tracked, state: ContainerState) -> None:
-        """Raises _NotNowError unless its goal and its filter are still those that the plan was made for."""
+        """Raises NotNowError unless its goal and its filter are still those that the plan was made for."""
         inputs = state.result.inputs
         is_same = tracked.state.result.revision == state.result.revision
         is_same = is_same and not tracked.state.result.unfinished
         if not (is_same and inputs and self._engine.still_holds(tracked, inputs) and self._is_quiet(tracked)):
             self._host.refresh_majors()
-            raise _NotNowError
+            raise NotNowError
 
     async def _record(self, tracked: Tracked, added: Mapping[Grant, int], gone: Set[Grant]) -> None:
         await self._engine.filters.use(
             tracked, lambda opened: opened.ledger.change_grants("unit", added, gone)
         )
 
-    async def _send(self, tracked: Tracked, state: ContainerState, unit: Unit, change: Change) -> bool:
-        """Returns False if the change was taken back."""
+    async def _send(self, tracked: Tracked, state: ContainerState, unit: Unit, change: Change) -> Unit | None:
+        """Returns the unit as read back, or None if the change was taken back."""
         try:
-            has_stood = await self._changes.send(unit, change, self._list_directory(tracked))
+            after = await self._changes.send(unit, change, self._list_directory(tracked))
         except UnreadableError:
             self._counts["preventions failed"] += 1
             raise
-        if not has_stood:
+        if not after:
             log.info(
                 "its unit's owner changed it at the same time, so our change is undone",
                 extra=state.log_fields,
             )
-            return False
+            return None
         self._counts["preventions"] += 1
         fields = state.log_fields | {"evidence": state.entitlement.evidence}
         if change.withdrawn:
@@ -329,7 +328,7 @@ class Preventer:
             log.info(
                 "added its devices to its unit", extra=fields | {"devices": paths, "result": "prevented"}
             )
-        return True
+        return after
 
     def _list_directory(self, tracked: Tracked) -> str:
         """The directory of its v1 cgroup. Empty on v2."""

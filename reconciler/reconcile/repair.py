@@ -6,10 +6,9 @@ the same path and skips the writes.
 
 import errno
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from itertools import takewhile
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
@@ -21,20 +20,11 @@ from reconciler.core.goal import Goal
 from reconciler.core.model import State, Status
 from reconciler.reconcile import evidence, judging
 from reconciler.reconcile.state import Inputs, Result
+from reconciler.reconcile.updates import NotNowError, StuckUpdateError, UpdateGuard
 
 # How many times we plan a repair if the cgroup's owner keeps changing the rules meanwhile.
 ATTEMPTS = 4
 MANY_DEVICES = 48
-
-
-class Guard(Protocol):
-    """Stops a repair when the runtime starts to write the same cgroup."""
-
-    def may_begin(self) -> bool: ...
-
-    def may_go_on(self) -> bool: ...
-
-    def close(self) -> None: ...
 
 
 class Conditions(NamedTuple):
@@ -45,7 +35,7 @@ class Conditions(NamedTuple):
     is_shared: bool  # other workloads run in or below the cgroup
     is_current: Callable[[], bool]  # the last check before a write
     sweep: int
-    guard: Guard | None = None
+    guard: UpdateGuard | None = None
     writes: judging.Writes = judging.NO_WRITES
 
 
@@ -139,34 +129,53 @@ def _with_owners_rules(
 def _write(
     device_filter: DeviceFilter, goal: Goal, plan: Sequence[Write], conditions: Conditions
 ) -> tuple[Actual, Finding | None] | None:
-    """Like `carry_out`, but returns None if the repair was cancelled before or between its writes."""
-    if not conditions.guard:
+    """Like `carry_out`, but returns None if the plan is outdated or a runc update is under way."""
+    if not (guard := conditions.guard):
         return carry_out(device_filter, goal, plan) if conditions.is_current() else None
-    with closing(conditions.guard) as guard:
-        # The guard may wait, so the inputs are checked after it.
-        if not (guard.may_begin() and conditions.is_current()):
-            return None
-        after, failure = carry_out(device_filter, goal, takewhile(lambda _: guard.may_go_on(), plan))
-        return (after, failure) if guard.may_go_on() or not after.plan() else None
+
+    @contextmanager
+    def locked() -> Iterator[None]:
+        with guard.locked():
+            if not conditions.is_current():  # after the guard, which may take milliseconds
+                raise NotNowError
+            yield
+
+    try:
+        return carry_out(device_filter, goal, plan, locked)
+    except StuckUpdateError as error:
+        return device_filter.read(goal), Code.REPAIR_FAILED(str(error), "End that process, or upgrade runc.")
+    except NotNowError:
+        return None
 
 
 def carry_out(
-    device_filter: DeviceFilter, goal: Goal, steps: Iterable[Write]
+    device_filter: DeviceFilter,
+    goal: Goal,
+    steps: Iterable[Write],
+    locked: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> tuple[Actual, Finding | None]:
     """Makes the writes. Returns the filter as read back, and a finding if a write failed."""
     for _ in range(ATTEMPTS):
-        try:
-            for step in steps:
-                step.run()
-        except OSError as error:
-            actual = device_filter.read(goal)
-            # ENOENT means only that the owner changed the cgroup first, so we plan again.
-            if error.errno != errno.ENOENT:
-                return actual, Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
-            steps = actual.plan()
-        else:
-            return device_filter.read(goal), None
+        with locked():
+            failed = _first_failure(steps)
+        actual = device_filter.read(goal)
+        if not failed:
+            break
+        step, error = failed
+        # ENOENT means only that the owner changed the cgroup first, so we plan again.
+        if error.errno != errno.ENOENT:
+            return actual, Code.REPAIR_FAILED(f"cannot {step.summary}: {reason(error)}")
+        steps = actual.plan()
     return actual, None
+
+
+def _first_failure(steps: Iterable[Write]) -> tuple[Write, OSError] | None:
+    for step in steps:
+        try:
+            step.run()
+        except OSError as error:
+            return step, error
+    return None
 
 
 def judged(

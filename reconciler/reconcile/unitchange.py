@@ -1,7 +1,6 @@
 """Sends one change to a unit, so that it denies nothing and does not overrule the unit's owner."""
 
 import asyncio
-import logging
 from contextlib import ExitStack
 
 from reconciler.base.errors import reason
@@ -9,18 +8,16 @@ from reconciler.cgroup import shield
 from reconciler.core.policy import Change, Unit, crossing
 from reconciler.systemd.bus import RefusedError, Systemd
 
-log = logging.getLogger(__name__)
-
 
 class UnitChanges:
     def __init__(self, systemd: Systemd) -> None:
         self._systemd = systemd
         self._shields = shield.Shields()
 
-    async def send(self, unit: Unit, change: Change, list_directory: str) -> bool:
-        """Returns False if the owner's change crossed ours, which is then undone. Raises UnreadableError.
+    async def send(self, unit: Unit, change: Change, list_directory: str) -> Unit | None:
+        """Returns the unit as read back, or None if the owner's change crossed ours, which is then undone.
 
-        `list_directory` is the unit's v1 cgroup, if it has one.
+        `list_directory` is the unit's v1 cgroup, if it has one. Raises UnreadableError.
         """
         systemd = self._systemd
         with ExitStack() as stack:
@@ -31,25 +28,21 @@ class UnitChanges:
                 raise RefusedError(
                     f"cannot keep systemd from denying every device: {reason(error)}"
                 ) from error
-            await systemd.allow(unit.name, change.entries, reset=change.reset)
+            await systemd.allow(unit.name, change.entries, reset=False)
             # systemd has applied the list by the time that it answers another call.
             after = await systemd.unit(unit.name)
         if list_directory:
             await asyncio.sleep(shield.LINGERS)
             after = await systemd.unit(unit.name)
         if not after:
-            return True
-        if change.reset and after.policy != unit.policy:
-            # To guess that the owner had emptied the list could switch the filter off.
-            log.warning(
-                "%s was changed while we replaced its DeviceAllow= list, so check that list", unit.name
-            )
-        if undo := crossing(unit, change, after):
-            await systemd.allow(unit.name, undo.entries, reset=True)
-        elif list_directory and not after.is_same_as(change.applied_to(unit)):
+            return unit
+        if (owners := crossing(unit, change, after)) is not None:
+            await systemd.allow(unit.name, owners, reset=True)
+            return None
+        if list_directory and not after.is_same_as(change.applied_to(unit)):
             # The shield may have kept the owner from taking a device away, so have the list applied again.
             await systemd.set_policy(unit.name, after.policy)
-        return not undo
+        return after
 
     def close(self) -> None:
         self._shields.close()

@@ -12,12 +12,20 @@ _NAME = re.compile(r"runc([-_.].*)?|.*-runc")
 
 
 def running(proc: str) -> Iterator[process.Process]:
-    """Reading a process's arguments could block, so we do not know what each is doing."""
     for pid in map(int, filter(str.isdecimal, os.listdir(proc))):
         with suppress(OSError):
             found = process.read(proc, pid)
             if found and _NAME.fullmatch(found.name) and not found.is_zombie and _is_on_the_host(proc, pid):
                 yield found
+
+
+def update_of(proc: str, container_id: str) -> process.Process | None:
+    """A tenant could make a read of its own arguments block, so we read only those of the host's runc."""
+    for runc in running(proc):
+        with suppress(OSError), open(f"{proc}/{runc.pid}/cmdline", "rb") as file:
+            if {b"update", os.fsencode(container_id)} <= set(file.read().split(b"\0")):
+                return runc
+    return None
 
 
 def is_running(proc: str, runc: process.Process) -> bool:

@@ -3,16 +3,18 @@
 Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
 
 - v1: writes to `devices.deny` and `devices.allow`, on the container, its ancestors and its children; and
-  other processes' reads of `devices.list` and writes to `freezer.state`, which show that runc is at work.
+  other processes' reads of `devices.list` and opens of `freezer.state`, which show that runc is at work.
 - v2: the attacher closing the cgroup's directory. That is watched from the parent, where it is not mixed
   with every read of the container's statistics. Its ancestors are watched in the same way.
 """
 
 import errno
+import fcntl
 import os
 import re
 import struct
 import sys
+import termios
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from io import FileIO
@@ -26,14 +28,13 @@ from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.pacing import Sign
 
-# A tenant can make any number of child cgroups, and watches are scarce. The sweep covers the others.
-MAX_WATCHED_CHILDREN = 64
-
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
+_OPEN = int(flags.OPEN)
 _OVERFLOW, _DELETE, _MASK_ADD = int(flags.Q_OVERFLOW), int(flags.DELETE), int(flags.MASK_ADD)
 _READ_SIZE = 16384
 _HEADER = struct.Struct("iIII")  # struct inotify_event: wd, mask, cookie, len
+_LONGEST_EVENT = 2 * _HEADER.size + 256  # with a padded name of NAME_MAX bytes
 _ENCODING = sys.getfilesystemencoding()
 _FREEZER = Hierarchy(0, "")
 
@@ -126,7 +127,7 @@ class CgroupWatcher:
             if hierarchy.version == 1:
                 mask = _MODIFY | _CLOSE_NOWRITE | _CREATED_OR_REMOVED
                 done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), mask)
-                if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _MODIFY):
+                if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _OPEN):
                     self._owners[_FREEZER, cgroup] = tracked
                     owned.append((_FREEZER, cgroup))
             elif tracked.site.prefix.startswith("libpod"):
@@ -139,7 +140,7 @@ class CgroupWatcher:
         owned, hierarchy = self._owned.get(tracked), tracked.places[0][0]
         if owned is None:
             return
-        places = {(hierarchy, cgroup) for cgroup in cgroups[:MAX_WATCHED_CHILDREN]}
+        places = {(hierarchy, cgroup) for cgroup in cgroups}
         for place in [each for each in owned if self._inside.get(each) is tracked and each not in places]:
             owned.remove(place)
             del self._inside[place]
@@ -191,6 +192,9 @@ class CgroupWatcher:
     def read(self) -> list[Event]:
         """Parses the events directly, because the library's parser would make an outage a tenth longer."""
         data = FileIO.read(self._inotify, _READ_SIZE) or b""
+        if len(data) > _READ_SIZE - _LONGEST_EVENT:  # an update is ruled out only if every event was read
+            (queued,) = struct.unpack("i", fcntl.ioctl(self._inotify, termios.FIONREAD, bytes(4)))
+            data += FileIO.read(self._inotify, queued) or b""
         events: list[Event] = []
         end = 0
         while end < len(data):
@@ -244,8 +248,8 @@ class CgroupWatcher:
             return
         if write:
             events.append(Touched(tracked, write))
-        elif hierarchy is _FREEZER and mask & _MODIFY:
-            events.append(Touched(tracked, Sign.FREEZE))
+        elif hierarchy is _FREEZER:
+            events.append(Touched(tracked, Sign.FREEZER))
         elif name == b"devices.list":
             events.append(Touched(tracked, Sign.READ))
 

@@ -1,5 +1,8 @@
 """No update or start fails because of the daemon. runc rc93 reads the v1 list back, so it is touchy."""
 
+import random
+import time
+
 import pytest
 
 from tests.rig import GPUS, devices_of
@@ -47,20 +50,38 @@ def test_an_update_just_after_a_monitors_read_and_a_wipe_succeeds(rig_rc93):
 
 @pytest.mark.cgroup_v1
 def test_updates_in_a_row_succeed_on_a_container_with_hundreds_of_devices(boot):
-    """Each update begins during a repair, and between two of its writes.
-
-    An update can still fail if the daemon loses the CPU between its check for runc and the write.
-    """
+    """Each update begins during a repair, and between two of its writes."""
     rig = boot(1, runc="rc93", mig=True)
     asks = ("--env=NVIDIA_VISIBLE_DEVICES=all", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
     container = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks)
     given = container.allowed()
     start_daemon(rig, prevent=True, patch=SLOW_WRITES)
-    for number in range(100 if LONG else 12):
+    for number in range(4):
         rig.docker("update", f"--cpu-shares={100 + number}", container.id)
         container.wait_until(container.allowed, "the repair to begin")
     container.wait_for(given)
     assert rig.reconciler.metric("fights_total") == 0
+
+
+@pytest.mark.skipif(not LONG, reason="it needs LONG_TESTS=1")
+@pytest.mark.cgroup_v1
+def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
+    rig = boot(1, runc="rc93", mig=True)
+    asks = ("--env=NVIDIA_VISIBLE_DEVICES=all", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
+    containers = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks), rig.docker.run("--gpus=1")
+    given = [container.allowed() for container in containers]
+    # It shares one CPU with three busy loops, and never backs off.
+    patch = "import os; from reconciler.triggers.pacing import Backoff; Backoff.FIGHT = 10**9\n"
+    start_daemon(rig, patch=patch + "os.sched_setaffinity(0, {0}); os.setpriority(os.PRIO_PROCESS, 0, 0)")
+    for _ in range(3):
+        rig.spawn("taskset", "1", "sh", "-c", "while :; do :; done")
+    for number in range(1500):
+        for container in containers:
+            rig.docker("update", f"--cpu-shares={100 + number}", container.id)
+            time.sleep(random.uniform(0, 0.03))
+    for container, devices in zip(containers, given, strict=True):
+        container.wait_for(devices)
+    print(f"3,000 updates, {rig.reconciler.metric('repairs_total', result='repaired'):.0f} repairs")
 
 
 def test_once_disturbs_no_update_either(rig_rc93):

@@ -110,3 +110,25 @@ def test_our_change_is_taken_back_if_the_owners_crosses_it(rig, assignments, lef
     rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change)
     assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == left | DEVICES
     assert bool(container.unit_property("DeviceAllow")) == (left == {NULL})
+
+
+@pytest.mark.parametrize("change", ["narrowed", "widened", "lifted"])
+def test_a_withdrawal_keeps_the_owners_change_that_crosses_it(systemd_rig, change):
+    rig = systemd_rig
+    pod, container = steps.start_greedy_pod(rig, GPU)
+    rig.reconciler.once()
+    rig.kubelet.allocate(pod)
+    entries = [f"DeviceAllow={entry}" for entry in container.unit_property("DeviceAllow")]
+    assignments, left = {
+        "narrowed": (["DeviceAllow=", *(each for each in entries if f"/{ZERO} " not in each)], {NULL}),
+        "widened": ([f"DeviceAllow=/dev/char/{SPARE} rwm"], {NULL, ZERO, SPARE}),
+        "lifted": (["DevicePolicy=auto", "DeviceAllow="], {NULL, ZERO, SPARE}),
+    }[change]
+    command = "systemctl", "set-property", "--runtime", container.unit, *assignments
+    rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *command)
+
+    listed = listed_devices(container)
+    assert listed & {NULL, ZERO, SPARE} == (set() if change == "lifted" else left)
+    assert listed & NVIDIA_DEVICES == (set() if change == "lifted" else DEVICES)
+    assert bool(container.unit_property("DeviceAllow")) == (change != "lifted")
+    assert container.allowed([NULL, ZERO, *DEVICES]) == left - {SPARE} | DEVICES

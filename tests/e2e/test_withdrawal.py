@@ -45,7 +45,8 @@ def test_the_owners_entries_for_the_same_devices_stay(rig):
     entries = {
         entry for entry in container.unit_property("DeviceAllow") if "195:" in entry or "nvidia" in entry
     }
-    assert entries == {*owners, f"{GPUS[3].path} rw", f"/dev/char/{GPU.number} rwm", "/dev/char/195:255 rwm"}
+    ours = {f"/dev/char/{GPU.number} rwm", "/dev/char/195:255 rwm", f"/dev/char/{GPUS[3].number} m"}
+    assert entries == {*owners, f"{GPUS[3].path} rw", *ours}
 
 
 @pytest.mark.parametrize("settings", [{}, {"prevent": False}, {"exclude": ["*"]}], ids=str)

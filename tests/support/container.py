@@ -63,9 +63,9 @@ class Container:
         self.wait_until(lambda: self._has_only(devices), f"{self.name} to have {sorted(devices)}")
 
     def unit_devices(self):
-        """The "MAJOR:MINOR" of each entry in its scope's DeviceAllow that names one by number."""
+        """The "MAJOR:MINOR" of each entry in its scope's DeviceAllow that opens one by number."""
         entries = self.unit_property("DeviceAllow") if self.unit else []
-        return set(re.findall(r"/dev/char/(\d+:\d+)", " ".join(entries)))
+        return set(re.findall(r"/dev/char/(\d+:\d+) (?!m\b)", " ".join(entries)))
 
     def wait_for_prevention(self, devices):
         self.wait_until(lambda: self.unit_devices() >= devices, f"{self.unit} to list {sorted(devices)}")

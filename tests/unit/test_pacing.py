@@ -4,175 +4,97 @@ import pytest
 
 from reconciler.triggers.pacing import (
     BACKOFF_TRANSITIONS,
-    WRITER_TRANSITIONS,
+    UPDATE_TRANSITIONS,
     Backoff,
     NoiseBudget,
     Phase,
     Sign,
-    Writer,
+    Update,
     WriterGate,
 )
 
 MS = 0.001
+UPDATE = (Sign.FREEZER, Sign.READ, Sign.DENY, Sign.DENY, Sign.READ)
+
+
+def gate_after(*signs, now=10, **settings):
+    gate = WriterGate()
+    vars(gate).update(settings)
+    gate.found_no_update(0)
+    for sign in signs:
+        gate.see(sign, now)
+    return gate
 
 
 def test_systemd_needs_only_a_silence():
-    gate = WriterGate()
-    gate.wrote(10, denial=True)
-    gate.wrote(10.5 * MS + 10, denial=False)
-    assert gate.opens_at(10.0106) == pytest.approx(10.011)
+    gate = gate_after(Sign.DENY)
+    gate.see(Sign.ALLOW, 10 + 10.5 * MS)
+    assert (gate.opens_at(10.0106), gate.is_in_doubt) == (pytest.approx(10.011), False)
 
 
-def test_runc_is_awaited_until_it_has_read_back():
-    gate = WriterGate()
-    gate.read(10)
-    gate.wrote(10 + MS, denial=True)
-    assert gate.opens_at(10.1) > 10.1  # it may have lost the CPU
-    gate.read(10.11)
-    assert gate.opens_at(10.11) <= 10.11
+def test_an_update_is_in_doubt_until_its_read_back():
+    for length in range(1, len(UPDATE)):
+        assert gate_after(*UPDATE[:length]).is_in_doubt
+    gate = gate_after(*UPDATE)
+    assert (gate.opens_at(10), gate.is_in_doubt, gate.saw_rewrite) == (10, False, True)
 
 
-@pytest.mark.parametrize("is_update", [True, False], ids=["an update begins", "a slow read-back"])
-def test_a_late_read_after_a_monitors_read_and_a_wipe_may_be_runcs_first(is_update):
-    gate = WriterGate()
-    gate.is_old_runc = True
-    gate.read(10)
-    gate.wrote(10.1, denial=True)
-    gate.read(10.3)
-    assert gate.opens_at(10.3) == pytest.approx(10.3 + WriterGate.AFTER_LATE_READ)
-    if is_update:
-        gate.wrote(10.31, denial=False)
-        assert gate.opens_at(10.5) > 10.5
-        gate.wrote(10.5, denial=True)
-        gate.read(10.5 + MS)
-    assert gate.opens_at(10.5 + MS) <= 10.5 + MS
+def test_no_time_ends_the_doubt():
+    gate = gate_after(*UPDATE[:2])
+    assert gate.opens_at(10) == pytest.approx(10 + WriterGate.BETWEEN_READS)
+    gate.see(Sign.DENY, 1000)
+    assert (gate.opens_at(2000) <= 2000, gate.is_in_doubt, gate.saw_only_denials) == (True, True, False)
 
 
-def test_our_own_slow_repair_after_a_late_read_is_not_taken_for_runcs_writes():
-    gate = WriterGate()
-    gate.is_old_runc = True
-    gate.read(10)
-    gate.wrote(10, denial=True)
-    gate.read(10.02)
-    began = gate.opens_at(10.02)
-    assert gate.opens_at(began) <= began
-    gate.wrote(began + MS, denial=False)
-    gate.repaired(began=began)
-    gate.read(began + 2 * MS)
-    gate.wrote(began + 3 * MS, denial=True)
-    assert gate.opens_at(began + 0.1) > began + 0.1
+@pytest.mark.parametrize(
+    "signs",
+    [
+        (Sign.READ, Sign.DENY, Sign.FREEZER, Sign.READ),
+        (Sign.FREEZER, Sign.DENY, Sign.ALLOW, Sign.FREEZER, Sign.READ),
+        (Sign.FREEZER, Sign.READ, Sign.READ, Sign.DENY, Sign.READ),
+        (Sign.READ, *UPDATE),
+    ],
+    ids=["after a monitor and a wipe", "after systemd's writes", "a third read", "beside a monitor"],
+)
+def test_a_read_that_may_not_be_the_read_back_leaves_the_doubt(signs):
+    assert gate_after(*signs).is_in_doubt
 
 
-def test_an_old_runc_that_stalls_after_its_first_read_is_awaited():
-    gate = WriterGate()
-    gate.is_old_runc = True
-    gate.read(10)
-    assert gate.opens_at(10.05) > 10.05
-    assert gate.opens_at(10.2) <= 10.2
+def test_a_search_ends_the_doubt_only_if_nothing_came_after_it_began():
+    assert WriterGate().is_in_doubt
+    gate = gate_after(Sign.FREEZER)
+    gate.found_no_update(9)
+    assert gate.is_in_doubt
+    gate.found_no_update(11)
+    assert not gate.is_in_doubt
+    gate.missed_events(12)
+    assert gate.is_in_doubt
 
 
-def test_an_update_that_began_during_a_slow_repair_is_still_awaited():
-    gate = WriterGate()
-    gate.read(10.01)
-    assert gate.may_have_begun(10.011)
-    gate.wrote(10.012, denial=True)
-    gate.repaired(began=10)
-    assert gate.opens_at(10.1) > 10.1
-
-
-def test_a_freeze_announces_both_of_runcs_reads():
-    gate = WriterGate()
-    gate.froze(10)
-    gate.wrote(10.002, denial=True)
-    assert gate.opens_at(10.01) > 10.01
-    gate.read(10.02)
-    assert gate.opens_at(10.1) > 10.1
-    gate.read(10.11)
-    assert gate.opens_at(10.11) <= 10.11
-
-
-def test_a_slow_update_by_an_old_runc_is_sat_out():
-    gate = WriterGate()
-    gate.is_old_runc = True
-    steps = (Sign.FREEZE, Sign.DENY, Sign.ALLOW, Sign.FREEZE, Sign.READ, Sign.DENY)
-    for number, sign in enumerate(steps):
-        now = 10 + 0.6 * number
-        gate.see(sign, now)
-        assert gate.opens_at(now + 0.59) > now + 0.59
-    gate.see(Sign.READ, 13.6)
-    assert gate.opens_at(13.6) <= 13.6
-
-
-@pytest.mark.parametrize("reads", [1, 2], ids=["merged reads", "both reads"])
-def test_rc93s_last_freezer_write_ends_its_update(reads):
-    gate = WriterGate()
-    gate.is_old_runc = True
-    for now in (10, 10.1):
-        for sign in (Sign.FREEZE, Sign.DENY, Sign.ALLOW, Sign.FREEZE):
-            gate.see(sign, now)
-            assert gate.opens_at(now + MS) > now + MS
-        for sign in (*[Sign.READ] * reads, Sign.FREEZE):
-            gate.see(sign, now + 2 * MS)
-        assert gate.opens_at(now + 2 * MS) <= now + 2 * MS
-        gate.repaired()
-
-
-def test_a_later_runcs_freeze_holds_nothing():
-    gate = WriterGate()
-    gate.is_old_runc = False
-    gate.froze(10)
-    gate.wrote(10, denial=True)
-    assert gate.opens_at(10.001) <= 10.001
-
-
-def test_a_read_before_a_later_runtimes_rewrite_holds_nothing():
-    gate = WriterGate()
-    gate.is_old_runc, gate.needs_silence = False, False
-    gate.read(10)
-    gate.wrote(10.1, denial=True)
-    assert gate.opens_at(10.1) <= 10.1
+def test_a_later_runcs_reads_hold_nothing():
+    gate = gate_after(*UPDATE[:3], may_read_back=False, needs_silence=False)
+    assert (gate.opens_at(10), gate.is_in_doubt, gate.saw_only_denials) == (10, False, True)
 
 
 def test_only_a_single_unannounced_denial_is_repaired_without_a_silence():
-    gate = WriterGate()
-    gate.is_old_runc, gate.needs_silence = True, False
-    gate.wrote(10, denial=True)
-    gate.wrote(10, denial=False)
-    assert (gate.state, gate.opens_at(10)) == (Writer.WIPED, 10)
-    gate.repaired()
-    gate.wrote(10 + MS, denial=True)
-    assert (gate.state, gate.opens_at(10 + MS)) == (Writer.REWRITING, pytest.approx(10 + 1.5 * MS))
-    assert gate.opens_at(10.1) <= 10.1
-    gate.read(20)
-    gate.wrote(20, denial=True)
-    assert (gate.state, gate.opens_at(20)) == (Writer.READ_BACK_DUE, 21)
+    gate = gate_after(Sign.DENY, Sign.ALLOW, needs_silence=False)
+    assert gate.opens_at(10) == 10
+    gate.see(Sign.DENY, 10 + MS)
+    assert gate.opens_at(10 + MS) == pytest.approx(10 + 1.5 * MS)
 
 
-@pytest.mark.parametrize(("states", "table"), [(Writer, WRITER_TRANSITIONS), (Phase, BACKOFF_TRANSITIONS)])
+@pytest.mark.parametrize(("states", "table"), [(Update, UPDATE_TRANSITIONS), (Phase, BACKOFF_TRANSITIONS)])
 def test_every_state_has_its_row_and_can_be_reached(states, table):
     assert set(table) == set(states) == {state for row in table.values() for state in row.values()}
 
 
-@pytest.mark.parametrize("announce", [WriterGate.read, WriterGate.froze])
-def test_a_writer_that_never_reads_back_is_soon_no_longer_awaited(announce):
-    gate, waits = WriterGate(), []
-    for now in (10, 20, 30, 40):
-        announce(gate, now)
-        gate.wrote(now, denial=True)
-        moment = gate.opens_at(now)
-        assert gate.opens_at(moment) <= moment
-        waits.append(round(moment - now, 4))
-        gate.repaired()
-    assert waits == [0.25, 0.25, MS / 2, MS / 2]
-
-
-@pytest.mark.parametrize("pester", [WriterGate.read, lambda gate, now: gate.wrote(now, denial=True)])
-def test_nobody_holds_the_gate_for_ever(pester):
-    gate, now = WriterGate(), 10.0
-    gate.wrote(now, denial=True)
+@pytest.mark.parametrize("signs", [UPDATE[:2], (Sign.DENY,)])
+def test_nobody_holds_the_gate_for_ever(signs):
+    gate, now = gate_after(Sign.DENY), 10.0
     while gate.opens_at(now) > now:
         now += MS / 4
-        pester(gate, now)
+        for sign in signs:
+            gate.see(sign, now)
         assert now < 11.1
 
 

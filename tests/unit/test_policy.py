@@ -3,7 +3,7 @@
 import pytest
 
 from reconciler.core import devicelist, nodes
-from reconciler.core.devices import CHAR, Driver, Grant, Request, covered, grants_for, witnesses
+from reconciler.core.devices import CHAR, READ, Driver, Grant, Request, covered, grants_for, witnesses
 from reconciler.core.goal import Goal
 from reconciler.core.inventory import Gpu, Inventory, Registration
 from reconciler.core.policy import ObstacleError, Policy
@@ -95,12 +95,20 @@ def test_nothing_is_told_that_would_change_another_verdict(allowed, spec, messag
         addition(policy(), allowed, **spec)
 
 
-def test_only_our_stale_entries_are_withdrawn():
-    stale, ours = {Grant(Driver.UVM, 510, 0)}, ("/dev/char/510:0", "rwm")
-    change = policy((*LISTED, ours, ("/dev/char/510:1", "rwm"))).withdrawal(stale, None)
-    assert (change.reset, change.entries) == (True, (*LISTED, ("/dev/char/510:1", "rwm")))
-    assert policy().withdrawal(stale, None) is None
-    assert policy((ours,), kind="auto").withdrawal(stale, None) is None  # that would lift the filter
+@pytest.mark.parametrize(("prior", "left"), [(0, "m"), (READ, "r")])
+def test_a_withdrawal_only_overwrites_our_stale_entry(prior, left):
+    unit = policy((*LISTED, ("/dev/char/510:0", "rwm"), ("/dev/char/510:1", "rwm")))
+    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
+    actual = Listed(ALLOWED + "c 510:1 rwm\n")
+    ours = {Grant(Driver.UVM, 510, 0): prior}
+    change = unit.revision(goal, bundle.parse(files.spec()), actual, ours, adding=False)
+    assert change.entries == (("/dev/char/510:0", left),)
+
+
+def test_what_is_left_of_an_ended_entry_is_no_obstacle_where_nothing_else_allows_mknod():
+    listed = (*(entry for entry in LISTED if entry[1] != "m"), ("/dev/char/510:0", "m"))
+    allowed = "".join(line for line in ALLOWED.splitlines(keepends=True) if not line.endswith(" m\n"))
+    assert addition(policy(listed), allowed)["/dev/char/195:0"] == "rwm"
 
 
 def test_a_withdrawal_is_refused_where_the_call_would_lift_anothers_denial():
@@ -109,7 +117,7 @@ def test_a_withdrawal_is_refused_where_the_call_would_lift_anothers_denial():
     goal = Goal(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
     spec = bundle.parse(files.spec())
     change = unit.revision(goal, spec, Listed(ALLOWED), ours, adding=True)
-    assert dict(change.entries) == dict(LISTED) | {"/dev/char/195:0": "rwm", "/dev/char/508:0": "rwm"}
+    assert dict(change.entries) == {"/dev/char/510:0": "m", "/dev/char/508:0": "rwm"}
     for adding in (True, False):
         with pytest.raises(ObstacleError, match="lift a denial of `c 1:3"):
             unit.revision(goal, spec, Listed(ALLOWED.replace("c 1:3 rwm\n", "")), ours, adding=adding)
