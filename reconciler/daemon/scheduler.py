@@ -49,6 +49,8 @@ class _Pacing:
     gate: WriterGate | None
     is_watched: bool = False
     backoff: Backoff = field(default_factory=Backoff)
+    guard: updates.UpdateGuard | None = None
+    is_held: bool = False  # by the gate, with a timer to ask it again
     was_written: bool = False  # its v1 list was written since the last check
     touched_at: float | None = None  # the first sign of a loss since the last check
     children: tuple[str, ...] = ()  # the v1 child cgroups that are watched
@@ -105,7 +107,8 @@ class Scheduler:
         """Passes what is now known about the container's runtime and unit to its `WriterGate`."""
         pacing, state = self._pacings.get(tracked), tracked.state
         if pacing and pacing.gate:
-            pacing.gate.may_read_back = bool(updates.guard_of(self._engine.host, state))
+            pacing.guard = updates.guard_of(self._engine.host, state)
+            pacing.gate.may_read_back = bool(pacing.guard)
             # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
             has_owner = bool(state.site.rule or state.site.manager)
             pacing.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
@@ -152,6 +155,8 @@ class Scheduler:
             pacing.gate.see(sign, now)
         if sign in _WRITES:
             pacing.was_written = True
+            if pacing.gate and pacing.gate.awaits_read_back and pacing.is_held:
+                return  # to look at each denial would only take the CPU from runc
         elif sign is not Sign.ATTACH and not self._queue.is_waiting(tracked):
             return  # what runc reads matters only to a repair that is waiting
         self._queue.put(tracked, Priority.URGENT)
@@ -212,8 +217,7 @@ class Scheduler:
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
         if not (start := self._begin_check(tracked)):
             return None
-        gate = start.pacing.gate if start.pacing else None
-        guard = updates.guard_of(engine.host, tracked.state) if gate and gate.may_read_back else None
+        guard = start.pacing.guard if start.pacing else None
         if start.is_slow or (guard and has_waited and not self._rules_out_update(tracked)):
             return self._check_in_thread(tracked, start, guard, has_waited=has_waited)
         by_events = guard and guard._replace(is_ruled_out=partial(self._rules_out_update, tracked))
@@ -269,6 +273,7 @@ class Scheduler:
             self._drain()  # as late as possible, since the writer may have gone on
         now, backoff, status = time.monotonic(), pacing.backoff, tracked.state.status
         moment = pacing.gate.opens_at(now) if pacing.gate else now
+        pacing.is_held = moment > now
         is_retry = backoff.phase == Phase.FAILING and pacing.touched_at is None
         if is_retry and not self._engine.is_outdated(tracked):
             moment = max(moment, backoff.not_before)

@@ -70,6 +70,10 @@ class WriterGate:
         """Whether an update may be under way."""
         return self.may_read_back and self.update is not Update.NONE
 
+    @property
+    def awaits_read_back(self) -> bool:
+        return self.may_read_back and self.update is Update.READ_BACK_DUE
+
     def see(self, sign: Sign, now: float) -> None:
         following = UPDATE_TRANSITIONS[self.update].get(sign)
         if sign is Sign.DENY:
