@@ -42,7 +42,7 @@ from reconciler.core.drift import names
 from reconciler.core.evidence import RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
-from reconciler.core.record import Child, Record
+from reconciler.core.record import LIFTED_DENIAL, Child, Record
 
 # A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
@@ -397,7 +397,10 @@ class V1View:
 
     def _holders(self, grant: Grant) -> list[DeviceList]:
         """The container's own lists in which a grant of ours is in force."""
-        return [entry for entry in self.own if entry.rules.access_of(grant.rule) & ~self._ours[grant]]
+        prior = self._ours[grant]
+        if prior & LIFTED_DENIAL and self.own[-1].rules.allows_by_default:
+            return self.own[-1:]
+        return [entry for entry in self.own if entry.rules.access_of(grant.rule) & ~prior]
 
     @cached
     def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
@@ -452,6 +455,8 @@ class V1View:
 
     def _prior(self, grant: Grant) -> int:
         """The access that others have given under the grant's numbers, which a withdrawal must leave."""
+        if self.own[-1].rules.allows_by_default and grant.minor != ANY:
+            return LIFTED_DENIAL
         access = 0
         for entry in self.own:
             access |= entry.rules.access_of(grant.rule)

@@ -14,6 +14,7 @@ from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
 from reconciler.cgroup.program import (
     COPY_NAME,
+    DENY_ALL,
     SYSTEMD_TAIL,
     Owner,
     Program,
@@ -139,7 +140,9 @@ class V2View:
 
     @property
     def other_programs(self) -> list[Logic]:
-        return [program.logic for program in self._not_systemds]
+        # Before 251 systemd's program for an empty list looks like anybody's ban on all devices.
+        bans = [p for p in self._own if p.owner != Owner.SYSTEMD and p.body == DENY_ALL]
+        return [program.logic for program in self._not_systemds + bans]
 
     @property
     def has_copies(self) -> bool:

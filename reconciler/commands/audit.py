@@ -126,13 +126,14 @@ async def _protect(engine: Engine, recorder: Recorder, chosen: list[Tracked]) ->
         unprotected = chosen
         for _ in range(ROUNDS):
             if not (changed := await preventer.protect(t for t in unprotected if t in registry)):
-                return
+                break
             exposed = [
                 tracked for tracked in chosen if tracked in registry and tracked.state.unit.risk.at_risk
             ]
             hit = [t for t, has_lost in (await _survey(engine, recorder, neighbours)).items() if has_lost]
             await _repair(engine, recorder, list(dict.fromkeys([*changed, *exposed, *hit])))
             unprotected = [tracked for tracked in (*changed, *hit) if tracked.state.unit.revision < 0]
+    await _survey(engine, recorder, await preventer.hand_back(chosen))
 
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:

@@ -106,11 +106,8 @@ def _described(gpu: Gpu) -> str:
 
 def _instances_on(gpus: Sequence[Device], state: ContainerState, inventory: Inventory) -> list[Device]:
     caps = [device for device in _devices(state) if device.driver == Driver.CAPS]
-    prefixes = tuple(f"gpu{gpu.minor}/" for gpu in gpus)
-    minors = (
-        {minor for name, minor in inventory.mig_minors.items() if name.startswith(prefixes)} if caps else ()
-    )
-    return [device for device in caps if device.minor in minors]
+    on_them = inventory.capabilities_of(gpu.minor for gpu in gpus) if caps else set()
+    return [device for device in caps if Node(device.driver, device.minor) in on_them]
 
 
 def _outcomes(engine: Engine, tracked: Tracked, gpus: Sequence[Device]) -> Iterator[str]:

@@ -99,6 +99,11 @@ class Inventory:
         found = (Node(drivers[major], minor) for major, minor in numbers if major in drivers)
         return self.devices(filter(exists, found))
 
+    def capabilities_of(self, gpu_minors: Iterable[int]) -> set[Node]:
+        """The capability of every MIG instance that these GPUs could have."""
+        prefixes = tuple(f"gpu{minor}/" for minor in gpu_minors)
+        return {Node(Driver.CAPS, n) for name, n in self.mig_minors.items() if name.startswith(prefixes)}
+
     def by_minor(self, minor: int) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.minor == minor), None)
 

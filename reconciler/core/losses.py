@@ -282,5 +282,9 @@ def _vetoed(kept: Sequence[Device], look: Look) -> list[Number]:
         if denied := [device.pair for device in kept if not program.allows(device.request)]:
             points = program.witnesses() | witnesses(rule for _, rule in spec.rules)
             others = (p for p in points if p.kind != CHAR or not (p.major in majors or p[1:3] in ours))
-            vetoed += denied if any(spec.allows(p) and not program.allows(p) for p in others) else []
+            # A runtime allows /dev/null even if the spec does not say so.
+            is_ban = bool(spec.rules) and not program.allows(_NULL)
+            vetoed += (
+                denied if is_ban or any(spec.allows(p) and not program.allows(p) for p in others) else []
+            )
     return vetoed

@@ -20,6 +20,8 @@ from reconciler.core.nodes import path_of
 
 VERSION = 1
 MAX_DEVICES = 16384
+# Beside a grant's access bits: the v1 list allowed by default, so the grant removed a denial.
+LIFTED_DENIAL = 8
 
 
 class Run(NamedTuple):
@@ -152,7 +154,7 @@ _Minor = Annotated[int, Field(ge=ANY, lt=1 << 20)]
 _NumberRun = tuple[_Major, _Minor, _Minor]
 _NodeRun = tuple[Driver, _Minor, _Minor]
 _DeviceRun = tuple[Driver, _Major, _Minor, _Minor]
-_GrantRun = tuple[Driver, _Major, Annotated[int, Field(ge=0, le=RWM)], _Minor, _Minor]
+_GrantRun = tuple[Driver, _Major, Annotated[int, Field(ge=0, le=RWM | LIFTED_DENIAL)], _Minor, _Minor]
 
 
 class _StoredObservation(BaseModel):

@@ -65,9 +65,8 @@ class Traces:
 
     def _nodes_with_rule(self) -> set[Node]:
         """The nodes for which the filter has a rule that the spec does not explain."""
-        drivers = {major: driver for driver, major in self._evidence.inventory.majors.items()}
-        found = {Node(drivers[major], minor) for major, minor in self._numbers if major in drivers}
-        found = {node for node in found if nodes.exists(node)} | self.mounted
+        devices = self._evidence.inventory.numbered(self._numbers)
+        found = {Node(device.driver, device.minor) for device in devices} | self.mounted
         return {n for n in found if (self._major(n), n.minor) in self._numbers and not self._spec_allows(n)}
 
     @property
@@ -89,13 +88,15 @@ class Traces:
             if self._is_refuted(node) or (node == nodes.ALL_CAPS and self._has_caps(given | self._known)):
                 continue
             (given if self._mount_suffices(node) else unproven).setdefault(node, major)
-        unproven |= {node: major for node, major in given.items() if self._has_only_uvms_name(node, major)}
-        given = {n: major for n, major in given.items() if not self._has_only_uvms_name(n, major)}
+        for node in [node for node, major in given.items() if self._has_only_uvms_name(node, major)]:
+            unproven[node] = given.pop(node)
         given |= self._known
-        for node, major in unproven.items() if self._evidence.trust_mounts else ():
-            given = dict.fromkeys(self._vouched_for(node), major) | given
-        left = () if self._evidence.trust_mounts else unproven.keys() - given.keys()
-        return Given(given, {node: unproven[node] for node in left}, self._by_hook - given.keys() - set(left))
+        if self._evidence.trust_mounts:
+            for node, major in unproven.items():
+                given = dict.fromkeys(self._vouched_for(node), major) | given
+            unproven = {}
+        unproven = {node: major for node, major in unproven.items() if node not in given}
+        return Given(given, unproven, self._by_hook - given.keys() - unproven.keys())
 
     def _has_only_uvms_name(self, node: Node, major: int) -> bool:
         """Its major is not uvm's, and no grant of ours shows that it ever was."""
@@ -172,6 +173,4 @@ class Traces:
         """With the whole of /dev/nvidia-caps, the hook allows every capability of each GPU that it gives."""
         if node != nodes.ALL_CAPS:
             return {node}
-        prefixes = tuple(f"gpu{gpu.minor}/" for gpu in nodes.gpus_among(self.mounted))
-        table = self._evidence.inventory.mig_minors
-        return {Node(Driver.CAPS, minor) for name, minor in table.items() if name.startswith(prefixes)}
+        return self._evidence.inventory.capabilities_of(gpu.minor for gpu in nodes.gpus_among(self.mounted))

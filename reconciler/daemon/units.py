@@ -5,8 +5,6 @@ from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
-from reconciler.base.errors import GoneError, UnreadableError
-from reconciler.cgroup.filter import DeviceFilter
 from reconciler.daemon.scheduler import Scheduler
 from reconciler.daemon.waiting import RETRY, Waitlist, in_slices
 from reconciler.output.journal import ChangeLog
@@ -14,7 +12,6 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer, has_unit_work
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
-from reconciler.reconcile.unitplan import EMPTIED
 
 DELAY = 0.1  # lets a reload finish before we call systemd
 FINISH_TIME = 1.0  # leaves some of the process's STOP_TIME for the history
@@ -69,11 +66,7 @@ class UnitFollower:
             async with asyncio.timeout(FINISH_TIME):
                 changed = await self._preventer.protect(bridged, seconds=FINISH_TIME / 3)
                 await self._scheduler.check_all(changed)
-        # We may not add to an emptied list. Its container lacks even /dev/null, so the owner comes first.
-        for tracked in bridged:
-            if tracked.state.unit.risk.obstacle == EMPTIED and not self._engine.host.config.dry_run:
-                with suppress(GoneError, UnreadableError, OSError):
-                    await self._engine.filters.use(tracked, DeviceFilter.hand_back)
+        await self._preventer.hand_back(bridged)
 
     def close(self) -> None:
         self._preventer.systemd.close()

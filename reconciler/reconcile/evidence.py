@@ -39,10 +39,8 @@ def with_pod_allocations(seen: Seen, inputs: Inputs, ledger: Ledger) -> Seen:
 
 def _place_in_pod(inputs: Inputs) -> tuple[str, str] | None:
     """The path from the container's cgroup to its pod's, and the container's name there."""
-    container = inputs.description.container
-    if not (
-        pod := (with_docker(container, inputs.answers.docker) if inputs.answers.docker else container).pod
-    ):
+    container = with_docker(inputs.description.container, inputs.answers.docker)
+    if not (pod := container.pod):
         return None
     # A cgroupfs runtime under a kubelet that uses systemd has the pod's slice only in the cgroup's name.
     cgroup = bundle.cgroup_named(os.path.basename(container.cgroup)) or container.cgroup

@@ -31,9 +31,7 @@ _NO_SUCH_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
 
 def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
-    node, container = inputs.node, inputs.description.container
-    if inputs.answers.docker:
-        container = with_docker(container, inputs.answers.docker)
+    node, container = inputs.node, with_docker(inputs.description.container, inputs.answers.docker)
     entitlement, awaits = Entitlement(), ""
     if inputs.description.problem:
         entitlement = Entitlement(doubt=inputs.description.problem)

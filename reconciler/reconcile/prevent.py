@@ -15,6 +15,7 @@ from typing import TypeVar
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
 from reconciler.cgroup import shield
+from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core import ids
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
@@ -109,6 +110,20 @@ class Preventer:
             self._changes.close()
             self.systemd.rest()
         return changed
+
+    async def hand_back(self, containers: Iterable[Tracked]) -> list[Tracked]:
+        """Call this before exiting. Returns the containers whose repair it has undone.
+
+        We may not add to an emptied list, so our copy of systemd's program would outlive us. It would go on
+        denying whatever the owner allows next.
+        """
+        emptied = [t for t in containers if t.state.unit.risk.obstacle == unitplan.EMPTIED]
+        bridged = [t for t in emptied if t.state.result.has_copies and not self._host.config.dry_run]
+        for tracked in bridged:
+            with suppress(GoneError, UnreadableError, OSError):
+                await self._engine.filters.use(tracked, DeviceFilter.hand_back)
+                log.warning("the repair is undone: %s", unitplan.EMPTIED, extra=tracked.state.log_fields)
+        return bridged
 
     async def check_bus(self) -> None:
         self.systemd.seconds = self._host.config.source_timeout

@@ -155,8 +155,6 @@ class ContainerState(NamedTuple):
     def container(self) -> Container | None:
         if not self.description:
             return None
-        if not self.answers.docker:
-            return self.description.container
         inputs = self.result.inputs
         if inputs and inputs.description is self.description and inputs.answers is self.answers:
             return self.result.expectation.container

@@ -172,8 +172,7 @@ class Describer:
             name, name_error = self._podman_names.find(found, site.id)
             has_user_namespace = process.has_user_namespace(self._paths.proc, init.pid)
             created_at = created_at or podman.created_at(self._paths, site.id)
-            started_at = created_at or boot + init.started_by
-            spec = podman.spec_of(found, started_at, has_user_namespace=has_user_namespace)
+            spec = podman.spec_of(found, created_at, has_user_namespace=has_user_namespace)
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         try:
             # The spec is written before the hook runs, but Podman writes it again at an update.
@@ -245,7 +244,9 @@ def name_of(site: Site) -> str:
     return short_id(site.key)
 
 
-def with_docker(container: Container, facts: DockerFacts) -> Container:
+def with_docker(container: Container, facts: DockerFacts | None) -> Container:
+    if not facts:
+        return container
     named = _with_labels(container, facts.labels)
     return replace(named, name=facts.name or container.name, requests=facts.requests)
 

@@ -55,10 +55,10 @@ class Names:
         return None, error
 
 
-def spec_of(found: Bundle, started_at: float, *, has_user_namespace: bool) -> Spec:
-    """The bundle's spec, with the nodes marked whose rules an update has removed since that Unix time."""
+def spec_of(found: Bundle, created_at: float | None, *, has_user_namespace: bool) -> Spec:
+    """The bundle's spec, with the nodes marked whose rules an update may have removed since it started."""
     spec = found.spec
-    if (modified_at(f"{found.directory}/config.json") or 0) <= started_at:
+    if (modified_at(f"{found.directory}/config.json") or 0) <= (created_at or 0):
         return spec
     # Anyone can set the annotation, but without a user namespace only a privileged container has no rules.
     if not spec.rules and not has_user_namespace and spec.annotations.get(PODMAN_PRIVILEGED) == "TRUE":

@@ -3,7 +3,6 @@
 import os
 from contextlib import closing, suppress
 from functools import cache
-from itertools import islice
 
 from reconciler.base.errors import GoneError
 from reconciler.cgroup import hierarchy as hierarchies
@@ -18,11 +17,10 @@ from reconciler.core.incident import (
     Suspect,
     affected_processes,
 )
-from reconciler.sources import process
+from reconciler.sources import descriptors, process
 
 # A tenant can create any number of processes and descriptors, so the search is limited.
 _MOST_SEARCHED = 1024  # processes whose descriptors we look at
-_MOST_DESCRIPTORS = 1024
 
 
 @cache
@@ -41,12 +39,9 @@ def started_since(
     """The processes in the container's cgroup that started after `since`. Raises OSError."""
     running = filter(None, (process.read(proc, pid) for pid in _pids(within, subject) if pid))
     found = [each for each in running if each.started_at > since - TICK and not each.is_zombie]
-    return [
-        Suspect(
-            each.pid, each.started_at, each.name, index < _MOST_SEARCHED and _has_gpu_open(proc, each.pid)
-        )
-        for index, each in enumerate(found)
-    ]
+    searched = (each.pid for each in found[:_MOST_SEARCHED])
+    holders = {pid for pid in searched if any(descriptors.open_nodes(proc, [pid]))}
+    return [Suspect(each.pid, each.started_at, each.name, each.pid in holders) for each in found]
 
 
 def _pids(within: tuple[Hierarchy, ...], subject: ContainerRun) -> list[int]:
@@ -56,16 +51,6 @@ def _pids(within: tuple[Hierarchy, ...], subject: ContainerRun) -> list[int]:
             if os.fstat(directory.fd).st_ino == subject.inode:
                 return directory.pids()
     return []
-
-
-def _has_gpu_open(proc: str, pid: int) -> bool:
-    """Reads only the names of the links, because following one could hang on its file system."""
-    with suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as descriptors:
-        for descriptor in islice(descriptors, _MOST_DESCRIPTORS):
-            with suppress(OSError):
-                if os.readlink(descriptor.path).startswith("/dev/nvidia"):
-                    return True
-    return False
 
 
 def still_runs(proc: str, pid: int, started_at: float) -> bool:

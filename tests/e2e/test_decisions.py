@@ -91,16 +91,24 @@ def test_a_reload_that_leaves_only_the_devices_with_links_is_a_wipe(rig, was_see
     assert container.allowed() == {CONTROL, KEPT.number, TAKEN.number}
 
 
-@pytest.mark.parametrize("exits", [False, True])
-def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig, exits):
+@pytest.mark.parametrize("policy", ["strict", "closed"])
+@pytest.mark.parametrize("repairer", ["daemon", "daemon that exits", "once"])
+def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig, repairer, policy):
+    """systemd 247's program for an empty strict list looks like another agent's, so it is a decision."""
     rig = systemd_rig
     container = rig.docker.run(TWO_GPUS, WITH_SPARE)
-    daemon = start_daemon(rig, prevent=True)
-    container.wait_for_prevention(BOTH)
-    container.set_property("DeviceAllow=")
-    rig.reconciler.wait_for("findings", 1, code="not-prevented")
+    rig.reconciler.once()
+    daemon = repairer != "once" and start_daemon(rig, prevent=True)
+    container.set_property("DeviceAllow=", f"DevicePolicy={policy}")
+    if daemon:
+        codes = "not-prevented", "released"
+        wait_until(lambda: any(rig.reconciler.metric("findings", code=code) for code in codes), "a finding")
+    else:
+        report = rig.reconciler.once()
+        assert container.allowed() == set()
+        assert report.state(container) == "drifted" or report.of(container)["released"]
     assert container.unit_property("DeviceAllow") == []
-    assert not exits or daemon.stop() == 0
+    assert repairer != "daemon that exits" or daemon.stop() == 0
     container.set_property("DevicePolicy=auto")
     container.wait_for({*BOTH, SPARE, NULL}, [*BOTH, SPARE, NULL])
     assert container.unit_property("DeviceAllow") == []

@@ -108,7 +108,7 @@ def test_our_change_is_taken_back_if_the_owners_crosses_it(rig, assignments, lef
     container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
     change = "systemctl", "set-property", "--runtime", container.unit, *assignments
     rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change)
-    assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == left | DEVICES
+    assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == (left and left | DEVICES)
     assert bool(container.unit_property("DeviceAllow")) == (left == {NULL})
 
 

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from reconciler.cgroup.program import DENY_ALL
 from tests.support.guest import syscalls
 from tests.support.report import Report
 from tests.support.waiting import wait_until
@@ -134,6 +135,16 @@ class TestOneGpuIsClosed:
     def test_behind_a_list_that_allows_by_default(self, v1):
         container = v1.gpu_container(0, wipe=False).deny("195:0")
         assert (v1.once().of(container)["released"], container.allowed(["195:0"])) == (["195:0"], set())
+
+    def test_a_denial_that_a_repair_lifted_is_put_back(self, v1):
+        container = v1.gpu_container(0, 1, wipe=False).deny(*BOTH)
+        assert v1.once().state(container) == "repaired"
+        assert v1.cli("release", container.id, "nvidia1").returncode == 0
+        assert container.allowed(BOTH) == FIRST
+        container.write("devices.allow", "c 195:1 rwm")
+        assert (v1.once().of(container)["released"], container.allowed(BOTH)) == ([], BOTH)
+        assert v1.cli("release", container.id, "nvidia1").returncode == 0
+        assert container.allowed(BOTH) == BOTH  # the owner has lifted it this time
 
     def test_a_faulty_gpu_that_then_leaves_the_node_raises_no_doubt(self, bench):
         container = bench.healthy(0, 1).take("195:1")
@@ -319,6 +330,18 @@ class TestAnotherAgentsProgram:
         finally:
             os.close(program)
         container.wait_for({*BOTH, FUSE}, [*EVERY, FUSE])
+
+    def test_a_ban_on_every_device_is_left_alone(self, v2):
+        """It has no name and two instructions, as an old systemd's program for an empty list has."""
+        container = v2.healthy(0, 1)
+        program = syscalls.load(DENY_ALL, "")
+        try:
+            syscalls.attach(container.path, program)
+            assert (v2.once().status, container.allowed()) == (0, set())
+            syscalls.detach(container.path, program)
+        finally:
+            os.close(program)
+        assert (v2.once().of(container)["released"], container.allowed()) == ([], BOTH)
 
     def test_it_outranks_an_undo(self, v2):
         container = v2.healthy(1, devices={"/dev/fuse": FUSE})

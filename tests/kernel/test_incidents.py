@@ -153,8 +153,9 @@ def test_a_loss_that_nothing_saw_has_bounds_and_is_not_exact(bench):
     # It stands in for /dev/nvidia0, which cannot be opened without a driver.
     (bench.proc / str(holder.pid)).unlink()
     (bench.proc / f"{holder.pid}/fd").mkdir(parents=True)
-    (bench.proc / f"{holder.pid}/fd/3").symlink_to("/dev/nvidia0")
-    (bench.proc / f"{holder.pid}/stat").symlink_to(f"/proc/{holder.pid}/stat")
+    (bench.proc / f"{holder.pid}/fd/0").symlink_to("/dev/nvidia0")
+    for name in ("stat", "fdinfo"):
+        (bench.proc / f"{holder.pid}/{name}").symlink_to(f"/proc/{holder.pid}/{name}")
     before, after = wipe(container)
     hurt = bench.processes.start(container)
 
