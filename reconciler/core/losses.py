@@ -153,15 +153,19 @@ def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
 
 
 def after_repair(
-    known: Access, entitlement: Entitlement, actual: Actual, written: Iterable[Device]
+    known: Access, entitlement: Entitlement, actual: Actual, written: Sequence[Device]
 ) -> Access:
-    """A device that we have just written counts as open, even if someone closed it before the read-back."""
+    """A device that we have just written counts as open, even if someone closed it before the read-back.
+
+    That does not hold if we wrote nvidiactl too. A wipe between our writes leaves just what a decision does.
+    """
     if known.allowed is None:
         return known
     devices = (*_kept(entitlement), *entitlement.released)
     numbers = known.added.union(device.pair for device in devices)
     closed = {number for number in numbers if not actual.allows(Request(CHAR, *number))}
-    allowed = (known.allowed - closed).union(d.pair for d in written if not actual.beyond_reach(d))
+    opened = {device.pair for device in written if not actual.beyond_reach(device)}
+    allowed = (known.allowed | opened) - (closed if _CONTROL[1:3] in opened else closed - opened)
     return known if allowed == known.allowed else replace(known, allowed=allowed)
 
 
@@ -282,9 +286,5 @@ def _vetoed(kept: Sequence[Device], look: Look) -> list[Number]:
         if denied := [device.pair for device in kept if not program.allows(device.request)]:
             points = program.witnesses() | witnesses(rule for _, rule in spec.rules)
             others = (p for p in points if p.kind != CHAR or not (p.major in majors or p[1:3] in ours))
-            # A runtime allows /dev/null even if the spec does not say so.
-            is_ban = bool(spec.rules) and not program.allows(_NULL)
-            vetoed += (
-                denied if is_ban or any(spec.allows(p) and not program.allows(p) for p in others) else []
-            )
+            vetoed += denied if any(spec.allows(p) and not program.allows(p) for p in others) else []
     return vetoed

@@ -256,6 +256,8 @@ class Scheduler:
         pacing, began = self._pacings.get(tracked), time.monotonic()
         if not await guard.wait() and pacing and pacing.gate:
             pacing.gate.found_no_update(began)
+        if tracked.state.result.needs_description:
+            await self._engine.describe([tracked])
 
     def _rules_out_update(self, tracked: Tracked) -> bool:
         """Whether every event until now shows that no runc update is under way."""

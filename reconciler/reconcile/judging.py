@@ -1,7 +1,7 @@
 """Has `core.losses` judge a container's filter before a repair, and records the answer."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -118,13 +118,17 @@ def _forget_removed_grants(ledger: Ledger, access: Access, actual: Actual) -> No
             ledger.change_grants(field, {}, gone)
 
 
+def with_last_search(result: Result) -> Result:
+    """A wipe takes the rules of added devices too, so this is the last chance to find their nodes."""
+    return result._replace(needs_description=True) if result.seen.access.added else result
+
+
 def after_repair(
-    result: Result, device_filter: DeviceFilter, actual: Actual, written: Iterable[Device]
+    result: Result, device_filter: DeviceFilter, actual: Actual, written: Sequence[Device]
 ) -> Result:
     known = result.seen.access
     access = losses.after_repair(known, result.expectation.entitlement, actual, written)
-    if known.added:
-        result = result._replace(needs_description=True)  # the last chance to find their nodes
+    result = with_last_search(result)
     if access is known:
         return result
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)

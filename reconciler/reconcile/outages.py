@@ -53,6 +53,7 @@ class _Observed:
     good_at: float | None = None
     held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
     touched_at: float | None = None  # the time of an event whose check was abandoned
+    stalled_since: float | None = None  # when the stall began in which that event came
     incident: Incident | None = None
     reported_at: float = 0.0
 
@@ -76,7 +77,9 @@ class Outages:
             run = self._runs[tracked] = _Observed(description.init, started_at, started_at)
 
         touched_at = run.touched_at or (outcome.touched_at and clock.since_boot(outcome.touched_at))
-        run.touched_at = touched_at if outcome.read_at is None and outcome.unsettled else None
+        stalled_since = run.stalled_since or stalled_since
+        is_abandoned = outcome.read_at is None and outcome.unsettled
+        run.touched_at, run.stalled_since = (touched_at, stalled_since) if is_abandoned else (None, None)
         if outcome.read_at is None or not status or not (status.was_read or status.state == State.IGNORED):
             return None
         is_prompt = bool(touched_at or outcome.was_written) and stalled_since is None

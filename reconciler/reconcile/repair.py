@@ -90,13 +90,13 @@ def reconcile(
             )
         elif plan and conditions.write:
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
-                return result, Outcome(unsettled=True)
+                return judging.with_last_search(result), Outcome(unsettled=True)
             after, failure = written
 
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
         )
-        if outcome.lost or (outcome.denied and after is not before):
+        if outcome.lost or after is not before:
             restored = outcome.denied if after is not before and not failure else ()
             result = judging.after_repair(result, device_filter, after, restored)
     except (UnreadableError, OSError) as error:

@@ -63,7 +63,6 @@ def test_updates_in_a_row_succeed_on_a_container_with_hundreds_of_devices(boot):
     assert rig.reconciler.metric("fights_total") == 0
 
 
-@pytest.mark.skipif(not LONG, reason="it needs LONG_TESTS=1")
 @pytest.mark.cgroup_v1
 def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
     rig = boot(1, runc="rc93", mig=True)
@@ -75,13 +74,14 @@ def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
     start_daemon(rig, patch=patch + "os.sched_setaffinity(0, {0}); os.setpriority(os.PRIO_PROCESS, 0, 0)")
     for _ in range(3):
         rig.spawn("taskset", "1", "sh", "-c", "while :; do :; done")
-    for number in range(1500):
+    rounds = 1500 if LONG else 10
+    for number in range(rounds):
         for container in containers:
             rig.docker("update", f"--cpu-shares={100 + number}", container.id)
             time.sleep(random.uniform(0, 0.03))
     for container, devices in zip(containers, given, strict=True):
         container.wait_for(devices)
-    print(f"3,000 updates, {rig.reconciler.metric('repairs_total', result='repaired'):.0f} repairs")
+    print(f"{2 * rounds} updates, {rig.reconciler.metric('repairs_total', result='repaired'):.0f} repairs")
 
 
 def test_once_disturbs_no_update_either(rig_rc93):

@@ -107,7 +107,8 @@ cli.main()
 def test_our_change_is_taken_back_if_the_owners_crosses_it(rig, assignments, left):
     container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
     change = "systemctl", "set-property", "--runtime", container.unit, *assignments
-    rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change)
+    done = rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change, check=False)
+    assert done.returncode == (0 if left else 1), done.stderr
     assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == (left and left | DEVICES)
     assert bool(container.unit_property("DeviceAllow")) == (left == {NULL})
 

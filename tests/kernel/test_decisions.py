@@ -1,5 +1,6 @@
 """A wipe is undone, and a decision is not."""
 
+import itertools
 import json
 import os
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from reconciler.cgroup.program import DENY_ALL
+from reconciler.cgroup.v1 import V1Layer
 from tests.support.guest import syscalls
 from tests.support.report import Report
 from tests.support.waiting import wait_until
@@ -137,7 +139,7 @@ class TestOneGpuIsClosed:
         assert (v1.once().of(container)["released"], container.allowed(["195:0"])) == (["195:0"], set())
 
     def test_a_denial_that_a_repair_lifted_is_put_back(self, v1):
-        container = v1.gpu_container(0, 1, wipe=False).deny(*BOTH)
+        container = v1.container(**v1.by_hook(0, 1), wipe=False).deny(*BOTH)
         assert v1.once().state(container) == "repaired"
         assert v1.cli("release", container.id, "nvidia1").returncode == 0
         assert container.allowed(BOTH) == FIRST
@@ -200,6 +202,21 @@ class TestAWipeThatLeavesNvidiactl:
             time.sleep(0.02)
         container.wait_for(BOTH)
         assert released(v1, container) == []
+
+    @pytest.mark.parametrize("before", range(1, len(BOTH)))
+    def test_a_second_wipe_between_two_writes_of_the_repair(self, v1, monkeypatch, before):
+        container = v1.healthy(0, 1)
+        v1.once()
+        container.wipe()
+        allow, writes = V1Layer.allow, itertools.count()
+
+        def wipe_and_allow(*arguments):
+            if next(writes) == before:
+                container.wipe()
+            allow(*arguments)
+
+        monkeypatch.setattr(V1Layer, "allow", wipe_and_allow)
+        assert (v1.once().of(container)["released"], container.allowed()) == ([], BOTH)
 
     def test_a_slow_writer_that_has_not_reached_the_gpus(self, v1):
         container = v1.healthy(0, 1)
@@ -333,7 +350,7 @@ class TestAnotherAgentsProgram:
 
     def test_a_ban_on_every_device_is_left_alone(self, v2):
         """It has no name and two instructions, as an old systemd's program for an empty list has."""
-        container = v2.healthy(0, 1)
+        container = v2.healthy(0, 1, devices={"/dev/fuse": FUSE})
         program = syscalls.load(DENY_ALL, "")
         try:
             syscalls.attach(container.path, program)
