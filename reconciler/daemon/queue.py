@@ -90,10 +90,6 @@ class WorkQueue(Generic[K]):
         self.put(key, priority)
         self.run_urgent()
 
-    def is_waiting(self, key: K) -> bool:
-        """Whether the key is scheduled for later."""
-        return key in self._timers
-
     def forget(self, key: K) -> None:
         self._unqueue(key)
         self._retry_delays.pop(key, None)

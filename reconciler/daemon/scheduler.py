@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,8 +25,8 @@ from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
 # Mounts and device nodes raise no event. A tool changes them just before or after the rule, so we look again
-# after each of these pauses.
-FOLLOW_UPS = (0.25, 1.0)
+# this many seconds later.
+FOLLOW_UPS = (0.25, 1.25)
 # A tenant can make any number of child cgroups, and watches are scarce. The sweep covers the others.
 MAX_WATCHED_CHILDREN = 64
 
@@ -55,7 +55,7 @@ class _Pacing:
     touched_at: float | None = None  # the first sign of a loss since the last check
     children: tuple[str, ...] = ()  # the v1 child cgroups that are watched
     has_child_changed: bool = False  # one may have been made anew under a watched name
-    follow_ups: Iterator[float] = field(default_factory=lambda: iter(()))  # see FOLLOW_UPS
+    follow_ups: tuple[float, ...] = ()  # the moments of FOLLOW_UPS
 
 
 class _CheckStart(NamedTuple):
@@ -157,7 +157,7 @@ class Scheduler:
             pacing.was_written = True
             if pacing.gate and pacing.gate.awaits_read_back and pacing.is_held:
                 return  # to look at each denial would only take the CPU from runc
-        elif sign is not Sign.ATTACH and not self._queue.is_waiting(tracked):
+        elif sign is not Sign.ATTACH and not pacing.is_held:
             return  # what runc reads matters only to a repair that is waiting
         self._queue.put(tracked, Priority.URGENT)
 
@@ -274,7 +274,9 @@ class Scheduler:
         if pacing.gate and pacing.gate.needs_silence:
             self._drain()  # as late as possible, since the writer may have gone on
         now, backoff, status = time.monotonic(), pacing.backoff, tracked.state.status
-        moment = pacing.gate.opens_at(now) if pacing.gate else now
+        # Whether a pending denial counts depends on what wrote next, so all of those events must be in.
+        silence = SETTLE if (pending := tracked.state.result.unfinished) and pending.access else 0
+        moment = pacing.gate.opens_at(now, silence) if pacing.gate else now
         pacing.is_held = moment > now
         is_retry = backoff.phase == Phase.FAILING and pacing.touched_at is None
         if is_retry and not self._engine.is_outdated(tracked):
@@ -310,9 +312,9 @@ class Scheduler:
         if pacing := self._pacings.get(tracked):
             self._watch_children(tracked, pacing)
             if state.result.needs_description or (outcome.tried and state.result.seen.access.mounted):
-                pacing.follow_ups = iter(FOLLOW_UPS)
-            elif not self._queue.is_waiting(tracked) and (pause := next(pacing.follow_ups, 0)):
-                self._queue.add_at(tracked, now + pause, Priority.NORMAL)
+                pacing.follow_ups = tuple(now + delay for delay in FOLLOW_UPS)
+            if moment := next((each for each in pacing.follow_ups if each > now), 0):
+                self._queue.add_at(tracked, moment, Priority.NORMAL)
         if start.writes.to_list:
             self.on_write(tracked)
         self._on_checked(
@@ -364,7 +366,8 @@ class Scheduler:
                 return None
             if not pacing or pacing.places is not tracked.places:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
-                pacing = self._pacings[tracked] = _Pacing(tracked.places, WriterGate() if has_list else None)
+                gate, follow_ups = WriterGate() if has_list else None, pacing.follow_ups if pacing else ()
+                pacing = self._pacings[tracked] = _Pacing(tracked.places, gate, follow_ups=follow_ups)
                 self.note_unit(tracked)
             pacing.is_watched, pacing.children = self._listener.watch(tracked), ()
         return pacing

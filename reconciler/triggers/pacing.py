@@ -103,13 +103,14 @@ class WriterGate:
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.IDLE
 
-    def opens_at(self, now: float) -> float:
+    def opens_at(self, now: float, silence: float = 0.0) -> float:
         """Returns when the repair may run. The caller must ask again at that time.
 
-        The limit on the total wait counts from the first call that returned a later time.
+        `silence` is the least wait after a write. The limit on the total wait counts from the first call
+        that returned a later time.
         """
         is_over = self._is_over or (self._is_single_denial and not self.needs_silence)
-        moment = self._last_write + (0 if is_over else self.QUIET)
+        moment = self._last_write + max(silence, 0 if is_over else self.QUIET)
         if self.may_read_back and self.update in _BETWEEN_READS:
             moment = max(moment, self._since + self.BETWEEN_READS)
         self._held_since = min(self._held_since, now)

@@ -258,7 +258,12 @@ class TestADeviceThatIsAddedLater:
     def test_the_daemon_finds_a_node_that_follows_the_rule(self, bench):
         container = bench.healthy(0)
         daemon = bench.daemon()
-        self.add(container, node=False).as_root("mknod /dev/nvidia1 c 195 1")
+        self.add(container, node=False)
+        wait_until(lambda: "excess-access" in daemon.log, lambda: daemon.log)
+        for _ in range(3):  # other events must not use up the later looks
+            container.set_access(with_companions(0, 1))
+            time.sleep(0.02)
+        container.as_root("mknod /dev/nvidia1 c 195 1")
         wait_until(lambda: b"[1,195,0,1]" in os.getxattr(container.path, RECORD), lambda: daemon.log)
         container.wipe().wait_for(with_companions(0, 1))
 

@@ -42,7 +42,7 @@ def test_a_failure_is_retried_alone_and_ever_later():
         queue = WorkQueue(work, lambda key, error: failures.append((key, type(error))))
         await queue.run_all(["bad", "good"])
         await until(lambda: len(tries) == 5)
-        assert not queue.is_waiting("bad")
+        assert "bad" not in queue._timers
         return tries, failures
 
     tries, failures = asyncio.run(run())
