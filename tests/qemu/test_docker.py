@@ -181,6 +181,7 @@ def test_rc93_is_not_disturbed(node, prevent, record):
     container.assert_has_only(devices)
     record(f"{len(errors)} of 44 updates failed; {summary(outages)}")
     assert not errors
+    assert "cannot lock" not in node.reconciler.log, "the unit's sandbox refuses fanotify"
     node.docker.run_with(GPUS[1]).wait_until_has_only(node.driver.devices_of(GPUS[1]))
     assert node.reconciler.metric("fights_total") == 0
     assert (
