@@ -266,7 +266,9 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
     from reconciler.commands.release import release
 
     config = _start(config_path, quiet=True)
-    report, lines = _with_engine(config, lambda engine: release(engine, target, gpus, undo=undo), record=True)
+    report, lines, status = _with_engine(
+        config, lambda engine: release(engine, target, gpus, undo=undo), record=True
+    )
     if output == "json":
         _show_pass(report, output, "audit")
     else:
@@ -276,7 +278,7 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
         click.echo(
             "note: the config sets dry_run = true, so only the container's record was changed", err=True
         )
-    return int(undo and any(container.missing for container in report.containers))
+    return status
 
 
 @cli.command(

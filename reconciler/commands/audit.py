@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 
 from reconciler.base.errors import GoneError
+from reconciler.cgroup.claims import Claim, Claims
 from reconciler.commands.writers import WriterWait
 from reconciler.history.recorder import Recorder
 from reconciler.output import journal
@@ -86,28 +87,27 @@ async def _survey(engine: Engine, recorder: Recorder, containers: list[Tracked])
         for tracked in batch
     }
 
-    def check_again(is_due: Callable[[Tracked], object]) -> None:
+    async def check_again(is_due: Callable[[Tracked], object]) -> None:
         for tracked in containers:
             if tracked in engine.registry and is_due(tracked):
-                has_work[tracked] = _check(engine, recorder, tracked, write=False).has_work
+                is_pending = tracked.state.result.unfinished
+                guard = await updates.guard_by_version(engine.host, tracked.state) if is_pending else None
+                has_work[tracked] = _check(engine, recorder, tracked, write=False, guard=guard).has_work
 
     # Only a check of the filter and the record shows which containers need Docker or NVML.
     await _ask_docker(engine, containers)
-    check_again(engine.is_outdated)
+    await check_again(engine.is_outdated)
     if any(tracked.state.awaits == "nvml" for tracked in containers):
         await enquiries.survey_gpus(engine)
-        check_again(engine.is_outdated)
+        await check_again(engine.is_outdated)
     for _ in range(ROUNDS):
         if grown := [tracked for tracked in containers if tracked.state.result.needs_description]:
             await engine.describe(grown)
             await _ask_docker(engine, grown)
-            check_again(grown.__contains__)
-        while waiting := [t for t in containers if t in engine.registry and t.state.result.unfinished]:
+            await check_again(grown.__contains__)
+        while any(tracked.state.result.unfinished for tracked in containers if tracked in engine.registry):
             await asyncio.sleep(POLL)
-            for tracked in waiting:  # half of a runc's update must not be taken for a decision
-                if guard := await updates.guard_by_version(engine.host, tracked.state):
-                    await guard.wait()
-            check_again(lambda tracked: tracked.state.result.unfinished)
+            await check_again(lambda tracked: tracked.state.result.unfinished)
     return has_work
 
 
@@ -133,7 +133,13 @@ async def _protect(engine: Engine, recorder: Recorder, chosen: list[Tracked]) ->
             hit = [t for t, has_lost in (await _survey(engine, recorder, neighbours)).items() if has_lost]
             await _repair(engine, recorder, list(dict.fromkeys([*changed, *exposed, *hit])))
             unprotected = [tracked for tracked in (*changed, *hit) if tracked.state.unit.revision < 0]
-    await _survey(engine, recorder, await preventer.hand_back(chosen))
+    if not engine.host.config.dry_run and not _has_repairing_daemon(engine):
+        await _survey(engine, recorder, await preventer.hand_back(chosen))
+
+
+def _has_repairing_daemon(engine: Engine) -> bool:
+    with closing(Claims(engine.host.hierarchies[0])) as claims:
+        return any(map(claims.is_held_by_another, (Claim.HOST_REPAIRS, Claim.POD_REPAIRS)))
 
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
@@ -180,18 +186,20 @@ def _notify_daemon(tracked: Tracked) -> None:
 async def _repair(engine: Engine, recorder: Recorder, containers: Sequence[Tracked]) -> None:
     if not containers:
         return
+
+    async def is_settled(tracked: Tracked, writers: WriterWait, *, is_retry: bool) -> bool:
+        if engine.needs_description(tracked, verify=True):
+            await engine.describe([tracked])
+        with suppress(GoneError, OSError):  # the check that follows reports these
+            engine.filters.hold(tracked)
+        guard = await updates.guard_by_version(engine.host, tracked.state)
+        if guard and is_retry:
+            await guard.wait()
+        writers.wait(tracked)
+        return not _check(engine, recorder, tracked, write=True, guard=guard).unsettled
+
     with closing(WriterWait(engine.host)) as writers:
-        for tracked in containers:
-            for attempt in range(REPAIR_ROUNDS):
-                if engine.needs_description(tracked, verify=True):
-                    await engine.describe([tracked])
-                with suppress(GoneError, OSError):  # the check that follows reports these
-                    engine.filters.hold(tracked)
-                guard = await updates.guard_by_version(engine.host, tracked.state)
-                if guard and attempt:
-                    await guard.wait()
-                writers.wait(tracked)
-                if not _check(engine, recorder, tracked, write=True, guard=guard).unsettled:
-                    break
-                if tracked.state.result.unfinished:
-                    await _survey(engine, recorder, [tracked])
+        # Every container has its first turn before we wait for any.
+        for attempt in range(REPAIR_ROUNDS):
+            containers = [t for t in containers if not await is_settled(t, writers, is_retry=attempt > 0)]
+            await _survey(engine, recorder, [t for t in containers if t.state.result.unfinished])

@@ -23,8 +23,8 @@ _MAX_NAMED = 8
 
 async def release(
     engine: Engine, target: str, gpu_ids: Sequence[str], *, undo: bool
-) -> tuple[report.Report, list[str]]:
-    """Returns the report on the container or pod, and a sentence on each GPU."""
+) -> tuple[report.Report, list[str], int]:
+    """Returns the report on the container or pod, a sentence on each GPU, and the exit status."""
     picked: dict[Tracked, list[Device]] = {}
 
     def amend(chosen: list[Tracked]) -> list[Tracked]:
@@ -41,7 +41,10 @@ async def release(
     said = [(t.site.key, line) for t, gpus in picked.items() for line in _outcomes(engine, t, gpus)]
     hint = "`reconciler explain` shows the container's devices."
     more = [Code.RELEASED(line, hint)._replace(container=key) for key, line in said if not undo]
-    return report.from_snapshot(engine.snapshot(chosen), more, lists_all=True), [line for _, line in said]
+    found = report.from_snapshot(engine.snapshot(chosen), more, lists_all=True)
+    is_left_out = any(gpu in t.state.entitlement.released for t, gpus in picked.items() for gpu in gpus)
+    has_failed = undo and (is_left_out or any(container.missing for container in found.containers))
+    return found, [line for _, line in said], int(has_failed)
 
 
 def _devices(state: ContainerState) -> list[Device]:

@@ -71,7 +71,7 @@ def decide(evidence: Evidence) -> Decision:
         notes=(
             *container.notes,
             *(diagnosis.notes(evidence, given, allotted) if inventory.loaded else ()),
-            *diagnosis.released(container, found.released, evidence.access.released),
+            *diagnosis.released(evidence, found.released),
         ),
         wants_nvml=found.wants_nvml or allotted.wants_nvml or (requested.wants_nvml and needs_request),
         is_complete=found.is_complete and is_observed and inventory.loaded,

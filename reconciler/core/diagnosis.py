@@ -7,7 +7,7 @@ from reconciler.base.text import first_of
 from reconciler.core import ids, nodes, requests
 from reconciler.core import spec as specs
 from reconciler.core.allotment import Allotment
-from reconciler.core.devices import Device, Driver, Number
+from reconciler.core.devices import Device, Driver
 from reconciler.core.drift import names
 from reconciler.core.evidence import Evidence
 from reconciler.core.findings import Code, Finding
@@ -24,7 +24,10 @@ _RELEASED_BECAUSE = {
     Cause.UNMOUNTED: "the device node was unmounted and access was taken away",
     Cause.PROGRAM: "a device program that is not systemd's denies access on purpose",
 }
-_DETACH = "Nothing to do if that was meant. Otherwise have the program's owner detach it."
+_DETACH = (
+    "Nothing to do if that was meant. Otherwise have the program's owner detach it. If the unit's "
+    "DeviceAllow= list is empty, fill it again."
+)
 
 
 def notes(evidence: Evidence, given: Given, allotted: Allotment) -> Iterator[Finding]:
@@ -221,15 +224,18 @@ def _lacks_proof(container: Container, found: Set[Node]) -> Finding:
     return Code.UNPROVEN_DEVICES(f"the container may have been given {paths_of(found)}, but {cause}", hint)
 
 
-def released(
-    container: Container, devices: Iterable[Device], causes: Mapping[Number, Cause]
-) -> list[Finding]:
+def released(evidence: Evidence, devices: Iterable[Device]) -> list[Finding]:
+    container, inventory, causes = evidence.container, evidence.inventory, evidence.access.released
     by_cause: dict[Cause, list[Device]] = {}
     for device in devices:
         by_cause.setdefault(causes[device.pair], []).append(device)
 
     def undo(found: list[Device]) -> str:
-        gpus = [f"nvidia{d.minor}" for d in found if nodes.is_gpu(Node(d.driver, d.minor))]
+        named = {Node(device.driver, device.minor) for device in found}
+        minors = {node.minor for node in nodes.gpus_among(named)}
+        if any(node.driver == Driver.CAPS for node in named):  # an instance is named by its GPU
+            minors |= {gpu.minor for gpu in inventory.gpus if named & inventory.capabilities_of([gpu.minor])}
+        gpus = [f"nvidia{minor}" for minor in sorted(minors)]
         return Code.RELEASED.hint.replace("NAME", " ".join([short_id(container.id), *gpus]))
 
     return [

@@ -96,6 +96,8 @@ def judge(known: Access, look: Look) -> Judgement:
         and (cause != Cause.PROGRAM or _a_program_denies(number, look.actual))
     }
     if not look.entitlement.is_standing_order:
+        vetoed = {number for number, cause in known.released.items() if cause == Cause.PROGRAM}
+        released |= _closed_meanwhile(vetoed - released.keys(), look)
         released |= _decisions(changes, unmounted | (known.made & injection.removed_nodes), look)
     access = Access(
         released,
@@ -144,6 +146,18 @@ def _decisions(changes: _Changes, removed: Set[Number], look: Look) -> dict[Numb
     return found | dict.fromkeys(_vetoed(changes.judged, look), Cause.PROGRAM)
 
 
+def _closed_meanwhile(kept_again: Set[Number], look: Look) -> dict[Number, Cause]:
+    """Applies the first test when a program that denied nvidiactl too is gone, since it hid any decision."""
+    if _CONTROL[1:3] not in kept_again or not look.actual.allows(_CONTROL):
+        return {}
+    devices = [device for device in look.entitlement.released if device.pair in kept_again]
+    allowed = {device.pair for device in devices if look.actual.allows(device.request)}
+    if _is_an_owners_list(devices, allowed, look.container, look.record):
+        return {}
+    closed = [d for d in devices if d.pair not in allowed and nodes.is_exclusive(_node(d))]
+    return {device.pair: Cause.CLOSED for device in _not_by_a_parent(closed, look.actual)}
+
+
 def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
     # A wipe takes the rule of a device that was added too, so we then look for its node once more.
     waiting = known.added if changes.lost and not changes.singled_out else known.added & changes.allowed
@@ -187,7 +201,7 @@ def by_command(known: Access, devices: Iterable[Device], *, undo: bool) -> Acces
     numbers = {device.pair for device in devices}
     if undo:
         return replace(known, released={n: c for n, c in known.released.items() if n not in numbers})
-    released = dict.fromkeys(numbers, Cause.COMMAND) | dict(known.released)
+    released = dict(known.released) | dict.fromkeys(numbers, Cause.COMMAND)
     return replace(known, released=released, mounted=known.mounted - numbers, made=known.made - numbers)
 
 

@@ -48,6 +48,7 @@ from reconciler.core.model import Spec
 
 # From this version /dev/char/M:m and char-M are read as numbers, and need not exist.
 NUMERIC_ENTRIES = 240
+EMPTIED = "the unit's owner has emptied its DeviceAllow= list"
 
 _KINDS = {"char": CHAR, "block": BLOCK}
 _WORDS = {kind: word for word, kind in _KINDS.items()}

@@ -215,9 +215,14 @@ class Scheduler:
         engine = self._engine
         if engine.filters.is_lent(tracked):
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
-        if not (start := self._begin_check(tracked)):
+        pacing = self._watch(tracked)
+        if pacing and not self._is_due(tracked, pacing):
             return None
-        guard = start.pacing.guard if start.pacing else None
+        guard, gate = (pacing.guard, pacing.gate) if pacing else (None, None)
+        was_denied = bool(pacing and pacing.touched_at is not None)
+        if guard and gate and gate.is_in_doubt and was_denied and not has_waited:
+            return self._check_after_update(tracked, guard)
+        start = self._begin_check(tracked, pacing)
         if start.is_slow or (guard and has_waited and not self._rules_out_update(tracked)):
             return self._check_in_thread(tracked, start, guard, has_waited=has_waited)
         by_events = guard and guard._replace(is_ruled_out=partial(self._rules_out_update, tracked))
@@ -242,22 +247,23 @@ class Scheduler:
         if self._follow_up(tracked, start, outcome):
             return self._check(tracked)
         if guard and outcome.unsettled and (start.is_slow or not self._rules_out_update(tracked)):
-            return self._check_after(tracked, partial(self._wait_for_update, tracked, guard), has_waited=True)
+            return self._check_after_update(tracked, guard)
         return None
 
-    async def _check_after(
-        self, tracked: Tracked, wait: Callable[[], Awaitable[None]], *, has_waited: bool = False
-    ) -> None:
+    async def _check_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
         await wait()
-        if remaining := self._check(tracked, has_waited=has_waited):
+        if remaining := self._check(tracked):
             await remaining
 
-    async def _wait_for_update(self, tracked: Tracked, guard: updates.UpdateGuard) -> None:
+    async def _check_after_update(self, tracked: Tracked, guard: updates.UpdateGuard) -> None:
         pacing, began = self._pacings.get(tracked), time.monotonic()
-        if not await guard.wait() and pacing and pacing.gate:
-            pacing.gate.found_no_update(began)
+        was_running = await guard.wait()
+        if pacing and pacing.gate:
+            pacing.gate.searched(began, found_update=was_running)
         if tracked.state.result.needs_description:
             await self._engine.describe([tracked])
+        if remaining := self._check(tracked, has_waited=True):
+            await remaining
 
     def _rules_out_update(self, tracked: Tracked) -> bool:
         """Whether every event until now shows that no runc update is under way."""
@@ -265,15 +271,11 @@ class Scheduler:
         pacing = self._pacings.get(tracked)
         return bool(pacing and pacing.is_watched and pacing.gate and not pacing.gate.is_in_doubt)
 
-    def _begin_check(self, tracked: Tracked) -> _CheckStart | None:
-        """Returns None if the check has to wait. The check is then queued for later."""
-        pacing = self._watch(tracked)
-        is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
-        if not pacing:
-            return _CheckStart(None, time.monotonic(), is_slow, write=True)
+    def _is_due(self, tracked: Tracked, pacing: _Pacing) -> bool:
+        """If the check has to wait, it is queued for later."""
         if pacing.gate and pacing.gate.needs_silence:
             self._drain()  # as late as possible, since the writer may have gone on
-        now, backoff, status = time.monotonic(), pacing.backoff, tracked.state.status
+        now, backoff = time.monotonic(), pacing.backoff
         # Whether a pending denial counts depends on what wrote next, so all of those events must be in.
         silence = SETTLE if (pending := tracked.state.result.unfinished) and pending.access else 0
         moment = pacing.gate.opens_at(now, silence) if pacing.gate else now
@@ -283,15 +285,20 @@ class Scheduler:
             moment = max(moment, backoff.not_before)
         if moment > now:
             self._queue.add_at(tracked, moment, Priority.URGENT)
-            return None
+        return moment <= now
+
+    def _begin_check(self, tracked: Tracked, pacing: _Pacing | None) -> _CheckStart:
+        now, status = time.monotonic(), tracked.state.status
+        is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
+        if not pacing:
+            return _CheckStart(None, now, is_slow, write=True)
         if pacing.was_written and tracked.filter:
             tracked.filter.was_written()
         touched_at = pacing.touched_at
         is_rewrite = touched_at is not None and (not pacing.gate or pacing.gate.saw_rewrite)
-        is_denial = touched_at is not None and bool(pacing.gate and pacing.gate.saw_only_denials)
-        writes = Writes(pacing.was_written, is_rewrite, is_denial)
+        writes = Writes(pacing.was_written, is_rewrite, is_denial=touched_at is not None and not is_rewrite)
         pacing.touched_at, pacing.was_written = None, False
-        write = backoff.may_write(now, is_loss_known=not status or bool(status.missing))
+        write = pacing.backoff.may_write(now, is_loss_known=not status or bool(status.missing))
         return _CheckStart(pacing, now, is_slow, write, touched_at, writes)
 
     def _follow_up(self, tracked: Tracked, start: _CheckStart, outcome: Outcome) -> bool:

@@ -14,7 +14,7 @@ from reconciler.core.model import Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
-from reconciler.reconcile.judging import NO_WRITES, Writes
+from reconciler.reconcile.judging import NO_WRITES, Writes, note_unlisted
 from reconciler.reconcile.registry import DescribeResult, Registry
 from reconciler.reconcile.repair import Conditions, Outcome
 from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
@@ -111,6 +111,7 @@ class Engine:
         with self.filters.of(tracked) as device_filter:
             ledger = device_filter.ledger
             ledger.update(access=losses.by_command(ledger.read().access, devices, undo=undo))
+            note_unlisted(ledger, {device.pair for device in self.reclaimed.get(tracked, ())})
             return ledger.memory.error if ledger.memory.is_unsaved else ""
 
     def is_outdated(self, tracked: Tracked) -> bool:

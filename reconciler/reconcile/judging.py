@@ -1,7 +1,7 @@
 """Has `core.losses` judge a container's filter before a repair, and records the answer."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.ledger import Ledger
 from reconciler.core import losses
 from reconciler.core.actual import Actual
-from reconciler.core.devices import Device
+from reconciler.core.devices import Device, Number
 from reconciler.core.model import Container
 from reconciler.core.policy import Policy
 from reconciler.core.record import Access, Cause
 from reconciler.reconcile import evidence
 from reconciler.reconcile.state import ContainerState, Inputs, Result, Unfinished
+from reconciler.reconcile.updates import NotNowError, StuckUpdateError, UpdateGuard
 from reconciler.sources.mountinfo import mounted_nodes
 
 # A partial loss in a v1 list is judged once the list has been still for this many seconds.
@@ -41,7 +42,12 @@ def may_be_unmounted(result: Result) -> bool:
 
 
 def with_decisions(
-    result: Result, inputs: Inputs, device_filter: DeviceFilter, actual: Actual, writes: Writes
+    result: Result,
+    inputs: Inputs,
+    device_filter: DeviceFilter,
+    actual: Actual,
+    writes: Writes,
+    guard: UpdateGuard | None,
 ) -> tuple[Result, Actual]:
     """Returns the filter too, because it is read again if the goal has changed."""
     if earlier := result.unfinished:
@@ -60,6 +66,15 @@ def with_decisions(
     if not is_final and (unfinished := _still_unfinished(earlier, look, writes, access)):
         result = result._replace(unfinished=unfinished, is_met=False)
         return result._replace(needs_description=wants_description and not earlier), actual
+    try:
+        if guard and not is_final:
+            guard.check()  # half of an update by runc is no decision, however long it has been still
+            if device_filter.read(expectation.goal).fingerprint != actual.fingerprint:
+                raise NotNowError  # the update has ended since our first read
+    except StuckUpdateError:
+        return result, actual
+    except NotNowError:
+        return result._replace(unfinished=earlier, is_met=False), actual
     if access.added != result.sought:
         result = result._replace(sought=access.added, needs_description=not access.added <= result.sought)
     return _with_access(result, inputs, device_filter, actual, access)
@@ -73,7 +88,9 @@ def _with_access(
     seen = result.seen._replace(access=access)
     if access.released == result.seen.access.released:
         return evidence.saved(result._replace(seen=seen), device_filter), actual
+    kept_again = result.seen.access.released.keys() - access.released.keys()
     result = evidence.saved(evidence.decided(result, inputs, seen), device_filter)
+    note_unlisted(device_filter.ledger, kept_again - (access.allowed or set()))
     _forget_removed_grants(device_filter.ledger, access, actual)
     return result, device_filter.read(result.expectation.goal)
 
@@ -118,9 +135,10 @@ def _forget_removed_grants(ledger: Ledger, access: Access, actual: Actual) -> No
             ledger.change_grants(field, {}, gone)
 
 
-def with_last_search(result: Result) -> Result:
-    """A wipe takes the rules of added devices too, so this is the last chance to find their nodes."""
-    return result._replace(needs_description=True) if result.seen.access.added else result
+def with_node_search(result: Result) -> Result:
+    """A wipe takes the rules of added devices too. Their nodes now decide which of them come back."""
+    access = result.seen.access
+    return result._replace(needs_description=True) if access.added or access.made else result
 
 
 def after_repair(
@@ -128,10 +146,17 @@ def after_repair(
 ) -> Result:
     known = result.seen.access
     access = losses.after_repair(known, result.expectation.entitlement, actual, written)
-    result = with_last_search(result)
+    result = with_node_search(result)
     if access is known:
         return result
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)
+
+
+def note_unlisted(ledger: Ledger, kept_again: Set[Number]) -> None:
+    """The unit lacks these until we add them, so a rewrite that takes them meanwhile is a wipe."""
+    record = ledger.latest()
+    if kept_again and record.listed is not None:
+        ledger.update(unlisted=record.unlisted | kept_again)
 
 
 def note_unit(state: ContainerState, policy: Policy, device_filter: DeviceFilter) -> bool:
@@ -142,6 +167,7 @@ def note_unit(state: ContainerState, policy: Policy, device_filter: DeviceFilter
     record, omitted = ledger.read(), policy.omits(goal.needed)
     access, unlisted = record.access, frozenset(device.pair for device in omitted)
     listed = frozenset(device.pair for device in goal.needed) - unlisted
+    unlisted |= record.unlisted - listed  # a command may have just undone a release
     if (listed, unlisted) == (record.listed, record.unlisted):
         return False
     actual = device_filter.read(goal)

@@ -20,7 +20,7 @@ from reconciler.core import ids
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Container, Risk
-from reconciler.core.policy import Change, Policy, Unit
+from reconciler.core.policy import EMPTIED, Change, Policy, Unit
 from reconciler.reconcile import judging, unitplan, updates
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, UnitState
@@ -117,12 +117,12 @@ class Preventer:
         We may not add to an emptied list, so our copy of systemd's program would outlive us. It would go on
         denying whatever the owner allows next.
         """
-        emptied = [t for t in containers if t.state.unit.risk.obstacle == unitplan.EMPTIED]
+        emptied = [t for t in containers if t.state.unit.risk.obstacle == EMPTIED]
         bridged = [t for t in emptied if t.state.result.has_copies and not self._host.config.dry_run]
         for tracked in bridged:
             with suppress(GoneError, UnreadableError, OSError):
                 await self._engine.filters.use(tracked, DeviceFilter.hand_back)
-                log.warning("the repair is undone: %s", unitplan.EMPTIED, extra=tracked.state.log_fields)
+                log.warning("the repair is undone: %s", EMPTIED, extra=tracked.state.log_fields)
         return bridged
 
     async def check_bus(self) -> None:
@@ -307,7 +307,7 @@ class Preventer:
         """Raises NotNowError unless its goal and its filter are still those that the plan was made for."""
         inputs = state.result.inputs
         is_same = tracked.state.result.revision == state.result.revision
-        is_same = is_same and not tracked.state.result.unfinished
+        is_same = is_same and not (tracked.state.result.unfinished or tracked.state.result.needs_description)
         if not (is_same and inputs and self._engine.still_holds(tracked, inputs) and self._is_quiet(tracked)):
             self._host.refresh_majors()
             raise NotNowError

@@ -73,7 +73,9 @@ def reconcile(
             return _with_bookkeeping(result, before, device_filter), Outcome(read_at=started)
         if evidence.follows_owners_rules(inputs, result.expectation):
             result, before = _with_owners_rules(result, inputs, device_filter, before)
-        result, before = judging.with_decisions(result, inputs, device_filter, before, conditions.writes)
+        result, before = judging.with_decisions(
+            result, inputs, device_filter, before, conditions.writes, conditions.guard
+        )
         if result.unfinished:
             return _with_bookkeeping(result, before, device_filter), Outcome(unsettled=True)
         if conditions.write and not conditions.is_watched:
@@ -90,7 +92,7 @@ def reconcile(
             )
         elif plan and conditions.write:
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
-                return judging.with_last_search(result), Outcome(unsettled=True)
+                return judging.with_node_search(result), Outcome(unsettled=True)
             after, failure = written
 
         result, outcome = judged(

@@ -12,11 +12,17 @@ from reconciler.core.goal import Goal
 from reconciler.core.incident import AffectedProcess, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
 from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status, is_generated_id
+from reconciler.core.policy import EMPTIED
 from reconciler.core.record import NO_ACCESS, Access, Observation
 from reconciler.sources.describe import Description, with_docker
 from reconciler.sources.docker import DockerFacts
 from reconciler.sources.host import NodeFacts
 from reconciler.sources.tree import Site
+
+_REFILL = (
+    "Fill the list again, or lift the filter with DevicePolicy=auto. Until then a repair lasts only while "
+    "the daemon runs."
+)
 
 
 class Answers(NamedTuple):
@@ -248,7 +254,8 @@ class ContainerState(NamedTuple):
                 Code.REPAIR_FIGHT("another program undoes each repair at once, so repairs are slowed down")
             )
         if unit.risk.obstacle and self.is_guarded:
-            found.append(Code.NOT_PREVENTED(unit.risk.obstacle))
+            hint = _REFILL if unit.risk.obstacle == EMPTIED else Code.NOT_PREVENTED.hint
+            found.append(Code.NOT_PREVENTED(unit.risk.obstacle, hint))
         if status and (closed := [gpu for gpu in unit.listed_excess if gpu not in status.excess]):
             found.append(Code.EXCESS_ACCESS(f"the container's systemd unit lists {unexpected(closed)}"))
         if unit.stale_entries:

@@ -8,11 +8,10 @@ from reconciler.core.actual import Actual
 from reconciler.core.devices import Device, Grant
 from reconciler.core.drift import MAX_NAMED
 from reconciler.core.model import Risk
-from reconciler.core.policy import Change, ObstacleError, Policy
+from reconciler.core.policy import EMPTIED, Change, ObstacleError, Policy
 from reconciler.core.record import Cause
 from reconciler.reconcile.state import ContainerState
 
-EMPTIED = "the unit's owner has emptied its DeviceAllow= list"
 _PINNED = "the unit attaches a pinned program (BPFProgram=), which DeviceAllow= cannot change"
 
 

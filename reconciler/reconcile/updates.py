@@ -45,10 +45,7 @@ class UpdateGuard(NamedTuple):
     def locked(self) -> Iterator[None]:
         """Nothing inside may open the list. Raises NotNowError."""
         with closing(ListLock(self.directory)):
-            if not self.is_ruled_out:
-                self._check()
-            elif not self.is_ruled_out():
-                raise NotNowError
+            self.check()
             yield
 
     @asynccontextmanager
@@ -59,14 +56,17 @@ class UpdateGuard(NamedTuple):
             timer = threading.Timer(LONGEST_CALL, lock.close)
             timer.start()
             try:
-                await in_thread(self._check, is_high_priority=True)
+                await in_thread(self.check, is_high_priority=True)
                 yield
             finally:
                 timer.cancel()
 
-    def _check(self) -> None:
-        """Raises NotNowError if an update is running."""
-        if update := runcs.update_of(self.proc, self.container_id):
+    def check(self) -> None:
+        """Raises NotNowError if an update may be running."""
+        if self.is_ruled_out:
+            if not self.is_ruled_out():
+                raise NotNowError
+        elif update := runcs.update_of(self.proc, self.container_id):
             raise (StuckUpdateError if _is_stuck(update) else NotNowError)(
                 f"`runc update` (PID {update.pid}) has not ended, and a repair now would make it fail"
             )

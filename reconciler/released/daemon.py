@@ -42,7 +42,10 @@ class Scheduler(scheduler.Scheduler):
             self._engine.adopt(tracked)
         if self._engine.filters.is_lent(tracked):
             self.request(tracked)
-        elif tracked in self._registry and (start := self._begin_check(tracked)):
+        elif tracked in self._registry and (
+            not (pacing := self._watch(tracked)) or self._is_due(tracked, pacing)
+        ):
+            start = self._begin_check(tracked, pacing)
             outcome = self._engine.reconcile(tracked, write=start.write)
             if self._follow_up(tracked, start, outcome):
                 self.request(tracked)

@@ -59,10 +59,10 @@ class WriterGate:
         self.needs_silence = True  # wait for the writer's last rule, which may change the repair
         self.may_read_back = True  # its runtime may be one of those runcs
         self.update = Update.POSSIBLE  # it may have begun before we watched
-        self.saw_rewrite = False  # the last denial was followed by rules, or by runc's read-back
-        self.saw_only_denials = False  # nothing came before or after them, as from runc or systemd
+        self.saw_rewrite = False  # the last denial was runc's, or was followed by rules as systemd's is
         self._since = self._last_write = self._last_denial = self._last_stray_read = -inf
         self._is_over = self._is_single_denial = False
+        self._may_overlap = False  # a runc began while an earlier one may not have finished
         self._held_since = inf
 
     @property
@@ -77,28 +77,31 @@ class WriterGate:
     def see(self, sign: Sign, now: float) -> None:
         following = UPDATE_TRANSITIONS[self.update].get(sign)
         if sign is Sign.DENY:
-            is_runcs = self.is_in_doubt and bool(following or now - self._since < self.IDLE)
-            self.saw_rewrite, self.saw_only_denials = False, not is_runcs
-            self._is_single_denial = not is_runcs and now - self._last_denial >= self.BETWEEN_DENIALS
-            self._last_write, self._last_denial, self._is_over = now, now, False
+            self._is_single_denial = now - self._last_denial >= self.BETWEEN_DENIALS
+            self._last_write = self._last_denial = now
+            self.saw_rewrite = self._is_over = False
         elif sign is Sign.ALLOW:
-            self.saw_rewrite, self.saw_only_denials = True, False
-            self._last_write, self._is_over = now, False
+            self.saw_rewrite, self._last_write, self._is_over = True, now, False
         elif following is Update.NONE:
             self.saw_rewrite = self._is_over = True
-            if now - self._last_stray_read < self.MONITORED:
+            if self._may_overlap or now - self._last_stray_read < self.MONITORED:
                 following = Update.POSSIBLE
         elif sign is Sign.READ and self.update in (Update.NONE, Update.POSSIBLE):
             self._last_stray_read = now
+        elif sign is Sign.FREEZER and self.update not in (Update.NONE, Update.ANNOUNCED):
+            self._may_overlap = True
         if following:
             self.update, self._since = following, now
 
     def missed_events(self, now: float) -> None:
         self.update, self._since = Update.POSSIBLE, now
 
-    def found_no_update(self, search_began: float) -> None:
-        if self._since < search_began:
-            self.update = Update.NONE
+    def searched(self, began: float, *, found_update: bool) -> None:
+        """Takes in the result of a search for runc's process."""
+        if found_update:
+            self.saw_rewrite = True
+        elif self._since < began:
+            self.update, self._may_overlap = Update.NONE, False
 
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.IDLE

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig import CONTROL, GPUS, devices_of, paused, wait_until
+from tests.support.product import VENV
 
 from . import steps
 from .steps import NULL, SPARE, start_daemon
@@ -18,6 +19,12 @@ WITH_SPARE = f"--device-cgroup-rule=c {SPARE} rwm"
 def take_from_unit(container, gpu):
     entries = container.unit_property("DeviceAllow")
     steps.replace_device_list(container, [e for e in entries if not e.startswith(f"/dev/char/{gpu.number} ")])
+
+
+def wait_for_the_empty_list(rig):
+    """systemd 247's program for an empty strict list looks like another agent's, so it is a decision."""
+    codes = "not-prevented", "released"
+    wait_until(lambda: any(rig.reconciler.metric("findings", code=code) for code in codes), "a finding")
 
 
 def test_a_gpu_that_is_taken_from_the_unit_stays_taken(systemd_rig):
@@ -67,6 +74,54 @@ def test_a_reload_takes_a_gpu_that_is_kept_but_not_yet_in_the_unit(rig):
     assert (rig.reconciler.once().state(container), container.allowed()) == ("repaired", BOTH)
 
 
+def test_an_undo_outlasts_an_edit_that_comes_before_our_entry_is_back(rig):
+    container = rig.docker.run(TWO_GPUS, name="trainer")
+    rig.reconciler.once()
+    rig.reconciler("release", "trainer", TAKEN.uuid)
+    # The owner edits the unit just after the repair, and before the command has read the unit.
+    edit = ["systemctl", "set-property", "--runtime", container.unit, f"DeviceAllow=/dev/char/{SPARE} r"]
+    script = f"""
+import subprocess, sys
+from reconciler import cli
+from reconciler.reconcile.prevent import Preventer
+protect = Preventer.protect
+def edit_and_protect(*arguments):
+    Preventer.protect = protect
+    subprocess.check_call({edit!r})
+    return protect(*arguments)
+Preventer.protect, sys.argv[1:] = edit_and_protect, ["release", "trainer", "--undo"]
+cli.main()
+"""
+    rig.run(f"{VENV}/bin/python3", "-c", script, check=False)
+    assert f"/dev/char/{SPARE} r" in container.unit_property("DeviceAllow")
+    assert (rig.reconciler.once().of(container)["released"], container.allowed()) == ([], BOTH)
+
+
+def test_a_list_that_is_emptied_and_then_filled_without_a_gpu(systemd_rig):
+    rig = systemd_rig
+    container = rig.docker.run(TWO_GPUS)
+    start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    entries = [each for each in container.unit_property("DeviceAllow") if f"/{TAKEN.number} " not in each]
+    container.set_property("DeviceAllow=")
+    wait_for_the_empty_list(rig)
+    container.set_property(*(f"DeviceAllow={entry}" for entry in entries))
+    wait_until(lambda: rig.reconciler.audit().of(container)["released"] == [TAKEN.number], "the release")
+    rig.settle()
+    assert container.allowed() == FIRST
+
+
+def test_once_leaves_a_running_daemons_repair_of_an_emptied_list(rig):
+    container = rig.docker.run(TWO_GPUS)
+    start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    container.set_property("DeviceAllow=", "DevicePolicy=closed")
+    wait_for_the_empty_list(rig)
+    with container.watching(BOTH) as tally:
+        rig.reconciler.once()
+    assert (tally.denied, container.allowed()) == (0, BOTH)
+
+
 def test_release_takes_our_entry_back_and_undo_returns_it(rig):
     container = rig.docker.run(TWO_GPUS, name="trainer")
     start_daemon(rig, prevent=True)
@@ -94,15 +149,13 @@ def test_a_reload_that_leaves_only_the_devices_with_links_is_a_wipe(rig, was_see
 @pytest.mark.parametrize("policy", ["strict", "closed"])
 @pytest.mark.parametrize("repairer", ["daemon", "daemon that exits", "once"])
 def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig, repairer, policy):
-    """systemd 247's program for an empty strict list looks like another agent's, so it is a decision."""
     rig = systemd_rig
     container = rig.docker.run(TWO_GPUS, WITH_SPARE)
     rig.reconciler.once()
     daemon = repairer != "once" and start_daemon(rig, prevent=True)
     container.set_property("DeviceAllow=", f"DevicePolicy={policy}")
     if daemon:
-        codes = "not-prevented", "released"
-        wait_until(lambda: any(rig.reconciler.metric("findings", code=code) for code in codes), "a finding")
+        wait_for_the_empty_list(rig)
     else:
         report = rig.reconciler.once()
         assert container.allowed() == set()

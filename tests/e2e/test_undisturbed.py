@@ -84,6 +84,18 @@ def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
     print(f"{2 * rounds} updates, {rig.reconciler.metric('repairs_total', result='repaired'):.0f} repairs")
 
 
+def test_a_denial_by_hand_counts_although_an_update_follows(rig_rc93):
+    rig = rig_rc93
+    container = rig.docker.run('--gpus="device=0,1"')
+    start_daemon(rig, patch="from reconciler.reconcile import judging\njudging.STILL = 5")
+    rig.sh(
+        f"cd {container.directory}; cat devices.list; echo 'c {GPUS[1].number} rwm' >devices.deny; sleep 1"
+    )
+    docker_update(rig, container)
+    rig.reconciler.wait_for("findings", 1, code="released")
+    container.wait_for(DEVICES)
+
+
 def test_once_disturbs_no_update_either(rig_rc93):
     rig = rig_rc93
     container = rig.docker.run("--gpus=device=0")

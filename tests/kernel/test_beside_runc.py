@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from reconciler.reconcile import judging, updates
+from reconciler.sources import runcs
 from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import about, see_repair
 from tests.workbench.files import CONTROL, UVM, UVM_TOOLS, with_companions
@@ -83,6 +84,18 @@ def test_an_update_that_stalls_between_two_denials_is_no_decision(
     container.wait_for(with_companions(0))
 
 
+def test_an_update_that_ends_between_our_read_and_our_search_is_no_decision(v1, container, monkeypatch):
+    v1.once()
+    container.deny("195:0")
+
+    def finish_the_update(*_):
+        container.deny(CONTROL, UVM, UVM_TOOLS)
+        monkeypatch.undo()
+
+    monkeypatch.setattr(runcs, "update_of", finish_the_update)
+    assert (v1.once().of(container)["released"], container.allowed()) == ([], with_companions(0))
+
+
 def test_once_waits_for_an_update_that_stalled_before_it_began(v1, container, stalled_runc, monkeypatch):
     monkeypatch.setattr(updates, "STUCK", PATIENCE)
     with ThreadPoolExecutor() as pool, stalled_runc(container) as runc:
@@ -93,15 +106,26 @@ def test_once_waits_for_an_update_that_stalled_before_it_began(v1, container, st
     assert once.result().state(container) == "repaired"
 
 
-def test_a_stuck_update_is_reported_and_still_not_disturbed(v1, container, stalled_runc, monkeypatch):
+def test_once_repairs_the_others_before_it_waits(v1, container, stalled_runc, monkeypatch):
+    monkeypatch.setattr(updates, "STUCK", 3600)
+    first, last = (v1.healthy(1, name=f"/k8s.io/{digit * 64}", id=digit * 64).wipe() for digit in "0f")
+    with ThreadPoolExecutor() as pool, stalled_runc(container):
+        container.wipe()
+        pool.submit(v1.once)
+        for neighbour in (first, last):
+            neighbour.wait_for(with_companions(1))
+
+
+@pytest.mark.parametrize("lost", [with_companions(0), {"195:0"}], ids=["after its denials", "between them"])
+def test_a_stuck_update_is_reported_and_still_not_disturbed(v1, container, stalled_runc, monkeypatch, lost):
     monkeypatch.setattr(updates, "STUCK", 0)
     daemon = v1.daemon(patch="from reconciler.reconcile import updates; updates.STUCK = 0")
     with stalled_runc(container) as runc:
-        container.wipe()
+        container.deny(*lost)
         daemon.wait_for('containers{state="failed"}', 1)
         [finding] = [each for each in v1.once()["findings"] if each["code"] == "repair-failed"]
         assert f"`runc update` (PID {runc.pid})" in finding["message"]
-        assert "195:" not in runc.communicate()[0]
+        assert "195:0" not in runc.communicate()[0]
     container.wait_for(with_companions(0))
 
 

@@ -119,7 +119,8 @@ class TestOneGpuIsClosed:
         container = bench.healthy(**bench.by_hook(1, nodes=nodes), granted={*with_companions(1), *caps})
         bench.once()
         container.take(*caps[:2])
-        bench.once()
+        [hint] = [each["hint"] for each in bench.once()["findings"] if each["code"] == "released"]
+        assert f"{container.id[:12]} nvidia1 --undo" in hint
         container.wipe()
         assert bench.once().of(container)["released"] == caps[:2]
         assert container.allowed(EVERY) == {*with_companions(1), *caps[2:]}
@@ -316,6 +317,15 @@ class TestLending:
             wait_until(lambda: released(bench, container) == ["195:1"], "the release")
         container.wait_for(own if is_removed else {*own, "195:1"})
 
+    def test_a_node_from_mknod_that_is_removed_before_a_whole_wipe(self, bench):
+        container = bench.healthy(0)
+        daemon = bench.daemon()
+        container.as_root("mknod /dev/nvidia1 c 195 1").set_access(BOTH)
+        wait_until(lambda: b'"made":[[' in os.getxattr(container.path, RECORD), "the record to have it")
+        container.as_root("rm /dev/nvidia1").wipe()
+        wait_for_release(daemon)
+        container.wait_for(FIRST)
+
     def test_an_unmount_alone_takes_nothing(self, bench):
         container = bench.healthy(0, 1)
         bench.once()
@@ -360,11 +370,27 @@ class TestAnotherAgentsProgram:
             os.close(program)
         assert (v2.once().of(container)["released"], container.allowed()) == ([], BOTH)
 
+    @pytest.mark.parametrize("how", ["by the command", "by the owner"])
+    def test_a_decision_that_is_made_behind_it_outlasts_it(self, v2, how):
+        container = v2.healthy(0, 1, devices={"/dev/fuse": FUSE})
+        program = syscalls.load(shapes.runc(BASE), "agent")
+        try:
+            syscalls.attach(container.path, program)
+            v2.once()
+            if how == "by the command":
+                v2.release(container.id, "nvidia1")
+            container.wipe([*BASE, *shapes.allow(FUSE, *(FIRST if how == "by the owner" else ()))])
+            syscalls.detach(container.path, program)
+        finally:
+            os.close(program)
+        assert (v2.once().of(container)["released"], container.allowed()) == (["195:1"], FIRST)
+
     def test_it_outranks_an_undo(self, v2):
         container = v2.healthy(1, devices={"/dev/fuse": FUSE})
         container.attach(shapes.runc(BASE), "agent")
         before = container.filter()
-        assert "is released" in v2.cli("release", container.id, "--undo").stdout
+        done = v2.cli("release", container.id, "--undo")
+        assert (done.returncode, "is released" in done.stdout) == (1, True)
         assert container.filter() == before
 
 

@@ -45,6 +45,7 @@ def test_stale_nodes_are_reported(node):
     node.docker.start()
     container = node.docker.run_with(GPU)
     old = node.driver.uvm()
+    node.reconciler.once()  # the record must show that it had the real uvm
     node.driver.move_uvm()
     assert not container.allowed(node.driver.uvm())
 

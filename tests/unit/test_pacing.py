@@ -20,7 +20,7 @@ UPDATE = (Sign.FREEZER, Sign.READ, Sign.DENY, Sign.DENY, Sign.READ)
 def gate_after(*signs, now=10, **settings):
     gate = WriterGate()
     vars(gate).update(settings)
-    gate.found_no_update(0)
+    gate.searched(0, found_update=False)
     for sign in signs:
         gate.see(sign, now)
     return gate
@@ -43,7 +43,7 @@ def test_no_time_ends_the_doubt():
     gate = gate_after(*UPDATE[:2])
     assert gate.opens_at(10) == pytest.approx(10 + WriterGate.BETWEEN_READS)
     gate.see(Sign.DENY, 1000)
-    assert (gate.opens_at(2000) <= 2000, gate.is_in_doubt, gate.saw_only_denials) == (True, True, False)
+    assert (gate.opens_at(2000) <= 2000, gate.is_in_doubt) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,15 @@ def test_no_time_ends_the_doubt():
         (Sign.FREEZER, Sign.DENY, Sign.ALLOW, Sign.FREEZER, Sign.READ),
         (Sign.FREEZER, Sign.READ, Sign.READ, Sign.DENY, Sign.READ),
         (Sign.READ, *UPDATE),
+        (Sign.FREEZER, Sign.READ, *UPDATE),
     ],
-    ids=["after a monitor and a wipe", "after systemd's writes", "a third read", "beside a monitor"],
+    ids=[
+        "after a monitor and a wipe",
+        "after systemd's writes",
+        "a third read",
+        "beside a monitor",
+        "two at once",
+    ],
 )
 def test_a_read_that_may_not_be_the_read_back_leaves_the_doubt(signs):
     assert gate_after(*signs).is_in_doubt
@@ -63,9 +70,10 @@ def test_a_read_that_may_not_be_the_read_back_leaves_the_doubt(signs):
 def test_a_search_ends_the_doubt_only_if_nothing_came_after_it_began():
     assert WriterGate().is_in_doubt
     gate = gate_after(Sign.FREEZER)
-    gate.found_no_update(9)
+    gate.searched(9, found_update=False)
+    gate.searched(11, found_update=True)
     assert gate.is_in_doubt
-    gate.found_no_update(11)
+    gate.searched(11, found_update=False)
     assert not gate.is_in_doubt
     gate.missed_events(12)
     assert gate.is_in_doubt
@@ -73,7 +81,7 @@ def test_a_search_ends_the_doubt_only_if_nothing_came_after_it_began():
 
 def test_a_later_runcs_reads_hold_nothing():
     gate = gate_after(*UPDATE[:3], may_read_back=False, needs_silence=False)
-    assert (gate.opens_at(10), gate.is_in_doubt, gate.saw_only_denials) == (10, False, True)
+    assert (gate.opens_at(10), gate.is_in_doubt) == (10, False)
 
 
 def test_only_a_single_unannounced_denial_is_repaired_without_a_silence():
