@@ -71,6 +71,9 @@ class Request(NamedTuple):
     access: int = RW
 
 
+NO_SUCH_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)  # only a filter that allows by default allows it
+
+
 class Rule(NamedTuple):
     """A set of requests. The kind, major and minor may each be ANY."""
 

@@ -25,6 +25,7 @@ from reconciler.core.devices import (
     ANY,
     CHAR,
     FIXED_MAJORS,
+    NO_SUCH_DEVICE,
     OTHER_MINOR,
     Device,
     Driver,
@@ -50,7 +51,6 @@ class Look(NamedTuple):
     actual: Actual
     record: Record
     mounts: Mounts | None  # None if they were not read
-    is_lifted: bool  # its unit has no device policy
     created_at: float  # in seconds since boot
 
 
@@ -121,8 +121,7 @@ def _changes(known: Access, look: Look) -> _Changes:
     allowed = {number for number in watched if actual.allows(Request(CHAR, *number))}
     earlier = watched if known.allowed is None else known.allowed
     arrived = {number for number in watched - earlier if _others_allow(number, look)}
-    if look.container.unit_lists and actual.lacks_systemds_program and not look.is_lifted:
-        # Up to 249 systemd detaches its program during a reload. What opens then has not been allowed.
+    if _lacks_units_filter(look):  # what opens then has not been allowed
         arrived -= ours
         allowed &= earlier | arrived
     judged = [device for device in kept if device.pair in allowed or not _is_left_out_of_unit(device, look)]
@@ -131,6 +130,13 @@ def _changes(known: Access, look: Look) -> _Changes:
     is_an_owners_list = _is_an_owners_list(kept, allowed, look.container, look.record)
     singled_out = [] if is_an_owners_list else _not_by_a_parent(lost, actual)
     return _Changes(allowed, arrived, judged, had, lost, singled_out)
+
+
+def _lacks_units_filter(look: Look) -> bool:
+    """The owner has lifted it, perhaps only for a moment. Up to 249 systemd also does in each reload."""
+    if look.actual.has_list:
+        return look.record.listed is not None and look.actual.allows(NO_SUCH_DEVICE)
+    return bool(look.container.unit_lists) and look.actual.lacks_systemds_program
 
 
 def _decisions(changes: _Changes, removed: Set[Number], look: Look) -> dict[Number, Cause]:

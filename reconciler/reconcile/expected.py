@@ -9,8 +9,7 @@ from reconciler.core.devices import (
     ANY,
     CHAR,
     FIXED_MAJORS,
-    OTHER_MAJOR,
-    OTHER_MINOR,
+    NO_SUCH_DEVICE,
     Driver,
     Request,
     grants_for,
@@ -25,9 +24,8 @@ from reconciler.reconcile.state import Expectation, Inputs, Seen
 from reconciler.sources.describe import with_docker
 from reconciler.sources.host import NodeFacts
 
-# No GPU has this minor, and no driver this major, so only a wildcard allows them.
+# No GPU has this minor, so only a wildcard allows it.
 _NO_SUCH_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], 253)
-_NO_SUCH_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
 
 def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
@@ -200,7 +198,7 @@ def declared_in(actual: Actual, inventory: Inventory, record: Record) -> Declare
     controls = (d for d in inventory.devices(managed.CONTROL_NODES) if (d.major, d.minor) not in ours)
     devices = (*inventory.gpu_devices, *controls)
     allowed = frozenset(Node(each.driver, each.minor) for each in devices if actual.declares(each.request))
-    return Declared(allowed, actual.declares(_NO_SUCH_GPU), actual.declares(_NO_SUCH_DEVICE))
+    return Declared(allowed, actual.declares(_NO_SUCH_GPU), actual.declares(NO_SUCH_DEVICE))
 
 
 def seen_to_hold(
@@ -220,7 +218,7 @@ def seen_to_hold(
         for gpu in inventory.gpus
         if (device := inventory.device(gpu.node)) and actual.owner_allows(device.request)
     )
-    if actual.owner_allows(_NO_SUCH_DEVICE):
+    if actual.owner_allows(NO_SUCH_DEVICE):
         # The cgroup allows every device by default, so its owner may just not have denied a GPU yet.
         absent = known - {gpu.address for gpu in inventory.gpus}
         return (now if len(now) < len(inventory.gpus) else known & now) | absent, False

@@ -51,6 +51,9 @@ def with_decisions(
 ) -> tuple[Result, Actual]:
     """Returns the filter too, because it is read again if the goal has changed."""
     if earlier := result.unfinished:
+        is_unexplained = not writes.to_list and earlier.rules != actual.witnesses()
+        if earlier.access and is_unexplained and time.monotonic() - earlier.first_seen < LONGEST_WAIT:
+            return result, actual  # the events that say who wrote are still to be read
         result = result._replace(unfinished=None)
         if earlier.access and losses.is_rewritten(actual, after_rewrite=writes.is_rewrite):
             released = {**result.seen.access.released, **earlier.access.released}
@@ -107,7 +110,6 @@ def _look(
         actual,
         ledger.latest(),
         mounts=init and mounted_nodes(node.config.paths.proc, init.pid),
-        is_lifted=inputs.systemd_lifted,
         created_at=description.created / 1e9,
     )
 

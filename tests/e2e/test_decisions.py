@@ -111,6 +111,21 @@ def test_a_list_that_is_emptied_and_then_filled_without_a_gpu(systemd_rig):
     assert container.allowed() == FIRST
 
 
+def test_a_filter_that_is_lifted_for_a_while_ends_no_release(rig):
+    container = rig.docker.run(TWO_GPUS, name="trainer")
+    runtimes_list = [f"DeviceAllow={entry}" for entry in container.unit_property("DeviceAllow")]
+    start_daemon(rig, prevent=True)
+    container.wait_for_prevention(BOTH)
+    rig.reconciler("release", "trainer", TAKEN.uuid)
+    container.set_property("DevicePolicy=auto", "DeviceAllow=")
+    container.wait_for(BOTH)
+    for _ in range(2):
+        rig.reconciler.once()
+    container.set_property("DevicePolicy=strict", *runtimes_list)
+    container.wait_for_prevention(FIRST)
+    assert (rig.reconciler.once().of(container)["released"], container.allowed()) == ([TAKEN.number], FIRST)
+
+
 def test_once_leaves_a_running_daemons_repair_of_an_emptied_list(rig):
     container = rig.docker.run(TWO_GPUS)
     start_daemon(rig, prevent=True)

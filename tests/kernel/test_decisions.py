@@ -88,6 +88,25 @@ class TestOneGpuIsClosed:
         container.wipe().wait_for(FIRST)
         wait_for_release(daemon)
 
+    def test_a_rewrite_whose_events_are_read_after_the_list(self, v1, tmp_path):
+        container, deaf = v1.healthy(0, 1), tmp_path / "deaf"
+        patch = f"""
+import os
+from reconciler.reconcile import judging
+from reconciler.triggers.cgroups import CgroupWatcher
+judging.STILL, judging.LONGEST_WAIT, read = 30, 30, CgroupWatcher.read
+CgroupWatcher.read = lambda self: [] if os.path.exists("{deaf}") else read(self)
+"""
+        daemon = v1.daemon(patch=patch)
+        container.take("195:1")
+        time.sleep(1)
+        deaf.touch()
+        container.wipe()
+        time.sleep(0.3)
+        deaf.unlink()
+        wait_for_release(daemon)
+        container.wait_for(FIRST)
+
     def test_vouching_does_not_reopen_it(self, v1):
         container = v1.healthy(0, 1).take("195:1")
         v1.set_toolkit()

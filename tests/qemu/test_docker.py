@@ -91,6 +91,12 @@ def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
         node.reconciler("release", containers[1].name, GPUS[1].uuid)
     node.reconciler.wait_for("findings", 2, code="released")
     wait_for(lambda: taken not in containers[1].unit_devices(), "our entry to go", 60)
+    # A filter that is lifted for a while ends no release.
+    set_property = f"systemctl set-property --runtime {containers[0].unit}"
+    node.run(f"{set_property} DevicePolicy=auto DeviceAllow=")
+    wait_for(lambda: containers[0].allowed([taken]), "the filter to go", 60)
+    node.reconciler.once()
+    node.run(f"{set_property} DevicePolicy=strict {' '.join(entries)}")
     node.reload_systemd()
     node.reconciler.stop()
     node.reconciler.start()
