@@ -51,7 +51,7 @@ def with_decisions(
 ) -> tuple[Result, Actual]:
     """Returns the filter too, because it is read again if the goal has changed."""
     if earlier := result.unfinished:
-        is_unexplained = not writes.to_list and earlier.rules != actual.witnesses()
+        is_unexplained = not writes.to_list and earlier.rules != frozenset(actual.witnesses())
         if earlier.access and is_unexplained and time.monotonic() - earlier.first_seen < LONGEST_WAIT:
             return result, actual  # the events that say who wrote are still to be read
         result = result._replace(unfinished=None)
