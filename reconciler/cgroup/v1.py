@@ -21,7 +21,7 @@ from reconciler.base.text import first_of
 from reconciler.cgroup import probe, shield
 from reconciler.cgroup.directory import REMOVED, Directory, read_whole
 from reconciler.cgroup.ledger import Ledger
-from reconciler.core import children, devicelist, nodes
+from reconciler.core import children, devicelist, losses
 from reconciler.core.actual import MAX_CHILDREN, ProgramLoad, Write
 from reconciler.core.devicelist import Rules
 from reconciler.core.devices import (
@@ -195,10 +195,6 @@ class V1Layer:
     def close(self) -> None:
         for fd in self._lists:
             os.close(fd)
-
-
-def _is_control(device: Device) -> bool:
-    return device.minor == nodes.CONTROL.minor and device.driver == nodes.CONTROL.driver
 
 
 def _may_write(directory: Directory) -> bool:
@@ -450,8 +446,7 @@ class V1View:
             devices = [device for device in devices if not self.beyond_reach(device)]
         if entry.known:  # a whole major would be more than it had
             return grants_for(devices, whole_major=False) if self.goal.grants else ()
-        # nvidiactl goes last, so that a repair that stops midway does not look like a decision.
-        return self.goal.grants_of(sorted(devices, key=_is_control)) if devices else ()
+        return self.goal.grants_of(sorted(devices, key=losses.repair_order)) if devices else ()
 
     def _prior(self, grant: Grant) -> int:
         """The access that others have given under the grant's numbers, which a withdrawal must leave."""

@@ -139,10 +139,16 @@ class V2View:
         return len(self._not_systemds) == len(self._own)
 
     @property
+    def _bans(self) -> list[Program]:
+        """Before 251 systemd's program for an empty list looks like anybody's ban on all devices.
+
+        So it counts for as long as it is attached, even beside a newer program of systemd's.
+        """
+        return [p for p in self._own if p.owner != Owner.SYSTEMD and p.body == DENY_ALL]
+
+    @property
     def other_programs(self) -> list[Logic]:
-        # Before 251 systemd's program for an empty list looks like anybody's ban on all devices.
-        bans = [p for p in self._own if p.owner != Owner.SYSTEMD and p.body == DENY_ALL]
-        return [program.logic for program in self._not_systemds + bans]
+        return [program.logic for program in self._not_systemds + self._bans]
 
     @property
     def has_copies(self) -> bool:
@@ -174,7 +180,8 @@ class V2View:
         return all(program.logic.allows(request) for program in self._programs)
 
     def owner_allows(self, request: Request) -> bool:
-        return all(logic_of(program.body).allows(request) for program in self.inherited + self._current)
+        programs = self.inherited + self._current + self._bans
+        return all(logic_of(program.body).allows(request) for program in programs)
 
     def declares(self, request: Request) -> bool:
         # systemd attaches its new program before it detaches the old one, which counts until then.

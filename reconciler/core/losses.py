@@ -35,7 +35,7 @@ from reconciler.core.devices import (
     witnesses,
 )
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import Container, Entitlement, Mounts, Node
+from reconciler.core.model import Container, Entitlement, Mounts, Node, Spec
 from reconciler.core.record import Access, Cause, Record
 
 _CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
@@ -172,12 +172,20 @@ def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
     return added.difference(device.pair for device in given)
 
 
+def repair_order(device: Device) -> tuple[bool, bool]:
+    """nvidiactl is written last, so that a repair that stops midway does not look like a decision.
+
+    The other shared devices come first. While one of them is open, no wipe has come between our writes.
+    """
+    return _node(device) == nodes.CONTROL, nodes.is_exclusive(_node(device))
+
+
 def after_repair(
-    known: Access, entitlement: Entitlement, actual: Actual, written: Sequence[Device]
+    known: Access, entitlement: Entitlement, spec: Spec, actual: Actual, written: Sequence[Device]
 ) -> Access:
     """A device that we have just written counts as open, even if someone closed it before the read-back.
 
-    That does not hold if we wrote nvidiactl too. A wipe between our writes leaves just what a decision does.
+    That does not hold if a wipe may have come before we wrote nvidiactl, which leaves what a decision does.
     """
     if known.allowed is None:
         return known
@@ -185,7 +193,9 @@ def after_repair(
     numbers = known.added.union(device.pair for device in devices)
     closed = {number for number in numbers if not actual.allows(Request(CHAR, *number))}
     opened = {device.pair for device in written if not actual.beyond_reach(device)}
-    allowed = (known.allowed | opened) - (closed if _CONTROL[1:3] in opened else closed - opened)
+    first = (d.pair for d in written if not any(repair_order(d)) and not spec.allows(d.request))
+    may_be_wiped = _CONTROL[1:3] in opened and (_CONTROL[1:3] in closed or closed.issuperset(first))
+    allowed = (known.allowed | opened) - (closed if may_be_wiped else closed - opened)
     return known if allowed == known.allowed else replace(known, allowed=allowed)
 
 

@@ -146,8 +146,9 @@ def with_node_search(result: Result) -> Result:
 def after_repair(
     result: Result, device_filter: DeviceFilter, actual: Actual, written: Sequence[Device]
 ) -> Result:
-    known = result.seen.access
-    access = losses.after_repair(known, result.expectation.entitlement, actual, written)
+    known, expectation = result.seen.access, result.expectation
+    assert expectation.container
+    access = losses.after_repair(known, expectation.entitlement, expectation.container.spec, actual, written)
     result = with_node_search(result)
     if access is known:
         return result

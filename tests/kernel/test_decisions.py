@@ -9,6 +9,7 @@ import pytest
 
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.cgroup.v1 import V1Layer
+from reconciler.reconcile import repair
 from tests.support.guest import syscalls
 from tests.support.report import Report
 from tests.support.waiting import wait_until
@@ -106,6 +107,20 @@ CgroupWatcher.read = lambda self: [] if os.path.exists("{deaf}") else read(self)
         deaf.unlink()
         wait_for_release(daemon)
         container.wait_for(FIRST)
+
+    def test_a_denial_between_a_repair_and_its_read_back(self, bench, monkeypatch):
+        container = bench.healthy(0, 1)
+        bench.once()
+        container.wipe()
+        write = repair._first_failure
+
+        def write_and_take(steps):
+            monkeypatch.undo()
+            write(steps)
+            container.take("195:1")
+
+        monkeypatch.setattr(repair, "_first_failure", write_and_take)
+        assert (bench.once().of(container)["released"], container.allowed()) == (["195:1"], FIRST)
 
     def test_vouching_does_not_reopen_it(self, v1):
         container = v1.healthy(0, 1).take("195:1")
@@ -388,6 +403,20 @@ class TestAnotherAgentsProgram:
         finally:
             os.close(program)
         assert (v2.once().of(container)["released"], container.allowed()) == ([], BOTH)
+
+    def test_such_a_ban_counts_until_it_is_detached_even_beside_a_newer_list(self, v2):
+        container = v2.healthy(0, 1, devices={"/dev/fuse": FUSE})
+        program = syscalls.load(DENY_ALL, "")
+        try:
+            syscalls.attach(container.path, program)
+            v2.once()
+            container.wipe([*BASE, *shapes.allow(*FIRST, FUSE)], name="")
+            v2.once()
+            assert container.allowed() == set()
+            syscalls.detach(container.path, program)
+        finally:
+            os.close(program)
+        assert (v2.once().of(container)["released"], container.allowed()) == (["195:1"], FIRST)
 
     @pytest.mark.parametrize("how", ["by the command", "by the owner"])
     def test_a_decision_that_is_made_behind_it_outlasts_it(self, v2, how):
