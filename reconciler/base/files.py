@@ -8,6 +8,7 @@ import threading
 import tomllib
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from reconciler.base.errors import UnreadableError, reason
 
 MIB = 1 << 20
+MAX_LINKS = 40  # as in the kernel
 MAX_JSON_VALUES = 1_000_000
 MAX_JSON_CONTAINERS = 100_000
 MAX_TOML_KEY_PARTS = 64
@@ -44,6 +46,17 @@ def modified_at(path: str) -> float | None:
         return os.stat(path).st_mtime
     except OSError:
         return None
+
+
+def followed(path: str, place: Callable[[str], str]) -> str:
+    """Follows a link on the host, and returns where we see its target. `place` says that of any path.
+
+    In a pod the kernel would look for an absolute target in the pod's own root.
+    """
+    with suppress(OSError, ValueError):
+        for _ in range(MAX_LINKS):
+            path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(place(path))))
+    return place(path)
 
 
 def read_bytes(path: str, limit: int) -> bytes:

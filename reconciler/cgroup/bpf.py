@@ -7,7 +7,7 @@ import re
 import resource
 import struct
 from contextlib import AbstractContextManager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 SYS_BPF = {"x86_64": 321, "aarch64": 280}.get(os.uname().machine)
@@ -27,6 +27,7 @@ BPF_F_QUERY_EFFECTIVE = 1
 BPF_CGROUP_MAX_PROGS = 64
 
 MAX_PROGRAM_BYTES = 8 * 65536
+LOAD_ATTEMPTS = 5  # as in libbpf
 
 _CAPABILITIES = {"CAP_SYS_ADMIN": 21, "CAP_NET_ADMIN": 12}
 _LAST_KERNEL_WITH_MEMLOCK = (5, 10)
@@ -123,7 +124,11 @@ def opened(program_id: int) -> AbstractContextManager[int]:
 def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
     insns = _buffer(len(code)).from_buffer_copy(code)
     fields = (len(code) // 8, ctypes.addressof(insns), ctypes.addressof(_LICENSE), name.encode())
-    return _Program(_bpf(BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)[0])
+    load = partial(_bpf, BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)
+    for _ in range(LOAD_ATTEMPTS - 1):
+        with suppress(BlockingIOError):  # the verifier gives up if a signal is pending (commit c3494801cd17)
+            return _Program(load()[0])
+    return _Program(load()[0])
 
 
 @lru_cache(maxsize=64)

@@ -27,6 +27,13 @@ RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
 ATTRIBUTE = "trusted.gpu-cgroup-reconciler"
 VERSION = 1
 
+_NOT_PERMITTED = "the reconciler lacks CAP_SYS_ADMIN, or a security module forbids it"
+_REFUSALS = {
+    errno.ENOTSUP: "this hierarchy has no extended attributes, as is usual before Linux 3.15",
+    errno.EPERM: _NOT_PERMITTED,
+    errno.EACCES: _NOT_PERMITTED,
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Notes:
@@ -145,7 +152,8 @@ class Ledger:
             os.setxattr(self._path, RECORD_ATTRIBUTE, data)
         except OSError as error:
             if error.errno not in REMOVED:
-                memory.error = f"the kernel refuses to store the record on the cgroup: {reason(error)}"
+                why = _REFUSALS.get(error.errno or 0, reason(error))
+                memory.error = f"the kernel refuses to store the record on the cgroup: {why}"
         else:
             memory.data, memory.is_unsaved, memory.error = data, False, ""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Set
 from reconciler.commands import cdi, nodefacts
 from reconciler.core.inside import is_incidental
 from reconciler.core.model import Container
+from reconciler.core.policy import NUMERIC_ENTRIES
 from reconciler.reconcile.state import ContainerState
 from reconciler.sources import versions
 from reconciler.sources.host import Host
@@ -17,9 +18,9 @@ _DOCKER_WITH_CDI, _DOCKER_WITH_CDI_ON, _PODMAN_WITH_CDI = (25, 0), (28, 2), (4, 
 
 
 def lasting_cure(
-    host: Host, states: tuple[ContainerState, ...], runtimes: Mapping[str, str], *, uses_systemd: bool
+    host: Host, states: tuple[ContainerState, ...], runtimes: Mapping[str, str], systemd: float | None
 ) -> str:
-    """`uses_systemd` says that systemd has, or may get, a unit for a container."""
+    """`systemd` is its version if it has, or may get, a unit for a container."""
     if not host.inventory.loaded:
         return "none needed without a GPU driver"
     kinds = {cdi.kind_of(text) for text in cdi.cdi_specs(host.config.paths).values()}
@@ -40,7 +41,7 @@ def lasting_cure(
 
     steps: list[str] = []
     if not holders or any(container.runtime != _CONFIGURED for _, container in holders):
-        steps += _for_runc(host, runtimes.get("runc", ""), uses_systemd=uses_systemd)
+        steps += _for_runc(host, runtimes.get("runc", ""), systemd)
     if engines := starters - {_POD, _CONFIGURED}:
         steps += _for_engines(engines, runtimes, has_spec=cdi.GENERATED in kinds)
     if _POD in starters and cdi.DEVICE_PLUGIN in kinds:
@@ -67,11 +68,15 @@ def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
     return all(container.spec.allows(device.request) for device in state.entitlement.devices)
 
 
-def _for_runc(host: Host, version: str, *, uses_systemd: bool) -> Iterator[str]:
+def _for_runc(host: Host, version: str, systemd: float | None) -> Iterator[str]:
     if versions.runc_rewrites_on_update(version):
         yield "upgrade runc, because this version rewrites the device rules on every update"
-    # These versions leave a device out of the systemd unit if its /dev/char link is missing.
-    elif re.match(r"1\.1\.[3-6](?![0-9])", version) and uses_systemd and not nodefacts.has_char_links(host):
+    if not systemd or nodefacts.has_char_links(host):
+        return
+    # A device without a link in /dev/char is left out by such a systemd under any runc, and by these runcs.
+    if systemd < NUMERIC_ENTRIES:
+        yield f"run `{_CREATE_LINKS}` at each boot, because this systemd ignores a device without such a link"
+    elif re.match(r"1\.1\.[3-6](?![0-9])", version):
         yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from math import inf
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
@@ -48,6 +49,7 @@ async def doctor(engine: Engine) -> report.Report:
     at_risk = sum(bool(container.at_risk) for container in result.containers)
     cgroup_driver = _cgroup_driver(engine)
     uses_systemd = systemd != _NOT_RUNNING and cgroup_driver != "cgroupfs"
+    version = int(systemd) if systemd.isdecimal() else inf
     result.node = {
         "kernel": os.uname().release,
         "cgroup_mode": hierarchy.mode(host.hierarchies),
@@ -60,7 +62,7 @@ async def doctor(engine: Engine) -> report.Report:
         "repair": f"cannot work: {blockers[0].message}" if blockers else "can work",
         "prevention": prevention,
         "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",
-        "lasting_cure": lasting_cure(host, snapshot.containers, runtimes, uses_systemd=uses_systemd),
+        "lasting_cure": lasting_cure(host, snapshot.containers, runtimes, version if uses_systemd else None),
     }
     return result
 

@@ -104,8 +104,8 @@ class Code(Enum):
     )
     RECORD_NOT_KEPT = (
         "warning",
-        "Repairs continue, but a restarted daemon may not know which devices the container had. Check that "
-        "the daemon has CAP_SYS_ADMIN.",
+        "Repairs continue, but a restarted daemon may not know which devices the container had. Correct the "
+        "cause if you can, and otherwise restart the daemon only while the containers have their devices.",
     )
     STALE_CONTAINER_NODE = (
         "warning",

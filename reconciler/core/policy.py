@@ -246,7 +246,7 @@ class Policy:
                 described = self._difference(group, point, actual)
                 if allowed_after:
                     # On v2 systemd's program is only one of those that must allow.
-                    if actual.has_list:
+                    if actual.has_list and not self._is_left_by_expansion(request):
                         raise ObstacleError(f"changing the unit would lift a denial of `{described}`")
                     continue
                 recorded = spec.allows(request) or covered(_RUNTIME_DEFAULTS, request)
@@ -258,6 +258,16 @@ class Policy:
                 carried[group] = carried.get(group, 0) | bit
         rules = [group._replace(access=access) for group, access in carried.items()]
         return [rule for rule in rules if not any(o != rule and o.covers(Request(*rule)) for o in rules)]
+
+    def _is_left_by_expansion(self, request: Request) -> bool:
+        """Before 240 systemd writes `char-*` as one rule for each major that /proc/devices has then.
+
+        So what a runtime's `char-* m` leaves closed after a reload is nobody's denial.
+        """
+        anywhere = request._replace(major=OTHER_MAJOR, minor=OTHER_MINOR)
+        has_driver = any(entry[:2] == request[:2] for entry in self.inventory.registered)
+        is_harmless = request.access == MKNOD or not has_driver
+        return self.version < NUMERIC_ENTRIES and is_harmless and self.rules.allows(anywhere)
 
     def _difference(self, group: Rule, point: Request, actual: Actual) -> Rule:
         """The access to a group of devices on which the kernel and the unit disagree."""

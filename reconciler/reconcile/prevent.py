@@ -29,6 +29,7 @@ from reconciler.reconcile.unitchange import UnitChanges
 from reconciler.reconcile.unitplan import Review, UnitPlan
 from reconciler.reconcile.updates import NotNowError
 from reconciler.sources import podman, rewrites, versions
+from reconciler.sources.nvidia import hostnodes
 from reconciler.systemd.bus import RefusedError, Systemd
 
 T = TypeVar("T")
@@ -354,7 +355,7 @@ class Preventer:
         if not path.startswith("/dev/"):
             return None
         try:
-            status = os.stat(self._host.config.paths.dev + path.removeprefix("/dev"))
+            status = os.stat(hostnodes.named_by(self._host.config.paths, path))
         except OSError:
             return None
         kind = {stat.S_IFCHR: CHAR, stat.S_IFBLK: BLOCK}.get(stat.S_IFMT(status.st_mode))

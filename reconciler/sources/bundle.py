@@ -22,6 +22,7 @@ LIMIT = 16 * MIB
 _CONTAINERD_STATE = (
     "/run/containerd",
     "/run/docker/containerd/daemon",
+    "/run/docker/libcontainerd/containerd",  # Flatcar before 2021
     "/run/snap.docker/containerd/daemon",
     "/run/k3s/containerd",  # RKE2 too
     "/run/k0s/containerd",

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
@@ -52,7 +53,7 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
 
 
 class Docker:
-    """Every call ends within the timeout, and fails only with UnreadableError.
+    """Every call ends once Docker has been silent for the timeout, and fails only with UnreadableError.
 
     Only events use aiodocker, because importing it takes longer than auditing a whole node.
     """
@@ -62,18 +63,28 @@ class Docker:
         self.seconds = seconds
         self.health = health or Health("docker")
         self._slots = asyncio.Semaphore(_PARALLEL)
+        self._answered_at = 0.0
 
     async def _ask(self, path: str, read: Callable[[Any], T]) -> T | None:
         """Returns None if Docker answers 404."""
         try:
-            async with asyncio.timeout(self.seconds), self._slots:
-                status, body = await unixhttp.get(self.socket, path, LIMIT)
+            status, body = await self._get(path)
             if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
                 raise UnreadableError(f"it answers {status}: {body[:200].decode(errors='replace').strip()}")
             answer = read(json.loads(body)) if status == HTTPStatus.OK else None
         except Exception as error:  # the answer may have any shape
             raise self.health.failed(f"cannot ask Docker at {self.socket}: {reason(error)}") from error
         self.health.up()
+        return answer
+
+    async def _get(self, path: str) -> tuple[int, bytes]:
+        """The wait for a slot counts against the timeout only while Docker answers nobody."""
+        asked_at = time.monotonic()
+        async with self._slots:
+            left = max(asked_at, self._answered_at) + self.seconds - time.monotonic()
+            async with asyncio.timeout(left):
+                answer = await unixhttp.get(self.socket, path, LIMIT)
+        self._answered_at = time.monotonic()
         return answer
 
     async def inspect(self, container: str) -> DockerFacts | None:

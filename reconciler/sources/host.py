@@ -193,12 +193,11 @@ class Host:
         paths = self.config.paths
         named = paths.runc or (paths.on_host(binary) if binary.startswith("/") and "runc" in binary else None)
         if docker and not named and self.docker.health.is_up:
-            try:
+            parts = {}
+            with suppress(UnreadableError):
                 parts = await self.docker.versions()
-                if found := parts.get("runc") or parts.get("nvidia"):
-                    return found
-            except UnreadableError:
-                pass
+            if found := parts.get("runc") or parts.get("nvidia"):
+                return versions.version_in(found, "Docker's runc")
         return await versions.ask(named or "runc", self.config.source_timeout)
 
     def findings(self) -> Iterator[Finding]:

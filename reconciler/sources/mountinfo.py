@@ -187,8 +187,7 @@ def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_No
 
 def _resolved(source: str, paths: Paths) -> str:
     """Follows symlinks such as /dev/char/195:0, but only in /dev: a network file system could hang."""
-    is_in_dev = source.startswith("/dev/") and "\0" not in source
-    return os.path.realpath(paths.dev + source.removeprefix("/dev")) if is_in_dev else source
+    return hostnodes.named_by(paths, source) if source.startswith("/dev/") else source
 
 
 def _submounts(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:

@@ -1,10 +1,10 @@
 """The traces that Podman leaves when it starts or updates a container.
 
-From Podman 5, an update hands the runtime the device rules from Podman's database, without a hook's or CDI's.
+From Podman 5.4, an update hands the runtime the device rules from Podman's database, without a hook's or CDI's.
 It also writes them over the rules in the bundle. crun then replaces its device program, unless that is
 pinned, in which case it refuses the update. runc leaves the device rules alone. The database has no rules for
 a privileged container or one with a user namespace, so an update removes all rules from the
-bundle and leaves the filter as it is.
+bundle and leaves the filter as it is. Podman 5.1 to 5.3 do that for every container.
 """
 
 import glob
@@ -20,7 +20,7 @@ from reconciler.core.devices import ANY, CHAR, RWM, Request, Rule
 from reconciler.core.model import Spec, SpecNode
 from reconciler.sources.bundle import PODMAN_PRIVILEGED, Bundle
 
-_FIRST_MAJOR_THAT_REWRITES = 5
+_FIRST_THAT_REWRITES = (5, 4)
 
 
 class _Stored(Document):
@@ -98,5 +98,5 @@ def runs_on_crun(paths: Paths, container_id: str) -> bool:
 
 
 def rewrites_on_update(version: str) -> bool:
-    major = re.match(r"[0-9]+", version)
-    return bool(major and int(major[0]) >= _FIRST_MAJOR_THAT_REWRITES)
+    match = re.match(r"([0-9]+)\.([0-9]+)", version)
+    return bool(match and (int(match[1]), int(match[2])) >= _FIRST_THAT_REWRITES)

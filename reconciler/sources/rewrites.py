@@ -15,10 +15,10 @@ from reconciler.base.files import MIB, modified_at, read_bytes
 from reconciler.base.threads import in_thread
 from reconciler.config import Paths
 from reconciler.core.cause import PropertyChange, Reload
+from reconciler.sources.unitfiles import SET_AT_RUN_TIME
 
 # From systemd 250, this file's time is that of the last reload. Unlike a D-Bus call, reading it cannot hang.
 _RELOAD_STAMP = "/run/systemd/systemd-units-load"
-_DROP_INS = ("/run/systemd/transient", "/run/systemd/system.control", "/etc/systemd/system.control")
 _RUNC_ROOTS = (
     "/run/containerd/runc/*",
     "/run/docker/runtime-*/*",
@@ -69,7 +69,7 @@ def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
             continue
         # Other properties of a slice leave the filters below it alone.
         pattern = "50-Device*.conf" if unit.endswith(".slice") else "50-*.conf"
-        for folder in _DROP_INS:
+        for folder in SET_AT_RUN_TIME:
             for path in glob.glob(f"{glob.escape(paths.on_host(f'{folder}/{unit}.d'))}/{pattern}"):
                 if unix_time := modified_at(path):
                     name = os.path.basename(path).removeprefix("50-").removesuffix(".conf")

@@ -13,10 +13,10 @@ from itertools import islice
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, UnreadableError
+from reconciler.base.files import MAX_LINKS
 from reconciler.sources import process
 from reconciler.sources.process import Process
 
-MAX_LINKS = 40  # as in the kernel
 MAX_NAMES = 1024
 MAX_DEPTH = 64
 

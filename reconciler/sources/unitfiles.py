@@ -12,6 +12,8 @@ from reconciler.config import Paths
 from reconciler.core.model import Spec
 
 _TRANSIENT = ("/run/systemd/transient", "/run/systemd/system")  # the second is for systemd before 230
+# Where systemd saves a property that is set at run time.
+SET_AT_RUN_TIME = (*_TRANSIENT, "/run/systemd/system.control", "/etc/systemd/system.control")
 _DROP_INS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system")
 _ENTRY = re.compile(r"^\s*DeviceAllow\s*=\s*(/\S+)(?:[ \t]+(?=\w*r)(?=\w*w)\w+)?\s*$", re.MULTILINE)
 

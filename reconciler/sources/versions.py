@@ -12,7 +12,7 @@ from reconciler.base.errors import UnreadableError
 RUNC_VERSION_LIFE = 300.0
 VERSION_RETRY = 2.0
 
-_VERSION = re.compile(rb"[0-9]+\.[0-9]+\.?[0-9]*[\w~+.-]*")
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.?[0-9]*[\w~+.-]*", re.ASCII)
 
 
 async def of(binary: str, seconds: float) -> str | None:
@@ -24,14 +24,19 @@ async def of(binary: str, seconds: float) -> str | None:
 async def ask(binary: str, seconds: float) -> str | None:
     """None if it is not installed. Raises UnreadableError if it hangs, fails or prints no version."""
     try:
-        match = _VERSION.search((await child.output([binary, "--version"], seconds)).partition(b"\n")[0])
+        printed = await child.output([binary, "--version"], seconds)
     except UnreadableError as error:
         if isinstance(error.__cause__, FileNotFoundError):
             return None
         raise UnreadableError(f"`{binary} --version` failed: {error}") from error
-    if not match:
-        raise UnreadableError(f"`{binary} --version` printed no version")
-    return match[0].decode()
+    return version_in(printed.decode(errors="replace"), f"`{binary} --version`")
+
+
+def version_in(text: str, source: str) -> str:
+    """A runc that was built without a version gives only the OCI spec's. Raises UnreadableError."""
+    if not (match := _VERSION.search(text.partition("\n")[0].partition("spec:")[0])):
+        raise UnreadableError(f"{source} printed no version")
+    return match[0]
 
 
 class RuncVersions:

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 
+from reconciler.base.files import followed
 from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.findings import Code, Finding
@@ -26,6 +27,15 @@ def number_at(path: str, *, filesystem: int | None = None) -> tuple[int, int] | 
 
 def place(dev: str, node: Node) -> str:
     return dev + nodes.path_of(node).removeprefix("/dev")
+
+
+def named_by(paths: Paths, path: str) -> str:
+    """Where we see what a path in the host's /dev names. NVIDIA's links in /dev/char are absolute."""
+
+    def seen_at(each: str) -> str:
+        return paths.dev + each.removeprefix("/dev") if each.startswith("/dev/") else paths.on_host(each)
+
+    return followed(path, seen_at)
 
 
 def stale(paths: Paths, inventory: Inventory) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ import sys
 
 from reconciler.base import child
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import Document, parse_json
+from reconciler.base.files import Document, followed, parse_json
 from reconciler.config import Paths
 from reconciler.core.inventory import MigDevice, NvmlFacts
 
@@ -25,7 +25,8 @@ class _Answer(Document):
 def installed(root: str) -> str:
     """The library under a root, or an empty string."""
     folders = ("usr/lib64", f"usr/lib/{os.uname().machine}-linux-gnu", *_ON_TALOS)
-    return next(filter(os.path.exists, (f"{root}/{folder}/{_LIBRARY}" for folder in folders)), "")
+    places = (followed(f"/{folder}/{_LIBRARY}", lambda path: root + path) for folder in folders)
+    return next(filter(os.path.exists, places), "")
 
 
 def library(paths: Paths) -> str:
