@@ -14,6 +14,43 @@ groups:
             on {{ $labels.instance }} cannot open {{ $value }} of its devices.
           runbook_url: docs/runbook.md#unrepaired-drift
 
+      - alert: GpuCgroupUnusableGpu
+        # No rewrite is to blame for these, so no repair helps.
+        expr: >-
+          gpu_cgroup_container_findings{code=~"allocation-not-given|hook-never-ran|no-cgroups|stale-container-node|toolkit-refused"}
+          unless ignoring (code) gpu_cgroup_container_missing_devices > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A container was started with a GPU that it cannot use.
+          description: >-
+            {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
+            on {{ $labels.instance }} has the finding {{ $labels.code }}.
+          runbook_url: docs/runbook.md#faults-with-the-same-symptoms
+
+      - alert: GpuCgroupStaleHostNode
+        expr: gpu_cgroup_findings{code="stale-host-node"} > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: New containers get a device node that leads to no driver.
+          description: A device node on {{ $labels.instance }} has an old major number.
+          runbook_url: docs/runbook.md#faults-with-the-same-symptoms
+
+      - alert: GpuCgroupSharedGpu
+        expr: gpu_cgroup_container_findings{code="gpu-shared"}
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Two pods hold a GPU that should be exclusive.
+          description: >-
+            {{ $labels.namespace }}/{{ $labels.pod }}/{{ $labels.container }}
+            on {{ $labels.instance }} shares its GPU with another pod.
+          runbook_url: docs/runbook.md#findings
+
       - alert: GpuCgroupRepairFight
         # The gauge can drop to 0 between rounds of back-off, so use its maximum over five minutes.
         expr: max_over_time(gpu_cgroup_containers_fighting[5m]) > 0

@@ -7,6 +7,9 @@ import time
 from datetime import UTC, datetime
 from math import inf
 
+FILE_LAG = 0.01  # file times come from a clock that advances once a tick
+STEP = 1.0  # seconds; two readings that differ by more show that the system time has been set
+
 
 def since_boot(monotonic: float | None = None) -> float:
     """The current time since boot, or a `time.monotonic` value converted to it."""

@@ -1,7 +1,7 @@
 """A container's whole device filter. On a hybrid host both hierarchies must allow."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Protocol
 
 from reconciler.base.errors import GoneError
@@ -12,6 +12,7 @@ from reconciler.cgroup.lxc import LxcLayer
 from reconciler.cgroup.v1 import V1Layer
 from reconciler.cgroup.v2 import V2Layer
 from reconciler.core.actual import Actual, View
+from reconciler.core.devices import Device
 from reconciler.core.goal import Goal
 
 
@@ -87,6 +88,18 @@ class DeviceFilter:
 
     def read(self, goal: Goal) -> Actual:
         return Actual([layer.read(goal) for layer in self._layers])
+
+    def probe(self, goal: Goal, devices: Set[Device]) -> set[Device]:
+        """Those that are denied, for a filter whose v2 programs are hidden. Raises OSError."""
+        denied = set[Device]()
+        for layer in self._layers:
+            if isinstance(layer, V2Layer):
+                refused = layer.probe(devices, self._devs)
+                denied.update(device for device in devices if device.request in refused)
+            else:
+                view = layer.read(goal)
+                denied.update(device for device in devices if not view.allows(device.request))
+        return denied
 
     @property
     def highest_descriptor(self) -> int:

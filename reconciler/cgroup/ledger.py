@@ -18,6 +18,7 @@ from urllib.parse import quote
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import REMOVED, Directory
+from reconciler.cgroup.repairnotes import RepairNotes
 from reconciler.core import record as records
 from reconciler.core.devices import ANY, Driver, Grant
 from reconciler.core.model import Allocation
@@ -87,6 +88,7 @@ class Ledger:
     def __init__(self, directory: Directory, memory: Memory | None = None) -> None:
         self._path = f"/proc/self/fd/{directory.fd}"
         self.memory = memory or Memory()
+        self.repairs = RepairNotes(self._path)
 
     def read(self) -> Record:
         """Read each time. What another daemon or a command has stored outranks what we could not store."""

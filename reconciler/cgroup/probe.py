@@ -1,9 +1,10 @@
-"""Asks the kernel for a v1 cgroup's verdicts, from a child process that joins it for a moment.
+"""Asks the kernel for a cgroup's verdicts, from a child process that joins it for a moment.
 
-A cgroup that allows by default lists only `a *:* rwm` and hides its denials, so there is no other way.
-The child calls access(2), which reaches no driver.
+There is no other way for a v1 cgroup that allows by default, which lists only `a *:* rwm`, or for v2 programs
+whose instructions are hidden. The child calls access(2), which reaches no driver.
 """
 
+import ctypes
 import os
 import select
 import signal
@@ -13,9 +14,20 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from reconciler.cgroup.directory import Directory
-from reconciler.core.devices import CHAR, Request
+from reconciler.core.devices import CHAR, Device, Request
 
 TIMEOUT = 2.0
+
+_CLONE_NEWCGROUP = 0x02000000
+_setns = ctypes.CDLL(None).setns
+
+
+def denied_devices(
+    directory: Directory, devices: Sequence[Device], devs: Sequence[str]
+) -> frozenset[Request]:
+    """`devs` are the host's /dev directories."""
+    paths = (dev + device.path.removeprefix("/dev") for dev in devs for device in devices)
+    return denied(directory, [device.request for device in devices], paths)
 
 
 def denied(
@@ -41,7 +53,7 @@ def denied(
             pid = os.fork()
             if pid == 0:
                 try:
-                    directory.write("cgroup.procs", "0")
+                    _join(directory)
                     os.write(writer, bytes(os.access(node, os.R_OK | os.W_OK) for node in nodes))
                 finally:
                     os._exit(0)
@@ -55,6 +67,15 @@ def denied(
     if len(answer) != len(requests):
         raise OSError("the probe process could not join the cgroup")
     return frozenset(request for request, allowed in zip(requests, answer, strict=True) if not allowed)
+
+
+def _join(directory: Directory) -> None:
+    try:
+        directory.write("cgroup.procs", "0")
+    except FileNotFoundError:
+        # Where v2 is mounted with nsdelegate, a pod's process cannot leave its cgroup namespace.
+        _setns(os.open("/proc/1/ns/cgroup", os.O_RDONLY), _CLONE_NEWCGROUP)
+        directory.write("cgroup.procs", "0")
 
 
 def _make_nodes(requests: Sequence[Request], stack: ExitStack) -> list[str]:

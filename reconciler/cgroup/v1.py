@@ -7,7 +7,6 @@ writes from the top down, to the container's own cgroups and to the children tha
 
 import errno
 import os
-import re
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
@@ -51,7 +50,6 @@ LONG_LIST = 128  # rules
 
 _READ_SIZE = 16384
 _MAX_NAMED_CHILDREN = 8
-_NESTED_CONTAINER = re.compile(r"[0-9a-f]{64}")
 _text = lru_cache(maxsize=256)(Rule.__str__)
 
 
@@ -94,7 +92,7 @@ class V1Layer:
             if not (self.ledger and goal.needed and self.has_children()):
                 return V1View(self, goal, own, [], refused=refused)
             paths = list(self.chain[-1].descendants())
-            plain = [path for path in paths if not (_NESTED_CONTAINER.search(path) or shield.is_shield(path))]
+            plain = [path for path in paths if not shield.is_shield(path)]
             found = list(_children(own[-1], plain))
             # If a denial arrived meanwhile, the children read last would seem restricted on purpose.
             if self._read_own(goal) == own:
@@ -133,8 +131,7 @@ class V1Layer:
         return self._probed[2]
 
     def hidden_denials(self, directory: Directory, devices: Sequence[Device]) -> frozenset[Request]:
-        paths = (dev + device.path.removeprefix("/dev") for dev in self._devs for device in devices)
-        return probe.denied(directory, [device.request for device in devices], paths)
+        return probe.denied_devices(directory, devices, self._devs)
 
     def _with_knowledge(
         self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], goal: Goal

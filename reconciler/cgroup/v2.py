@@ -3,13 +3,14 @@
 import errno
 import time
 from collections.abc import Hashable, Sequence, Set
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, reason
-from reconciler.cgroup import bpf, planner
+from reconciler.cgroup import bpf, planner, probe
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
 from reconciler.cgroup.program import (
@@ -22,8 +23,20 @@ from reconciler.cgroup.program import (
     has_systemds_shape,
     recognise,
 )
+from reconciler.core import nodes
 from reconciler.core.actual import ProgramLoad, Write
-from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
+from reconciler.core.devices import (
+    ANY,
+    BLOCK,
+    CHAR,
+    FIXED_MAJORS,
+    OTHER_MAJOR,
+    OTHER_MINOR,
+    Device,
+    Driver,
+    Grant,
+    Request,
+)
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
 
@@ -33,6 +46,12 @@ SETTLING_NS = 2 * 10**9
 
 # For a cgroup above the root of our mount, or one that was removed meanwhile.
 _UNNAMED_CGROUP = "a cgroup that is not the container's"
+_CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
+_ANY_GPU = _CONTROL._replace(minor=OTHER_MINOR)
+
+
+class HiddenError(UnreadableError):
+    """The kernel does not show us a program's instructions, as under bpf_jit_harden=2."""
 
 
 class Attachment(NamedTuple):
@@ -48,6 +67,7 @@ class V2Layer:
         self._own = chain if own else ()
         self._known: dict[int, Program] = {}  # a loaded program never changes
         self._last_ids: object = None
+        self._probed: tuple[object, frozenset[Request]] = (None, frozenset())
 
     def read(self, goal: Goal) -> "V2View":
         for _ in range(READ_ATTEMPTS):
@@ -78,6 +98,13 @@ class V2Layer:
             return V2View(goal, effective, attachments, [known[i] for i in inherited], self._leaf)
         raise UnreadableError("the device programs change faster than they can be read")
 
+    def probe(self, devices: Set[Device], devs: Sequence[str]) -> frozenset[Request]:
+        """Asks the kernel which of them the programs deny, once for each set of programs. Raises OSError."""
+        question = bpf.query(self._leaf.fd, effective=True)[0], devices
+        if self._probed[0] != question:
+            self._probed = question, probe.denied_devices(self._leaf, list(devices), devs)
+        return self._probed[1]
+
     def hand_back(self) -> None:
         """Puts systemd's own program in the place of our copy, which undoes the repair. Raises OSError."""
         for attachment in self.read(Goal()).attachments:
@@ -97,7 +124,28 @@ def _read_program(program_id: int) -> Program:
     except FileNotFoundError:
         raise
     except (OSError, UnreadableError) as error:
-        raise UnreadableError(f"cannot read device program {program_id}: {reason(error)}") from error
+        kind = HiddenError if isinstance(error, PermissionError) else UnreadableError
+        raise kind(f"cannot read device program {program_id}: {reason(error)}") from error
+
+
+def children_without_gpus(directory: Directory, subgroup: str, first_pid: int) -> list[str]:
+    """The child cgroups whose own programs keep a job from its GPUs.
+
+    A container may restrict its children as it likes. So a denial counts only beside a program that names
+    nvidiactl, as after a wipe by a systemd in the container, or if it holds the container's first process.
+    """
+    found = []
+    for path in (each for each in directory.descendants() if each != subgroup):
+        with suppress(GoneError, FileNotFoundError), closing(directory.child(path)) as child:
+            try:
+                programs = [_read_program(each).logic for each in bpf.query(child.fd)[0]]
+            except UnreadableError:
+                found += [path] if child.pids() else []
+                continue
+            if not all(program.allows(_CONTROL) for program in programs) and (pids := child.pids()):
+                was_given = any(each.allows(_CONTROL) and not each.allows(_ANY_GPU) for each in programs)
+                found += [path] if was_given or first_pid in pids else []
+    return found
 
 
 def _is_loaded(program_id: int) -> bool:
@@ -213,11 +261,10 @@ class V2View:
     def _cgroups_of_inherited(self) -> dict[int, str]:
         """The cgroup of each inherited program. It is looked up only when one of them denies a device."""
         places: dict[int, str] = {}
-        own = {each.directory.cgroup for each in self.attachments}
+        top = self.attachments[0].directory if self.attachments else self.leaf
         with suppress(GoneError, OSError):
-            for directory in self.leaf.lineage() if self.leaf else ():
-                if directory.cgroup not in own:
-                    places = dict.fromkeys(bpf.query(directory.fd)[0], directory.cgroup) | places
+            for directory in islice(top.lineage(), bool(self.attachments), None) if top else ():
+                places = dict.fromkeys(bpf.query(directory.fd)[0], directory.cgroup) | places
         return places
 
     def program_loads(self, denied: Sequence[Device]) -> list[ProgramLoad]:

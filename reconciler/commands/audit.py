@@ -16,6 +16,7 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.prevent import Preventer
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
+from reconciler.sources import pods
 
 LONG_AUDIT = 200  # containers
 BATCH = 100
@@ -56,10 +57,15 @@ async def audit(
     await registry.read_unmatched_bundles()
     for batch in _in_batches(list(registry), "Reading containers"):
         await engine.describe(batch)
+    if any(state.site.nested and not state.description for state in registry.states()):
+        # A cgroup that is only named like a container may have kept us from reading the real one's bundle.
+        await engine.describe(await registry.read_unmatched_bundles())
     await _ask_docker(engine, registry, regardless=name_all)
 
     chosen = list(choose() if choose else registry)
     has_work = await _survey(engine, recorder, chosen)
+    if choose and any(map(_is_in_pod, chosen)):  # another pod may hold the same GPU
+        await _survey(engine, recorder, [t for t in registry if _is_in_pod(t) and t not in has_work])
     amended = list(amend(chosen))
     has_work |= await _survey(engine, recorder, amended)
     if not host.config.dry_run:
@@ -70,6 +76,10 @@ async def audit(
     chosen = [tracked for tracked in chosen if tracked in registry]
     await _use_history(recorder, chosen if choose else [], may_write=not host.config.dry_run)
     return chosen
+
+
+def _is_in_pod(tracked: Tracked) -> bool:
+    return pods.uid_in(tracked.site.cgroup) is not None
 
 
 async def _ask_docker(engine: Engine, containers: Iterable[Tracked], *, regardless: bool = False) -> None:
@@ -96,6 +106,8 @@ async def _survey(engine: Engine, recorder: Recorder, containers: list[Tracked])
 
     # Only a check of the filter and the record shows which containers need Docker or NVML.
     await _ask_docker(engine, containers)
+    for tracked in containers:
+        enquiries.recall(tracked)
     await check_again(engine.is_outdated)
     if any(tracked.state.awaits == "nvml" for tracked in containers):
         await enquiries.survey_gpus(engine)
@@ -143,9 +155,11 @@ def _has_repairing_daemon(engine: Engine) -> bool:
 
 
 async def _use_history(recorder: Recorder, named: Sequence[Tracked], *, may_write: bool) -> None:
+    recorder.on_incidents = journal.log_incidents
+    if may_write:
+        await recorder.recall()
     await recorder.load(named, may_recover=may_write)
     if may_write and (recorder.close_stale() or recorder.unsaved):
-        recorder.on_incidents = journal.log_incidents
         await recorder.record()
         if named and recorder.health.is_up:
             await recorder.load(named)

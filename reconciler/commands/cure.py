@@ -76,7 +76,7 @@ def _for_runc(host: Host, version: str, systemd: float | None) -> Iterator[str]:
     # A device without a link in /dev/char is left out by such a systemd under any runc, and by these runcs.
     if systemd < NUMERIC_ENTRIES:
         yield f"run `{_CREATE_LINKS}` at each boot, because this systemd ignores a device without such a link"
-    elif re.match(r"1\.1\.[3-6](?![0-9])", version):
+    elif versions.runc_needs_links(version):
         yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
 
 

@@ -10,7 +10,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, hierarchy
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.program import DENY_ALL
-from reconciler.commands import lookalikes, otherdevices, unmatched
+from reconciler.commands import closeddevices, lookalikes, otherdevices, unmatched
 from reconciler.commands.advice import Advisor
 from reconciler.commands.audit import audit
 from reconciler.commands.cure import lasting_cure
@@ -37,6 +37,7 @@ async def doctor(engine: Engine) -> report.Report:
     # status.
     snapshot = engine.snapshot()
     findings += await lookalikes.in_containers(host, snapshot.containers)
+    findings += await closeddevices.find(engine, engine.registry)
     findings += await otherdevices.at_risk(engine)
     if host.config.exclude or host.config.cgroups:
         has_names = bool(host.config.exclude) and await _name_all(engine)

@@ -7,12 +7,14 @@ than a wrong answer, so a trigger is named only if it left a trace at the right 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from reconciler.base.clock import STEP
 from reconciler.core.incident import Incident, Trigger, TriggerKind
 
 # How many seconds a reload or a property change can take to reach a container's filter.
 RELOAD_TIME = 20.0
 CHANGE_TIME = 2.0
 RUNC_UPDATE_TIME = 20.0  # how long `runc update` can take on an overloaded node
+USUAL_UPDATE_TIME = 1.0
 PODMAN_UPDATE_TIME = 10.0  # Podman has yet to start the runtime when it leaves its trace
 SLACK = 0.05  # file times lag behind the clock, and we receive an event a moment after it happened
 
@@ -22,6 +24,8 @@ class Reload(NamedTuple):
     is_reexec: bool = False
     may_name_caller: bool = False
     may_be_deferred: bool = False  # systemd rewrites a filter only when another unit next starts or stops
+    since_boot: float | None = None  # the same moment on the boot clock, if the journal has it
+    step: float = 0.0  # what has been added to `at`, because the clock was set after the reload
 
 
 class PropertyChange(NamedTuple):
@@ -72,7 +76,32 @@ class _Candidate(NamedTuple):
 
 _NO_TRACE = Trigger(detail="no reload, unit change or runtime update is known to explain it")
 _SYSTEMD_AGAIN = Trigger(detail="systemd applied the unit's device list again, and left no trace of why")
+_CHANGE_OR_UPDATE = Trigger(detail="nothing was watching, and it may have been unit-change or runtime-update")
 _SOME_PROPERTY = Trigger(TriggerKind.UNIT_CHANGE, "a property was set on the container's unit")
+
+
+def by_todays_clock(traces: Traces, booted_at: float, step: float, now: float) -> Traces:
+    """Corrects the times of the traces that were left before the clock was set.
+
+    `step` is how far it has been set since the container started. Nothing says on which side of that a file
+    was written, so we take the later reading that is not in the future. That is right for a trace that is
+    younger than the step is long.
+    """
+
+    def corrected(at: float) -> float:
+        readings = (at, at + step) if abs(step) > STEP else ()
+        return max((each for each in readings if each <= now + SLACK), default=at)
+
+    def of_reload(reload: Reload) -> Reload:
+        at = corrected(reload.at) if reload.since_boot is None else booted_at + reload.since_boot
+        return reload._replace(at=at, step=at - reload.at) if abs(at - reload.at) > STEP else reload
+
+    return traces._replace(
+        reloads=[of_reload(reload) for reload in traces.reloads],
+        changes=[change._replace(at=corrected(change.at)) for change in traces.changes],
+        saved_at=traces.saved_at and corrected(traces.saved_at),
+        spec_written_at=traces.spec_written_at and corrected(traces.spec_written_at),
+    )
 
 
 def earliest_trace(incident: Incident, known: Circumstances) -> float:
@@ -87,7 +116,10 @@ def verdict(incident: Incident, known: Circumstances, traces: Traces) -> Verdict
     since, good_at, lost_at = (
         incident.booted_at + moment for moment in (known.since, incident.good_at, incident.lost_at)
     )
-    found = (*_reloads(traces, known, since, lost_at), *_updates(traces, known, since, lost_at))
+    found = (
+        *_reloads(traces, known, since, lost_at),
+        *_updates(traces, known, since, lost_at, is_exact=incident.is_exact),
+    )
     candidates = sorted(found, key=lambda candidate: candidate.at)
     # The latest trace before the loss explains it, since the container kept its devices through the earlier
     # ones. A trace from just after the loss counts only if there is no other.
@@ -129,7 +161,9 @@ def _reloads(traces: Traces, known: Circumstances, since: float, lost_at: float)
             yield _Candidate(reload.at, RELOAD_TIME, Verdict(reload_trigger(reload), lost_by, reload))
 
 
-def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float) -> Iterator[_Candidate]:
+def _updates(
+    traces: Traces, known: Circumstances, since: float, lost_at: float, *, is_exact: bool
+) -> Iterator[_Candidate]:
     """With the systemd driver, `runc update` sets the unit's properties and then saves its state file."""
     changes = [change for change in traces.changes if since < change.at <= lost_at + SLACK]
     saved_at = traces.saved_at if traces.saved_at and traces.saved_at > since else None
@@ -140,8 +174,11 @@ def _updates(traces: Traces, known: Circumstances, since: float, lost_at: float)
     by_runc = _set_by_runc(changes, saved_at)
     if saved_at and (by_runc or (known.is_old_runc and saved_at <= lost_at + CHANGE_TIME)):
         at = max(change.at for change in by_runc) if by_runc else min(saved_at, lost_at)
-        trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "runc updated the container's resources", saved_at)
-        yield _Candidate(at, CHANGE_TIME if by_runc else SLACK, Verdict(trigger, saved_at))
+        trigger = Trigger(TriggerKind.RUNTIME_UPDATE, "runc updated the container's resources", at)
+        if by_runc and not is_exact and saved_at - at > USUAL_UPDATE_TIME:
+            # Unless we were watching, a slow update looks like a unit change and then an unrelated update.
+            trigger = _CHANGE_OR_UPDATE
+        yield _Candidate(at, CHANGE_TIME if by_runc else SLACK, Verdict(trigger, at if by_runc else saved_at))
 
     written_at = traces.spec_written_at
     if written_at and since < written_at <= lost_at and not by_runc:

@@ -57,6 +57,7 @@ def decide(evidence: Evidence) -> Decision:
         destroyed=identity.destroyed(evidence, lasting),
     )
     found = _entitlement(evidence, given, allotted, observation, in_spec | traces.listed_without_rule)
+    found = _with_moved(found, evidence, lasting)
     if evidence.configured and not (allotted or nodes.gpus_among(given.nodes) or found.partial_doubts):
         by_config, pinned = configured.resolve(evidence.configured, evidence)
         found = replace(by_config, devices={**found.devices, **by_config.devices}) if by_config else found
@@ -118,7 +119,17 @@ def _less_released(found: Entitlement, access: Access) -> Entitlement:
         return found
     released = {*found.released, *(device for device in found.devices if device.pair in access.released)}
     devices = {device: why for device, why in found.devices.items() if device not in released}
-    return replace(found, devices=devices, released=tuple(sorted(released)))
+    stale = tuple(device for device in found.stale if device in devices)
+    return replace(found, devices=devices, released=tuple(sorted(released)), stale=stale)
+
+
+def _with_moved(found: Entitlement, evidence: Evidence, given: Mapping[Node, int]) -> Entitlement:
+    """A grant of uvm's new major is of no use until the container has a node with that major."""
+    container = evidence.container
+    moved = {d: node for d in found.devices if given.get(node := Node(d.driver, d.minor), d.major) != d.major}
+    needed = (device for device, node in moved.items() if node == nodes.UVM and container.spec.wants_cuda)
+    stale = tuple(device for device in needed if device.pair not in container.injection.late_nodes)
+    return replace(found, moved=tuple(sorted(moved)), stale=stale) if moved else found
 
 
 def _allotted(evidence: Evidence, allocations: tuple[Allocation, ...], traces: Traces) -> Allotment:
@@ -193,6 +204,7 @@ def _entitlement(
         is_complete=True,
         has_only_unallocated_gpus=bool(nodes.gpus_among(given.nodes)) and not nodes.gpus_among(expected),
         released=tuple(_as_devices(released)),
+        unallocated=tuple(sorted(inventory.devices(nodes.gpus_among(given.nodes) - expected.keys()))),
     )
 
 

@@ -60,6 +60,7 @@ def stale_nodes(evidence: Evidence, carried: Mapping[Node, int]) -> Finding | No
         node: f"{device.path} ({major}, now {device.major})"
         for node, major in sorted(carried.items())
         if (device := inventory.device(node)) and device.major != major
+        if device.pair not in evidence.container.injection.late_nodes
     }
     if not stale:
         return None

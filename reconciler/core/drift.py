@@ -1,6 +1,6 @@
 """Compares a container's expected devices with what its filter allows, and derives its state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from reconciler.base.text import first_of
@@ -25,6 +25,8 @@ MAX_NAMED = 32  # a container that manages MIG has hundreds of devices
 _ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
 _ANY_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
+_STALE = "the container's device node, which has an old major number"
+_HIDDEN = "a device program that the kernel does not show"
 _NOT_ALLOCATED = (
     "These GPUs are not in the kubelet's allocation, so the pod got them in another way. The "
     "reconciler removes only the access that it granted, so recreate the pod."
@@ -40,22 +42,23 @@ def compare(
     failure: Finding | None = None,
 ) -> Status:
     """`lost` lists the devices that were missing before a repair. `tried` says that a repair was allowed."""
-    missing = actual.denials(goal.needed)
+    denied = actual.denials(goal.needed)
+    missing = dict.fromkeys(goal.stale, _STALE) | denied
     lost = set(lost)
     restored = tuple(device for device in goal.needed if device in lost and device not in missing)
     excess = tuple(gpu for gpu in goal.unexpected_gpus if actual.allows(gpu.request))
 
     findings = []
-    if unreachable := [device for device in missing if actual.beyond_reach(device)]:
+    if unreachable := [device for device in denied if actual.beyond_reach(device)]:
         deniers = dict.fromkeys(missing[device] for device in unreachable)
         denials = (f"{names(d for d in unreachable if missing[d] == by)}: {by}" for by in deniers)
         findings.append(Code.PARENT_DENIES("; ".join(denials)))
     if failure:
         findings.append(failure)
-    elif len(missing) > len(unreachable):
+    elif len(denied) > len(unreachable):
         code, verb = (Code.REPAIR_FAILED, "is still denied") if tried else (Code.DRIFT, "cannot open")
-        findings.append(code(f"the container {verb} {names(missing)}"))
-    if restored:
+        findings.append(code(f"the container {verb} {names(denied)}"))
+    if restored and not goal.stale:
         message = (
             "the container's GPUs are back; any process that started without them has failed or fallen "
             "back to the CPU"
@@ -74,11 +77,32 @@ def compare(
             )
         )
 
-    state = (
-        (State.FAILED if tried else State.DRIFTED) if missing else State.REPAIRED if restored else State.OK
-    )
-    status = Status(state, missing, restored, excess, tuple(findings))
+    if missing:
+        state = State.DRIFTED if denied and not tried else State.FAILED
+    else:
+        state = State.REPAIRED if restored else State.OK
+    status = Status(state, missing, restored, excess, tuple(findings), is_denied=bool(denied))
     return _in_part(status, actual.doubts) if actual.doubts else status
+
+
+def by_probe(goal: Goal, denied: Set[Device], unreadable: Finding) -> Status:
+    """The status of a container whose filter we cannot read or repair, from the kernel's verdicts."""
+    missing = dict.fromkeys(goal.stale, _STALE) | {d: _HIDDEN for d in goal.needed if d in denied}
+    excess = tuple(gpu for gpu in goal.unexpected_gpus if gpu not in denied)
+    findings = [Code.EXCESS_ACCESS(f"the container can open {unexpected(excess)}")] if excess else []
+    if not missing:
+        return Status(State.OK, excess=excess, findings=tuple(findings))
+    findings.append(
+        unreadable._replace(message=f"the container cannot open {names(missing)}: {unreadable.message}")
+    )
+    return Status(State.UNKNOWN, missing, excess=excess, findings=tuple(findings), is_partial=True)
+
+
+def never_had(status: Status) -> Status:
+    """For a rootless container that we have never seen with its devices. It has lost nothing."""
+    return Status(
+        State.IGNORED, findings=tuple(each._replace(severity="warning") for each in status.findings)
+    )
 
 
 def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived: Sequence[Grant]) -> str:
@@ -113,6 +137,11 @@ def qualified(status: Status, entitlement: Entitlement, ignored: str) -> Status:
             for each in status.findings
         )
         status = replace(status, findings=tuple(findings))
+    if closed := [gpu for gpu in entitlement.unallocated if gpu not in status.excess]:
+        message = (
+            f"{names(closed)} was put in the container, but is not kept: the kubelet did not allocate it"
+        )
+        status = replace(status, findings=(*status.findings, Code.NOT_ALLOCATED(message)))
     doubts = [doubt for doubt in entitlement.partial_doubts if doubt not in status.findings]
     has_no_gpu_left = entitlement.has_only_unallocated_gpus and not status.excess
     return _in_part(status, doubts) if doubts or has_no_gpu_left else status

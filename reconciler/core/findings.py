@@ -84,6 +84,14 @@ class Code(Enum):
         "The container keeps the GPUs that it started with, but the kubelet may give them to another pod. "
         "Recreate the pod.",
     )
+    NOT_ALLOCATED = (
+        "warning",
+        "If the container should have the GPU, request it in the pod's resources and recreate the pod.",
+    )
+    GPU_SHARED = (
+        "error",
+        "The kubelet may have lost its checkpoint and allocated the GPU again. Recreate one of the pods.",
+    )
     UNPROVEN_DEVICES = (
         "error",
         "If you know that the container could use these devices, run "
@@ -151,6 +159,11 @@ class Code(Enum):
         "If the child cgroup should have these devices, write their rules to its devices.allow. Otherwise "
         "remove the child cgroup, or restart the container.",
     )
+    CHILD_DENIES = (
+        "error",
+        "The reconciler does not change programs that were attached inside a container. Restart the job in "
+        "that child cgroup, or run the reconciler inside the container too.",
+    )
     TOO_MANY_CGROUPS = "error", "Remove the unused child cgroups inside the container."
     NOT_PREVENTED = (
         "info",
@@ -166,6 +179,11 @@ class Code(Enum):
         "warning",
         "Give the host's device nodes mode 0666 (NVreg_DeviceFileMode), and regenerate any CDI spec. Then "
         "recreate the container.",
+    )
+    DEVICE_LOST = (
+        "warning",
+        "The reconciler grants only GPUs' devices, so restart the container. `reconciler doctor` says "
+        "whether the next reload would take the device again.",
     )
     NOT_INSPECTED = (
         "warning",

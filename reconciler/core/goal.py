@@ -18,6 +18,7 @@ class Goal:
     justified: tuple[Device, ...] | None = None
     whole_major: bool = False
     released: tuple[Device, ...] = ()  # neither needed nor excess
+    stale: tuple[Device, ...] = ()  # needed, but the container's node for each has an old major
 
     @property
     def unexpected_gpus(self) -> list[Device]:

@@ -54,9 +54,13 @@ def is_mig(device_id: str) -> bool:
     return device_id.startswith("mig-") or "/gi" in device_id or (is_number(device_id) and ":" in device_id)
 
 
+def is_uuid(device_id: str) -> bool:
+    return device_id.startswith(("gpu-", "mig-"))
+
+
 def is_nvidia(device_id: str) -> bool:
     """Whether the id has a form that no other vendor's plugin uses."""
-    return device_id == TEGRA or device_id.startswith(("gpu-", "mig-")) or bool(_MINOR.fullmatch(device_id))
+    return device_id == TEGRA or is_uuid(device_id) or bool(_MINOR.fullmatch(device_id))
 
 
 def is_well_formed(device_id: str) -> bool:
@@ -67,6 +71,11 @@ def shared_gpu(device_id: str) -> str | None:
     """The UUID in a HAMi, Volcano or gpushare id, which may not be the GPU that the pod got."""
     match = _SHARE.fullmatch(device_id)
     return match[1] if match else None
+
+
+def is_share(text: str) -> bool:
+    """Whether a plugin's id stands for a part of a GPU that other pods may use too."""
+    return bool(_REPLICA.search(text.strip().lower()) or shared_gpu(normal(text)))
 
 
 def names_gpu(device_id: str, gpu: Gpu) -> bool:

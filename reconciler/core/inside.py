@@ -13,7 +13,6 @@ from reconciler.core.model import Container, Entitlement, Node
 from reconciler.core.permissions import R_OK, W_OK, Permissions, User
 
 _VERSION = re.compile(r"\.so\.([0-9]{3,4}(?:\.[0-9]{1,4}){1,2})$")
-_NEED_UVM = {"all", "compute", "video"}  # of NVIDIA_DRIVER_CAPABILITIES
 _MAX_NAMED = 8
 _LONGEST_PATH = 200
 
@@ -62,9 +61,8 @@ class InspectedContainer(NamedTuple):
 
     @property
     def wants_cuda(self) -> bool:
-        asked = self.container.spec.driver_capabilities
         is_tegra = any(device.driver == Driver.TEGRA for device in self.entitlement.devices)  # it has no uvm
-        return not is_tegra and (not asked or not _NEED_UVM.isdisjoint(asked))
+        return not is_tegra and self.container.spec.wants_cuda
 
 
 def is_incidental(container: Container, entitlement: Entitlement) -> bool:

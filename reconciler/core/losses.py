@@ -166,8 +166,14 @@ def _closed_meanwhile(kept_again: Set[Number], look: Look) -> dict[Number, Cause
 
 def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
     # A wipe takes the rule of a device that was added too, so we then look for its node once more.
-    waiting = known.added if changes.lost and not changes.singled_out else known.added & changes.allowed
-    added = waiting | (changes.arrived and changes.arrived & _named_by_rules(look))
+    is_wiped = not changes.singled_out if changes.lost else not look.actual.allows(_CONTROL)
+    waiting = known.added & ((known.allowed or set()) if is_wiped else changes.allowed)
+    new = changes.arrived
+    if known.allowed is None and not look.container.spec.hook and look.container.runtime != "config":
+        # An agent may have been quicker than our first look. Beside a hook the rule could be from 0.1.0.
+        unexplained = (n for n in changes.allowed if not look.container.spec.allows(Request(CHAR, *n)))
+        new = {number for number in unexplained if _others_allow(number, look)}
+    added = waiting | (new and new & _named_by_rules(look))
     given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
     return added.difference(device.pair for device in given)
 

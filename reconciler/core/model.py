@@ -12,6 +12,7 @@ from reconciler.core.findings import Finding
 OPT_OUT = "gpu-cgroup-reconciler/ignore"
 ROOTLESS = "rootless"  # the `runtime` of a container that a user runs without root
 
+_NEED_UVM = {"all", "compute", "video"}  # of NVIDIA_DRIVER_CAPABILITIES
 _GENERATED_ID = re.compile(r"[0-9a-f]{64}")
 
 
@@ -85,6 +86,11 @@ class Spec:
     def has_hook(self) -> bool:
         return bool(self.hook) or self.other_hook
 
+    @property
+    def wants_cuda(self) -> bool:
+        """Whether the container may need nvidia-uvm."""
+        return not self.driver_capabilities or not _NEED_UVM.isdisjoint(self.driver_capabilities)
+
     def lost_rule_for(self, device: Device) -> bool:
         return any((n.major, n.minor) == (device.major, device.minor) for n in self.nodes_that_lost_rules)
 
@@ -125,7 +131,9 @@ class _InjectionFields(NamedTuple):
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
     opened: frozenset[Node] = frozenset()  # a process has the hook's mount open; read only if proof may lack
-    late_nodes: frozenset[Number] = frozenset()  # of the devices allowed later, those that it has a node for
+    late_nodes: frozenset[Number] = (
+        frozenset()
+    )  # of the devices that came later, those that it has a node for
     removed_nodes: frozenset[Number] = frozenset()  # and those that it has none for
 
 
@@ -161,6 +169,14 @@ class DeviceRequest(NamedTuple):
 
     ids: tuple[str, ...]
     gpu_count: int = 0
+
+
+class DockerFacts(NamedTuple):
+    """What Docker knows about a container, and its bundle lacks."""
+
+    name: str
+    labels: Mapping[str, str]
+    requests: tuple[DeviceRequest, ...]
 
 
 class Pod(NamedTuple):
@@ -201,6 +217,7 @@ class Allocation(NamedTuple):
     listed: tuple[str, ...] | None = None  # the ids in AllocResp; None when it names none
     paths: tuple[str, ...] = ()  # the host paths in AllocResp that are open for rw
     broken: str = ""  # why AllocResp could not be read
+    is_exclusive: bool = False  # its ids are whole GPUs or MIG instances, and not replicas or shares
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,6 +239,9 @@ class Entitlement:
     has_only_unallocated_gpus: bool = False  # none of its GPUs is in the kubelet's allocation
     released: tuple[Device, ...] = ()  # it was given these too, but we no longer keep them
     is_standing_order: bool = False  # the config names its GPUs, which outranks a decision
+    unallocated: tuple[Device, ...] = ()  # it was given these too, but the kubelet did not allocate them
+    moved: tuple[Device, ...] = ()  # those of its devices that had another major when it was given them
+    stale: tuple[Device, ...] = ()  # those of them that it needs, and still has only the old node for
 
     @property
     def evidence(self) -> str:
@@ -238,6 +258,7 @@ class Status:
     excess: tuple[Device, ...] = ()
     findings: tuple[Finding, ...] = ()
     is_partial: bool = False  # the filter was read, but only some of the devices could be checked
+    is_denied: bool = False  # the filter denies some of the missing devices, so a repair may help
 
     @property
     def was_read(self) -> bool:
@@ -250,3 +271,6 @@ class Risk(NamedTuple):
     at_risk: bool | None = None
     reason: str = "not assessed yet"
     obstacle: str = ""  # why prevention is not applied
+
+
+LOST_BEFORE = Risk(True, "the cgroup's owner has taken the devices away before")

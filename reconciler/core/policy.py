@@ -48,6 +48,7 @@ from reconciler.core.model import Spec
 
 # From this version /dev/char/M:m and char-M are read as numbers, and need not exist.
 NUMERIC_ENTRIES = 240
+UNSAVED = "systemd could not save the unit's DeviceAllow= list, as happens when /run is full"
 EMPTIED = "the unit's owner has emptied its DeviceAllow= list"
 
 _KINDS = {"char": CHAR, "block": BLOCK}
@@ -203,6 +204,15 @@ class Policy:
         """What puts those entries of ours back at the access that they had before."""
         listed = filter(self.lists, priors)
         return tuple((self._whole_entries[g.rule], access_letters(priors[g] or MKNOD)) for g in listed)
+
+    def unsaved(self, saved: tuple[Entry, ...], ours: Iterable[Grant]) -> tuple[Entry, ...]:
+        """The entries for those grants, in force or ended, that differ from the saved ones."""
+        paths = {
+            self._whole_entries.get(g.rule._replace(access=bits)) for g in ours for bits in range(RWM + 1)
+        }
+        on_disk = {(path, access_bits(access)) for path, access in saved}
+        listed = (entry for entry in self.unit.allow if entry[0] in paths)
+        return tuple(entry for entry in listed if (entry[0], access_bits(entry[1])) not in on_disk)
 
     def without(self, priors: Mapping[Grant, int]) -> "Policy":
         return replace(self, unit=Change(self._endings(priors)).applied_to(self.unit))

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 from reconciler.base.errors import UnreadableError
 from reconciler.core.devices import ANY, RWM, Device, Driver, Grant, Number
 from reconciler.core.inventory import Gpu
-from reconciler.core.model import Allocation, Node
+from reconciler.core.model import Allocation, DockerFacts, Node
 from reconciler.core.nodes import path_of
 
 VERSION = 1
@@ -70,6 +70,14 @@ class Access:
 NO_ACCESS = Access()
 
 
+class Loss(IntEnum):
+    """Whether a rewrite has taken devices during this run. The values are stored in the kernel."""
+
+    NONE = 0
+    EXPLAINED = 1  # the unit did not list them, so adding them there prevents the next loss
+    UNEXPLAINED = 2
+
+
 class Child(NamedTuple):
     """A v1 child cgroup that lacks some of the container's devices, and not only through a shared loss."""
 
@@ -92,6 +100,8 @@ class Record:
     # The kept devices that the unit's list had when we last read it, and the open ones that it lacked.
     listed: frozenset[Number] | None = None
     unlisted: frozenset[Number] = frozenset()
+    loss: Loss = Loss.NONE
+    docker: DockerFacts | None = None  # Docker's last answer
 
 
 def encode(record: Record) -> bytes:
@@ -130,6 +140,8 @@ def encode(record: Record) -> bytes:
         "made": _runs(access.made),
         "listed": None if record.listed is None else _runs(record.listed),
         "unlisted": _runs(record.unlisted),
+        "loss": record.loss,
+        "docker": record.docker,
     }
     return json.dumps(fields, separators=(",", ":")).encode()
 
@@ -189,6 +201,8 @@ class _Stored(BaseModel):
     made: list[_NumberRun] = []
     listed: list[_NumberRun] | None = None
     unlisted: list[_NumberRun] = []
+    loss: Loss = Loss.NONE
+    docker: DockerFacts | None = None
 
 
 class OtherVersionError(UnreadableError):
@@ -225,6 +239,8 @@ def decode(data: bytes) -> Record:
             ),
             listed=None if stored.listed is None else _numbers(stored.listed),
             unlisted=_numbers(stored.unlisted),
+            loss=stored.loss,
+            docker=stored.docker,
         )
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UnreadableError("it is damaged") from error

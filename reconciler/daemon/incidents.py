@@ -48,7 +48,7 @@ class IncidentFollower:
         self._recorder.on_incidents = self._publish
         self._due = Wakeup()
         self._affected_changed = Wakeup()
-        self._is_loaded = False
+        self._is_loaded = self._has_recalled = False
 
     def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
         if self._is_standing_by:
@@ -66,7 +66,8 @@ class IncidentFollower:
 
     def note_role_change(self) -> None:
         """Reloads the history after a change of standby, because the other daemon has been writing it."""
-        self._is_loaded = False
+        self._is_loaded = self._has_recalled = False
+        self._recorder.take_over()
         self._due.set()
 
     @property
@@ -85,6 +86,9 @@ class IncidentFollower:
         if self._is_standing_by and not self._recorder.unsaved:
             self._recorder.health.unused()
             return
+        if not self._has_recalled:
+            self._has_recalled = True
+            await self._recorder.recall(verify=True)
         await self._recorder.record(verify=True)
         if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load():
             self._is_loaded = True

@@ -15,7 +15,7 @@ from reconciler.core.findings import Code
 from reconciler.daemon.docker import DockerFollower
 from reconciler.daemon.driver import DriverFollower
 from reconciler.daemon.events import EventPublisher
-from reconciler.daemon.files import FileFollower
+from reconciler.daemon.files import BundleFollower, FileFollower
 from reconciler.daemon.incidents import IncidentFollower
 from reconciler.daemon.queue import Priority
 from reconciler.daemon.scheduler import SETTLE, Scheduler
@@ -62,9 +62,9 @@ class Keeper:
         self._journal = ChangeLog()
         self._sweep_due = Wakeup()
         self._host_changed = Wakeup()
-        self._bundles_due = Wakeup()
         scheduler = self._scheduler = Scheduler(self.engine, counts, self._after_check)
         self._files = FileFollower(self.host, scheduler.request)
+        self._bundles = BundleFollower(self.engine.registry, scheduler.request)
         self._docker = DockerFollower(self.engine, scheduler.request)
         self._driver = DriverFollower(self.engine, self._sweep_due.set, scheduler.request)
         self._units = UnitFollower(self.engine, scheduler, self._journal, counts)
@@ -73,7 +73,7 @@ class Keeper:
         self._incidents.on_incidents = self._events.note
         self.standby = Standby(self.host, self._change_role, self._check_drifted)
         scheduler.on_missed_events = self._sweep_due.set
-        scheduler.on_unnamed = self._bundles_due.set
+        scheduler.on_unnamed = self._bundles.due.set
         scheduler.on_write = self._units.backlog.add
         self.host.on_change = self._host_changed.set
         self.engine.registry.on_drop = self._forget
@@ -111,7 +111,7 @@ class Keeper:
                         tasks.create_task(self._keep_running(job))
 
                 self.standby.check()
-                start(self.standby.run, self._files.answer, self._follow_host, self._follow_unmatched_bundles)
+                start(self.standby.run, self._files.answer, self._follow_host, self._bundles.answer)
                 # The first pass queries each slow source in turn, so that "ready" means every container was
                 # checked.
                 await self._sweep()
@@ -139,6 +139,7 @@ class Keeper:
             self._scheduler.close()
             self._units.close()
             self._files.close()
+            self._bundles.close()
             await self._incidents.finish()
             await self.engine.close()
             await self.finish_writes()
@@ -159,7 +160,9 @@ class Keeper:
 
     def _after_check(self, tracked: Tracked, outcome: Outcome) -> None:
         state = tracked.state
-        self._counts["drifts"] += outcome.lost
+        if not self.host.standing_by_for:  # or the other daemon counts both
+            self._counts["drifts"] += outcome.lost
+            self._counts["repairs"] += outcome.repaired_by_another is not None
         if outcome.tried and state.status:
             self._counts["repairs failed" if state.status.missing else "repairs"] += 1
             self._on_repair(outcome.seconds)
@@ -196,14 +199,6 @@ class Keeper:
             async for tracked in in_slices(await self._outdated()):
                 self._scheduler.request(tracked, Priority.BULK)
 
-    async def _follow_unmatched_bundles(self) -> NoReturn:
-        """A runtime writes the bundle before it makes the cgroup, so a new cgroup is the time to look."""
-        while True:
-            await self._bundles_due.wait_at_most(None)
-            for tracked in await self.engine.registry.read_unmatched_bundles():
-                self._scheduler.request(tracked)
-            await asyncio.sleep(SWEEP_GAP)
-
     async def _sweeps(self) -> NoReturn:
         health = self.host.health
         while True:
@@ -221,15 +216,13 @@ class Keeper:
         self._scheduler.start_scan()
         found = [tracked async for tracked in in_slices(registry.walk()) if tracked]
         self._scheduler.finish_scan()
-        _, from_bundles = await asyncio.gather(
-            self._files.catch_up(rearm=True), registry.read_unmatched_bundles()
-        )
+        _, from_bundles = await asyncio.gather(self._files.catch_up(rearm=True), self._bundles.catch_up())
         found = list(dict.fromkeys(found + from_bundles))
         # Children come before their parents, so that a shared cgroup is known as such.
         await self._scheduler.check_all(t for t in reversed(found) if is_thorough or _needs_every_sweep(t))
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
-        self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.risk.at_risk is None))
-        self._journal.note_node(self.host.inventory, self.host.findings())
+        self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.is_unsettled))
+        self._journal.note_node(self.host.inventory, self.engine.snapshot().findings)
         self._incidents.after_sweep()
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 

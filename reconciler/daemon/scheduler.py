@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, reason
@@ -21,12 +22,14 @@ from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
 from reconciler.triggers.listener import CgroupListener
 from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
+from reconciler.triggers.rules import RuleListener
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
 # Mounts and device nodes raise no event. A tool changes them just before or after the rule, so we look again
-# this many seconds later.
+# this many seconds later, and go on while a new rule still has no node.
 FOLLOW_UPS = (0.25, 1.25)
+LATE_FOLLOW_UPS = (*FOLLOW_UPS, 2, 3, 4, 6, 8, 11, 15, 20, 30, 45)
 # A tenant can make any number of child cgroups, and watches are scarce. The sweep covers the others.
 MAX_WATCHED_CHILDREN = 64
 
@@ -55,7 +58,7 @@ class _Pacing:
     touched_at: float | None = None  # the first sign of a loss since the last check
     children: tuple[str, ...] = ()  # the v1 child cgroups that are watched
     has_child_changed: bool = False  # one may have been made anew under a watched name
-    follow_ups: tuple[float, ...] = ()  # the moments of FOLLOW_UPS
+    changed_at: float = -inf  # the follow-ups count from here
 
 
 class _CheckStart(NamedTuple):
@@ -87,6 +90,7 @@ class Scheduler:
         self._listener = CgroupListener(
             host.config.paths.cgroup, host.health["inotify"], self._on_event, self._on_batch
         )
+        self._rules = RuleListener(host.hierarchies[0], engine.filters.descriptor_budget // 2, self.request)
         self._listener.on_missed_events = lambda: self.on_missed_events()
         self._registry.on_enter = self._listener.enter
 
@@ -115,6 +119,7 @@ class Scheduler:
 
     def forget(self, tracked: Tracked) -> None:
         self._unwatch(tracked)
+        self._rules.unwatch(tracked)
         self._queue.forget(tracked)
 
     def is_quiet(self, tracked: Tracked) -> bool:
@@ -128,6 +133,7 @@ class Scheduler:
     def close(self) -> None:
         self._queue.close()
         self._listener.close()
+        self._rules.close()
         self._pacings.clear()
 
     def _on_event(self, event: Event, now: float) -> None:
@@ -216,6 +222,7 @@ class Scheduler:
         if engine.filters.is_lent(tracked):
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
         pacing = self._watch(tracked)
+        self._watch_for_rules(tracked)
         if pacing and not self._is_due(tracked, pacing):
             return None
         guard, gate = (pacing.guard, pacing.gate) if pacing else (None, None)
@@ -298,7 +305,7 @@ class Scheduler:
         is_rewrite = touched_at is not None and (not pacing.gate or pacing.gate.saw_rewrite)
         writes = Writes(pacing.was_written, is_rewrite, is_denial=touched_at is not None and not is_rewrite)
         pacing.touched_at, pacing.was_written = None, False
-        write = pacing.backoff.may_write(now, is_loss_known=not status or bool(status.missing))
+        write = pacing.backoff.may_write(now, is_loss_known=not status or status.is_denied)
         return _CheckStart(pacing, now, is_slow, write, touched_at, writes)
 
     def _follow_up(self, tracked: Tracked, start: _CheckStart, outcome: Outcome) -> bool:
@@ -319,9 +326,10 @@ class Scheduler:
         if pacing := self._pacings.get(tracked):
             self._watch_children(tracked, pacing)
             if state.result.needs_description or (outcome.tried and state.result.seen.access.mounted):
-                pacing.follow_ups = tuple(now + delay for delay in FOLLOW_UPS)
-            if moment := next((each for each in pacing.follow_ups if each > now), 0):
-                self._queue.add_at(tracked, moment, Priority.NORMAL)
+                pacing.changed_at = now
+            delays = LATE_FOLLOW_UPS if state.result.seen.access.added else FOLLOW_UPS
+            if delay := next((each for each in delays if pacing.changed_at + each > now), 0):
+                self._queue.add_at(tracked, pacing.changed_at + delay, Priority.NORMAL)
         if start.writes.to_list:
             self.on_write(tracked)
         self._on_checked(
@@ -332,7 +340,7 @@ class Scheduler:
 
     def _back_off(self, tracked: Tracked, pacing: _Pacing, start: _CheckStart, outcome: Outcome) -> None:
         backoff, now, status = pacing.backoff, start.now, tracked.state.status
-        is_missing = bool(status and status.missing)
+        is_missing = bool(status and status.is_denied)
         if outcome.lost:
             backoff.lost(now if start.touched_at is None else start.touched_at)
         if outcome.overtaken:
@@ -373,11 +381,19 @@ class Scheduler:
                 return None
             if not pacing or pacing.places is not tracked.places:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
-                gate, follow_ups = WriterGate() if has_list else None, pacing.follow_ups if pacing else ()
-                pacing = self._pacings[tracked] = _Pacing(tracked.places, gate, follow_ups=follow_ups)
+                gate, changed_at = WriterGate() if has_list else None, pacing.changed_at if pacing else -inf
+                pacing = self._pacings[tracked] = _Pacing(tracked.places, gate, changed_at=changed_at)
                 self.note_unit(tracked)
             pacing.is_watched, pacing.children = self._listener.watch(tracked), ()
         return pacing
+
+    def _watch_for_rules(self, tracked: Tracked) -> None:
+        """Any other running container may yet be lent a GPU."""
+        description = tracked.state.description
+        if tracked.places or not description or not description.has_bundle or description.container.sandbox:
+            self._rules.unwatch(tracked)
+        elif self._engine.host.inventory.loaded:
+            self._rules.watch(tracked, f"{tracked.site.cgroup}/{description.subgroup}".rstrip("/"))
 
     def _watch_children(self, tracked: Tracked, pacing: _Pacing) -> None:
         """A loss erases what a v1 child had, so we must see each change to its list as it happens."""

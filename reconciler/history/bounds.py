@@ -3,6 +3,7 @@
 import sqlite3
 from itertools import pairwise
 
+from reconciler.base import clock
 from reconciler.core.incident import Incident
 from reconciler.history import schema
 
@@ -39,8 +40,25 @@ def fold(database: sqlite3.Connection, container_id: str) -> None:
         database.execute("UPDATE incidents SET repeats = repeats + ? WHERE number = ?", (more, kept.number))
 
 
-def expire(database: sqlite3.Connection, before: float) -> int:
-    return database.execute("DELETE FROM incidents WHERE until < ?", (before,)).rowcount
+def expire(database: sqlite3.Connection, boot: str, written_at: float, seconds: float) -> tuple[int, float]:
+    """Removes the incidents that ended that long ago. Returns their number, and that Unix time.
+
+    The wall clock may be wrong, so a second clock must agree. It starts from `written_at`, the file's last
+    change before we first wrote it in this boot, and runs with the boot clock.
+    """
+    database.execute("CREATE TABLE IF NOT EXISTS clock (boot TEXT NOT NULL, booted_at REAL NOT NULL)")
+    if not (row := database.execute("SELECT booted_at FROM clock WHERE boot = ?", (boot,)).fetchone()):
+        row = (written_at - clock.since_boot(),)
+        database.execute("DELETE FROM clock")
+        database.execute("INSERT INTO clock VALUES (?, ?)", (boot, *row))
+    booted_at, uptime = clock.booted_at(), clock.since_boot()
+    # An incident of this boot may look old only because the clock was behind when it was stored.
+    database.execute(
+        "UPDATE incidents SET until = ? + ended_at WHERE until < ? AND boot = ? AND ended_at > ?",
+        (booted_at, booted_at + uptime - seconds, boot, uptime - seconds),
+    )
+    before = min(booted_at, row[0]) + uptime - seconds
+    return database.execute("DELETE FROM incidents WHERE until < ?", (before,)).rowcount, before
 
 
 def shrink(database: sqlite3.Connection, limit: int) -> int:

@@ -41,7 +41,7 @@ class Reader:
         return list(self._select("WHERE id >= ? AND id < ?", start, f"{start}~"))
 
     def last_of(self, container_id: str, count: int) -> list[Incident]:
-        clause = "WHERE id = ? ORDER BY until DESC LIMIT ?"
+        clause = "WHERE id = ? ORDER BY number DESC LIMIT ?"
         return list(self._select(clause, encodable(container_id), count))[::-1]
 
     def last_restored(self, subject: ContainerRun, before: float) -> float:

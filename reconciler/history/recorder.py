@@ -1,13 +1,17 @@
 """Turns the results of checks into incidents and stores them, for both the daemon and `once`."""
 
+import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from reconciler.base.errors import UnreadableError
+from reconciler.base import clock
+from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.threads import BlockingCalls
+from reconciler.cgroup.filter import DeviceFilter
 from reconciler.core.incident import (
     AffectedProcess,
     ContainerRun,
@@ -29,6 +33,7 @@ from reconciler.sources import suspects
 T = TypeVar("T")
 
 LAST_INCIDENTS = 5
+BATCH = 500  # updates; far fewer than the backlog holds, so that none is dropped while the disk works
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +63,7 @@ class Recorder:
         self._backlog = Backlog()
         self._open: dict[int, Incident] = {}  # those that the history has as open, by number
         self._is_verified = False
+        self._own_since = clock.since_boot()
 
     def note(self, tracked: Tracked, outcome: Outcome, stalled_since: float | None = None) -> Incident | None:
         """Takes the outcome of a check, without blocking.
@@ -123,10 +129,32 @@ class Recorder:
 
         With `verify`, the first call checks the file for damage.
         """
-        count = len(self._noted)
-        noted = await self._after_earlier_repairs(self._noted[:count])
+        batches = [self._noted[start : start + BATCH] for start in range(0, len(self._noted), BATCH)]
+        for batch in batches or [[]]:
+            await self._record(batch, may_wait=may_wait, verify=verify)
+
+    async def recall(self, *, verify: bool = False) -> None:
+        """Stores the repairs that others made and did not store. Call it before `record`, which they date."""
+        recalled: list[IncidentUpdate] = []
+        for tracked in self._engine.registry:
+            if tracked.memory.record.observation or tracked.memory.record.held:
+                with suppress(GoneError, OSError):
+                    found = await self._engine.filters.use(tracked, lambda f: f.ledger.repairs.unstored())
+                    recalled += self._outages.recall(tracked, [r for r in found if r.at < self._own_since])
+                await asyncio.sleep(0)
+        self._noted[:0] = recalled
+        for start in range(0, len(recalled), BATCH):
+            await self._record(recalled[start : start + BATCH], may_wait=False, verify=verify)
+
+    def take_over(self) -> None:
+        """The repairs until now were another daemon's."""
+        self._own_since = clock.since_boot()
+
+    async def _record(self, batch: list[IncidentUpdate], *, may_wait: bool, verify: bool) -> None:
+        """`batch` is the start of the pending updates."""
+        noted = await self._after_earlier_repairs(batch)
         updates = await self._investigator.complete(noted, may_wait=may_wait)
-        del self._noted[:count]  # only now, so that a cancelled call loses nothing
+        del self._noted[: len(batch)]  # only now, so that a cancelled call loses nothing
         changed: dict[object, Incident] = {}
         dropped = 0
         for update in updates:
@@ -150,6 +178,15 @@ class Recorder:
         self.on_incidents(
             [latest[key] for key in begun if latest[key].found_at >= changed[key].found_at], list(ended)
         )
+        await self._mark_stored(stored.values())
+
+    async def _mark_stored(self, incidents: Iterable[Incident]) -> None:
+        ends = {each.subject: each.ended_at for each in incidents if each.ending == Ending.REPAIRED}
+        for subject, until in ends.items():
+            if (tracked := self._engine.registry.at(subject.cgroup)) and tracked.memory.may_write:
+                with suppress(GoneError, OSError):
+                    await self._engine.filters.use(tracked, partial(_mark_stored, until))
+                await asyncio.sleep(0)
 
     async def _after_earlier_repairs(self, updates: list[IncidentUpdate]) -> list[IncidentUpdate]:
         """An unobserved loss began after the last stored repair, which another process may have made."""
@@ -206,3 +243,7 @@ class Recorder:
             tracked = self._engine.registry.at(subject.cgroup) if processes else None
             if tracked and is_run_of(subject, tracked):
                 aftermath.add_affected(tracked, processes)
+
+
+def _mark_stored(until: float, device_filter: DeviceFilter) -> None:
+    device_filter.ledger.repairs.mark_stored(until)

@@ -1,8 +1,8 @@
 """Stores incidents. If the daemon and `once` both report a loss, it is stored as one incident."""
 
 import logging
+import os
 import sqlite3
-import time
 from collections.abc import Sequence
 
 from reconciler.base.errors import UnreadableError, reason
@@ -11,6 +11,7 @@ from reconciler.config import Config
 from reconciler.core.incident import Ending, Incident, is_same_loss, merged
 from reconciler.history import bounds, file, schema
 from reconciler.history.schema import DamagedError
+from reconciler.sources.suspects import boot_id
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,9 @@ def save(config: Config, incidents: Sequence[Incident], *, verify: bool = False)
 
 
 def _save(config: Config, incidents: Sequence[Incident], *, verify: bool) -> list[Incident]:
-    oldest = time.time() - config.history_days * 86400
-    with file.opened(f"{config.paths.history}/{file.NAME}", "rw") as database:
+    path = f"{config.paths.history}/{file.NAME}"
+    written_at = os.stat(path).st_mtime
+    with file.opened(path, "rw") as database:
         if verify:
             _verify(database)
         with database:
@@ -49,8 +51,9 @@ def _save(config: Config, incidents: Sequence[Incident], *, verify: bool) -> lis
             stored = [_add(database, incident) for incident in incidents]
             for container_id in {incident.subject.id for incident in stored}:
                 bounds.fold(database, container_id)
-            expired = bounds.expire(database, oldest)
+            expired, oldest = bounds.expire(database, boot_id(), written_at, config.history_days * 86400)
             evicted = bounds.shrink(database, int(config.history_megabytes * 2**20))
+    os.utime(path)  # even if nothing changed, since the next boot counts ages from here
     if expired:
         log.info("removed %d incidents that are older than history_days", expired)
     if evicted:

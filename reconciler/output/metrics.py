@@ -13,6 +13,7 @@ from reconciler import __version__
 from reconciler.base.text import printable
 from reconciler.core.findings import Code
 from reconciler.core.incident import TriggerKind
+from reconciler.core.inside import is_incidental
 from reconciler.core.model import Container, State
 from reconciler.output import logs
 from reconciler.output.page import Page
@@ -173,6 +174,23 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
         "Running processes that started while this container had no GPU access.",
         ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in checked),
     )
+    yield _labelled(
+        "container_findings",
+        "The container's findings that are warnings or errors, by code.",
+        ["namespace", "pod", "container", "code"],
+        dict.fromkeys(_container_findings(snapshot), 1),
+    )
+
+
+def _container_findings(snapshot: Snapshot) -> Iterator[tuple[str, ...]]:
+    between = {(finding.container, finding.code) for finding in snapshot.findings if finding.container}
+    for state in snapshot.containers:
+        codes = {finding.code for finding in state.own_findings() if finding.severity != "info"}
+        codes.update(code for key, code in between if key == state.site.key)
+        # An agent that has GPU nodes only because it is privileged has no use for them.
+        if codes and (container := state.container):
+            is_agent = state.entitlement.devices and is_incidental(container, state.entitlement)
+            yield from ((*_labels(container), code) for code in sorted(codes) if not is_agent)
 
 
 class _Families(Collector):

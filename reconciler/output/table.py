@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from reconciler.base.text import printable
-from reconciler.core.model import State
+from reconciler.core.model import LOST_BEFORE, State
 from reconciler.output import timeline
 from reconciler.output.incidents import HistoryReport
 from reconciler.output.report import ContainerReport, FindingReport, Report
@@ -125,9 +125,11 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
         timeline.last_incidents(console, [each for each in report.incidents or () if each.id == container.id])
     _findings(console, report.findings)
     if all(finding.code in _ABSENT for finding in report.findings):
-        at_risk = any(container.at_risk for container in report.containers)
+        risks = {container.risk for container in report.containers if container.at_risk}
+        if risks == {LOST_BEFORE.reason}:
+            protect = "Nothing to do while the daemon runs. It cannot prevent the next loss, but repairs it."
         advice = grid("")
-        advice.add_row(plain(protect if at_risk else "Nothing to do."))
+        advice.add_row(plain(protect if risks else "Nothing to do."))
         console.show(advice)
 
 

@@ -7,17 +7,17 @@ from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup import bpf
 from reconciler.cgroup.ledger import Memory
 from reconciler.config import Config
-from reconciler.core import losses
+from reconciler.core import losses, nodes, sharing
 from reconciler.core.devices import Device
 from reconciler.core.findings import Code
-from reconciler.core.model import Status
+from reconciler.core.model import Node, Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
 from reconciler.reconcile.judging import NO_WRITES, Writes, note_unlisted
 from reconciler.reconcile.registry import DescribeResult, Registry
 from reconciler.reconcile.repair import Conditions, Outcome
-from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
+from reconciler.reconcile.state import ContainerState, Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.updates import UpdateGuard
 from reconciler.sources import process
@@ -41,8 +41,12 @@ class Engine:
     def snapshot(self, containers: Iterable[Tracked] | None = None) -> Snapshot:
         host = self.host
         sources = {source: health.is_up for source, health in host.health.items() if health.is_used}
-        states = self.registry.states() if containers is None else tuple(t.state for t in containers)
-        return Snapshot(host.facts, sources, tuple(host.findings()), states)
+        everyone = self.registry.states()
+        states = everyone if containers is None else tuple(tracked.state for tracked in containers)
+        shared = list(sharing.findings(filter(None, map(_as_holder, everyone))))
+        listed = {state.site.key for state in states} if shared else ()
+        findings = (*host.findings(), *(finding for finding in shared if finding.container in listed))
+        return Snapshot(host.facts, sources, findings, states)
 
     def _keep(self, tracked: Tracked, result: Result) -> None:
         tracked.state = tracked.state._replace(result=result)
@@ -64,8 +68,24 @@ class Engine:
         state = tracked.state
         if not state.is_described or state.result.needs_description:
             return True
+        if not verify:
+            return False
         # A manager mounts and removes nodes in a running container, and may leave a finished job's cgroup.
-        return verify and (bool(tracked.site.manager) or state.is_partly_described or self.has_ended(tracked))
+        if tracked.site.manager or state.is_partly_described or self.has_ended(tracked):
+            return True
+        return state.is_guarded and self._may_have_other_cgroups(tracked)
+
+    def _may_have_other_cgroups(self, tracked: Tracked) -> bool:
+        """Whether some of its processes may be in a cgroup whose filter a check does not read."""
+        description = tracked.state.description
+        if not (description and description.init and tracked.places):
+            return False
+        hierarchy = tracked.places[0][0]
+        if hierarchy.version == 2 and self.registry.has_children(tracked):
+            return True
+        # The kernel's path is longer when the hierarchy is mounted from below its root, as in kind.
+        cgroup = process.cgroup_of(self.host.config.paths.proc, description.init.pid, hierarchy)
+        return cgroup is not None and f"{tracked.site.cgroup}/" not in f"{cgroup}/"
 
     def has_ended(self, tracked: Tracked) -> bool:
         init = tracked.state.description and tracked.state.description.init
@@ -186,6 +206,7 @@ class Engine:
             sweep=self.sweep,
             guard=guard,
             writes=writes,
+            is_incident=not self.reclaimed.get(tracked),
         )
 
     def _store_result(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:
@@ -206,3 +227,11 @@ class Engine:
         for tracked in self.registry:
             self.registry.drop(tracked)
         await self.host.close()
+
+
+def _as_holder(state: ContainerState) -> sharing.Holder | None:
+    container, observation = state.result.expectation.container, state.result.seen.observation
+    if not (container and container.pod and observation):
+        return None
+    has_gpu = any(nodes.is_gpu(Node(device.driver, device.minor)) for device in state.entitlement.devices)
+    return sharing.Holder(container, observation.allocations or ()) if has_gpu else None

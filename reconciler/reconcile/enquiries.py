@@ -7,10 +7,10 @@ from functools import partial
 
 from reconciler.base.errors import UnreadableError
 from reconciler.base.threads import in_thread
+from reconciler.core.model import DockerFacts
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import Answers
 from reconciler.reconcile.tracked import Tracked
-from reconciler.sources.docker import DockerFacts
 from reconciler.sources.nvidia import nvml
 
 
@@ -21,7 +21,7 @@ def wants_docker(engine: Engine, tracked: Tracked, *, regardless: bool = False) 
     if not container or container.runtime != "docker" or state.answers.docker:
         return False
     is_of_interest = regardless or state.awaits or state.is_reported or container.spec.env
-    return bool(is_of_interest) and engine.host.has_docker
+    return bool(is_of_interest) and (engine.host.has_docker or bool(tracked.memory.record.docker))
 
 
 async def inspect(engine: Engine, tracked: Tracked) -> bool:
@@ -31,7 +31,15 @@ async def inspect(engine: Engine, tracked: Tracked) -> bool:
         facts = await engine.host.docker.inspect(tracked.site.id) or DockerFacts("", {}, ())
     answers = tracked.state.answers
     _keep(tracked, answers._replace(docker=facts or answers.docker, has_asked_docker=True))
+    recall(tracked)
     return facts is not None
+
+
+def recall(tracked: Tracked) -> None:
+    """If Docker has not answered, its last answer is taken from the record."""
+    answers = tracked.state.answers
+    if answers.has_asked_docker and not answers.docker:
+        _keep(tracked, answers._replace(docker=tracked.memory.record.docker))
 
 
 async def inspect_all(engine: Engine, containers: Iterable[Tracked]) -> None:

@@ -14,6 +14,10 @@ from reconciler.sources import bundle
 from reconciler.sources.describe import with_docker
 
 
+def with_stored(seen: Seen, inputs: Inputs, ledger: Ledger) -> Seen:
+    return _with_pod_allocations(with_record(seen, ledger.read()), inputs, ledger)
+
+
 def with_record(seen: Seen, record: Record) -> Seen:
     """Merges in what an earlier daemon, or a concurrent `reconciler once`, has recorded."""
     if record.held and not seen.held:
@@ -28,7 +32,7 @@ def with_record(seen: Seen, record: Record) -> Seen:
     return seen
 
 
-def with_pod_allocations(seen: Seen, inputs: Inputs, ledger: Ledger) -> Seen:
+def _with_pod_allocations(seen: Seen, inputs: Inputs, ledger: Ledger) -> Seen:
     """Reads what an earlier run of the container was allocated, once we know its pod."""
     if seen.pod_allocations is not None:
         return seen
@@ -78,12 +82,14 @@ def decided(result: Result, inputs: Inputs, seen: Seen) -> Result:
 def saved(result: Result, device_filter: DeviceFilter) -> Result:
     """Writes what we have seen to the record on the cgroup, unless it is already there."""
     seen, ledger = result.seen, device_filter.ledger
-    is_stored = seen.observation is seen.stored and seen.access is seen.stored_access
+    recorded = ledger.latest().docker
+    docker = (result.inputs and result.inputs.answers.docker) or recorded
+    is_stored = seen.observation is seen.stored and seen.access is seen.stored_access and docker == recorded
     if not (seen.observation or seen.held) or (is_stored and not ledger.memory.is_unsaved):
         return result
     if ledger.read().access is not seen.stored_access:
         return result  # `reconciler release` has just written, so the next check starts from that
-    ledger.update(observation=seen.observation, access=seen.access)
+    ledger.update(observation=seen.observation, access=seen.access, docker=docker)
     allocations = seen.observation and seen.observation.allocations
     place = _place_in_pod(result.inputs) if result.inputs and allocations != seen.pod_allocations else None
     if allocations and place:

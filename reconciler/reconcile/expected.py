@@ -43,6 +43,9 @@ def expect(inputs: Inputs, seen: Seen) -> tuple[Expectation, Seen]:
         found = rootless.entitlement(found) if inputs.site.user else found
         seen = seen._replace(observation=observation)
         entitlement, awaits = _if_sources_answered(found, inputs, container, seen)
+    if inputs.description.doubt and entitlement.devices:
+        doubts = (*entitlement.partial_doubts, inputs.description.doubt)
+        entitlement = replace(entitlement, partial_doubts=doubts)
     if not node.inventory.loaded and "driver" not in node.down and not _had_gpus(seen, entitlement):
         entitlement, awaits = Entitlement(), ""  # the node has no GPU, so nothing is in doubt
     excluded = _why_excluded(container, entitlement, node)
@@ -102,6 +105,7 @@ def _goal(inputs: Inputs, container: Container, entitlement: Entitlement, *, is_
         justified=justified if entitlement.is_complete and not entitlement.doubt else None,
         whole_major=whole_major,
         released=entitlement.released,
+        stale=() if is_excluded else entitlement.stale,
     )
 
 

@@ -27,7 +27,7 @@ class Filters:
         self._records_dry_runs = records_dry_runs
         self._lent: dict[Tracked, asyncio.Future[Any]] = {}  # the filters that a thread is using
         soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._descriptor_budget = soft_limit - min(SPARE_DESCRIPTORS, soft_limit // 2)
+        self.descriptor_budget = soft_limit - min(SPARE_DESCRIPTORS, soft_limit // 2)
 
     def hold(self, tracked: Tracked) -> DeviceFilter | None:
         """Keeps a watched container's cgroups open, if enough file descriptors are free."""
@@ -36,7 +36,7 @@ class Filters:
             opened = self._registry.open_filter(tracked)
             tracked.places = tuple((hierarchy, directory.cgroup) for hierarchy, directory in opened.own)
             # The kernel hands out the lowest free descriptor, so a high one means that few are left.
-            if opened.highest_descriptor < self._descriptor_budget:
+            if opened.highest_descriptor < self.descriptor_budget:
                 tracked.filter = opened
             else:
                 opened.close()

@@ -15,7 +15,8 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
     # Read in this order, since a thread may be replacing the checkpoint.
     is_current, allocations = host.files.read_at >= tracked.found_at, host.files.checkpoint.value or {}
     pod, init, listed_at = container.pod, state.description.init, host.driver.instances_listed_at
-    can_ask_docker = container.runtime == "docker" and not state.answers.docker and host.has_docker
+    is_unnamed = container.runtime == "docker" and not state.answers.docker
+    can_ask_docker = is_unnamed and (host.has_docker or bool(tracked.memory.record.docker))
     uid = pods.uid_in(container.cgroup) if can_ask_docker else None
     may_be_in_gpu_pod = uid is not None and (
         "checkpoint" in node.down or any(pod_uid == uid for pod_uid, _ in allocations)

@@ -91,8 +91,12 @@ class Investigator:
             unknown = Verdict(Trigger(detail=f"the evidence of the cause cannot be read: {reason(read)}"))
             return [unknown] * len(updates), True
         has_systemd, last_reload, traces = read
-        known = [(update.incident, _circumstances(update)) for update in updates]
-        since = [cause.earliest_trace(incident, facts) for incident, facts in known if facts.by_systemd]
+        known = [(update.incident, _circumstances(update), _step(update)) for update in updates]
+        since = [
+            cause.earliest_trace(incident, facts) - max(step, 0)
+            for incident, facts, step in known
+            if facts.by_systemd
+        ]
         reloads: list[Reload] = []
         is_final = True
         if since and has_systemd:
@@ -156,14 +160,15 @@ def _pause(verdicts: Sequence[Verdict], lost_at: float, *, is_final: bool) -> fl
 
 
 def _find_causes(
-    known: Sequence[tuple[Incident, cause.Circumstances]],
+    known: Sequence[tuple[Incident, cause.Circumstances, float]],
     traces: Mapping[ContainerRun, Traces],
     reloads: Sequence[Reload],
 ) -> tuple[list[Verdict], bool]:
     """Returns the verdicts, and whether they hold even if runc has yet to save its state file."""
     verdicts, is_complete = [], True
-    for incident, facts in known:
+    for incident, facts, step in known:
         own = traces[incident.subject]._replace(reloads=reloads)
+        own = cause.by_todays_clock(own, incident.booted_at, step, incident.booted_at + clock.since_boot())
         verdicts.append(cause.verdict(incident, facts, own))
         is_settled = verdicts[-1].trigger.kind in (TriggerKind.DAEMON_RELOAD, TriggerKind.RUNTIME_UPDATE)
         is_complete &= is_settled or own.saved_at is None or not facts.is_timed
@@ -175,6 +180,12 @@ def _circumstances(update: IncidentUpdate) -> cause.Circumstances:
     assert update.circumstances
     is_old_runc = bool(update.tracked and update.tracked.state.unit.is_old_runc)
     return update.circumstances._replace(is_old_runc=is_old_runc)
+
+
+def _step(update: IncidentUpdate) -> float:
+    """How far the clock was set between the container's start and the incident."""
+    description = update.tracked and update.tracked.state.description
+    return update.incident.booted_at - description.booted_at if description and description.booted_at else 0.0
 
 
 def _with_verdict(update: IncidentUpdate, verdict: Verdict) -> IncidentUpdate:

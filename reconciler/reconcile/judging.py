@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import losses
 from reconciler.core.actual import Actual
-from reconciler.core.devices import Device, Number
+from reconciler.core.devices import Device, Driver, Number
 from reconciler.core.model import Container
 from reconciler.core.policy import Policy
 from reconciler.core.record import Access, Cause
@@ -78,8 +79,6 @@ def with_decisions(
         return result, actual
     except NotNowError:
         return result._replace(unfinished=earlier, is_met=False), actual
-    if access.added != result.sought:
-        result = result._replace(sought=access.added, needs_description=not access.added <= result.sought)
     return _with_access(result, inputs, device_filter, actual, access)
 
 
@@ -137,6 +136,17 @@ def _forget_removed_grants(ledger: Ledger, access: Access, actual: Actual) -> No
             ledger.change_grants(field, {}, gone)
 
 
+def with_search_for_new_nodes(result: Result) -> Result:
+    """Asks for a look at the container's nodes, if a device's rule has come or gone or its major is new."""
+    access, moved = result.seen.access, result.expectation.entitlement.moved
+    sought = {(number, number in (access.allowed or ())) for number in access.added}
+    sought.update((device.pair, True) for device in moved)
+    if sought == result.sought:
+        return result
+    is_due = result.needs_description or not sought <= result.sought
+    return result._replace(sought=frozenset(sought), needs_description=is_due)
+
+
 def with_node_search(result: Result) -> Result:
     """A wipe takes the rules of added devices too. Their nodes now decide which of them come back."""
     access = result.seen.access
@@ -153,6 +163,20 @@ def after_repair(
     if access is known:
         return result
     return evidence.saved(result._replace(seen=result.seen._replace(access=access)), device_filter)
+
+
+def was_rewritten(
+    known: Access, result: Result, actual: Actual, device_filter: DeviceFilter, writes: Writes
+) -> bool:
+    """Whether a loss shows that the container would lose its GPUs again. `known` is from the look before."""
+    # A runtime starts a container with its devices, but a configured cgroup may never have had them.
+    is_since_start = not result.good_at and bool(result.inputs and result.inputs.description.init)
+    gpus = (device for device in result.expectation.goal.needed if device.driver == Driver.GPU)
+    had = [device for device in gpus if is_since_start or device.pair in (known.allowed or ())]
+    lost = {d.pair for d in had if not (actual.allows(d.request) or actual.beyond_reach(d))}
+    # On v1 systemd denies everything for a moment, even if the unit lists the devices.
+    is_listed = actual.has_list and lost <= (device_filter.ledger.latest().listed or set())
+    return bool(lost) and not (is_listed and losses.is_rewritten(actual, after_rewrite=writes.to_list))
 
 
 def note_unlisted(ledger: Ledger, kept_again: Set[Number]) -> None:
@@ -173,7 +197,10 @@ def note_unit(state: ContainerState, policy: Policy, device_filter: DeviceFilter
     unlisted |= record.unlisted - listed  # a command may have just undone a release
     if (listed, unlisted) == (record.listed, record.unlisted):
         return False
-    actual = device_filter.read(goal)
+    try:
+        actual = device_filter.read(goal)
+    except HiddenError:
+        return False
     if actual.has_list and not expectation.entitlement.is_standing_order:
         access = losses.by_unit(record, expectation.container, goal.needed, listed)
     # A device that is closed already may have just been taken from the unit on purpose.

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reconciler.base import clock
+from reconciler.cgroup.repairnotes import Repair
 from reconciler.core.actual import ProgramLoad
 from reconciler.core.cause import Circumstances
 from reconciler.core.devices import Device, Driver
-from reconciler.core.incident import ContainerRun, Ending, Incident
+from reconciler.core.incident import TICK, ContainerRun, Ending, Incident
 from reconciler.core.model import State
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.tracked import Tracked
@@ -88,7 +89,10 @@ class Outages:
             return self.note_exit(tracked, is_exact=is_prompt)
         read_at, update = clock.since_boot(outcome.read_at), None
         if outcome.denied and status.was_read and not run.incident:
-            update = _begin(tracked, run, outcome, read_at, touched_at, stalled_since)
+            had_entries = state.result.has_unit_grants
+            update = _begin(
+                tracked, run, outcome, read_at, touched_at, stalled_since, had_entries=had_entries
+            )
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
         run.rewritten_at = max([run.rewritten_at, *(program.loaded_at for program in outcome.programs)])
@@ -101,6 +105,20 @@ class Outages:
             run.good_at = read_at + outcome.seconds if outcome.denied else read_at
             run.held = state.goal.needed
         return update
+
+    def recall(self, tracked: Tracked, repairs: Sequence[Repair]) -> Iterator[IncidentUpdate]:
+        """The incidents of repairs that an earlier process made, and was killed too soon to store."""
+        description = tracked.state.description
+        assert description
+        started_at = description.created / 1e9
+        kept = {device.pair: device for device in tracked.state.entitlement.devices}
+        for repair in (each for each in repairs if each.at > started_at):
+            denied = tuple(kept.get(pair) or Device(Driver.GPU, *pair, "") for pair in repair.devices)
+            good_at = repair.good_at if repair.good_at > started_at else None
+            run = _Observed(description.init, started_at, good_at or started_at, good_at=good_at, held=denied)
+            outcome = Outcome(denied=denied, programs=tuple(repair.programs))
+            update = _begin(tracked, run, outcome, repair.at, had_entries=repair.was_protected)
+            yield update._replace(incident=_ended_by(update.incident, repair))
 
     def note_exit(self, tracked: Tracked, *, is_exact: bool) -> IncidentUpdate | None:
         """For a container that we no longer follow. Whether it has really exited is checked later."""
@@ -176,9 +194,12 @@ def _begin(
     run: _Observed,
     outcome: Outcome,
     read_at: float,
-    touched_at: float | None,
-    stalled_since: float | None,
+    touched_at: float | None = None,
+    stalled_since: float | None = None,
+    *,
+    had_entries: bool,
 ) -> IncidentUpdate:
+    """`had_entries` says that the container's unit had entries of ours."""
     # Our patched copy of a program shows that there was a repair after the original was loaded.
     repaired_after = max((each.loaded_at for each in outcome.programs if each.is_copy), default=0.0)
     since = max(run.rewritten_at, repaired_after)
@@ -201,7 +222,9 @@ def _begin(
     circumstances = Circumstances(
         since=since,
         is_timed=is_exact or loaded_at is not None,
-        by_systemd=_may_be_systemds(tracked, outcome, programs, is_exact=is_exact),
+        # If its unit listed the devices, only an event can show that systemd took them.
+        by_systemd=(is_exact or not had_entries)
+        and _may_be_systemds(tracked, outcome, programs, is_exact=is_exact),
         has_program=bool(programs),
         was_protected=bool(tracked.state.unit.protected),
         no_trigger=no_trigger,
@@ -213,6 +236,13 @@ def _begin(
     run.incident, run.reported_at = incident, read_at
     run.lost_at = run.rewritten_at = lost_at
     return IncidentUpdate(tracked, incident, circumstances)
+
+
+def _ended_by(incident: Incident, repair: Repair) -> Incident:
+    """The note was made just before the repair's first write."""
+    return incident._replace(seen_at=max(incident.seen_at, repair.at)).ended(
+        Ending.REPAIRED, repair.at + TICK
+    )
 
 
 def _why_no_trigger(tracked: Tracked, run: _Observed, denied: Sequence[Device]) -> str:
@@ -235,8 +265,6 @@ def _may_be_systemds(
     tracked: Tracked, outcome: Outcome, denying: Sequence[ProgramLoad], *, is_exact: bool
 ) -> bool:
     state = tracked.state
-    if not is_exact and state.result.has_unit_grants:
-        return False  # its unit listed the devices, so a reload cannot be the cause
     if _is_pinned_program_back(tracked, outcome, denying):
         return True
     if outcome.programs:
@@ -273,6 +301,8 @@ def _continue_incident(
         return IncidentUpdate(
             tracked, incident.ended(Ending.REPAIRED, read_at + outcome.seconds, is_exact=True)
         )
+    if outcome.repaired_by_another:
+        return IncidentUpdate(tracked, _ended_by(incident, outcome.repaired_by_another))
     if state.status.was_read and any(device.number in incident.devices for device in state.goal.needed):
         return IncidentUpdate(tracked, incident.ended(Ending.RECOVERED, read_at, is_exact=is_prompt))
     return IncidentUpdate(tracked, incident.ended(Ending.NOT_EXPECTED, read_at))

@@ -5,34 +5,32 @@ import logging
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import TypeVar
 
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
 from reconciler.cgroup import shield
 from reconciler.cgroup.filter import DeviceFilter
-from reconciler.core import ids
 from reconciler.core.devices import BLOCK, CHAR, Grant, Request
 from reconciler.core.drift import MAX_NAMED
-from reconciler.core.model import Container, Risk
-from reconciler.core.policy import EMPTIED, Change, Policy, Unit
-from reconciler.reconcile import judging, unitplan, updates
+from reconciler.core.model import LOST_BEFORE, Risk
+from reconciler.core.policy import EMPTIED, UNSAVED, Change, Entry, Policy, Unit
+from reconciler.core.record import Loss
+from reconciler.reconcile import judging, risks, unitplan, updates
 from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.risks import compute
 from reconciler.reconcile.state import ContainerState, UnitState
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.unitchange import UnitChanges
 from reconciler.reconcile.unitplan import Review, UnitPlan
 from reconciler.reconcile.updates import NotNowError
-from reconciler.sources import podman, rewrites, versions
+from reconciler.sources import rewrites, unitfiles
 from reconciler.sources.nvidia import hostnodes
 from reconciler.systemd.bus import RefusedError, Systemd
-
-T = TypeVar("T")
 
 AT_ONCE = 4  # more would make the event loop handle many answers between two repairs
 
@@ -140,13 +138,12 @@ class Preventer:
             shield.remove_leftovers(directory)
         unit = await self._own_unit(tracked)
         if not unit:
-            is_old_runc, runc_risk = await self._runtime_risk(tracked.state)
-            risk = runc_risk or _risk_without_unit(tracked.state, knows_runtime=is_old_runc is not None)
-            is_needed = _lives_on_our_grants(tracked.state) or risk.at_risk
-            _keep(
-                tracked,
-                UnitState(risk, is_old_runc=is_old_runc, revision=revision, needs_reconciler=is_needed),
+            update = await risks.of_update(self._host, tracked.state)
+            risk, is_needed = risks.without_unit(tracked.state, update)
+            forecast = UnitState(
+                risk, is_old_runc=update.is_old_runc, revision=revision, needs_reconciler=is_needed
             )
+            await self._keep_with_losses(tracked, forecast, is_explained=False)
             return False
         version = await self.systemd.version()
         recorded = await self._engine.filters.use(tracked, lambda opened: opened.ledger.read().unit)
@@ -159,11 +156,14 @@ class Preventer:
             _keep(tracked, tracked.state.unit._replace(revision=-1))
             return True
         prevent = self._host.config.prevent
-        found = await _compute(state, partial(unitplan.review, state, policy, recorded, prevent=prevent))
+        found = await compute(state, partial(unitplan.review, state, policy, recorded, prevent=prevent))
         if found.was_reset:
             self._counts["resets"] += 1
             log.warning("its unit's device list was reset", extra=state.log_fields)
             _keep(tracked, tracked.state.unit._replace(protected=()))
+        if state.unit.unsaved_in != self._engine.sweep:  # each try rewrites the filter
+            found = found._replace(unsaved=self._unsaved(policy, recorded))
+        had_omitted = bool(policy.omits(state.goal.needed))
 
         plan = await self._plan(tracked, state, policy, found)
         is_postponed = False
@@ -173,36 +173,67 @@ class Preventer:
             try:
                 guard = plan.change and await updates.guard_by_version(self._host, state)
                 async with guard.locked_for_a_call() if guard else nullcontext():
-                    plan, unit = await self._carry_out(tracked, state, unit, plan, found, recorded)
+                    plan, policy = await self._carry_out(tracked, state, policy, plan, found, recorded)
             except NotNowError:
                 plan, is_postponed = plan._replace(change=None), True
         ours = found.ours
         if plan.change:
-            policy = replace(policy, unit=unit)
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
             await self._engine.filters.use(tracked, partial(judging.note_unit, state, policy))
 
-        is_old_runc, runc_risk = await self._runtime_risk(state, is_pinned=unit.has_pinned_program)
-        risk, protected, listed_excess, needs_reconciler = await _compute(
-            state, partial(unitplan.assess, state, policy, runc_risk, ours)
+        forecast = await self._assess(state, policy, plan, ours, self._unsaved(policy, {*recorded, *ours}))
+        forecast = forecast._replace(revision=-1 if is_postponed else revision)
+        await self._keep_with_losses(tracked, forecast, is_explained=had_omitted)
+        return bool(plan.change) or is_postponed or forecast.is_lifted != state.unit.is_lifted
+
+    async def _assess(
+        self,
+        state: ContainerState,
+        policy: Policy,
+        plan: UnitPlan,
+        ours: Mapping[Grant, int],
+        unsaved: tuple[Entry, ...],
+    ) -> UnitState:
+        update = await risks.of_update(self._host, state, is_pinned=policy.unit.has_pinned_program)
+        risk, protected, listed_excess, needs_reconciler = await compute(
+            state, partial(unitplan.assess, state, policy, update.risk, ours)
         )
-        risk = risk._replace(obstacle=plan.obstacle if risk.at_risk else "")
-        is_lifted = not policy.unit.filters
-        revision = -1 if is_postponed else revision
-        _keep(
-            tracked,
-            UnitState(
-                risk,
-                protected,
-                listed_excess,
-                plan.stale_entries,
-                is_lifted,
-                is_old_runc,
-                revision,
-                needs_reconciler,
-            ),
+        if needs_reconciler is False and policy.unit.filters:
+            needs_reconciler = await risks.was_left_out_of_unit(self._host, state, policy.version)
+        risk, stale_entries = (
+            risk._replace(obstacle=plan.obstacle if risk.at_risk else ""),
+            plan.stale_entries,
         )
-        return bool(plan.change) or is_postponed or is_lifted != state.unit.is_lifted
+        if any(access == "rwm" for _, access in unsaved):
+            risk = Risk(True, "the next reload removes its devices from its systemd scope", UNSAVED)
+        elif unsaved:
+            stale_entries = f"the next reload brings back a grant that the reconciler has ended: {UNSAVED}"
+        return UnitState(
+            risk,
+            protected,
+            listed_excess,
+            stale_entries,
+            is_lifted=not policy.unit.filters,
+            is_old_runc=update.is_old_runc,
+            needs_reconciler=needs_reconciler,
+            unsaved_in=self._engine.sweep if unsaved else None,
+        )
+
+    async def _keep_with_losses(self, tracked: Tracked, forecast: UnitState, *, is_explained: bool) -> None:
+        """A loss that happened outranks the forecast, unless the unit explains it."""
+        losses, risk = tracked.state.result.losses, forecast.risk
+        note = partial(
+            risks.note_losses, is_new=losses > tracked.state.unit.losses, is_explained=is_explained
+        )
+        loss = await self._engine.filters.use(tracked, note)
+        if loss == Loss.UNEXPLAINED and not risk.at_risk:
+            risk = LOST_BEFORE
+        needs_reconciler = bool(loss) or forecast.needs_reconciler
+        _keep(tracked, forecast._replace(risk=risk, needs_reconciler=needs_reconciler, losses=losses))
+
+    def _unsaved(self, policy: Policy, ours: Collection[Grant]) -> tuple[Entry, ...]:
+        saved = unitfiles.saved_entries(self._host.config.paths, policy.unit.name) if ours else None
+        return () if saved is None else policy.unsaved(saved, ours)
 
     async def policy(self, tracked: Tracked) -> Policy | None:
         """What its unit allows. None if it has no unit of its own. Raises UnreadableError."""
@@ -217,49 +248,8 @@ class Preventer:
         # systemd's path is longer when the hierarchy is mounted from below its root, as in kind.
         return unit if unit and unit.cgroup.endswith(tracked.site.cgroup) else None
 
-    async def _runtime_risk(
-        self, state: ContainerState, *, is_pinned: bool = False
-    ) -> tuple[bool | None, Risk | None]:
-        """Whether its runtime is an old runc, and the risk from an update, which no unit can remove."""
-        description = state.description
-        if not description or not description.has_bundle:
-            return None, None
-        if (runtime := description.container.runtime) == "podman":
-            return None, None if is_pinned else await self._podman_risk(state, description.container)
-        if description.subgroup:
-            return None, None  # only crun makes a subgroup
-        is_in_spec = await _compute(state, partial(_is_all_in_spec, state))
-        if is_in_spec and self._host.hierarchies[0].version != 1:
-            return None, None
-        try:
-            version = await self._host.ask_runc_version(
-                description.runtime_binary, docker=runtime == "docker"
-            )
-        except UnreadableError as error:
-            return None, None if is_in_spec else Risk(None, str(error))
-        is_old = versions.runc_rewrites_on_update(version) if version else None
-        risk = Risk(True, f"runc {version} rewrites the device rules on every update")
-        return is_old, risk if is_old and not is_in_spec else None
-
-    async def _podman_risk(self, state: ContainerState, container: Container) -> Risk | None:
-        if not podman.has_rules_to_apply(container.spec):
-            return None
-        # Podman remembers the devices from --device. NVIDIA's CDI specs give themselves away by this value.
-        is_by_cdi = container.spec.env.get("NVIDIA_VISIBLE_DEVICES") == ids.VOID
-        if not is_by_cdi and await _compute(state, partial(_is_all_in_spec, state)):
-            return None
-        if not podman.runs_on_crun(self._host.config.paths, container.id):
-            return None
-        try:
-            version = await self._host.ask_podman_version()
-        except UnreadableError as error:
-            return Risk(None, str(error))
-        if not version or not podman.rewrites_on_update(version):
-            return None
-        return Risk(True, f"in Podman {version}, `podman update` drops the devices from CDI or a hook")
-
     async def _plan(self, tracked: Tracked, state: ContainerState, policy: Policy, found: Review) -> UnitPlan:
-        if not (found.wants_addition or found.stale):
+        if not (found.wants_addition or found.stale or found.unsaved):
             return UnitPlan(obstacle=found.obstacle)
         if state.tenants:
             return unitplan.blocked(found, "the container shares its unit with other containers")
@@ -275,12 +265,13 @@ class Preventer:
         self,
         tracked: Tracked,
         state: ContainerState,
-        unit: Unit,
+        policy: Policy,
         plan: UnitPlan,
         found: Review,
         recorded: Mapping[Grant, int],
-    ) -> tuple[UnitPlan, Unit]:
+    ) -> tuple[UnitPlan, Policy]:
         """Returns the plan as it turned out, and the unit after it. Raises NotNowError."""
+        unit = policy.unit
         # Forget our entries that are gone: if one comes back, another program has added it.
         gone = recorded.keys() - found.ours.keys() - set(state.goal.grants)
         if change := plan.change:
@@ -295,14 +286,15 @@ class Preventer:
                 after = await self._send(tracked, state, unit, change)
             except RefusedError as error:
                 await self._record(tracked, {}, set(change.added) - found.ours.keys())
-                return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}"), unit
+                return UnitPlan(None, str(error), found.stale and f"{found.stale}, but {error}"), policy
             if not after:
                 await self._record(tracked, {}, set(change.added))
                 raise NotNowError
-            unit, gone = after, (gone | set(change.withdrawn)) - set(change.added)
-        if gone:
+            policy, gone = replace(policy, unit=after), (gone | set(change.withdrawn)) - set(change.added)
+        # An entry whose end was not saved comes back with the next reload, and is then still ours.
+        if gone and not self._unsaved(policy, gone):
             await self._record(tracked, {}, gone)
-        return plan, unit
+        return plan, policy
 
     def _check_current(self, tracked: Tracked, state: ContainerState) -> None:
         """Raises NotNowError unless its goal and its filter are still those that the plan was made for."""
@@ -364,34 +356,6 @@ class Preventer:
 
 def _keep(tracked: Tracked, unit: UnitState) -> None:
     tracked.state = tracked.state._replace(unit=unit)
-
-
-async def _compute(state: ContainerState, call: Callable[[], T]) -> T:
-    return await in_thread(call) if state.result.is_large else call()
-
-
-def _is_all_in_spec(state: ContainerState) -> bool:
-    container = state.container
-    return all(container and container.spec.allows(device.request) for device in state.goal.needed)
-
-
-def _has_manager(state: ContainerState) -> bool:
-    return bool(state.description and (state.description.manager or state.description.lxc_name))
-
-
-def _lives_on_our_grants(state: ContainerState) -> bool:
-    """Whether its manager's config leaves out devices that it needs, so that each start needs a repair."""
-    return _has_manager(state) and state.result.has_listed_grants
-
-
-def _risk_without_unit(state: ContainerState, *, knows_runtime: bool) -> Risk:
-    if state.site.user:
-        return Risk(False, "a rootless container has no device filter of its own to rewrite")
-    if _has_manager(state):
-        return Risk(False, "its manager writes its device rules, and no reload changes them")
-    if state.result.losses and not knows_runtime and not _is_all_in_spec(state):
-        return Risk(True, "the cgroup's owner has taken the devices away before")
-    return Risk(False, "no systemd unit owns its cgroup")
 
 
 def _unit_name(cgroup: str) -> str | None:

@@ -51,12 +51,17 @@ class Registry:
         self._description_reads = BlockingCalls[Tracked, DescribeResult]()
         self._by_cgroup: dict[str, Tracked] = {}
         self._listings: dict[Hierarchy, tree.Listings] = {}
-        self._unmatched = UnmatchedBundles(self._describer.bundles)
+        self._unmatched = UnmatchedBundles(self._describer.bundles, host.config.paths.proc, host.hierarchies)
         self._unmatched_lock = asyncio.Lock()
         self._unmatched_by_cgroup: tree.BundlesByCgroup = {}
         self._unchecked: set[Tracked] = set()  # nested cgroups that may turn out to be containers
         self._lookalikes: set[Tracked] = set()  # nested cgroups that turned out not to be containers
+        self._may_share = False  # a new site may already hold other containers
         self._first_scan_end = inf
+
+    @property
+    def bundle_patterns(self) -> list[str]:
+        return self._describer.bundles.patterns
 
     def __iter__(self) -> Iterator[Tracked]:
         """Safe to use across awaits: it skips containers that were dropped meanwhile."""
@@ -93,18 +98,26 @@ class Registry:
         for cgroup in self._by_cgroup.keys() - seen:
             if (tracked := self._by_cgroup.get(cgroup)) and self._site_now(tracked.site) != tracked.site:
                 self.drop(tracked)
+            yield self._by_cgroup.get(cgroup)  # a bundle led us to it
+        self._find_tenants()
         self._first_scan_end = min(self._first_scan_end, time.monotonic())
 
     def rescan(self, hierarchy: Hierarchy, cgroup: str) -> list[Tracked]:
         """Handles the creation or removal of a cgroup. Returns the containers at and below it."""
+        found = self._rescan(hierarchy, cgroup)
+        self._find_tenants()
+        return found
+
+    def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> list[Tracked]:
         if (tracked := self._by_cgroup.get(cgroup)) and self._site_now(tracked.site) != tracked.site:
             self.drop(tracked)
         try:
-            if os.stat(hierarchy.directory(os.path.dirname(cgroup))).st_uid != 0:
-                return []
+            is_users = any(os.stat(hierarchy.directory(above)).st_uid for above in _ancestors(cgroup))
         except OSError:
             return []
-        nested = any(outer.site.tenant_names_children for outer in self._above(cgroup))
+        if is_users and cgroup not in self._unmatched_by_cgroup:
+            return []
+        nested = is_users or any(outer.site.tenant_names_children for outer in self._above(cgroup))
         rules = self.host.config.cgroups
         sites = tree.walk(
             hierarchy, cgroup, rules, self.on_enter, nested=nested, bundles=self._unmatched_by_cgroup
@@ -128,21 +141,24 @@ class Registry:
             tracked = self._by_cgroup[site.cgroup] = self._track(site, time.monotonic())
             if site.nested:
                 self._unchecked.add(tracked)
-            if (site.rule or site.bundle) and self._first_scan_end < inf:
-                # A new entry in the config, or a bundle, can name a cgroup that already holds containers.
-                below = (
-                    t.state for cgroup, t in self._by_cgroup.items() if cgroup.startswith(f"{site.cgroup}/")
-                )
-                _add_tenants(
-                    tracked, {s.site.cgroup for s in below if s.description and s.description.has_bundle}
-                )
-                self._update_shared_cgroups(self._unmatched.by_directory.values(), _add_tenants)
+            self._may_share |= bool(site.rule or site.bundle)
         return tracked
 
+    def _find_tenants(self) -> None:
+        """A new entry in the config, or a bundle, can name a cgroup that already holds containers."""
+        if self._may_share:
+            self._may_share = False
+            for tracked in self:
+                self._note_as_tenant(tracked)
+            self._update_shared_cgroups(self._unmatched.unended, _add_tenants)
+
+    def _note_as_tenant(self, tracked: Tracked) -> None:
+        if (description := tracked.state.description) and description.has_bundle:
+            for outer in self._above(tracked.site.cgroup):
+                _add_tenants(outer, {tracked.site.cgroup})
+
     def _above(self, cgroup: str) -> Iterator[Tracked]:
-        while cgroup := cgroup.rpartition("/")[0]:
-            if tracked := self._by_cgroup.get(cgroup):
-                yield tracked
+        return filter(None, map(self._by_cgroup.get, _ancestors(cgroup)))
 
     def has_unchecked_cgroups(self, tracked: Tracked) -> bool:
         """Whether a cgroup below it may be another container, which must not get its devices."""
@@ -153,10 +169,15 @@ class Registry:
         return self._site_with(tracked.site, tracked.site.inode) == tracked.site
 
     def has_children(self, tracked: Tracked) -> bool:
-        try:
-            return os.stat(self.host.hierarchies[0].directory(tracked.site.cgroup)).st_nlink > 2
-        except OSError:
-            return False
+        """The child that its runtime runs the processes in does not count."""
+        directory, description = (
+            self.host.hierarchies[0].directory(tracked.site.cgroup),
+            tracked.state.description,
+        )
+        for leaf in (f"{directory}/{description.subgroup}" if description else directory, directory):
+            with suppress(OSError):
+                return os.stat(leaf).st_nlink > 2
+        return False
 
     async def read_unmatched_bundles(self) -> list[Tracked]:
         """Reads the bundles whose id is in no cgroup's name, and returns the containers found that way.
@@ -169,10 +190,20 @@ class Registry:
             )
 
     def _found_ids(self) -> set[str]:
-        return {state.site.id for state in self.states() if not state.site.bundle}
+        """The ids whose bundles need not lead us anywhere. A tenant's lookalike must not hide a container."""
+
+        def is_found(tracked: Tracked) -> bool:
+            if not tracked.site.nested:
+                return not tracked.site.bundle
+            may_be_real = tracked in self._unchecked or tracked.state.description
+            return bool(may_be_real) and tracked.site.cgroup not in self._unmatched_by_cgroup
+
+        return {tracked.site.id for tracked in self._by_cgroup.values() if is_found(tracked)}
 
     def _store_unmatched(self, bundles: Mapping[str, UnmatchedBundle]) -> list[Tracked]:
-        earlier, earlier_by_cgroup = self._unmatched.by_directory, self._unmatched_by_cgroup
+        if bundles == self._unmatched.by_directory:
+            return []
+        earlier, earlier_by_cgroup = self._unmatched.unended, self._unmatched_by_cgroup
         self._unmatched.by_directory = bundles
         self._unmatched_by_cgroup = self._unmatched.by_cgroup()
         changed = {
@@ -180,15 +211,15 @@ class Registry:
             for cgroup, _ in earlier_by_cgroup.items() ^ self._unmatched_by_cgroup.items()
             if cgroup != "/"
         }
-        self._update_shared_cgroups(earlier.values(), _remove_tenants)
+        self._update_shared_cgroups(earlier, _remove_tenants)
         found = [
             tracked
             for cgroup in sorted(changed)
-            if not (known := self.at(cgroup)) or known.site.bundle or known.site.manager
             for hierarchy in self.host.hierarchies
-            for tracked in self.rescan(hierarchy, cgroup)
+            for tracked in self._rescan(hierarchy, cgroup)
         ]
-        self._update_shared_cgroups(bundles.values(), _add_tenants)
+        self._may_share = True
+        self._find_tenants()
         return list(dict.fromkeys(found))
 
     def _update_shared_cgroups(
@@ -231,8 +262,7 @@ class Registry:
                 )
         except GoneError:
             return DescribeResult(None, is_gone=True)
-        access = tracked.state.result.seen.access
-        if description and (late := access.added | access.made):
+        if description and (late := tracked.state.result.late_nodes):
             description = self._describer.with_late_nodes(description, self.host.inventory.numbered(late))
         return DescribeResult(description, may_start=not (self._describer.is_lookalike(site) or site.user))
 
@@ -246,9 +276,7 @@ class Registry:
         self._unchecked.discard(tracked)
         (self._lookalikes.discard if described.may_start else self._lookalikes.add)(tracked)
         tracked.state = tracked.state._replace(description=described.description)
-        if described.description and described.description.has_bundle:
-            for outer in self._above(tracked.site.cgroup):
-                _add_tenants(outer, {tracked.site.cgroup})
+        self._note_as_tenant(tracked)
 
     def describe_as_unknown(self, tracked: Tracked, problem: Finding) -> None:
         """Gives the container a minimal description if it has none, so that it appears in the report."""
@@ -310,6 +338,12 @@ class Registry:
                 if stored.pid in directory.pids():
                     return stored
         return Run(init.pid, init.started)
+
+
+def _ancestors(cgroup: str) -> Iterator[str]:
+    """All but the root."""
+    while cgroup := cgroup.rpartition("/")[0]:
+        yield cgroup
 
 
 def _unknown(site: Site, problem: Finding) -> Description:

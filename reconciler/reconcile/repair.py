@@ -10,11 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
+from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.repairnotes import Repair
+from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import drift
 from reconciler.core.actual import Actual, ProgramLoad, Write
 from reconciler.core.devices import Device
+from reconciler.core.evidence import RuleSet
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import State, Status
@@ -37,6 +41,7 @@ class Conditions(NamedTuple):
     sweep: int
     guard: UpdateGuard | None = None
     writes: judging.Writes = judging.NO_WRITES
+    is_incident: bool = True  # false if an operator has asked for the devices back
 
 
 class Outcome(NamedTuple):
@@ -52,17 +57,17 @@ class Outcome(NamedTuple):
     programs: tuple[ProgramLoad, ...] = ()  # before any repair, and only if the filter has changed
     touched_at: float | None = None  # the first event that could mean a loss
     was_written: bool = False  # something wrote to its cgroup v1 device list
+    repaired_by_another: Repair | None = None  # another daemon or `once` has ended the loss that we knew of
 
 
 def reconcile(
     inputs: Inputs, result: Result, device_filter: DeviceFilter, conditions: Conditions
 ) -> tuple[Result, Outcome]:
     """`result` comes from the previous check. Raises GoneError."""
-    started = time.monotonic()
+    started, notes = time.monotonic(), None
     try:
         # Gather the evidence, and decide what the container should have.
-        seen = evidence.with_record(result.seen, device_filter.ledger.read())
-        seen = evidence.with_pod_allocations(seen, inputs, device_filter.ledger)
+        seen = evidence.with_stored(result.seen, inputs, device_filter.ledger)
         result = evidence.decided(result, inputs, evidence.with_rules(seen, inputs, device_filter))
         result = evidence.saved(result, device_filter)
         before = device_filter.read(result.expectation.goal)
@@ -70,7 +75,8 @@ def reconcile(
             return _with_bookkeeping(result._replace(unfinished=None), before, device_filter), Outcome()
         is_unchanged = result.is_met and before.fingerprint == result.fingerprint
         if is_unchanged and (conditions.writes.is_rewrite or not judging.may_be_unmounted(result)):
-            return _with_bookkeeping(result, before, device_filter), Outcome(read_at=started)
+            return _with_bookkeeping(result, before, device_filter, is_good=True), Outcome(read_at=started)
+        known = result.seen.access
         if evidence.follows_owners_rules(inputs, result.expectation):
             result, before = _with_owners_rules(result, inputs, device_filter, before)
         result, before = judging.with_decisions(
@@ -78,6 +84,7 @@ def reconcile(
         )
         if result.unfinished:
             return _with_bookkeeping(result, before, device_filter), Outcome(unsettled=True)
+        result = judging.with_search_for_new_nodes(result)
         if conditions.write and not conditions.is_watched:
             result = _with_bookkeeping(result, before, device_filter)
             if result.is_watched:
@@ -91,20 +98,33 @@ def reconcile(
                 "the container shares its cgroup with other workloads, so its device rules are not changed"
             )
         elif plan and conditions.write:
+            notes = _note_repair(result, before, device_filter) if conditions.is_incident else None
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
+                _retract(notes, device_filter)
                 return judging.with_node_search(result), Outcome(unsettled=True)
             after, failure = written
 
+        was_missing = bool(result.status and result.status.missing)
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
         )
         if outcome.lost or after is not before:
             restored = outcome.denied if after is not before and not failure else ()
             result = judging.after_repair(result, device_filter, after, restored)
+        if outcome.lost and judging.was_rewritten(known, result, before, device_filter, conditions.writes):
+            result = result._replace(losses=result.losses + 1)
+    except HiddenError as error:
+        return probed(inputs, result, device_filter, error), Outcome()
     except (UnreadableError, OSError) as error:
         return unreadable(inputs, result, error), Outcome()
-    is_met = bool(result.status and result.status.state == State.OK) and not (plan or outcome.unsettled)
-    result = _with_bookkeeping(result, after, device_filter)._replace(is_met=is_met)
+
+    status = result.status or Status()
+    if status.missing:
+        _retract(notes, device_filter)
+    elif was_missing and after is before and (last := device_filter.ledger.repairs.last()):
+        outcome = outcome._replace(repaired_by_another=last if last.at > result.good_at else None)
+    result = _with_bookkeeping(result, after, device_filter, is_good=status.was_read and not status.missing)
+    result = result._replace(is_met=status.state == State.OK and not (plan or outcome.unsettled))
     return result, outcome._replace(
         seconds=time.monotonic() - started, has_work=bool(plan) or outcome.lost, read_at=started
     )
@@ -126,6 +146,22 @@ def _with_owners_rules(
         if not evidence.follows_owners_rules(inputs, result.expectation):
             return result, actual
     raise UnreadableError("the cgroup's device rules change faster than they can be read")
+
+
+def _note_repair(result: Result, before: Actual, device_filter: DeviceFilter) -> bytes | None:
+    """Returns the earlier notes, or None if no device is about to be restored."""
+    lost = [device for device in result.expectation.goal.needed if not before.allows(device.request)]
+    if not lost:
+        return None
+    numbers, programs = [device.pair for device in lost], before.program_loads(lost)
+    repair = Repair(clock.since_boot(), result.good_at, result.has_unit_grants, numbers, programs)
+    return device_filter.ledger.repairs.add(repair)
+
+
+def _retract(notes: bytes | None, device_filter: DeviceFilter) -> None:
+    """The outage goes on, so whoever comes next sees it without a note."""
+    if notes:
+        device_filter.ledger.repairs.restore(notes)
 
 
 def _write(
@@ -189,18 +225,22 @@ def judged(
     lost = before.denials(goal.needed)
     has_changed = after.fingerprint != result.fingerprint
     # The owner may have written again before our read-back. Only the same result twice is a failure.
-    may_be_overtaken = after is not before and lost and not failure and (has_changed or not previous.missing)
+    may_be_overtaken = (
+        after is not before and lost and not failure and (has_changed or not previous.is_denied)
+    )
     overtaken = bool(may_be_overtaken and after.denials(goal.needed) and after.plan())
     tried = write and not overtaken
     # A container counts as repaired until the next sweep.
     restored = previous.restored if sweep == result.sweep else ()
     status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
     status = drift.qualified(status, expectation.entitlement, expectation.ignored)
-    is_new_loss = bool(lost) and not previous.missing
+    is_rootless = bool(result.inputs and result.inputs.site.user)
+    if is_rootless and not result.good_at and status.was_read and status.state != State.OK:
+        return result._replace(status=drift.never_had(status), fingerprint=after.fingerprint), Outcome()
+    is_new_loss = bool(lost) and not previous.is_denied
     result = result._replace(
         status=status,
         fingerprint=after.fingerprint,
-        losses=result.losses + (is_new_loss and previous.was_read),
         revision=result.revision + (has_changed or after is not before),
         sweep=sweep,
     )
@@ -230,7 +270,30 @@ def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:
     )
 
 
-def _with_bookkeeping(result: Result, actual: Actual, device_filter: DeviceFilter) -> Result:
+def probed(inputs: Inputs, result: Result, device_filter: DeviceFilter, error: HiddenError) -> Result:
+    """The result for a container whose programs are hidden. Only the kernel's verdicts are known."""
+    result = evidence.decided(result, inputs, evidence.with_stored(result.seen, inputs, device_filter.ledger))
+    result = unreadable(inputs, result, error)._replace(is_large=True)
+    goal, entitlement = result.expectation.goal, result.expectation.entitlement
+    candidates = {*goal.needed, *entitlement.unproven}
+    if not candidates or result.expectation.awaits:
+        return result
+    try:
+        denied = device_filter.probe(goal, candidates.union(goal.gpus))
+    except (UnreadableError, OSError):
+        return result
+    if result.seen.rules is None:
+        # A device that opens has a rule, even if we cannot see it.
+        rules = RuleSet(frozenset(device.pair for device in candidates - denied))
+        result = evidence.decided(result, inputs, result.seen._replace(rules=(rules,)))
+    result, expectation = evidence.saved(result, device_filter), result.expectation
+    status = drift.by_probe(expectation.goal, denied, Code.UNREADABLE_FILTER(reason(error)))
+    return result._replace(status=drift.qualified(status, expectation.entitlement, expectation.ignored))
+
+
+def _with_bookkeeping(
+    result: Result, actual: Actual, device_filter: DeviceFilter, *, is_good: bool = False
+) -> Result:
     """Notes which of our grants are on the cgroup, and whether its filter is slow to read."""
     memory = device_filter.ledger.memory
     return result._replace(
@@ -238,6 +301,7 @@ def _with_bookkeeping(result: Result, actual: Actual, device_filter: DeviceFilte
         has_listed_grants=bool(memory.record.filter),
         has_unit_grants=bool(memory.record.unit),
         record_error=memory.error,
+        good_at=clock.since_boot() if is_good else result.good_at,
         child_cgroups=actual.child_cgroups,
         is_large=actual.is_large or len(result.expectation.goal.needed) > MANY_DEVICES,
     )

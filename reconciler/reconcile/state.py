@@ -11,11 +11,19 @@ from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.incident import AffectedProcess, Incident, restart_findings
 from reconciler.core.inventory import NvmlFacts
-from reconciler.core.model import Allocation, Container, Entitlement, Risk, State, Status, is_generated_id
+from reconciler.core.model import (
+    Allocation,
+    Container,
+    DockerFacts,
+    Entitlement,
+    Risk,
+    State,
+    Status,
+    is_generated_id,
+)
 from reconciler.core.policy import EMPTIED
 from reconciler.core.record import NO_ACCESS, Access, Observation
 from reconciler.sources.describe import Description, with_docker
-from reconciler.sources.docker import DockerFacts
 from reconciler.sources.host import NodeFacts
 from reconciler.sources.tree import Site
 
@@ -93,7 +101,7 @@ class Result(NamedTuple):
     status: Status | None = None
     fingerprint: Hashable = None
     is_met: bool = False  # with that fingerprint there was nothing to do
-    losses: int = 0  # seen while we were watching
+    losses: int = 0  # how often a rewrite has taken devices that it had
     has_copies: bool = False
     has_listed_grants: bool = False  # the record has grants of ours in a v1 list
     has_unit_grants: bool = False
@@ -104,12 +112,20 @@ class Result(NamedTuple):
     sweep: int = 0  # the number of the sweep during which it was made
     unfinished: Unfinished | None = None  # nothing is judged or repaired until this ends
     child_cgroups: tuple[str, ...] = ()  # on v1
-    sought: frozenset[Number] = frozenset()  # the devices added later whose nodes we have looked for
+    # The devices whose nodes we have looked for, each with whether it was allowed then.
+    sought: frozenset[tuple[Number, bool]] = frozenset()
+    good_at: float = 0.0  # when it was last seen with all of its devices, in seconds since boot
+
+    @property
+    def late_nodes(self) -> frozenset[Number]:
+        """The devices that only the container's own nodes can tell us about."""
+        access, moved = self.seen.access, self.expectation.entitlement.moved
+        return access.added.union(access.made, (device.pair for device in moved))
 
     @property
     def is_watched(self) -> bool:
         """Whether a change to its filter may need a write: a repair, or the removal of our old grants."""
-        if self.has_copies or self.has_listed_grants or self.has_unit_grants:
+        if self.has_copies or self.has_listed_grants or self.has_unit_grants or self.seen.access.added:
             return True
         expected = self.expectation
         has_devices = expected.goal.needed or expected.goal.released or expected.entitlement.partial_doubts
@@ -128,6 +144,13 @@ class UnitState(NamedTuple):
     is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
     revision: int = -1  # the `Result.revision` that this was computed for
     needs_reconciler: bool | None = None  # started the same way without us, it would be at risk
+    losses: int = 0  # the `Result.losses` that this accounts for
+    unsaved_in: int | None = None  # the sweep in which systemd last failed to save our change
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether to read the unit again at every sweep."""
+        return self.risk.at_risk is None or self.unsaved_in is not None
 
 
 class Aftermath(NamedTuple):
@@ -180,7 +203,8 @@ class ContainerState(NamedTuple):
 
     @property
     def ignored(self) -> str:
-        return self.result.expectation.ignored
+        is_ignored = self.result.status and self.result.status.state == State.IGNORED
+        return self.result.expectation.ignored or ("it never had access to its GPUs" if is_ignored else "")
 
     @property
     def status(self) -> Status | None:
@@ -195,11 +219,11 @@ class ContainerState(NamedTuple):
         """Whether to describe it again at each sweep.
 
         An unreadable toolkit config may become readable, a rootless container's permissions may change, and
-        the node of a device that was allowed later may yet be made.
+        the node of a device that was allowed later, or has a new major, may yet be made.
         """
         if self.site.user:
             return self.is_guarded
-        if self.result.seen.access.added:
+        if self.result.seen.access.added or self.goal.stale or (self.description and self.description.doubt):
             return True
         return bool(self.description and self.description.container.injection.toolkit.error)
 
@@ -228,7 +252,7 @@ class ContainerState(NamedTuple):
     @property
     def needs_reconciler(self) -> bool | None:
         if self.is_guarded:
-            return self.unit.needs_reconciler
+            return bool(self.result.losses) or self.unit.needs_reconciler
         return False if self.status and self.status.state == State.OK else None
 
     @property
@@ -278,7 +302,7 @@ class Snapshot(NamedTuple):
 
     node: NodeFacts
     sources: Mapping[str, bool]  # those in use, and whether each is up
-    findings: tuple[Finding, ...]  # about the node
+    findings: tuple[Finding, ...]  # about the node, or about containers in relation to each other
     containers: tuple[ContainerState, ...]
 
     def finding_counts(self) -> Counter[str]:

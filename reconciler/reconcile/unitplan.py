@@ -7,8 +7,9 @@ from typing import NamedTuple
 from reconciler.core.actual import Actual
 from reconciler.core.devices import Device, Grant
 from reconciler.core.drift import MAX_NAMED
+from reconciler.core.goal import Goal
 from reconciler.core.model import Risk
-from reconciler.core.policy import EMPTIED, Change, ObstacleError, Policy
+from reconciler.core.policy import EMPTIED, Change, Entry, ObstacleError, Policy
 from reconciler.core.record import Cause
 from reconciler.reconcile.state import ContainerState
 
@@ -23,6 +24,7 @@ class Review(NamedTuple):
     wants_addition: bool
     obstacle: str  # why the devices cannot be added
     was_reset: bool
+    unsaved: tuple[Entry, ...] = ()  # entries of ours to send again
 
 
 class UnitPlan(NamedTuple):
@@ -79,9 +81,10 @@ def plan(state: ContainerState, policy: Policy, found: Review, actual: Actual, *
     assert state.container
     goal, spec = state.goal, state.container.spec
     change, obstacle = None, found.obstacle
-    if found.wants_addition:
+    if found.wants_addition or found.unsaved:
         try:
-            change = policy.addition(goal, spec, actual)
+            change = policy.addition(goal if found.wants_addition else Goal(gpus=goal.gpus), spec, actual)
+            change = change._replace(entries=tuple((dict(found.unsaved) | dict(change.entries)).items()))
         except ObstacleError as error:
             obstacle = str(error)
     if not found.stale:

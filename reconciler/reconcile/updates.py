@@ -87,8 +87,7 @@ class UpdateGuard(NamedTuple):
 def guard_of(host: Host, state: ContainerState) -> UpdateGuard | None:
     """None if the container is known to run under no such runc."""
     description, hierarchy = state.description, host.hierarchies[0]
-    # Only crun makes a subgroup.
-    is_runcs = description and description.has_bundle and not description.subgroup
+    is_runcs = description and description.has_bundle and not description.is_cruns
     if not (description and is_runcs) or hierarchy.version != 1 or state.unit.is_old_runc is False:
         return None
     return UpdateGuard(

@@ -3,19 +3,21 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
+from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
-from reconciler.base.files import MIB, Document, Items, parse_json, read_text
+from reconciler.base.files import MIB, Document, Items, parse_json, read_bytes, read_text
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
 from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode, is_generated_id
 from reconciler.core.requests import SWARM_PREFIX
-from reconciler.sources import pods
+from reconciler.sources import pods, process
 from reconciler.sources.checkpoint import listed_by_mount
+from reconciler.sources.process import Process
 
 LIMIT = 16 * MIB
 
@@ -42,7 +44,6 @@ _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
 _PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _MAX_VALUE_LENGTH = 4096
-_PID_FILES = ("init.pid", "pidfile")
 # Matches device nodes, but not the dozens of driver libraries and programs that CDI mounts.
 _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|-cap)|dri\b|gdrdrv)")
 SUBGROUP = "run.oci.systemd.subgroup"
@@ -112,28 +113,36 @@ class _Config(Document):
     linux: _Linux
 
 
+class PidFile(NamedTuple):
+    """The runtime writes it once its hooks have run, and it stays after the process has ended."""
+
+    pid: int
+    written_at: float  # Unix time
+
+    def process(self, proc: str, members: Callable[[], Collection[int]]) -> Process | None:
+        """The container's first process, if that still runs. `members` lists those in its cgroup."""
+        found = process.read(proc, self.pid)
+        # A process that has been given the same PID since is younger than the file.
+        is_older = found and clock.booted_at() + found.started_at <= self.written_at + clock.FILE_LAG
+        return found if found and (is_older or self.pid in members()) else None
+
+
+def pid_file(directory: str) -> PidFile | None:
+    in_run = directory.replace("/var/lib/containers/", "/run/containers/")  # where Podman keeps it
+    for path in (f"{directory}/init.pid", f"{directory}/pidfile", f"{in_run}/pidfile"):
+        with suppress(OSError, UnreadableError, ValueError):
+            return PidFile(int(read_bytes(path, MIB)), os.stat(path).st_mtime)
+    return None
+
+
 class Bundle(NamedTuple):
     directory: str
     spec: Spec
 
-    def init_pid(self) -> int | None:
-        pid = next(filter(None, map(self._read_file, _PID_FILES)), "")
-        return int(pid) if pid.isdecimal() and len(pid) < 10 else None
-
-    def created_at(self) -> float | None:
-        """The Unix time of the pid file, which the runtime writes once its hooks have run."""
-        for name in _PID_FILES:
-            with suppress(OSError):
-                return os.stat(f"{self.directory}/{name}").st_mtime
-        return None
-
     def runtime_binary(self) -> str:
         """The OCI runtime that containerd was told to use, or "" for its default."""
-        return self._read_file("runtime")
-
-    def _read_file(self, name: str) -> str:
         try:
-            return read_text(f"{self.directory}/{name}", MIB).strip()
+            return read_text(f"{self.directory}/runtime", MIB).strip()
         except (OSError, UnreadableError):
             return ""
 
@@ -144,6 +153,11 @@ class Bundles:
     def __init__(self, paths: Paths) -> None:
         self._layouts = [*paths.bundles, *(glob.escape(paths.on_host("")) + layout for layout in _LAYOUTS)]
         self._locations: list[tuple[str, str]] = []
+
+    @property
+    def patterns(self) -> list[str]:
+        """Globs that match the directory that a runtime makes for each container."""
+        return [layout.partition("{id}")[0] + "*" for layout in self._layouts]
 
     def refresh(self) -> bool:
         halves = [layout.split("{id}", 1) for layout in self._layouts]
@@ -194,13 +208,13 @@ def read(directory: str) -> Bundle | None:
 
 def parse(text: str) -> Spec:
     config = parse_json(_Config, text)
-    process = config.process or _Process.model_construct()
+    first = config.process or _Process.model_construct()
     mounts = config.mounts or ()
     stages = config.hooks or {}
     hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)
     rules = (config.linux.resources and config.linux.resources.devices) or ()
     node_mounts = _node_mounts(mounts)
-    env = dict(entry.partition("=")[::2] for entry in process.env or () if entry.startswith(_PREFIXES_READ))
+    env = dict(entry.partition("=")[::2] for entry in first.env or () if entry.startswith(_PREFIXES_READ))
     capabilities, library_path = (
         env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
     )
@@ -231,7 +245,7 @@ def parse(text: str) -> Spec:
             if mount.source == "/dev/null"  # a pod cannot mount this without a hostPath volume
             for device_id in listed_by_mount(mount.destination)
         ),
-        sys_admin="CAP_SYS_ADMIN" in ((process.capabilities and process.capabilities.bounding) or ()),
+        sys_admin="CAP_SYS_ADMIN" in ((first.capabilities and first.capabilities.bounding) or ()),
         driver_capabilities=_driver_capabilities(capabilities, hook),
         library_path=library_path,
     )

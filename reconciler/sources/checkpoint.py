@@ -77,7 +77,8 @@ def _allocation(entry: _Entry) -> Allocation | None:
     }
     paths = [path for path in paths if nodes.node_at(path)]
     if device_ids or listed is not None or any("/nvidia" in path for path in paths):
-        return Allocation(resource, tuple(sorted(device_ids)), listed, tuple(paths), broken)
+        is_exclusive = not any(map(ids.is_share, entry.DeviceIDs))
+        return Allocation(resource, tuple(sorted(device_ids)), listed, tuple(paths), broken, is_exclusive)
     return None
 
 

@@ -1,5 +1,7 @@
 """Builds a Container from a cgroup: checks that it is running, finds its bundle and verifies its labels."""
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
@@ -8,17 +10,39 @@ from typing import NamedTuple
 from reconciler.base import clock
 from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.files import modified_at
+from reconciler.base.text import first_of
+from reconciler.cgroup import v2
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
+from reconciler.core import nodes
 from reconciler.core.actual import MAX_CHILDREN
-from reconciler.core.devices import Device
+from reconciler.core.devices import CHAR, FIXED_MAJORS, Device, Driver, Request
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import OPT_OUT, ROOTLESS, Container, Injection, Manager, Spec, Toolkit, short_id
-from reconciler.sources import bundle, descriptors, managers, podman, pods, process, rootless, unitfiles
+from reconciler.core.model import (
+    OPT_OUT,
+    ROOTLESS,
+    Container,
+    DockerFacts,
+    Injection,
+    Manager,
+    Spec,
+    Toolkit,
+    short_id,
+)
+from reconciler.sources import (
+    bundle,
+    descriptors,
+    managers,
+    podman,
+    pods,
+    process,
+    rootless,
+    runcs,
+    unitfiles,
+)
 from reconciler.sources.bundle import Bundle, Bundles
 from reconciler.sources.containernodes import read_nodes
-from reconciler.sources.docker import DockerFacts
 from reconciler.sources.managers import Workload
 from reconciler.sources.mountinfo import mounted_nodes, raise_unless_exiting, read_injection
 from reconciler.sources.nvidia.toolkit import toolkit_of
@@ -27,7 +51,9 @@ from reconciler.sources.tree import Site
 
 _PIDS_SEARCHED = 256
 _PATHS_SEARCHED = 1024
-_FILE_CLOCK_LAG = 0.01  # file times come from a clock that advances once a tick
+_LONGEST_SETUP = 120.0  # seconds from the writing of a bundle until its container runs
+_DOCKERS_NAMESPACE = re.compile(r"/moby(-[0-9]+\.[0-9]+)?/")  # the suffix is for userns-remap
+_MAX_NAMED = 8
 _RUNTIME_BY_PREFIX = {"docker": "docker", "crio": "cri-o", "libpod": "podman", "libpod-payload": "podman"}
 
 
@@ -42,6 +68,14 @@ class Description(NamedTuple):
     created: int = 0  # when the runtime had set up the device filter, in nanoseconds since boot
     manager: Manager | None = None  # what runs it, if no OCI runtime does
     lxc_name: str = ""  # set if LXC's monitor process manages its device rules
+    oci_runtime: str = ""  # "runc" or "crun", if we can tell
+    booted_at: float | None = None  # the Unix time of the boot, by the clock as it was set at its start
+    doubt: Finding | None = None  # about its processes in v2 child cgroups
+
+    @property
+    def is_cruns(self) -> bool:
+        """Only crun runs the processes in a child cgroup, but a container may also move them to one."""
+        return self.oci_runtime == "crun" if self.oci_runtime else bool(self.subgroup)
 
     @property
     def has_bundle(self) -> bool:
@@ -77,26 +111,31 @@ class Describer:
             )
             return Description(Container(site.key, site.cgroup, "unknown", name_of(site)), problem=crowded)
         if site.bundle:
-            return self._from_unmatched_bundle(site, directory, pids)
+            return self._from_unmatched_bundle(site, directory, pids, hierarchies)
         lxc_name = managers.lxc_name(hierarchies, site.workload, site.cgroup) if site.workload else ""
         if site.workload and (site.manager or lxc_name):
             return self._from_manager(site, site.workload, directory, pids, lxc_name)
         init = process.oldest(self._paths.proc, pids[:_PIDS_SEARCHED])
         lists = unitfiles.first_lists(self._paths, site.cgroup, Spec(), None) if site.rule else ()
         configured = Container(site.key, site.cgroup, "config", site.cgroup, unit_lists=lists)
-        if (init and init.is_runtime) or not (pids or (site.rule and settled and not site.id)):
-            return None
+        may_be_running = bool(pids) and not (init and init.is_runtime)
         if not site.id:
-            return Description(configured)
+            return Description(configured) if may_be_running or (site.rule and settled and not pids) else None
+        # This saves reading the bundle at each look while the runtime is at work.
+        if not (pids or settled) or (init and init.is_runtime and not init.has_executed):
+            return None
 
         bare = Container(site.id, site.cgroup, _RUNTIME_BY_PREFIX.get(site.prefix, "unknown"), site.id[:12])
         try:
             candidates = list(self.bundles.find(site.id))
             for found in candidates:
                 if bundle.places(found.spec.cgroups_path, site.cgroup, exactly=site.nested):
-                    return self._from_bundle(site, directory, found, pids, init)
+                    return self._from_bundle(site, directory, found, pids, init, hierarchies)
         except UnreadableError as error:
-            return None if site.nested else Description(bare, init, problem=Code.UNDESCRIBED(str(error)))
+            problem = Code.UNDESCRIBED(str(error))
+            return Description(bare, init, problem=problem) if may_be_running and not site.nested else None
+        if not may_be_running:
+            return None
         if site.rule:
             return Description(configured)
         # A Podman pod's cgroup has an id too, but no process of its own.
@@ -138,36 +177,44 @@ class Describer:
         """Whether the cgroup is inside a container, and only its name suggests a nested container."""
         return site.nested and not (site.rule or site.bundle or self.bundles.has(site.id))
 
-    def _from_unmatched_bundle(self, site: Site, directory: Directory, pids: list[int]) -> Description | None:
-        """Ids and paths are reused, so the bundle counts only while its init process is in this cgroup."""
+    def _from_unmatched_bundle(
+        self, site: Site, directory: Directory, pids: list[int], hierarchies: Sequence[Hierarchy]
+    ) -> Description | None:
+        """Ids and paths are reused, so only the pid file can say that the container runs."""
         try:
             found = bundle.read(site.bundle)
             if not found or not bundle.places(found.spec.cgroups_path, site.cgroup, exactly=True):
                 return None
-            if found.init_pid() not in pids and 0 not in pids:
-                return None
-            return self._from_bundle(site, directory, found, pids, None)
+            return self._from_bundle(site, directory, found, pids, None, hierarchies)
         except UnreadableError as error:
             bare = Container(site.id, site.cgroup, "unknown", name_of(site))
             return Description(bare, problem=Code.UNDESCRIBED(str(error))) if pids else None
 
     def _from_bundle(
-        self, site: Site, directory: Directory, found: Bundle, pids: list[int], init: Process | None
+        self,
+        site: Site,
+        directory: Directory,
+        found: Bundle,
+        pids: list[int],
+        oldest: Process | None,
+        hierarchies: Sequence[Hierarchy],
     ) -> Description | None:
-        if (pid := found.init_pid()) and pid in pids:
-            init = process.read(self._paths.proc, pid)
+        """`oldest` stands in for the first process, if the pid file does not name one that runs."""
         if 0 in pids:
             raise UnreadableError(
                 "the container's processes are not visible in the reconciler's PID namespace; "
                 "run the reconciler in the host's PID namespace"
             )
-        if not init or init.is_runtime:
-            return None
-        spec, boot = found.spec, clock.booted_at()
-        is_dockers = "/moby/" in found.directory and not site.bundle
+        pid_file = bundle.pid_file(found.directory)
+        if not (init := pid_file and pid_file.process(self._paths.proc, lambda: pids)):
+            if not oldest or oldest.is_runtime or (pid_file and site.nested):
+                return None
+            init = oldest
+        created_at = pid_file and pid_file.written_at
+        spec_written_at = modified_at(f"{found.directory}/config.json") or 0
+        spec, is_dockers = found.spec, _DOCKERS_NAMESPACE.search(found.directory) and not site.bundle
         runtime = _RUNTIME_BY_PREFIX.get(site.prefix) or ("docker" if is_dockers else "containerd")
         name, name_error = spec.annotations.get(bundle.NERDCTL_NAME), ""
-        created_at = found.created_at()
         if runtime == "podman":
             name, name_error = self._podman_names.find(found, site.id)
             has_user_namespace = process.has_user_namespace(self._paths.proc, init.pid)
@@ -176,33 +223,64 @@ class Describer:
         container = Container(site.id, site.cgroup, runtime, name or name_of(site), spec)
         try:
             # The spec is written before the hook runs, but Podman writes it again at an update.
-            written_at = min(modified_at(f"{found.directory}/config.json") or 0, created_at or inf)
-            injection = self._injection(spec, init, pids, written_at)
+            injection = self._injection(spec, init, pids, min(spec_written_at, created_at or inf))
         except OSError as error:
             raise_unless_exiting(error, init.pid, directory)
             return None
-        container = replace(container, injection=injection)
-        if injection.has_mounts or spec.nodes:
-            lists = unitfiles.first_lists(self._paths, site.cgroup, spec, created_at)
-            container = replace(container, unit_lists=lists)
+        container = _with_labels(replace(container, injection=injection), spec.annotations)
         # The pid may have been reused while we were reading.
-        if init.pid not in directory.pids() or not process.is_alive(self._paths.proc, init):
+        has_left = init.pid not in directory.pids()
+        if not process.is_alive(self._paths.proc, init) or (has_left and not _has_gpus(container)):
             return None
+        if has_left:
+            message = f"the container's first process (PID {init.pid}) has been moved out of its cgroup"
+            hint = "Move the process back, or recreate the container. It is not repaired until then."
+            return (
+                None if site.nested else Description(container, init, problem=Code.UNDESCRIBED(message, hint))
+            )
+
         subgroup = spec.annotations.get(bundle.SUBGROUP, "container")
         if init.pid in directory.pids_in(".") or "/" in subgroup or subgroup.startswith("."):
             subgroup = ""
         if not subgroup.isprintable():
             raise UnreadableError(f"the container's {bundle.SUBGROUP} annotation is not a valid cgroup name")
-        created = max(init.started_by, created_at - boot + _FILE_CLOCK_LAG if created_at else 0)
-        container = _with_labels(container, spec.annotations)
+        created, booted_at = _timing(init, spec_written_at, created_at)
         description = Description(
-            container, init, subgroup, found.runtime_binary(), created=int(created * 1e9)
+            container, init, subgroup, found.runtime_binary(), created=created, booted_at=booted_at
         )
         if name_error and description.may_have_devices:
             raise UnreadableError(
                 f"cannot read the container's name, which is needed to check `exclude`: {name_error}"
             )
-        return description
+        if not (injection.has_mounts or spec.nodes or spec.hook):
+            return description
+        lists = unitfiles.first_lists(self._paths, site.cgroup, spec, created_at)
+        is_v2 = bool(hierarchies) and hierarchies[0].version == 2
+        return description._replace(
+            container=replace(container, unit_lists=lists),
+            oci_runtime=runcs.oci_runtime(self._paths, found, site.id),
+            doubt=self._doubt_about_children(directory, subgroup, init, hierarchies[0]) if is_v2 else None,
+        )
+
+    def _doubt_about_children(
+        self, directory: Directory, subgroup: str, init: Process, hierarchy: Hierarchy
+    ) -> Finding | None:
+        """On v2 a child's own programs may deny what the container's allow."""
+        if children := v2.children_without_gpus(directory, subgroup, init.pid):
+            return Code.CHILD_DENIES(
+                f"a device program in the container's child cgroup {first_of(children, _MAX_NAMED)} keeps "
+                "its processes from their GPUs, or cannot be read"
+            )
+        proc = self._paths.proc
+        if directory.is_crowded():
+            others = {int(name) for name in os.listdir(proc) if name.isdecimal()}.difference(directory.pids())
+            if any(
+                f"{directory.cgroup}/" in (process.cgroup_of(proc, pid, hierarchy) or "") for pid in others
+            ):
+                return Code.TOO_MANY_CGROUPS(
+                    f"only the container's first {MAX_CHILDREN} child cgroups are checked"
+                )
+        return None
 
     def _injection(self, spec: Spec, init: Process, pids: list[int], written_at: float) -> Injection:
         injection = read_injection(self._paths, init.pid, spec, Toolkit())
@@ -235,6 +313,27 @@ class Describer:
         injection = container.injection._replace(late_nodes=late, removed_nodes=sought - late)
         container = replace(container, injection=injection)
         return description._replace(container=container)
+
+
+def _has_gpus(container: Container) -> bool:
+    control = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
+    return container.injection.has_mounts or container.spec.allows(control, by_number=True)
+
+
+def _timing(init: Process, spec_written_at: float, pid_written_at: float | None) -> tuple[int, float]:
+    """`Description.created` and `booted_at`.
+
+    The first process starts between the writing of the two files. If it seems not to have, the clock has been
+    set since.
+    """
+    booted_at, stamp = clock.booted_at(), pid_written_at or spec_written_at
+    first = spec_written_at if spec_written_at <= stamp else stamp - _LONGEST_SETUP  # Podman writes it again
+    last = pid_written_at or stamp + _LONGEST_SETUP
+    if not first - clock.STEP <= booted_at + init.started_at <= last + clock.STEP:
+        booted_at = stamp - init.started_at
+    created = max(init.started_by, pid_written_at - booted_at + clock.FILE_LAG if pid_written_at else 0)
+    # Both are rounded, so that two descriptions of an unchanged container are equal.
+    return int(round(created, 3) * 1e9), round(booted_at, 3)
 
 
 def name_of(site: Site) -> str:

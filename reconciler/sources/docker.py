@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from reconciler.base import unixhttp
@@ -16,7 +16,7 @@ from reconciler.base.health import Health
 from reconciler.base.text import encodable
 from reconciler.base.threads import imported
 from reconciler.core import ids
-from reconciler.core.model import OPT_OUT, DeviceRequest
+from reconciler.core.model import OPT_OUT, DeviceRequest, DockerFacts
 from reconciler.sources import pods
 
 T = TypeVar("T")
@@ -26,12 +26,7 @@ LIMIT = 16 * MIB
 _LABELS = pods.KEYS | {OPT_OUT, f"annotation.{OPT_OUT}"}
 _EVENTS = json.dumps({"type": ["container"], "event": ["start", "update", "rename", "unpause"]})
 _PARALLEL = 8
-
-
-class DockerFacts(NamedTuple):
-    name: str
-    labels: Mapping[str, str]
-    requests: tuple[DeviceRequest, ...]
+_LONGEST_LABEL = 512  # Kubernetes' names have at most 253 characters
 
 
 def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
@@ -47,7 +42,7 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
                 requests.append(DeviceRequest(listed, int(request.get("Count") or 0)))
     return DockerFacts(
         encodable(inspected["Name"].removeprefix("/")),
-        {key: str(value) for key, value in labels.items() if key in _LABELS},
+        {key: encodable(str(value)[:_LONGEST_LABEL]) for key, value in labels.items() if key in _LABELS},
         tuple(requests),
     )
 

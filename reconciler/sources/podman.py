@@ -1,10 +1,10 @@
 """The traces that Podman leaves when it starts or updates a container.
 
-From Podman 5.4, an update hands the runtime the device rules from Podman's database, without a hook's or CDI's.
-It also writes them over the rules in the bundle. crun then replaces its device program, unless that is
+From Podman 5.4, an update hands the runtime the device rules from Podman's database, without a hook's or
+CDI's. It also writes them over the rules in the bundle. crun then replaces its device program, unless that is
 pinned, in which case it refuses the update. runc leaves the device rules alone. The database has no rules for
-a privileged container or one with a user namespace, so an update removes all rules from the
-bundle and leaves the filter as it is. Podman 5.1 to 5.3 do that for every container.
+a privileged container or one with a user namespace, so an update removes all rules from the bundle and leaves
+the filter as it is. Podman 5.1 to 5.3 do that to every container.
 """
 
 import glob
@@ -91,10 +91,6 @@ def created_at(paths: Paths, container_id: str) -> float | None:
 def _userdata_modified(storage: str, container_id: str, name: str) -> float | None:
     found = glob.glob(f"{glob.escape(storage)}/*-containers/{glob.escape(container_id)}/userdata/{name}")
     return modified_at(found[0]) if found else None
-
-
-def runs_on_crun(paths: Paths, container_id: str) -> bool:
-    return os.path.isdir(paths.on_host(f"/run/crun/{container_id}"))
 
 
 def rewrites_on_update(version: str) -> bool:

@@ -15,7 +15,7 @@ from reconciler.cgroup.hierarchy import Hierarchy
 
 _PF_FORKNOEXEC = 0x40
 _TICKS = os.sysconf("SC_CLK_TCK")
-_RUNTIME_NAMES = re.compile(r"(runc|crun|youki)([-_.].*)?|exe|[0-9]+|memfd:.*|.*-runc")
+_RUNTIME_NAMES = re.compile(r"runc:\[.*|(runc|crun|youki)([-_.].*)?|exe|[0-9]+|memfd:.*|.*-runc")
 _RUNTIME_SECONDS = 5
 
 
@@ -39,9 +39,7 @@ class Process(NamedTuple):
 
     @property
     def is_runtime(self) -> bool:
-        """Whether it is still the runtime's init process, which has not yet executed the workload."""
-        if self.name.startswith("runc:["):
-            return True
+        """Whether it may still be the runtime's own process. A workload's name delays us only briefly."""
         if not _RUNTIME_NAMES.fullmatch(self.name):
             return False
         return not self.has_executed or clock.since_boot() - self.started_at < _RUNTIME_SECONDS

@@ -4,12 +4,13 @@ import glob
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from reconciler.base import child
+from reconciler.base import child, clock
 from reconciler.base.errors import UnreadableError
 from reconciler.base.files import MIB, modified_at, read_bytes
 from reconciler.base.threads import in_thread
@@ -42,6 +43,12 @@ _DEFERRING_VERSIONS = (256, 257)
 class Caller(NamedTuple):
     client: str
     unit: str | None
+
+
+class _Entry(NamedTuple):
+    unix_time: float
+    message: str
+    monotonic: float | None
 
 
 def has_systemd(paths: Paths) -> bool:
@@ -89,18 +96,24 @@ async def logged_reloads(paths: Paths, since: float, seconds: float) -> list[Rel
     """The reloads that the journal has for this boot. Raises UnreadableError."""
     matches = [f"--since=@{int(since)}", *(f"MESSAGE={message}" for message in _STARTS)]
     may_be_deferred = await in_thread(partial(_defers_reloads, paths))
+    suspended = clock.since_boot() - time.monotonic()
     return [
-        Reload(unix_time, message == _REEXEC, message in (_NEW_RELOAD, _REEXEC), may_be_deferred)
-        for unix_time, message in await _journal(paths, matches, seconds)
+        Reload(
+            unix_time,
+            is_reexec=message == _REEXEC,
+            may_name_caller=message in (_NEW_RELOAD, _REEXEC),
+            may_be_deferred=may_be_deferred,
+            since_boot=monotonic and monotonic + suspended,
+        )
+        for unix_time, message, monotonic in await _journal(paths, matches, seconds)
     ]
 
 
 async def caller_of(paths: Paths, reload: Reload, seconds: float) -> Caller | None:
     """From systemd 253, the journal names the process that asked for a reload. Raises UnreadableError."""
-    second = int(reload.at)
-    return requester(
-        await _journal(paths, [f"--since=@{second - 2}", f"--until=@{second + 2}"], seconds), reload
-    )
+    logged = reload._replace(at=reload.at - reload.step)
+    window = [f"--since=@{int(logged.at) - 2}", f"--until=@{int(logged.at) + 2}"]
+    return requester([entry[:2] for entry in await _journal(paths, window, seconds)], logged)
 
 
 def requester(entries: list[tuple[float, str]], reload: Reload) -> Caller | None:
@@ -116,7 +129,7 @@ def requester(entries: list[tuple[float, str]], reload: Reload) -> Caller | None
     return caller
 
 
-async def _journal(paths: Paths, arguments: list[str], seconds: float) -> list[tuple[float, str]]:
+async def _journal(paths: Paths, arguments: list[str], seconds: float) -> list[_Entry]:
     """The messages of systemd itself. journald sets _PID, so no other process can forge one."""
     command = ["journalctl", "--quiet", "--boot", "--output=json", f"--lines={_MOST_ENTRIES}", "_PID=1"]
     root = [f"--root={paths.root}"] if paths.root != "/" else []
@@ -124,13 +137,18 @@ async def _journal(paths: Paths, arguments: list[str], seconds: float) -> list[t
         output = await child.output([*command, *root, *arguments], seconds)
     except UnreadableError as error:
         raise UnreadableError(f"cannot read the journal: {error}") from error
-    return sorted(_entries(output))
+    return sorted(_entries(output), key=lambda entry: entry.unix_time)
 
 
-def _entries(output: bytes) -> Iterator[tuple[float, str]]:
+def _entries(output: bytes) -> Iterator[_Entry]:
     for line in output.splitlines():
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             entry = json.loads(line)
             stamp = entry.get("_SOURCE_REALTIME_TIMESTAMP") or entry["__REALTIME_TIMESTAMP"]
+            # The other two times are those at which journald received the line.
+            monotonic, delay = (
+                entry.get("__MONOTONIC_TIMESTAMP"),
+                int(entry["__REALTIME_TIMESTAMP"]) - int(stamp),
+            )
             if isinstance(entry["MESSAGE"], str):
-                yield int(stamp) / 1e6, entry["MESSAGE"]
+                yield _Entry(int(stamp) / 1e6, entry["MESSAGE"], monotonic and (int(monotonic) - delay) / 1e6)

@@ -1,4 +1,4 @@
-"""Finds the runc commands that are running on the node. One of them may be in the middle of an update."""
+"""Tells runc from crun, and finds the running runc commands, one of which may be making an update."""
 
 import os
 import re
@@ -6,9 +6,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from reconciler.base import clock
+from reconciler.config import Paths
 from reconciler.sources import process
+from reconciler.sources.bundle import Bundle
 
 _NAME = re.compile(r"runc([-_.].*)?|.*-runc")
+# Where engines have the runtime keep its state. containerd and Docker use these for crun too.
+_STATE_ROOTS = ("/run/containerd/runc/{}", "/run/docker/runtime-runc/{}", "/run/runc")
+_STATE_FILES = {"runc": "state.json", "crun": "status"}
+
+
+def oci_runtime(paths: Paths, bundle: Bundle, container_id: str) -> str:
+    """Its state file also shows the runtime behind a wrapper such as NVIDIA's. Empty if we cannot tell."""
+    namespace = os.path.basename(os.path.dirname(bundle.directory))
+    for root in _STATE_ROOTS:
+        for runtime, name in _STATE_FILES.items():
+            if os.access(paths.on_host(f"{root.format(namespace)}/{container_id}/{name}"), os.F_OK):
+                return runtime
+    is_named = "crun" in os.path.basename(bundle.runtime_binary())
+    return "crun" if is_named or os.access(paths.on_host(f"/run/crun/{container_id}"), os.F_OK) else ""
 
 
 def running(proc: str) -> Iterator[process.Process]:

@@ -1,6 +1,7 @@
 """Finds the cgroups that look like containers.
 
-Each one is only a candidate until an OCI bundle, a manager such as Slurm, or the config confirms it.
+Each one is only a candidate until an OCI bundle, a manager such as Slurm, or the config confirms it. The
+containers that this search misses are found from their bundles (see `unmatched_bundles`).
 """
 
 import os
@@ -28,7 +29,6 @@ _NO_BUNDLES: BundlesByCgroup = MappingProxyType({})
 _PREFIX = re.compile(r"([\w.:-]*[-:])?")
 _USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@(?P<uid>[1-9][0-9]{0,9})\.service(?=/|$)")
 _ROOTLESS = re.compile(r"(libpod|docker|nerdctl)-[0-9a-f]{64}\.scope|libpod-payload-[0-9a-f]{64}")
-_SYSTEM_CONTAINER_PREFIXES = ("lxc.payload", "systemd-nspawn@", "machine-")
 
 
 class Site(NamedTuple):
@@ -39,7 +39,7 @@ class Site(NamedTuple):
     id: str = ""  # the container id in its name, or that of its `bundle`
     prefix: str = ""  # "docker", "crio" and so on
     rule: CgroupRule | None = None  # the [[cgroups]] entry that matches
-    nested: bool = False  # inside another container, whose tenant may have chosen the name
+    nested: bool = False  # a tenant or a user may have chosen the name, since it is below a cgroup of theirs
     user: int | None = None  # the uid that runs it, if it is a rootless container
     bundle: str = ""  # the directory of its bundle, if the cgroup's name has no container id
     workload: Workload | None = None  # set if the path is that of a Slurm job or a system container
@@ -74,7 +74,8 @@ def site_at(
     nested: bool,
     bundles: BundlesByCgroup = _NO_BUNDLES,
 ) -> Site | None:
-    if (manager := _USER_MANAGER.match(cgroup)) and manager.group() != cgroup:
+    bundle = bundles.get(cgroup)
+    if not bundle and (manager := _USER_MANAGER.match(cgroup)) and manager.group() != cgroup:
         # The user names these cgroups, so none of them gets an id or a rule from the config.
         is_container = _ROOTLESS.fullmatch(cgroup.rpartition("/")[2])
         return Site(cgroup, inode, user=int(manager["uid"])) if is_container else None
@@ -82,8 +83,11 @@ def site_at(
     name = cgroup.rpartition("/")[2].removesuffix(".scope")
     prefix, container_id = name[:-64], name[-64:]
     if is_generated_id(container_id) and _PREFIX.fullmatch(prefix):
-        return None if "conmon" in prefix else Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
-    bundle = bundles.get(cgroup)
+        # The name is only a guess. A bundle that names this cgroup outranks it.
+        if "conmon" not in prefix and (not bundle or bundle.id == container_id):
+            return Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
+        if not bundle:
+            return None
     if bundle and not rule:
         return Site(cgroup, inode, bundle.id, nested=nested, bundle=bundle.directory)
     workload = None if nested else workload_at(cgroup)
@@ -141,16 +145,14 @@ def visit(
             else None
         )
         yield site
-        name = cgroup.rpartition("/")[2]
-        is_system_container = name.startswith(_SYSTEM_CONTAINER_PREFIXES) and not name.endswith(".slice")
-        if budget is None and ((site and site.tenant_names_children) or is_system_container):
+        if budget is None and site and site.tenant_names_children:
             budget = _Budget(MAX_INSIDE)
         if cgroup.count("/") >= MAX_DEPTH or (site and site.user):
             continue
         if _USER_MANAGER.match(cgroup):
             budget = budget or _Budget(MAX_INSIDE)  # not watched: the sweep finds rootless containers
         elif status.st_uid != 0 and cgroup != "/":
-            continue  # delegated to a user, who can give cgroups any name
+            continue  # a user can give cgroups any name here, so only a bundle leads us further
         elif budget is None or _may_hold_containers(cgroup, site, rules):
             enter(hierarchy, cgroup)
         elif status.st_nlink <= 2:

@@ -1,4 +1,4 @@
-"""The DeviceAllow= list that a container's systemd scope started with, which D-Bus no longer shows."""
+"""The DeviceAllow= lists that D-Bus does not show: the one that a scope started with, and the saved one."""
 
 import glob
 import os
@@ -10,11 +10,13 @@ from reconciler.base.errors import UnreadableError
 from reconciler.base.files import MIB, modified_at, read_text
 from reconciler.config import Paths
 from reconciler.core.model import Spec
+from reconciler.core.policy import Entry
 
 _TRANSIENT = ("/run/systemd/transient", "/run/systemd/system")  # the second is for systemd before 230
 # Where systemd saves a property that is set at run time.
 SET_AT_RUN_TIME = (*_TRANSIENT, "/run/systemd/system.control", "/etc/systemd/system.control")
 _DROP_INS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system")
+_ASSIGNMENT = re.compile(r"^DeviceAllow=(\S*) ?(\w*)$", re.MULTILINE)
 _ENTRY = re.compile(r"^\s*DeviceAllow\s*=\s*(/\S+)(?:[ \t]+(?=\w*r)(?=\w*w)\w+)?\s*$", re.MULTILINE)
 
 
@@ -42,6 +44,22 @@ def first_lists(
     links = (f"/char/{node.major}:{node.minor}" for node in spec.nodes)
     linked = {f"/dev{link}" for link in links if os.path.lexists(paths.dev + link)}
     return (fixed | _listed(runcs) if is_first else fixed), fixed | linked
+
+
+def saved_entries(paths: Paths, unit: str) -> tuple[Entry, ...] | None:
+    """The DeviceAllow= list that the scope's files give it at the next reload. None if we cannot see them.
+
+    systemd reports success for a change that it could not save, as when /run is full.
+    """
+    files = [paths.on_host(f"{folder}/{unit}") for folder in _TRANSIENT]
+    if not any(map(os.path.exists, files)):
+        return None
+    entries: dict[str, str] = {}
+    for file in (*files, *(f"{each}.d/50-DeviceAllow.conf" for each in files)):
+        with suppress(OSError, UnreadableError):
+            for path, access in _ASSIGNMENT.findall(read_text(file, MIB)):
+                entries = entries | {path: access or "rwm"} if path else {}
+    return tuple(entries.items())
 
 
 def _listed(file: str) -> frozenset[str]:

@@ -64,3 +64,8 @@ class RuncVersions:
 def runc_rewrites_on_update(version: str) -> bool:
     """Whether `runc update` rewrites the device rules, as every release before 1.0.0 does."""
     return bool(re.match(r"0\.|1\.0\.0[-~.]?rc", version))
+
+
+def runc_needs_links(version: str) -> bool:
+    """Whether it leaves a device out of the systemd unit if /dev/char has no link to it."""
+    return bool(re.match(r"1\.1\.[3-6](?![0-9])", version))

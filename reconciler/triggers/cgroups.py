@@ -130,8 +130,8 @@ class CgroupWatcher:
                 if self._add((_FREEZER, cgroup), f"{self._mount}/freezer{cgroup}/freezer.state", _OPEN):
                     self._owners[_FREEZER, cgroup] = tracked
                     owned.append((_FREEZER, cgroup))
-            elif tracked.site.prefix.startswith("libpod"):
-                # On `podman update`, crun attaches through O_PATH, with no event. It writes the limits next.
+            elif not (tracked.state.description and tracked.state.description.oci_runtime == "runc"):
+                # From 1.28 crun attaches through O_PATH, with no event. It writes the limits next.
                 done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY)
         return done
 

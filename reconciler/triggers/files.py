@@ -1,8 +1,10 @@
-"""inotify on files that are replaced by rename, in directories that may come and go."""
+"""inotify on files that are made or replaced by rename, in directories that may come and go."""
 
+import glob
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from inotify_simple import INotify, flags
 
@@ -11,7 +13,7 @@ _ENTRIES = flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | fla
 
 class FileWatcher:
     def __init__(self, paths: Iterable[str], *, armed: bool = True) -> None:
-        """Raises OSError if an inotify instance cannot be created."""
+        """`paths` are globs. Raises OSError if an inotify instance cannot be created."""
         self._paths = tuple(paths)
         self._inotify = INotify(nonblocking=True)
         self._names: dict[int, set[str]] = {}
@@ -26,11 +28,11 @@ class FileWatcher:
         names: dict[int, set[str]] = {}
         for path in self._paths:
             parts = path.split("/")[1:]
-            with suppress(OSError):  # the sweep covers what cannot be watched
-                for depth, name in enumerate(parts):
-                    mask = _ENTRIES | (flags.CLOSE_WRITE if depth == len(parts) - 1 else 0)
-                    descriptor = self._inotify.add_watch(os.path.join("/", *parts[:depth]), mask)
-                    names.setdefault(descriptor, set()).add(name)
+            for depth, name in enumerate(parts):
+                mask = _ENTRIES | (flags.CLOSE_WRITE if depth == len(parts) - 1 else 0)
+                for folder in glob.glob(os.path.join("/", *parts[:depth])):
+                    with suppress(OSError):  # the sweep covers what cannot be watched
+                        names.setdefault(self._inotify.add_watch(folder, mask), set()).add(name)
         for descriptor in self._names.keys() - names.keys():
             with suppress(OSError):
                 self._inotify.rm_watch(descriptor)
@@ -38,8 +40,10 @@ class FileWatcher:
 
     def has_events(self) -> bool:
         """Whether a file may have changed. The caller then calls `arm`, which may wait for a disk."""
-        events = self._inotify.read(timeout=0)
-        return any(e.mask & flags.Q_OVERFLOW or e.name in self._names.get(e.wd, ()) for e in events)
+        return any(
+            e.mask & flags.Q_OVERFLOW or any(fnmatchcase(e.name, name) for name in self._names.get(e.wd, ()))
+            for e in self._inotify.read(timeout=0)
+        )
 
     def read(self) -> bool:
         """Like `has_events`, but also calls `arm`."""

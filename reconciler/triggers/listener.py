@@ -3,16 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence, Set
-from contextlib import closing
 
 from reconciler.base.errors import GoneError, reason
 from reconciler.base.health import Health
-from reconciler.cgroup import bpf
-from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.reconcile.tracked import Tracked
 from reconciler.triggers.cgroups import AncestorClosed, CgroupWatcher, Event, Place
 from reconciler.triggers.pacing import NoiseBudget
+from reconciler.triggers.programs import AttachedPrograms
 
 
 class CgroupListener:
@@ -32,7 +30,7 @@ class CgroupListener:
         self._on_batch = on_batch
         self._watcher: CgroupWatcher | None = None
         self._noise = NoiseBudget()
-        self._programs: dict[Place, tuple[int, ...]] = {}  # program ids, by ancestor cgroup
+        self._programs: dict[Place, AttachedPrograms] = {}  # by ancestor cgroup
 
     def start_scan(self) -> None:
         if not self._watcher:
@@ -48,7 +46,8 @@ class CgroupListener:
         if watcher := self._watcher:
             watcher.finish_scan()
             self._health.report(watcher.error)
-            self._programs = {place: ids for place, ids in self._programs.items() if watcher.below(place)}
+            for place in [place for place in self._programs if not watcher.below(place)]:
+                self._programs.pop(place).close()
 
     def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         if self._watcher:
@@ -79,16 +78,18 @@ class CgroupListener:
 
     def affected_by(self, event: AncestorClosed) -> Set[Tracked]:
         """The containers below that cgroup, if its programs have changed since we last asked."""
-        hierarchy, cgroup = place = event.hierarchy, event.cgroup
+        place = event.hierarchy, event.cgroup
+        if not (below := self._watcher.below(place) if self._watcher else None):
+            return frozenset()
         try:
-            with closing(Directory.open(cgroup, hierarchy.directory(cgroup))) as directory:
-                programs = bpf.query(directory.fd)[0]
+            # A cgroup that was removed and made again has other containers below it.
+            if place in self._programs and not self._programs[place].directory.exists():
+                self._programs.pop(place).close()
+            if place not in self._programs:
+                self._programs[place] = AttachedPrograms(*place)
         except (GoneError, OSError):
             return frozenset()
-        earlier = self._programs.pop(place, ())
-        if programs:
-            self._programs[place] = programs
-        return self._watcher.below(place) if self._watcher and programs != earlier else frozenset()
+        return below if self._programs[place].have_changed() else frozenset()
 
     def drain(self) -> None:
         now = time.monotonic()
@@ -114,3 +115,5 @@ class CgroupListener:
             self._watcher = None
             asyncio.get_running_loop().remove_reader(watcher.fileno())
             watcher.close()
+        while self._programs:
+            self._programs.popitem()[1].close()

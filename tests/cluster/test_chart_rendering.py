@@ -103,6 +103,13 @@ def test_a_platform_adds_only_what_it_needs(name, more_paths, more_kinds):
     assert all(mounts_by_path(name)[path]["mountPath"] == f"/host{path}" for path in more_paths)
 
 
+def test_it_can_ask_for_the_label_that_bottlerocket_lets_use_d_bus():
+    rendered = variants.Rendered({"securityContext": {"seLinuxOptions": {"type": "super_t"}}})
+    context = rendered.container["securityContext"]
+    # containerd drops the label of a privileged container.
+    assert (context["seLinuxOptions"], context["privileged"]) == ({"type": "super_t"}, False)
+
+
 def test_the_daemon_is_told_of_a_driver_root_elsewhere():
     mount = mounts_by_path("gke")[variants.OPERATOR_ELSEWHERE]
     assert mount["mountPath"] == variant("gke").config.paths.driver_root

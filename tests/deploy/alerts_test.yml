@@ -339,3 +339,54 @@ tests:
               description: Nothing checks the containers on a.
               runbook_url: docs/monitoring.md#when-the-check-cannot-run
       - {alertname: GpuCgroupCheckError, eval_time: 7m}
+
+  - name: a GPU that never worked fires, unless the drift alert covers it or nothing was promised
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_container_findings{instance="a",container="job",code="no-cgroups"}
+        values: 1x8
+      - series: gpu_cgroup_container_findings{instance="a",container="rootless",code="parent-denies"}
+        values: 1x8
+      - series: gpu_cgroup_container_findings{instance="a",container="old",code="stale-container-node"}
+        values: 1x8
+      - series: gpu_cgroup_container_missing_devices{instance="a",container="old"}
+        values: 1x8
+    alert_rule_test:
+      - {alertname: GpuCgroupUnusableGpu, eval_time: 4m}
+      - alertname: GpuCgroupUnusableGpu
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, container: job, code: no-cgroups}
+            exp_annotations:
+              summary: A container was started with a GPU that it cannot use.
+              description: job on a has the finding no-cgroups.
+              runbook_url: docs/runbook.md#faults-with-the-same-symptoms
+
+  - name: a stale node on the host and a shared GPU fire once they have lasted
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_findings{instance="a",code="stale-host-node"}
+        values: 1x8
+      - series: gpu_cgroup_findings{instance="b",code="stale-host-node"}
+        values: 1 1 0x6
+      - series: gpu_cgroup_container_findings{instance="a",namespace="ml",pod="train-0",container="main",code="gpu-shared"}
+        values: 1x8
+    alert_rule_test:
+      - {alertname: GpuCgroupStaleHostNode, eval_time: 4m}
+      - {alertname: GpuCgroupSharedGpu, eval_time: 4m}
+      - alertname: GpuCgroupStaleHostNode
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, code: stale-host-node}
+            exp_annotations:
+              summary: New containers get a device node that leads to no driver.
+              description: A device node on a has an old major number.
+              runbook_url: docs/runbook.md#faults-with-the-same-symptoms
+      - alertname: GpuCgroupSharedGpu
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, namespace: ml, pod: train-0, container: main, code: gpu-shared}
+            exp_annotations:
+              summary: Two pods hold a GPU that should be exclusive.
+              description: ml/train-0/main on a shares its GPU with another pod.
+              runbook_url: docs/runbook.md#findings

@@ -181,7 +181,9 @@ def test_sigkill_in_mid_write_loses_no_earlier_incident(v2, next_comes):
 
     if next_comes == "the daemon":
         assert v2.daemon().metric(UP) == 1 and not journal.exists()
-    assert v2.history() == earlier
+    # The daemon also finishes the incident that was being written.
+    kept, *later = v2.history()
+    assert ([kept], len(later)) == (earlier, next_comes == "the daemon")
 
 
 def test_a_fight_does_not_push_out_the_rest(v2):

@@ -123,7 +123,7 @@ def test_podmans_annotation_alone_does_not_make_a_container_privileged(v2):
     assert (v2.once().state(container), container.allowed()) == ("unknown", set())
 
 
-@pytest.mark.parametrize(("version", "at_risk"), [("4.3.1", False), ("5.8.6", True)])
+@pytest.mark.parametrize(("version", "at_risk"), [("4.3.1", False), ("5.3.2", False), ("5.4.0", True)])
 def test_the_risk_depends_on_podmans_version_and_on_cdi(v2, monkeypatch, version, at_risk):
     install_podman(v2, monkeypatch, version)
     by_cdi, by_path = quadlet(v2), quadlet(v2, env=[])

@@ -63,7 +63,7 @@ def test_the_engine_step_by_step(bench):
         outcome = engine.reconcile(tracked)
         assert (outcome.tried, pod.allowed()) == (True, with_companions(1))
         assert await Preventer(engine).protect([tracked]) == []
-        assert (tracked.risk.at_risk, tracked.risk_is_stale) == (False, False)
+        assert (tracked.risk.at_risk, tracked.risk_is_stale) == (True, False)
 
         assert Journal().record(tracked, outcome)
         assert logs.about(tracked)["pod"] == "ml/trainer"

@@ -203,8 +203,8 @@ v1._children = children
         v1.daemon()
         container.deny(*with_companions(0))
         grandchild.wait_for(with_companions(0))
-        assert container.allowed() == follower.allowed() == with_companions(0)
-        assert "195:0" not in narrowed.allowed() | nested.allowed()
+        assert container.allowed() == follower.allowed() == nested.allowed() == with_companions(0)
+        assert "195:0" not in narrowed.allowed()
 
 
 class TestV2:

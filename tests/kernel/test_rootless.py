@@ -47,12 +47,12 @@ def test_one_that_can_open_its_gpu_is_ok_and_raises_no_alarm(v2, name):
 
 
 @pytest.mark.parametrize("denier", ["its slice", "its own cgroup"])
-def test_a_denial_is_reported_and_left_alone(v2, denier):
+def test_a_denial_from_the_start_is_a_finding_and_no_loss(v2, denier):
     container = rootless(v2)
     cgroup = (v2.cgroup(SLICE) if denier == "its slice" else container).wipe()
     before = traces(container), cgroup.filter()
     report = v2.once()
-    assert (report.status, report.state(container)) == (1, "failed")
+    assert (report.status, report.state(container), report.of(container)["missing"]) == (0, "ignored", [])
     assert f"on {cgroup.name}" in report.messages(container)["parent-denies"]
     assert (container.inside.allowed(), (traces(container), cgroup.filter())) == (set(), before)
 

@@ -291,8 +291,8 @@ class TestDriverChanges:
         files.load_driver(bench.proc, self.MOVED)
         container.wipe()
         wait_until(lambda: container.allowed(self.BOTH) == with_companions(0, uvm=507), "the repair")
-        wait_until(lambda: daemon.log.count("result=repaired") == 2, "the log line")
-        assert "508:0" not in [line for line in daemon.log.splitlines() if "result=repaired" in line][1]
+        wait_until(lambda: "result=failed" in daemon.log, "the log line")
+        assert "508:0" not in daemon.log.partition("result=repaired")[2].partition("result=failed")[0]
 
 
 class TestConfiguredCgroups:

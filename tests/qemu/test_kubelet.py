@@ -3,7 +3,7 @@
 import pytest
 
 from tests.qemu.engines import use_runc
-from tests.qemu.kubelet import Kubelet, container
+from tests.qemu.kubelet import FEW_STATISTICS, Kubelet, container
 from tests.qemu.pods import Pods
 
 
@@ -64,3 +64,41 @@ def test_pod_keeps_its_gpu(node, version, cgroup_driver, runc, trigger, record):
 
     kubelet.assert_no_update_was_disturbed()
     assert triggers.keys() - {"unknown"} == {"runtime-update"}
+
+
+@pytest.mark.own_boot
+@pytest.mark.parametrize(
+    ("cgroups", "cgroup_driver", "crun"),
+    [
+        ("v2", "systemd", "1.8"),
+        # This crun attaches through O_PATH, which raises no event. With systemd it would pin its program.
+        pytest.param("v2", "cgroupfs", "1.2", marks=pytest.mark.debian("sid")),
+    ],
+)
+def test_containerd_has_crun_take_the_gpu_in_each_update(node, cgroup_driver, crun, record):
+    # NVIDIA's runtime then wraps crun, so that nothing in the bundle names it.
+    version = node.run("ln -sf /usr/bin/crun /usr/local/sbin/runc; runc --version").splitlines()[0]
+    assert version.startswith(f"crun version {crun}")
+    kubelet = Kubelet(node.machine, "1.34.3", cgroup_driver, FEW_STATISTICS)
+    reconciler, pods = node.reconciler, Pods(node)
+
+    def update():
+        kubelet.change_shared_pool(*pods.devices)
+
+    kubelet.create("train", container("train", gpus=1))
+    train = pods.add("train")
+    assert "/dev/nvidiactl" in train.proc("mountinfo"), "the hook did not run"
+    # The kubelet's first update follows the start.
+    pods.wait_until_lost()
+    entry = pods.assert_audit_finds("drifted", "containerd").of(train)
+    assert (entry["at_risk"], entry["needs_reconciler"], "crun" in entry["risk"]) == (True, True, True)
+
+    reconciler.start(sweep_interval=3600)
+    pods.wait_until_each_has_only_its_own()
+    for _ in range(2):
+        pods.assert_is_repaired_after(update)
+    assert reconciler.metric("containers_at_risk") == 1
+    reconciler.stop()
+    incidents = reconciler.history(train.id)
+    record(f"{version}: outages of {[each['outage_seconds'] for each in incidents[1:]]} s")
+    assert all(each["lost_at_is_exact"] for each in incidents[1:])

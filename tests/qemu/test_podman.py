@@ -208,7 +208,7 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
 
     set_policy("closed")
     reconciler.wait_for("containers", 2, state="failed")
-    check(errno.EPERM, "failed", {"parent-denies"})
+    check(errno.EPERM, "ignored", {"parent-denies"})  # only the daemon has seen that it had the GPU
     set_policy("auto")
     # Lifting a policy raises no event, but the daemon looks again at a container that has failed.
     reconciler.wait_for("containers", 0, state="failed")
@@ -217,4 +217,4 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
     reconciler.stop()
 
     node.run("chgrp video /dev/nvidia*; chmod 660 /dev/nvidia*")
-    check(errno.EACCES, "unknown", {"node-permissions"})
+    check(errno.EACCES, "ignored", {"node-permissions"})

@@ -110,3 +110,10 @@ def test_an_event_after_a_freeze_may_be_an_old_one(monkeypatch):
     now = 110.0
     assert watch.stalled_since(now) is None
     beating.close()
+
+
+@pytest.mark.parametrize(("saved_at", "kind"), [(1000.2, "runtime-update"), (1004, "unknown")])
+def test_an_update_long_after_an_unseen_change_is_not_blamed_for_it(saved_at, kind):
+    unseen = incident(LOST, booted_at=0, is_exact=False, good_at=500)
+    trigger = verdict(unseen, ON_V2, Traces([], [weight(999.99)], saved_at)).trigger
+    assert (trigger.kind, (trigger.at or 0) <= LOST) == (kind, True)

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from reconciler.base import clock
 from reconciler.base.errors import UnreadableError
 from reconciler.commands.history import history
 from reconciler.config import Config, Paths
@@ -56,6 +57,23 @@ def test_incidents_expire_unless_they_last(config):
     ongoing = incident(1, "ongoing", booted_at=long_ago, ending=Ending.ONGOING, ended_at=float("inf"))
     writer.save(config, [ongoing, incident(1, "old", booted_at=long_ago), incident(1, "new")])
     assert [each.subject.name for each in stored(config)] == ["ongoing", "new"]
+
+
+def test_a_wrong_clock_removes_nothing_but_a_right_one_still_does(config, monkeypatch):
+    now, year = time.time(), 365 * 86400
+    writer.save(config, [incident(1, "recent"), incident(1, "due", booted_at=now - 89 * 86400)])
+    monkeypatch.setattr(writer, "boot_id", lambda: "the next boot")
+    monkeypatch.setattr(time, "time", lambda: now + year)
+    for _ in range(2):
+        writer.save(config, [])
+        os.utime(f"{config.paths.history}/history.db", (now + year, now + year))
+    assert len(stored(config)) == 2
+
+    uptime = clock.since_boot()
+    monkeypatch.setattr(time, "time", lambda: now + 2 * 86400)
+    monkeypatch.setattr(clock, "since_boot", lambda: uptime + 2 * 86400)
+    writer.save(config, [])
+    assert [each.subject.name for each in stored(config)] == ["recent"]
 
 
 def test_saving_twice_changes_nothing_and_any_name_survives(config):

@@ -121,3 +121,19 @@ def test_a_withdrawal_is_refused_where_the_call_would_lift_anothers_denial():
     for adding in (True, False):
         with pytest.raises(ObstacleError, match="lift a denial of `c 1:3"):
             unit.revision(goal, spec, Listed(ALLOWED.replace("c 1:3 rwm\n", "")), ours, adding=adding)
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_before_240_a_reload_turns_char_star_into_one_rule_for_each_major(is_reloaded):
+    unit = (*LISTED, ("char-*", "m"))
+    # nvidia-uvm was loaded after the reload.
+    mknod = "c 136:* m\nc 195:* m\n" if is_reloaded else "c *:* m\n"
+    assert list(addition(policy(unit, 239), ALLOWED + mknod)) == ["/dev/nvidia0", "/dev/nvidia-uvm"]
+    if is_reloaded:
+        with pytest.raises(ObstacleError, match="would lift a denial"):
+            addition(policy(unit, 252), ALLOWED + mknod)
+
+
+def test_before_240_char_star_still_lifts_no_denial_of_a_gpu():
+    with pytest.raises(ObstacleError, match="would lift a denial of `c 195"):
+        addition(policy((*LISTED, ("char-*", "rwm")), 239), ALLOWED.replace("c 195:0 rw\n", ""))

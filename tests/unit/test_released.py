@@ -18,6 +18,7 @@ LISTED = Path(__file__).with_name("released_names.txt").read_text().splitlines()
 # These served a design that is gone. docs/architecture.md says which names are public.
 REMOVED = ("reconciler.watch.pacing:Sign.FREEZE", "reconciler.watch.pacing:WriterGate.")
 REMOVED += ("reconciler.systemd.policy:Change(", "reconciler.systemd.policy:Policy.withdrawal(")
+REMOVED += ("reconciler.sources.bundle:Bundle.init_pid(",)
 
 
 def _parameters(arguments):

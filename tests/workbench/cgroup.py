@@ -54,6 +54,20 @@ class Cgroup(Probed):
         (self.bench.proc / str(self.process.pid)).symlink_to(f"/proc/{self.process.pid}")
         return self
 
+    def write_pid_file(self):
+        files.write(self.bundle / "init.pid", str(self.process.pid))
+        return self
+
+    def update_as_crun(self, rules=BASE):
+        """From 1.28 it replaces the programs through O_PATH, and then writes the limits."""
+        earlier, program = self.programs(), syscalls.load(shapes.runc(rules))
+        syscalls.attach(self.path, program, opened=os.O_PATH)
+        os.close(program)
+        for number in earlier:
+            syscalls.detach_by_id(self.path, number, opened=os.O_PATH)
+        (self.path / "cgroup.max.depth").write_text("max")  # this tree has no controller's files
+        return self
+
     def stop(self):
         if self.process:
             self.process.kill()

@@ -100,3 +100,19 @@ procfs.read_text = read_text
 
 def descriptors_limited(limit):
     return f"import resource\nresource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))"
+
+
+# As before mid-2024, when an O_PATH descriptor of a directory raised the events that any other does.
+EVENTS_FOR_O_PATH = """
+import os
+real_open = os.open
+def open_(path, flags, *arguments, **keywords):
+    is_cgroup = flags & os.O_DIRECTORY and flags & os.O_NOFOLLOW
+    return real_open(path, flags & ~os.O_PATH if is_cgroup else flags, *arguments, **keywords)
+os.open = open_
+"""
+
+
+def clock_set_by(seconds):
+    """Only the product sees it, so the files that were written earlier keep their true times."""
+    return f"import time\nreal_time = time.time\ntime.time = lambda: real_time() + {seconds}"

@@ -8,8 +8,8 @@ namespace of its own, "thread" ends its main thread, "unmount" takes its /dev aw
 a root with no mounts, after which it cannot probe. "enter" gives it the root NODES/../image, with its /dev
 and /proc. "become" gives it the credentials in NODES/../user: UID GID [GROUP...]. "drop" takes its
 capabilities, "nodev" remounts /dev/nvidia0 so, and "hang" mounts a FUSE server that never answers on /hung
-in that image. "open" and "opath" keep a descriptor of /dev/nvidia-caps-imex-channels/channel7.
-Every other line is a request to the shared probe.
+in that image. "open" and "opath" keep a descriptor of /dev/nvidia-caps-imex-channels/channel7. "rename"
+gives it the name in NODES/../name. Every other line is a request to the shared probe.
 """
 
 import ctypes
@@ -81,6 +81,11 @@ def become(nodes):
     os.setuid(uid)
 
 
+def rename(nodes):
+    with open(f"{nodes}/../name") as name, open("/proc/self/comm", "w") as comm:
+        comm.write(name.read())
+
+
 def drop_capabilities(_):
     check(libc.capset((ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()), "capset")
 
@@ -107,6 +112,7 @@ ACTIONS = {
     "chroot": os.chroot,
     "enter": enter,
     "become": become,
+    "rename": rename,
     "drop": drop_capabilities,
     "nodev": lambda _: mount("none", "/dev/nvidia0", None, AS_THE_HOOK | NODEV),
     "hang": hang,

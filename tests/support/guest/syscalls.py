@@ -35,21 +35,21 @@ def load(code, name=""):
     return _bpf(5, struct.pack("=IIQQ24x16s4xI", 15, len(code) // 8, *pointers, name.encode(), DEVICE))[0]
 
 
-def attach(path, program, flags=MULTI):
-    with _directory(path) as cgroup:
+def attach(path, program, flags=MULTI, opened=os.O_RDONLY):
+    with _directory(path, opened) as cgroup:
         _bpf(8, struct.pack("=IIII", cgroup, program, DEVICE, flags))
 
 
-def detach(path, program):
-    with _directory(path) as cgroup:
+def detach(path, program, opened=os.O_RDONLY):
+    with _directory(path, opened) as cgroup:
         _bpf(9, struct.pack("=III", cgroup, program, DEVICE))
 
 
-def detach_by_id(path, number):
+def detach_by_id(path, number, opened=os.O_RDONLY):
     with contextlib.suppress(FileNotFoundError):  # the reconciler has just replaced it
         program = _bpf(13, struct.pack("=I", number))[0]
         try:
-            detach(path, program)
+            detach(path, program, opened)
         finally:
             os.close(program)
 

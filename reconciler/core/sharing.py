@@ -1,0 +1,50 @@
+"""Finds the pods that hold the same GPU although the device plugin shares none of it. Pure.
+
+A kubelet that has lost its checkpoint allocates the GPUs of running pods again.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from reconciler.base.text import first_of
+from reconciler.core import ids
+from reconciler.core.findings import Code, Finding
+from reconciler.core.model import Allocation, Container
+from reconciler.core.requests import asked_of_hook
+
+_MAX_NAMED = 4
+
+
+class Holder(NamedTuple):
+    """A container in a pod that is expected to have a GPU."""
+
+    container: Container
+    allocations: Sequence[Allocation]
+
+    @property
+    def exclusive_ids(self) -> set[str]:
+        """If its entry was lost before we saw it, the UUIDs that it was started with stand in for it."""
+        if not self.allocations:
+            return {each for each in asked_of_hook(self.container) if ids.is_uuid(each)}
+        return {device_id for each in self.allocations if each.is_exclusive for device_id in each.device_ids}
+
+
+def findings(holders: Iterable[Holder]) -> Iterator[Finding]:
+    by_id: dict[str, list[Holder]] = {}
+    for holder in holders:
+        for device_id in holder.exclusive_ids - {ids.TEGRA}:
+            by_id.setdefault(device_id, []).append(holder)
+    for device_id, sharers in sorted(by_id.items()):
+        if not any(each.allocations for each in sharers):
+            continue
+        for own in (each.container for each in sharers):
+            # The containers of one pod may share: an init container passes its GPU on.
+            others = [each.container.label for each in sharers if _uid(each.container) != _uid(own)]
+            if others:
+                name = device_id[:3].upper() + device_id[3:] if ids.is_uuid(device_id) else f"GPU {device_id}"
+                message = f"{own.label}: {name} is also held by {first_of(sorted(others), _MAX_NAMED)}"
+                yield Code.GPU_SHARED(message)._replace(container=own.id)
+
+
+def _uid(container: Container) -> str:
+    return container.pod.uid if container.pod else ""
