@@ -217,7 +217,6 @@ class Allocation(NamedTuple):
     listed: tuple[str, ...] | None = None  # the ids in AllocResp; None when it names none
     paths: tuple[str, ...] = ()  # the host paths in AllocResp that are open for rw
     broken: str = ""  # why AllocResp could not be read
-    is_exclusive: bool = False  # its ids are whole GPUs or MIG instances, and not replicas or shares
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 A kubelet that has lost its checkpoint allocates the GPUs of running pods again.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from reconciler.base.text import first_of
@@ -22,17 +22,17 @@ class Holder(NamedTuple):
     allocations: Sequence[Allocation]
 
     @property
-    def exclusive_ids(self) -> set[str]:
+    def device_ids(self) -> set[str]:
         """If its entry was lost before we saw it, the UUIDs that it was started with stand in for it."""
         if not self.allocations:
-            return {each for each in asked_of_hook(self.container) if ids.is_uuid(each)}
-        return {device_id for each in self.allocations if each.is_exclusive for device_id in each.device_ids}
+            return set(filter(ids.is_uuid, asked_of_hook(self.container)))
+        return {device_id for allocation in self.allocations for device_id in allocation.device_ids}
 
 
-def findings(holders: Iterable[Holder]) -> Iterator[Finding]:
+def findings(holders: Iterable[Holder], exclusive_ids: Set[str]) -> Iterator[Finding]:
     by_id: dict[str, list[Holder]] = {}
     for holder in holders:
-        for device_id in holder.exclusive_ids - {ids.TEGRA}:
+        for device_id in (holder.device_ids & exclusive_ids) - {ids.TEGRA}:
             by_id.setdefault(device_id, []).append(holder)
     for device_id, sharers in sorted(by_id.items()):
         if not any(each.allocations for each in sharers):

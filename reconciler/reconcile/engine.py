@@ -43,7 +43,8 @@ class Engine:
         sources = {source: health.is_up for source, health in host.health.items() if health.is_used}
         everyone = self.registry.states()
         states = everyone if containers is None else tuple(tracked.state for tracked in containers)
-        shared = list(sharing.findings(filter(None, map(_as_holder, everyone))))
+        allocations, holders = host.files.checkpoint.value, filter(None, map(_as_holder, everyone))
+        shared = list(sharing.findings(holders, allocations.exclusive_ids)) if allocations else []
         listed = {state.site.key for state in states} if shared else ()
         findings = (*host.findings(), *(finding for finding in shared if finding.container in listed))
         return Snapshot(host.facts, sources, findings, states)

@@ -3,6 +3,7 @@
 from reconciler.reconcile.state import Inputs
 from reconciler.reconcile.tracked import Tracked
 from reconciler.sources import pods
+from reconciler.sources.checkpoint import Allocations
 from reconciler.sources.host import Host
 
 
@@ -13,7 +14,10 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
     assert state.description
     assert container
     # Read in this order, since a thread may be replacing the checkpoint.
-    is_current, allocations = host.files.read_at >= tracked.found_at, host.files.checkpoint.value or {}
+    is_current, allocations = (
+        host.files.read_at >= tracked.found_at,
+        host.files.checkpoint.value or Allocations(),
+    )
     pod, init, listed_at = container.pod, state.description.init, host.driver.instances_listed_at
     is_unnamed = container.runtime == "docker" and not state.answers.docker
     can_ask_docker = is_unnamed and (host.has_docker or bool(tracked.memory.record.docker))

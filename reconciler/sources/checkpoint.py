@@ -4,7 +4,7 @@ We do not verify its Checksum, which is a hash of Go values and not of the file'
 """
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from pydantic import field_validator
 
@@ -22,7 +22,13 @@ LIST_DIRECTORY = "/var/run/nvidia-container-devices"
 
 _ENVS, _MOUNTS, _DEVICES, _ANNOTATIONS, _CDI_DEVICES = range(1, 6)
 
-Allocations = Mapping[tuple[str, str], tuple[Allocation, ...]]  # by pod UID and container name
+
+class Allocations(dict[tuple[str, str], tuple[Allocation, ...]]):
+    """By pod UID and container name."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exclusive_ids: set[str] = set()  # those that the plugin hands out whole, and not as replicas
 
 
 class _Entry(Document):
@@ -51,11 +57,14 @@ class _Checkpoint(Document):
 
 def parse(text: str) -> Allocations:
     """The allocations that concern NVIDIA GPUs."""
-    found: dict[tuple[str, str], list[Allocation]] = {}
+    found = Allocations()
     for entry in parse_json(_Checkpoint, text).Data.PodDeviceEntries or ():
         if allocation := _allocation(entry):
-            found.setdefault((normal_uid(entry.PodUID), entry.ContainerName.strip()), []).append(allocation)
-    return {key: tuple(allocations) for key, allocations in found.items()}
+            key = normal_uid(entry.PodUID), entry.ContainerName.strip()
+            found[key] = (*found.get(key, ()), allocation)
+            if not any(map(ids.is_share, entry.DeviceIDs)):
+                found.exclusive_ids.update(allocation.device_ids)
+    return found
 
 
 def _allocation(entry: _Entry) -> Allocation | None:
@@ -77,8 +86,7 @@ def _allocation(entry: _Entry) -> Allocation | None:
     }
     paths = [path for path in paths if nodes.node_at(path)]
     if device_ids or listed is not None or any("/nvidia" in path for path in paths):
-        is_exclusive = not any(map(ids.is_share, entry.DeviceIDs))
-        return Allocation(resource, tuple(sorted(device_ids)), listed, tuple(paths), broken, is_exclusive)
+        return Allocation(resource, tuple(sorted(device_ids)), listed, tuple(paths), broken)
     return None
 
 

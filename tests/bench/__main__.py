@@ -11,12 +11,29 @@ from pathlib import Path
 
 from . import machine
 from .bench import Options
-from .cases import audit, events, history, idle, load, memory, neighbours, outage, reload, scale, scrapers
+from .cases import (
+    audit,
+    events,
+    history,
+    idle,
+    load,
+    memory,
+    names,
+    neighbours,
+    oldkernel,
+    outage,
+    reload,
+    scale,
+    scrapers,
+)
 from .figures import table
 
 CASES = {
     case.__name__.rpartition(".")[2]: case
-    for case in (outage, neighbours, load, audit, idle, scale, reload, memory, scrapers, history, events)
+    for case in (
+        *(outage, neighbours, load, audit, names, idle, oldkernel),
+        *(scale, reload, memory, scrapers, history, events),
+    )
 }
 # The memory case is long and has no target of speed, so it runs only by name.
 USUAL = [name for name in CASES if name != "memory"]

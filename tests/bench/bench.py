@@ -164,10 +164,13 @@ class Bench:
         return [*environment, "reconciler"]
 
     @contextlib.contextmanager
-    def daemon(self, label="daemon", who="daemon", **settings):
-        """`reconciler run`, after its first pass. `label` names its profile."""
+    def daemon(self, label="daemon", who="daemon", patch="", **settings):
+        """`reconciler run`, after its first pass. `label` names its profile, and `patch` runs before it."""
         self.configure(**settings)
-        with self.running(*self.reconciler(who), "run") as process:
+        command = self.reconciler(who)
+        if patch:
+            command[-1:] = PYTHON, "-c", f"{patch}\nfrom reconciler.cli import main\nmain()"
+        with self.running(*command, "run") as process:
             self.call("client.wait_until_ready", process.pid)
             if who == "released" or not (spy := self.spy(label)):
                 yield process

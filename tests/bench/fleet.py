@@ -11,8 +11,8 @@ CONTAINERS, WITH_GPUS = 250, 64
 class Fleet:
     """One of its GPU containers is a real Docker one, which also puts Docker among the daemon's sources."""
 
-    def __init__(self, bench, docker_container=None):
-        self._bench = bench
+    def __init__(self, bench, docker_container=None, *, has_names=False):
+        self._bench, self._has_names = bench, has_names
         self._numbers = itertools.count()
         self.docker_container = docker_container or bench.gpu_container()
         self.pods = {}  # to the directory of each one's container
@@ -41,6 +41,7 @@ class Fleet:
         kubelet.allocate(*(pod for pod in (*self.pods, *pods) if pod.gpus))
         requests = [
             {
+                "id": pod.name if self._has_names else secrets.token_hex(32),
                 "name": pod.name,
                 "namespace": pod.namespace,
                 "container": pod.container,

@@ -8,6 +8,8 @@ allowed again. Each wipe comes at least 40 ms after the last repair. The wipes a
     replay   cgroup v1: systemd's writes, replayed, under runc 1.1.5, which does not read the list back
     update   cgroup v1: a real `docker update` under runc 1.0.0-rc93, which does
 
+After the reloads, crun's update is replayed on v2. It attaches a program without raising an event.
+
 The repairers, each with a new container:
 
     the floor     guest/floor.py on inotify, at the daemon's nice level. It takes turns with the daemon,
@@ -24,6 +26,7 @@ The last two are timed on v2 only, since their period decides their outage whate
 A wipe that the prober did not see gives no sample. More than a few mean that the machine was not quiet.
 """
 
+import time
 from typing import NamedTuple
 
 from ..bench import Bench
@@ -45,6 +48,7 @@ WIPES = {
 }
 TURNS = 3
 PERIOD = 1
+SHORT_SWEEP = 5
 HEALTH_CHECK = (
     "--health-cmd=! cat /dev/nvidiactl 2>&1 | grep -q 'not permitted'",
     f"--health-interval={PERIOD}s",
@@ -94,7 +98,29 @@ def _compare(bench, options, name, wipe):
         if len(seen) < wipes:
             yield Figure(f"{title}: {who}, wipes not seen", wipes - len(seen))
     if wipe.version == 2:
+        yield from _after_crun(bench, options, ours)
         yield from _slow_repairers(bench, options, wipe, ours)
+
+
+def _after_crun(bench, options, after_reload):
+    without_gpu = bench.rig.docker.run()
+    runtimes_program = bench.call("programs.read", without_gpu.directory)[0]
+    without_gpu.remove()
+    counts = {"released": options.pick(1, 0), "daemon": options.pick(180, 30)}
+    for who, count in counts.items():
+        with bench.new_target() as target:
+            # crun cannot run in the rig, so a container of runc's is given crun's state file.
+            state = f"/run/docker/runtime-runc/moby/{target['id']}"
+            bench.rig.run("mv", f"{state}/state.json", f"{state}/status")
+            with bench.daemon(who=who, sweep_interval=SHORT_SWEEP if who == "released" else 60):
+                time.sleep(2)  # the looks that follow a start have ended by then
+                target["runtimes_program"] = runtimes_program
+                seen, _ = bench.call("outages.one_by_one", target, "crun_update", count)
+            bench.rig.run("mv", f"{state}/status", f"{state}/state.json")
+        if who == "daemon":
+            yield median("v2 crun's update: daemon", seen).at_most_times(1.5, after_reload, "after a reload")
+        elif seen:
+            yield median(f"v2 crun's update: released, with a sweep each {SHORT_SWEEP} s", seen)
 
 
 def _slow_repairers(bench, options, wipe, ours):

@@ -7,7 +7,6 @@ the exec. A GPU container gets the hook's mounts in a namespace of its own, and 
 import ctypes
 import json
 import os
-import secrets
 import shutil
 import signal
 import socket
@@ -77,7 +76,7 @@ def _start(pods):
 
 
 def _create(pod):
-    id = secrets.token_hex(32)
+    id = pod["id"]
     bundle = f"{BUNDLES}/{id}"
     os.makedirs(bundle)
     _write(f"{bundle}/config.json", json.dumps(_spec(pod, id)))

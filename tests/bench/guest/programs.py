@@ -40,8 +40,8 @@ def loaded(code):
         os.close(program)
 
 
-def swap(directory, program):
-    with _attached(directory, os.O_RDONLY | os.O_DIRECTORY) as (cgroup, old):
+def swap(directory, program, flags=os.O_RDONLY | os.O_DIRECTORY):
+    with _attached(directory, flags) as (cgroup, old):
         grants.bpf(grants.PROG_ATTACH, "=IIII", cgroup, program, grants.CGROUP_DEVICE, grants.F_ALLOW_MULTI)
         for each in old:
             grants.bpf(grants.PROG_DETACH, "=III", cgroup, each, grants.CGROUP_DEVICE)

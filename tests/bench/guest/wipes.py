@@ -6,7 +6,7 @@ import subprocess
 
 from dbus_fast import Variant
 
-from . import systemd
+from . import programs, systemd
 
 SYSTEMD_RULES = [f"c {number} rwm" for number in ("1:3", "1:5", "1:7", "1:8", "1:9", "5:0", "5:2", "136:*")]
 SYSTEMD_RULES += ["c *:* m", "b *:* m"]
@@ -44,6 +44,16 @@ def replay_systemd(target):
 def docker_update(target):
     command = ["docker", "update", f"--cpu-shares={next(_weights)}", target["id"]]
     return subprocess.run(command, capture_output=True).returncode == 0
+
+
+def crun_update(target):
+    """As crun 1.28 does for containerd: it replaces the programs through O_PATH, and then writes a limit."""
+    with programs.loaded(target["runtimes_program"]) as program:
+        programs.swap(target["directory"], program, os.O_PATH)
+    # The rig's tree has no controllers, so another file stands in for cpu.weight.
+    with open(f"{target['directory']}/cgroup.max.depth", "w") as file:
+        file.write("max")
+    return True
 
 
 def settle(wipe):
