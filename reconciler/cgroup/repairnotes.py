@@ -4,6 +4,9 @@ A repair erases the evidence of the loss, and the history is written a second la
 between, the next daemon or `once` finishes the incident from the note. This is apart from the record because
 it is written during the outage, so it must cost no more than two system calls.
 
+A note's line ends only once its repair has been read back. If we were killed before that, the note counts
+unless the container still lacks its devices. That is then the same loss, which its next repairer notes.
+
 docs/architecture.md describes the format. Nothing here raises: the record reports a kernel that refuses.
 """
 
@@ -34,49 +37,63 @@ class Repair(NamedTuple):
     programs: Sequence[ProgramLoad]
 
 
-_Line = RootModel[Repair]
+class _Line(RootModel[Repair], defer_build=True):
+    pass
+
+
+class Begun(NamedTuple):
+    """What to store once we know whether the repair has worked."""
+
+    if_done: bytes
+    if_failed: bytes
 
 
 class RepairNotes:
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def add(self, repair: Repair) -> bytes:
-        """Returns what `restore` needs if the repair then fails."""
+    def begin(self, repair: Repair) -> Begun:
         earlier = self._get()
-        data = earlier + json.dumps(repair).encode() + b"\n"
+        earlier = earlier[: earlier.rindex(b"\n") + 1]
+        data = earlier + json.dumps(repair).encode()
         if len(data) > MAX_BYTES:
-            data = data[: data.index(b"\n")] + data[data.index(b"\n", len(data) // 2) :]
-        self.restore(data)
-        return earlier
+            data = data[: data.index(b"\n")] + data[data.index(b"\n", len(earlier) // 2) :]
+        self._set(data)
+        return Begun(data + b"\n", earlier)
 
-    def restore(self, data: bytes) -> None:
-        with suppress(OSError):
-            os.setxattr(self._path, ATTRIBUTE, data)
+    def end(self, begun: Begun | None, *, is_done: bool) -> None:
+        if begun:
+            self._set(begun.if_done if is_done else begun.if_failed)
 
     def last(self) -> Repair | None:
-        return next(reversed(self._read()[1]), None)
+        return next(reversed(_parsed(self._get())[1]), None)
 
-    def unstored(self) -> list[Repair]:
-        stored_until, repairs = self._read()
+    def unstored(self, *, lacks_devices: bool) -> list[Repair]:
+        data = self._get()
+        stored_until, repairs = _parsed(data.rpartition(b"\n")[0] if lacks_devices else data)
         return [repair for repair in repairs if repair.at > stored_until]
 
     def mark_stored(self, until: float) -> None:
         """The last note stays, so that a daemon that only observes can tell who ended an outage."""
-        stored_until, repairs = self._read()
+        stored_until, repairs = _parsed(self._get())
         if repairs and until > stored_until:
             kept = [repair for repair in repairs if repair.at > until] or repairs[-1:]
-            self.restore(_HEADER + "".join(f"{json.dumps(each)}\n" for each in (until, *kept)).encode())
+            self._set(_HEADER + "".join(f"{json.dumps(each)}\n" for each in (until, *kept)).encode())
 
     def _get(self) -> bytes:
         with suppress(OSError):
-            if (data := os.getxattr(self._path, ATTRIBUTE)).startswith(_HEADER) and data.endswith(b"\n"):
+            if (data := os.getxattr(self._path, ATTRIBUTE)).startswith(_HEADER) and b"\n" in data:
                 return data
         return _HEADER + b"0\n"
 
-    def _read(self) -> tuple[float, list[Repair]]:
-        first, *lines = self._get().removeprefix(_HEADER).splitlines()
-        try:
-            return float(first), [_Line.model_validate_json(line).root for line in lines]
-        except ValueError:
-            return 0.0, []
+    def _set(self, data: bytes) -> None:
+        with suppress(OSError):
+            os.setxattr(self._path, ATTRIBUTE, data)
+
+
+def _parsed(data: bytes) -> tuple[float, list[Repair]]:
+    try:
+        first, *lines = data.removeprefix(_HEADER).splitlines()
+        return float(first), [_Line.model_validate_json(line).root for line in lines]
+    except ValueError:
+        return 0.0, []

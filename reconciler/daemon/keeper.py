@@ -222,7 +222,9 @@ class Keeper:
         await self._scheduler.check_all(t for t in reversed(found) if is_thorough or _needs_every_sweep(t))
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
         self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.is_unsettled))
-        self._journal.note_node(self.host.inventory, self.engine.snapshot().findings)
+        snapshot = self.engine.snapshot()
+        shared = await in_thread(snapshot.shared_gpus) if snapshot.exclusive_ids else []
+        self._journal.note_node(self.host.inventory, [*snapshot.findings, *shared])
         self._incidents.after_sweep()
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 

@@ -12,6 +12,7 @@ from reconciler.base import clock
 from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.repairnotes import Repair
 from reconciler.core.incident import (
     AffectedProcess,
     ContainerRun,
@@ -20,6 +21,7 @@ from reconciler.core.incident import (
     affected_processes,
     merged,
 )
+from reconciler.core.model import Status
 from reconciler.history import file, reader, writer
 from reconciler.history.backlog import Backlog, key_of
 from reconciler.reconcile import aftermath
@@ -139,7 +141,7 @@ class Recorder:
         for tracked in self._engine.registry:
             if tracked.memory.record.observation or tracked.memory.record.held:
                 with suppress(GoneError, OSError):
-                    found = await self._engine.filters.use(tracked, lambda f: f.ledger.repairs.unstored())
+                    found = await self._engine.filters.use(tracked, partial(_unstored, tracked.state.status))
                     recalled += self._outages.recall(tracked, [r for r in found if r.at < self._own_since])
                 await asyncio.sleep(0)
         self._noted[:0] = recalled
@@ -243,6 +245,10 @@ class Recorder:
             tracked = self._engine.registry.at(subject.cgroup) if processes else None
             if tracked and is_run_of(subject, tracked):
                 aftermath.add_affected(tracked, processes)
+
+
+def _unstored(status: Status | None, device_filter: DeviceFilter) -> list[Repair]:
+    return device_filter.ledger.repairs.unstored(lacks_devices=bool(status and status.missing))
 
 
 def _mark_stored(until: float, device_filter: DeviceFilter) -> None:

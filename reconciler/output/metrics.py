@@ -11,13 +11,13 @@ from prometheus_client.registry import Collector
 
 from reconciler import __version__
 from reconciler.base.text import printable
-from reconciler.core.findings import Code
+from reconciler.core.findings import Code, Finding
 from reconciler.core.incident import TriggerKind
 from reconciler.core.inside import is_incidental
 from reconciler.core.model import Container, State
 from reconciler.output import logs
 from reconciler.output.page import Page
-from reconciler.reconcile.state import Snapshot
+from reconciler.reconcile.state import ContainerState, Snapshot
 
 PREFIX = "gpu_cgroup_"
 MAX_LABEL = 253
@@ -93,7 +93,8 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     node = snapshot.node
     reported = [state for state in snapshot.containers if state.is_reported]
     states = Counter(state.status.state for state in reported if state.status)
-    codes = snapshot.finding_counts()
+    own = snapshot.container_findings()
+    codes = Counter(finding.code for finding in (*snapshot.findings, *(finding for _, finding in own)))
     checked = [
         (_labels(s.container), s, s.status)
         for s in reported
@@ -178,19 +179,17 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
         "container_findings",
         "The container's findings that are warnings or errors, by code.",
         ["namespace", "pod", "container", "code"],
-        dict.fromkeys(_container_findings(snapshot), 1),
+        dict.fromkeys(_container_findings(own), 1),
     )
 
 
-def _container_findings(snapshot: Snapshot) -> Iterator[tuple[str, ...]]:
-    between = {(finding.container, finding.code) for finding in snapshot.findings if finding.container}
-    for state in snapshot.containers:
-        codes = {finding.code for finding in state.own_findings() if finding.severity != "info"}
-        codes.update(code for key, code in between if key == state.site.key)
+def _container_findings(found: Iterable[tuple[ContainerState, Finding]]) -> Iterator[tuple[str, ...]]:
+    for state, finding in found:
+        if finding.severity == "info" or not (container := state.container):
+            continue
         # An agent that has GPU nodes only because it is privileged has no use for them.
-        if codes and (container := state.container):
-            is_agent = state.entitlement.devices and is_incidental(container, state.entitlement)
-            yield from ((*_labels(container), code) for code in sorted(codes) if not is_agent)
+        if not (state.entitlement.devices and is_incidental(container, state.entitlement)):
+            yield *_labels(container), finding.code
 
 
 class _Families(Collector):

@@ -101,7 +101,7 @@ def from_snapshot(
         if s.status and (lists_all or s.is_reported)
     ]
     own = (each for state in snapshot.containers for each in state.findings())
-    findings = [fit(finding) for finding in (*more, *snapshot.findings, *own)]
+    findings = [fit(finding) for finding in (*more, *snapshot.findings, *snapshot.shared_gpus(), *own)]
     findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),

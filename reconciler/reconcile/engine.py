@@ -7,17 +7,17 @@ from reconciler.base.errors import GoneError, reason
 from reconciler.cgroup import bpf
 from reconciler.cgroup.ledger import Memory
 from reconciler.config import Config
-from reconciler.core import losses, nodes, sharing
+from reconciler.core import losses
 from reconciler.core.devices import Device
 from reconciler.core.findings import Code
-from reconciler.core.model import Node, Status
+from reconciler.core.model import Status
 from reconciler.reconcile import repair
 from reconciler.reconcile.filters import Filters
 from reconciler.reconcile.inputs import inputs_of
 from reconciler.reconcile.judging import NO_WRITES, Writes, note_unlisted
 from reconciler.reconcile.registry import DescribeResult, Registry
 from reconciler.reconcile.repair import Conditions, Outcome
-from reconciler.reconcile.state import ContainerState, Inputs, Result, Seen, Snapshot
+from reconciler.reconcile.state import Inputs, Result, Seen, Snapshot
 from reconciler.reconcile.tracked import Tracked
 from reconciler.reconcile.updates import UpdateGuard
 from reconciler.sources import process
@@ -43,11 +43,9 @@ class Engine:
         sources = {source: health.is_up for source, health in host.health.items() if health.is_used}
         everyone = self.registry.states()
         states = everyone if containers is None else tuple(tracked.state for tracked in containers)
-        allocations, holders = host.files.checkpoint.value, filter(None, map(_as_holder, everyone))
-        shared = list(sharing.findings(holders, allocations.exclusive_ids)) if allocations else []
-        listed = {state.site.key for state in states} if shared else ()
-        findings = (*host.findings(), *(finding for finding in shared if finding.container in listed))
-        return Snapshot(host.facts, sources, findings, states)
+        allocations = host.files.checkpoint.value
+        exclusive_ids = allocations.exclusive_ids if allocations else frozenset[str]()
+        return Snapshot(host.facts, sources, tuple(host.findings()), states, everyone, exclusive_ids)
 
     def _keep(self, tracked: Tracked, result: Result) -> None:
         tracked.state = tracked.state._replace(result=result)
@@ -228,11 +226,3 @@ class Engine:
         for tracked in self.registry:
             self.registry.drop(tracked)
         await self.host.close()
-
-
-def _as_holder(state: ContainerState) -> sharing.Holder | None:
-    container, observation = state.result.expectation.container, state.result.seen.observation
-    if not (container and container.pod and observation):
-        return None
-    has_gpu = any(nodes.is_gpu(Node(device.driver, device.minor)) for device in state.entitlement.devices)
-    return sharing.Holder(container, observation.allocations or ()) if has_gpu else None

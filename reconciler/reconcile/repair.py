@@ -13,7 +13,7 @@ from typing import NamedTuple
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
-from reconciler.cgroup.repairnotes import Repair
+from reconciler.cgroup.repairnotes import Begun, Repair
 from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import drift
 from reconciler.core.actual import Actual, ProgramLoad, Write
@@ -64,7 +64,7 @@ def reconcile(
     inputs: Inputs, result: Result, device_filter: DeviceFilter, conditions: Conditions
 ) -> tuple[Result, Outcome]:
     """`result` comes from the previous check. Raises GoneError."""
-    started, notes = time.monotonic(), None
+    started, note = time.monotonic(), None
     try:
         # Gather the evidence, and decide what the container should have.
         seen = evidence.with_stored(result.seen, inputs, device_filter.ledger)
@@ -98,9 +98,9 @@ def reconcile(
                 "the container shares its cgroup with other workloads, so its device rules are not changed"
             )
         elif plan and conditions.write:
-            notes = _note_repair(result, before, device_filter) if conditions.is_incident else None
+            note = _note_repair(result, before, device_filter) if conditions.is_incident else None
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
-                _retract(notes, device_filter)
+                device_filter.ledger.repairs.end(note, is_done=False)
                 return judging.with_node_search(result), Outcome(unsettled=True)
             after, failure = written
 
@@ -119,9 +119,13 @@ def reconcile(
         return unreadable(inputs, result, error), Outcome()
 
     status = result.status or Status()
-    if status.missing:
-        _retract(notes, device_filter)
-    elif was_missing and after is before and (last := device_filter.ledger.repairs.last()):
+    device_filter.ledger.repairs.end(note, is_done=not status.missing)
+    if (
+        was_missing
+        and not status.missing
+        and after is before
+        and (last := device_filter.ledger.repairs.last())
+    ):
         outcome = outcome._replace(repaired_by_another=last if last.at > result.good_at else None)
     result = _with_bookkeeping(result, after, device_filter, is_good=status.was_read and not status.missing)
     result = result._replace(is_met=status.state == State.OK and not (plan or outcome.unsettled))
@@ -148,20 +152,14 @@ def _with_owners_rules(
     raise UnreadableError("the cgroup's device rules change faster than they can be read")
 
 
-def _note_repair(result: Result, before: Actual, device_filter: DeviceFilter) -> bytes | None:
-    """Returns the earlier notes, or None if no device is about to be restored."""
+def _note_repair(result: Result, before: Actual, device_filter: DeviceFilter) -> Begun | None:
+    """None if no device is about to be restored."""
     lost = [device for device in result.expectation.goal.needed if not before.allows(device.request)]
     if not lost:
         return None
     numbers, programs = [device.pair for device in lost], before.program_loads(lost)
     repair = Repair(clock.since_boot(), result.good_at, result.has_unit_grants, numbers, programs)
-    return device_filter.ledger.repairs.add(repair)
-
-
-def _retract(notes: bytes | None, device_filter: DeviceFilter) -> None:
-    """The outage goes on, so whoever comes next sees it without a note."""
-    if notes:
-        device_filter.ledger.repairs.restore(notes)
+    return device_filter.ledger.repairs.begin(repair)
 
 
 def _write(
@@ -276,7 +274,7 @@ def probed(inputs: Inputs, result: Result, device_filter: DeviceFilter, error: H
     result = unreadable(inputs, result, error)._replace(is_large=True)
     goal, entitlement = result.expectation.goal, result.expectation.entitlement
     candidates = {*goal.needed, *entitlement.unproven}
-    if not candidates or result.expectation.awaits:
+    if not candidates or result.expectation.awaits or result.expectation.ignored:
         return result
     try:
         denied = device_filter.probe(goal, candidates.union(goal.gpus))

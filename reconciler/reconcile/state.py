@@ -1,9 +1,10 @@
 """What we know about a container, as frozen values. All of it can be rebuilt after a restart."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import NamedTuple
 
+from reconciler.core import nodes, sharing
 from reconciler.core.devices import Device, Grant, Number
 from reconciler.core.drift import unexpected
 from reconciler.core.evidence import Declared, RuleSet
@@ -16,6 +17,7 @@ from reconciler.core.model import (
     Container,
     DockerFacts,
     Entitlement,
+    Node,
     Risk,
     State,
     Status,
@@ -302,10 +304,31 @@ class Snapshot(NamedTuple):
 
     node: NodeFacts
     sources: Mapping[str, bool]  # those in use, and whether each is up
-    findings: tuple[Finding, ...]  # about the node, or about containers in relation to each other
+    findings: tuple[Finding, ...]  # about the node
     containers: tuple[ContainerState, ...]
+    everyone: tuple[ContainerState, ...] = ()  # those that were not asked about too
+    exclusive_ids: Set[str] = frozenset()  # the GPUs that the kubelet has allocated whole
+
+    def shared_gpus(self) -> list[Finding]:
+        holders = (_as_holder(state) for state in self.everyone if self.exclusive_ids and state.is_guarded)
+        found = list(sharing.findings(filter(None, holders), self.exclusive_ids))
+        listed = {state.site.key for state in self.containers} if found else ()
+        return [finding for finding in found if finding.container in listed]
+
+    def container_findings(self) -> list[tuple[ContainerState, Finding]]:
+        shared = {finding.container: finding for finding in self.shared_gpus()}
+        found = [(state, finding) for state in self.containers for finding in state.own_findings()]
+        return found + [(s, shared[s.site.key]) for s in self.containers if s.site.key in shared]
 
     def finding_counts(self) -> Counter[str]:
         """By code."""
-        own = (finding for state in self.containers for finding in state.own_findings())
+        own = (finding for _, finding in self.container_findings())
         return Counter(finding.code for finding in (*self.findings, *own))
+
+
+def _as_holder(state: ContainerState) -> sharing.Holder | None:
+    container, observation = state.result.expectation.container, state.result.seen.observation
+    if not (container and container.pod and observation):
+        return None
+    has_gpu = any(nodes.is_gpu(Node(device.driver, device.minor)) for device in state.entitlement.devices)
+    return sharing.Holder(container, observation.allocations or ()) if has_gpu else None

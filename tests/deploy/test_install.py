@@ -9,7 +9,7 @@ import pytest
 
 import reconciler
 from tests.rig import GPUS, devices_of, wait_until
-from tests.support import packages
+from tests.support import packages, size
 
 from . import first_release, triggers
 from .installer import Installer
@@ -101,7 +101,7 @@ def test_on_debian_11_no_open_fails_through_install_upgrade_and_removal(node, ki
         )
 
 
-@KINDS
+@pytest.mark.parametrize("kind", size(["deb"], ["deb", "rpm"]))
 def test_under_dry_run_nothing_reloads_and_the_prober_would_have_seen_it(node, kind):
     rig, installer = node(11, kind)
     installer.add_trigger()
@@ -128,8 +128,9 @@ def test_under_dry_run_nothing_reloads_and_the_prober_would_have_seen_it(node, k
     assert container.allowed() == OWN
 
 
-@KINDS
-@pytest.mark.parametrize("debian", [11, 12])
+@pytest.mark.parametrize(
+    ("debian", "kind"), [(11, "deb"), (12, "rpm"), *size([], [(11, "rpm"), (12, "deb")])]
+)
 def test_an_upgrade_from_the_first_release_keeps_the_config_and_the_gpus(node, debian, kind):
     rig, installer = node(debian, kind)
     installer.install_first_release()
@@ -350,7 +351,7 @@ def test_the_tarball_becomes_a_service_in_an_odd_path_with_no_reload(boot):
     assert (counter.reloads, unprotected.allowed(), service_can_write(rig, "/srv/history")) == (1, OWN, True)
 
 
-@KINDS
+@pytest.mark.parametrize("kind", size(["rpm"], ["deb", "rpm"]))
 def test_the_package_leaves_a_tarballs_service_alone_and_says_how_to_change_over(node, kind):
     rig, installer = node(12, kind)
     rig.copy_in(packages.artifact("tar"), "/bundle.tar.gz")

@@ -194,7 +194,7 @@ def test_a_harmless_reload_is_not_blamed_for_what_follows(rig):
     healthy = start_process(rig, container, 1001)
     before = time.time()
     rig.load_driver(507)
-    incident = rig.reconciler.history.wait_for("repaired", "repaired")[1]
+    incident = rig.reconciler.history.wait_for("repaired", "ongoing")[1]
     assert (incident["trigger"]["kind"], incident["lost_at_is_exact"]) == ("unknown", False)
     assert unix_time(incident["lost_at"]) > before and healthy not in pids(incident["processes"])
 

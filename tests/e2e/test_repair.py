@@ -3,6 +3,7 @@
 import pytest
 
 from tests.rig import CONTROL, GPUS, MODESET, NVIDIA_DEVICES, UVM, UVM_TOOLS, devices_of, paused
+from tests.support import size
 
 from . import steps
 from .steps import NULL, SPARE, repair_once, start_daemon, wait_for_access, wait_for_metric, wipe
@@ -88,18 +89,19 @@ def test_a_dry_run_does_not_tell_systemd(rig):
     wipe(rig, container)
 
 
-def test_programs_do_not_pile_up_over_hundreds_of_reloads(systemd_rig):
+def test_programs_do_not_pile_up_over_many_reloads(systemd_rig):
     rig = systemd_rig
     container = rig.docker.run(ONE_GPU)
     daemon = start_daemon(rig)
     steps.see_daemon_repair(rig, daemon, container, devices_of(GPU))
     first = container.filter()
 
-    for _ in range(200):
+    reloads = size(70, 200)  # a cgroup holds 64 programs
+    for _ in range(reloads):
         steps.reload(rig)
         wait_for_access(container, devices_of(GPU))
 
-    steps.wait_for_repairs(rig, 201)
+    steps.wait_for_repairs(rig, reloads + 1)
     last = container.filter()
     assert last != first
     assert len(last) == len(first) == 2

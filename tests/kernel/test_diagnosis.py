@@ -36,7 +36,7 @@ def test_explain_finds_a_container_every_way_and_names_what_denies(bench):
     pod = bench.pod([UUIDS[2]])
     bench.gpu_container(1)
     for target in ("main", pod.id[:8], str(pod.process.pid), "ml/trainer", f"containerd://{pod.id}"):
-        [found] = json.loads(bench.cli("explain", target, "--output", "json").stdout)["containers"]
+        [found] = bench.explain(target).containers
         assert found["id"] == pod.id
     result = bench.cli("explain", "ml/trainer")
     assert result.returncode == 1

@@ -28,7 +28,7 @@ def run(bench, *arguments, **options):
 
 def found(bench, container):
     """Its findings in `explain`, by code."""
-    report = run(bench, "explain", container.id)
+    report = bench.explain(container.id)
     assert (report.status, report.state(container)) == (0, "ok")
     return {
         f["code"]: f"{f['message']} > {f['hint']}" for f in report.findings if f["container"] == container.id

@@ -27,6 +27,11 @@ def write_and_die(steps):
     os.kill(os.getpid(), signal.SIGKILL)
 repair._first_failure = write_and_die
 """
+KILLED_BEFORE_THE_HISTORY = """
+import os, signal
+from reconciler.history import writer
+writer.save = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.mark.parametrize("next_comes", ["once", "daemon"])
@@ -57,12 +62,22 @@ def test_a_kill_just_after_the_repair(bench, next_comes):
 
 def test_a_second_loss_before_the_next_look_is_a_second_incident(bench):
     container = bench.healthy(0).wipe()
-    bench.cli("once", patch=KILLED_AFTER_THE_WRITES)
+    bench.cli("once", patch=KILLED_BEFORE_THE_HISTORY)
     time.sleep(0.05)
     container.wipe()
     bench.once()
     first, second = bench.history()
     assert first["restored_at"] <= second["lost_after"] and second["state"] == "repaired"
+
+
+def test_a_kill_between_the_note_and_the_repair_leaves_one_incident(bench):
+    container = bench.healthy(0).wipe()
+    bench.cli("once", patch=KILLED_AFTER_THE_WRITES.replace("    write(steps)\n", ""))
+    assert "trusted.gpu-cgroup-reconciler.repairs" in container.attributes()
+    bench.daemon("--dry-run").stop()
+    assert [incident["state"] for incident in bench.history()] == ["ongoing"]
+    bench.once()
+    assert [incident["state"] for incident in bench.history()] == ["repaired"]
 
 
 def test_a_repair_that_fails_leaves_no_note(v1):

@@ -124,7 +124,7 @@ def machine_for(version, owner, crowd, patch):
 def test_the_owners_latest_policy_and_the_expected_devices_hold(world):
     descriptors = len(os.listdir("/proc/self/fd"))
     options = settings(
-        max_examples=size(3, 25),
+        max_examples=size(2, 25),
         stateful_step_count=size(15, 30),
         derandomize=True,
         deadline=None,

@@ -20,10 +20,6 @@ GIVEN = with_companions(0)
 FUSE = "10:229"
 
 
-def explained(bench, container):
-    return Report.printed_by(bench.cli("explain", container.id, "--output=json"))
-
-
 def without_gpu(bench, **options):
     """It has a /dev of its own."""
     return bench.container(granted=(), mounted=[(bench.config, "/dev/other")], **options)
@@ -149,7 +145,7 @@ class TestDevicesThatWeDoNotGrant:
         volume = {"mounted": [(bench.dev, "/dev/host", "plain")], "mounts": [("/dev", "/dev/host")]}
         container = bench.container(granted=(), **volume)
         assert (bench.once().containers, container.allowed()) == ([], set())
-        message = explained(bench, container).messages(container)["node-not-allowed"]
+        message = bench.explain(container.id).messages(container)["node-not-allowed"]
         assert "/dev/host/nvidia0 (195:0)" in message and "sda" not in message
 
     def test_other_kinds_of_device(self, bench):

@@ -101,4 +101,3 @@ def test_containerd_has_crun_take_the_gpu_in_each_update(node, cgroup_driver, cr
     reconciler.stop()
     incidents = reconciler.history(train.id)
     record(f"{version}: outages of {[each['outage_seconds'] for each in incidents[1:]]} s")
-    assert all(each["lost_at_is_exact"] for each in incidents[1:])

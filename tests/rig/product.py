@@ -1,5 +1,8 @@
 """The reconciler inside a rig, driven as an operator would."""
 
+import contextlib
+import http.client
+
 from tests.support import daemon
 from tests.support.daemon import paused
 from tests.support.guest.loopback import PORT
@@ -13,7 +16,7 @@ from .sandbox import Process
 
 __all__ = ["CONFIG", "UNIT", "Daemon", "Reconciler", "Report", "paused"]
 
-# Kept from one rig to the next, so that only the files that changed are compiled again.
+# By version of Python. It is kept from one rig to the next, so that the product is compiled only once.
 _bytecode = {}
 
 
@@ -32,11 +35,13 @@ class Reconciler(Installed, Metrics):
     def install(self):
         package = self._rig.path(f"{SITE_PACKAGES}/reconciler")
         copy_package(package)
-        for name, code in _bytecode.items():
+        python = self._rig.path("/usr/bin/python3").readlink().name
+        if python not in _bytecode:
+            self._rig.run("python3", "-m", "compileall", "-q", f"{SITE_PACKAGES}/reconciler")
+            _bytecode[python] = {pyc.relative_to(package): pyc.read_bytes() for pyc in package.rglob("*.pyc")}
+        for name, code in _bytecode[python].items():
             (package / name).parent.mkdir(parents=True, exist_ok=True)
             (package / name).write_bytes(code)
-        self._rig.run("python3", "-m", "compileall", "-q", f"{SITE_PACKAGES}/reconciler")
-        _bytecode.update({path.relative_to(package): path.read_bytes() for path in package.rglob("*.pyc")})
         self._rig.write("/usr/local/bin/reconciler", LAUNCHER, 0o755)
 
     def __call__(self, *arguments):
@@ -54,12 +59,16 @@ class Reconciler(Installed, Metrics):
         wait_until(ready, lambda: f"/readyz:\n{process.log}")
         return process
 
-    def get(self, route, *curl_options, port=PORT):
+    def get(self, route, port=PORT):
         """The status and body of a request to the daemon. The status is 0 if nothing answers."""
-        curl = ("curl", "--silent", "--max-time", "20", "--write-out", "\n%{http_code}", *curl_options)
-        output = self._rig.run(*curl, f"http://127.0.0.1:{port}{route}", check=False).stdout
-        body, _, status = output.rpartition("\n")
-        return int(status), body
+        try:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+                connection.sock = self._rig.connect(port)
+                connection.request("GET", route)
+                response = connection.getresponse()
+                return response.status, response.read().decode()
+        except (OSError, http.client.HTTPException):
+            return 0, ""
 
     def scrape(self):
         status, body = self.get("/metrics")

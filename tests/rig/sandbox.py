@@ -1,11 +1,14 @@
 """A booted root in namespaces and cgroups of its own, and the means to run things in it."""
 
+import ctypes
 import secrets
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support import hierarchies
@@ -94,6 +97,17 @@ class Sandbox:
     def sh(self, script, *arguments, **options):
         """Runs a shell script, which stops at the first error, and returns its output."""
         return self.run("sh", "-ec", script, "sh", *arguments, **options).stdout.strip()
+
+    def connect(self, port):
+        """A connection to its loopback. Tests poll, and starting a client inside each time would be slow."""
+
+        def enter_and_connect():
+            with open(f"/proc/{self.init_pid}/ns/net") as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            return socket.create_connection(("127.0.0.1", port), timeout=20)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(enter_and_connect).result()
 
     def spawn(self, *command):
         """Starts a background process, which ends with the rig at the latest."""

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from reconciler import config
+from reconciler.commands.explain import explain
 from reconciler.commands.history import history
 from reconciler.commands.once import once
 from reconciler.commands.release import release
@@ -185,7 +186,13 @@ class Bench:
 
     def once(self, *names, dry_run=False, trust_mounts=False):
         """The JSON of `once`, with its exit status."""
-        result = self._run(lambda engine: once(engine, names, trust_mounts=trust_mounts), dry_run=dry_run)
+        return self._report(lambda engine: once(engine, names, trust_mounts=trust_mounts), dry_run=dry_run)
+
+    def explain(self, name):
+        return self._report(lambda engine: explain(engine, name), dry_run=True)
+
+    def _report(self, command, *, dry_run):
+        result = self._run(command, dry_run=dry_run)
         return Report(json.loads(result.model_dump_json()), result.exit_status)
 
     def release(self, name, *gpus, undo=False):
