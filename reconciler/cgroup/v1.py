@@ -50,6 +50,7 @@ LONG_LIST = 128  # rules
 
 _READ_SIZE = 16384
 _MAX_NAMED_CHILDREN = 8
+_witnesses = lru_cache(maxsize=64)(witnesses)  # most containers have the same list
 _text = lru_cache(maxsize=256)(Rule.__str__)
 
 
@@ -369,7 +370,7 @@ class V1View:
             return Rules([EVERYTHING])  # the write itself fails if the parent denies the device
 
     def witnesses(self) -> set[Request]:
-        return witnesses(self.own[-1].rules)
+        return set(_witnesses(self.own[-1].rules))
 
     @cached
     def _record(self) -> Record:

@@ -53,13 +53,13 @@ async def audit(
     await host.refresh_driver()
     for _ in registry.walk():
         pass
-    await host.read_files()
     await registry.read_unmatched_bundles()
     for batch in _in_batches(list(registry), "Reading containers"):
         await engine.describe(batch)
     if any(state.site.nested and not state.description for state in registry.states()):
         # A cgroup that is only named like a container may have kept us from reading the real one's bundle.
         await engine.describe(await registry.read_unmatched_bundles())
+    await host.read_files()  # only a checkpoint that is read after a pod was found counts for it
     await _ask_docker(engine, registry, regardless=name_all)
 
     chosen = list(choose() if choose else registry)

@@ -17,10 +17,11 @@ A released device is kept again when someone else allows it, or detaches the pro
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.core import nodes
-from reconciler.core.actual import Actual
+from reconciler.core.actual import Actual, Verdicts
 from reconciler.core.devices import (
     ANY,
     CHAR,
@@ -60,9 +61,13 @@ class Judgement(NamedTuple):
     wants_description: bool  # it is not final either until the spec and the nodes have been read again
 
 
+_WITHOUT_DEVICES = Judgement(Access(allowed=frozenset()), is_final=True, wants_description=False)
+
+
 class _Changes(NamedTuple):
     """How the filter differs from our last look."""
 
+    named: set[Number]  # NVIDIA's devices that it has a rule for by their exact number
     allowed: set[Number]
     arrived: set[Number]  # closed then, and allowed by someone else now
     judged: list[Device]  # the kept devices, less those that the unit never let through
@@ -76,18 +81,28 @@ def is_rewritten(actual: Actual, *, after_rewrite: bool) -> bool:
     return after_rewrite or not actual.allows(_NULL)
 
 
-def is_plain_wipe(known: Access, needed: Sequence[Device], actual: Actual, *, after_rewrite: bool) -> bool:
+def is_plain_wipe(
+    known: Access,
+    needed: Sequence[Device],
+    actual: Actual,
+    *,
+    after_rewrite: bool,
+    is_runtimes: Callable[[Verdicts], bool] = lambda program: False,
+) -> bool:
     """Whether a whole list was applied and took even nvidiactl. Its repair need not wait for `judge`."""
     if not known.allowed or _CONTROL[1:3] not in known.allowed or actual.allows(_CONTROL):
         return False
-    programs = actual.other_programs
-    return is_rewritten(actual, after_rewrite=after_rewrite) and (
-        not programs or all(program.allows(device.request) for program in programs for device in needed)
+    return is_rewritten(actual, after_rewrite=after_rewrite) and all(
+        all(program.allows(device.request) for device in needed) or is_runtimes(program)
+        for program in actual.other_programs
     )
 
 
 def judge(known: Access, look: Look) -> Judgement:
-    changes, injection = _changes(known, look), look.container.injection
+    named, injection = _named_by_rules(look), look.container.injection
+    if not (named or known.released or known.added or _kept(look.entitlement)):
+        return _WITHOUT_DEVICES  # as for most containers on a node
+    changes = _changes(known, look, named)
     mounted, unmounted = _mounts(known, _kept(look.entitlement), look.mounts)
     released = {
         number: cause
@@ -114,10 +129,10 @@ def judge(known: Access, look: Look) -> Judgement:
     return Judgement(access, not (wants_description or may_be_midway), wants_description)
 
 
-def _changes(known: Access, look: Look) -> _Changes:
+def _changes(known: Access, look: Look, named: set[Number]) -> _Changes:
     actual, kept = look.actual, _kept(look.entitlement)
     ours = {*(device.pair for device in kept), *known.released}
-    watched = ours | _named_by_rules(look)
+    watched = ours | named
     allowed = {number for number in watched if actual.allows(Request(CHAR, *number))}
     earlier = watched if known.allowed is None else known.allowed
     arrived = {number for number in watched - earlier if _others_allow(number, look)}
@@ -129,7 +144,7 @@ def _changes(known: Access, look: Look) -> _Changes:
     lost = [device for device in had if device.pair not in allowed]
     is_an_owners_list = _is_an_owners_list(kept, allowed, look.container, look.record)
     singled_out = [] if is_an_owners_list else _not_by_a_parent(lost, actual)
-    return _Changes(allowed, arrived, judged, had, lost, singled_out)
+    return _Changes(named, allowed, arrived, judged, had, lost, singled_out)
 
 
 def _lacks_units_filter(look: Look) -> bool:
@@ -173,11 +188,12 @@ def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
         # An agent may have been quicker than our first look. Beside a hook the rule could be from 0.1.0.
         unexplained = (n for n in changes.allowed if not look.container.spec.allows(Request(CHAR, *n)))
         new = {number for number in unexplained if _others_allow(number, look)}
-    added = waiting | (new and new & _named_by_rules(look))
+    added = waiting | (new & changes.named)
     given = (*look.entitlement.devices, *(look.record.observation.given if look.record.observation else ()))
     return added.difference(device.pair for device in given)
 
 
+@lru_cache(maxsize=256)
 def repair_order(device: Device) -> tuple[bool, bool]:
     """nvidiactl is written last, so that a repair that stops midway does not look like a decision.
 
@@ -238,11 +254,12 @@ def _node(device: Device) -> Node:
 
 def _named_by_rules(look: Look) -> set[Number]:
     """The devices of NVIDIA's drivers that the filter names by their exact number."""
-    actual = look.actual
-    numbers = (
-        point[1:3] for point in actual.witnesses() if point.kind == CHAR and point.minor != OTHER_MINOR
+    actual, majors = look.actual, look.inventory.majors.values()
+    points = (
+        p for p in actual.witnesses() if p.major in majors and p.kind == CHAR and p.minor != OTHER_MINOR
     )
-    devices = look.inventory.numbered(numbers)
+    numbers = [point[1:3] for point in points]
+    devices = look.inventory.numbered(numbers) if numbers else ()
     return {d.pair for d in devices if not actual.allows(d.request._replace(minor=OTHER_MINOR))}
 
 
@@ -313,14 +330,17 @@ def _denied(devices: Sequence[Device], look: Look) -> list[Number]:
 
 
 def _vetoed(kept: Sequence[Device], look: Look) -> list[Number]:
-    """A runtime's program allows all that the spec does, so one that does not is another agent's."""
-    spec = look.container.spec
-    ours = {device.pair for device in (*_kept(look.entitlement), *look.entitlement.released)}
-    majors = set(look.inventory.majors.values())
     vetoed = []
     for program in look.actual.other_programs:
-        if denied := [device.pair for device in kept if not program.allows(device.request)]:
-            points = program.witnesses() | witnesses(rule for _, rule in spec.rules)
-            others = (p for p in points if p.kind != CHAR or not (p.major in majors or p[1:3] in ours))
-            vetoed += denied if any(spec.allows(p) and not program.allows(p) for p in others) else []
+        denied = [device.pair for device in kept if not program.allows(device.request)]
+        if denied and not allows_the_spec(program, look.container.spec, look.entitlement, look.inventory):
+            vetoed += denied
     return vetoed
+
+
+def allows_the_spec(program: Verdicts, spec: Spec, entitlement: Entitlement, inventory: Inventory) -> bool:
+    """A runtime's program allows all that the spec does outside our scope. Any other is another agent's."""
+    points = program.witnesses() | witnesses(rule for _, rule in spec.rules)
+    denied = [point for point in points if not program.allows(point) and spec.allows(point)]
+    ours = {device.pair for device in (*_kept(entitlement), *entitlement.released)} if denied else ()
+    return all(p.kind == CHAR and (p.major in inventory.majors.values() or p[1:3] in ours) for p in denied)

@@ -20,6 +20,7 @@ class Holder(NamedTuple):
 
     container: Container
     allocations: Sequence[Allocation]
+    given_up: Set[str]  # the UUIDs of its GPUs that are released and closed
 
     @property
     def device_ids(self) -> set[str]:
@@ -32,17 +33,17 @@ class Holder(NamedTuple):
 def findings(holders: Iterable[Holder], exclusive_ids: Set[str]) -> Iterator[Finding]:
     by_id: dict[str, list[Holder]] = {}
     for holder in holders:
-        for device_id in (holder.device_ids & exclusive_ids) - {ids.TEGRA}:
+        for device_id in (holder.device_ids & exclusive_ids) - {ids.TEGRA, *holder.given_up}:
             by_id.setdefault(device_id, []).append(holder)
     for device_id, sharers in sorted(by_id.items()):
         if not any(each.allocations for each in sharers):
             continue
-        for own in (each.container for each in sharers):
+        name = device_id[:3].upper() + device_id[3:] if ids.is_uuid(device_id) else f"GPU {device_id}"
+        labels = sorted((each.container.label, _uid(each.container)) for each in sharers)
+        for own, own_uid in ((each.container, _uid(each.container)) for each in sharers):
             # The containers of one pod may share: an init container passes its GPU on.
-            others = [each.container.label for each in sharers if _uid(each.container) != _uid(own)]
-            if others:
-                name = device_id[:3].upper() + device_id[3:] if ids.is_uuid(device_id) else f"GPU {device_id}"
-                message = f"{own.label}: {name} is also held by {first_of(sorted(others), _MAX_NAMED)}"
+            if others := [label for label, uid in labels if uid != own_uid]:
+                message = f"{own.label}: {name} is also held by {first_of(others, _MAX_NAMED)}"
                 yield Code.GPU_SHARED(message)._replace(container=own.id)
 
 

@@ -222,8 +222,9 @@ class Scheduler:
         if engine.filters.is_lent(tracked):
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
         pacing = self._watch(tracked)
-        self._watch_for_rules(tracked)
-        if pacing and not self._is_due(tracked, pacing):
+        if not pacing:
+            self._watch_for_rules(tracked)
+        elif not self._is_due(tracked, pacing):
             return None
         guard, gate = (pacing.guard, pacing.gate) if pacing else (None, None)
         was_denied = bool(pacing and pacing.touched_at is not None)
@@ -384,13 +385,14 @@ class Scheduler:
                 gate, changed_at = WriterGate() if has_list else None, pacing.changed_at if pacing else -inf
                 pacing = self._pacings[tracked] = _Pacing(tracked.places, gate, changed_at=changed_at)
                 self.note_unit(tracked)
+                self._rules.unwatch(tracked)
             pacing.is_watched, pacing.children = self._listener.watch(tracked), ()
         return pacing
 
     def _watch_for_rules(self, tracked: Tracked) -> None:
         """Any other running container may yet be lent a GPU."""
         description = tracked.state.description
-        if tracked.places or not description or not description.has_bundle or description.container.sandbox:
+        if not description or not description.has_bundle or description.container.sandbox:
             self._rules.unwatch(tracked)
         elif self._engine.host.inventory.loaded:
             self._rules.watch(tracked, f"{tracked.site.cgroup}/{description.subgroup}".rstrip("/"))

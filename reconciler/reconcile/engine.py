@@ -200,7 +200,8 @@ class Engine:
         return Conditions(
             write=write and not inputs.node.config.dry_run,
             is_watched=bool(tracked.places),
-            is_shared=bool(tracked.state.tenants) or tracked.site.cgroup.endswith(".slice"),
+            is_shared=bool(tracked.state.tenants)
+            or (tracked.site.cgroup.endswith(".slice") and not tracked.site.bundle),
             is_current=partial(self.still_holds, tracked, inputs),
             sweep=self.sweep,
             guard=guard,

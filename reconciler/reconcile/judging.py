@@ -9,7 +9,7 @@ from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.ledger import Ledger
 from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import losses
-from reconciler.core.actual import Actual
+from reconciler.core.actual import Actual, Verdicts
 from reconciler.core.devices import Device, Driver, Number
 from reconciler.core.model import Container
 from reconciler.core.policy import Policy
@@ -61,7 +61,16 @@ def with_decisions(
             access = replace(earlier.access, released=released)
             result, actual = _with_access(result, inputs, device_filter, actual, access)
     known, expectation = result.seen.access, result.expectation
-    is_wipe = losses.is_plain_wipe(known, expectation.goal.needed, actual, after_rewrite=writes.is_rewrite)
+
+    def is_cruns(program: Verdicts) -> bool:
+        description, inventory = inputs.description, inputs.node.inventory
+        spec, entitlement = description.container.spec, expectation.entitlement
+        return description.is_cruns and losses.allows_the_spec(program, spec, entitlement, inventory)
+
+    needed = expectation.goal.needed
+    is_wipe = losses.is_plain_wipe(
+        known, needed, actual, after_rewrite=writes.is_rewrite, is_runtimes=is_cruns
+    )
     if is_wipe or not (expectation.is_judged and expectation.container):
         return result, actual
 

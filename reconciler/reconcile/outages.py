@@ -114,6 +114,7 @@ class Outages:
         kept = {device.pair: device for device in tracked.state.entitlement.devices}
         for repair in (each for each in repairs if each.at > started_at):
             denied = tuple(kept.get(pair) or Device(Driver.GPU, *pair, "") for pair in repair.devices)
+            denied = denied or tracked.state.goal.needed
             good_at = repair.good_at if repair.good_at > started_at else None
             run = _Observed(description.init, started_at, good_at or started_at, good_at=good_at, held=denied)
             outcome = Outcome(denied=denied, programs=tuple(repair.programs))
@@ -284,7 +285,7 @@ def _continue_incident(
     assert state.status
     known = incident.devices, incident.subject
     incident = incident._replace(subject=subject_of(tracked))  # it may have been renamed
-    if outcome.denied:
+    if outcome.denied or state.status.missing:
         devices = tuple(dict.fromkeys((*incident.devices, *(device.number for device in outcome.denied))))
         incident = incident._replace(devices=devices, seen_at=read_at)
     if state.status.missing:

@@ -116,6 +116,8 @@ class Registry:
         except OSError:
             return []
         if is_users and cgroup not in self._unmatched_by_cgroup:
+            if tracked and not (tracked.site.user or tracked.site.rule):
+                self.drop(tracked)  # its bundle has ended, and no event will show the cgroup's removal
             return []
         nested = is_users or any(outer.site.tenant_names_children for outer in self._above(cgroup))
         rules = self.host.config.cgroups

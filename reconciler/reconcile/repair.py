@@ -13,7 +13,7 @@ from typing import NamedTuple
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
-from reconciler.cgroup.repairnotes import Begun, Repair
+from reconciler.cgroup.repairnotes import Repair, RepairNotes
 from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import drift
 from reconciler.core.actual import Actual, ProgramLoad, Write
@@ -64,7 +64,7 @@ def reconcile(
     inputs: Inputs, result: Result, device_filter: DeviceFilter, conditions: Conditions
 ) -> tuple[Result, Outcome]:
     """`result` comes from the previous check. Raises GoneError."""
-    started, note = time.monotonic(), None
+    started, notes, noted_at = time.monotonic(), device_filter.ledger.repairs, 0.0
     try:
         # Gather the evidence, and decide what the container should have.
         seen = evidence.with_stored(result.seen, inputs, device_filter.ledger)
@@ -84,7 +84,6 @@ def reconcile(
         )
         if result.unfinished:
             return _with_bookkeeping(result, before, device_filter), Outcome(unsettled=True)
-        result = judging.with_search_for_new_nodes(result)
         if conditions.write and not conditions.is_watched:
             result = _with_bookkeeping(result, before, device_filter)
             if result.is_watched:
@@ -98,12 +97,14 @@ def reconcile(
                 "the container shares its cgroup with other workloads, so its device rules are not changed"
             )
         elif plan and conditions.write:
-            note = _note_repair(result, before, device_filter) if conditions.is_incident else None
+            noted_at = _begin_note(result, before, notes) if conditions.is_incident else 0
             if not (written := _write(device_filter, result.expectation.goal, plan, conditions)):
-                device_filter.ledger.repairs.end(note, is_done=False)
+                if noted_at:
+                    notes.abandon()
                 return judging.with_node_search(result), Outcome(unsettled=True)
             after, failure = written
 
+        result = judging.with_search_for_new_nodes(result)
         was_missing = bool(result.status and result.status.missing)
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
@@ -119,13 +120,9 @@ def reconcile(
         return unreadable(inputs, result, error), Outcome()
 
     status = result.status or Status()
-    device_filter.ledger.repairs.end(note, is_done=not status.missing)
-    if (
-        was_missing
-        and not status.missing
-        and after is before
-        and (last := device_filter.ledger.repairs.last())
-    ):
+    if noted_at:
+        _end_note(noted_at, result, outcome, notes)
+    elif was_missing and not status.missing and (last := notes.last()):
         outcome = outcome._replace(repaired_by_another=last if last.at > result.good_at else None)
     result = _with_bookkeeping(result, after, device_filter, is_good=status.was_read and not status.missing)
     result = result._replace(is_met=status.state == State.OK and not (plan or outcome.unsettled))
@@ -152,14 +149,21 @@ def _with_owners_rules(
     raise UnreadableError("the cgroup's device rules change faster than they can be read")
 
 
-def _note_repair(result: Result, before: Actual, device_filter: DeviceFilter) -> Begun | None:
-    """None if no device is about to be restored."""
-    lost = [device for device in result.expectation.goal.needed if not before.allows(device.request)]
-    if not lost:
-        return None
-    numbers, programs = [device.pair for device in lost], before.program_loads(lost)
-    repair = Repair(clock.since_boot(), result.good_at, result.has_unit_grants, numbers, programs)
-    return device_filter.ledger.repairs.begin(repair)
+def _begin_note(result: Result, before: Actual, notes: RepairNotes) -> float:
+    """Returns the note's time, or 0 if no device is about to be restored."""
+    for device in result.expectation.goal.needed:
+        if not before.allows(device.request):
+            notes.begin(at := clock.since_boot(), result.good_at, result.has_unit_grants)
+            return at
+    return 0
+
+
+def _end_note(at: float, result: Result, outcome: Outcome, notes: RepairNotes) -> None:
+    if result.status and result.status.missing:
+        notes.abandon()  # the outage goes on, so whoever comes next sees it without a note
+    else:
+        devices = [device.pair for device in outcome.denied]
+        notes.finish(Repair(at, result.good_at, result.has_unit_grants, devices, outcome.programs))
 
 
 def _write(

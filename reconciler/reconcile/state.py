@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from reconciler.core import nodes, sharing
-from reconciler.core.devices import Device, Grant, Number
+from reconciler.core.devices import FIXED_MAJORS, Device, Driver, Grant, Number
 from reconciler.core.drift import unexpected
 from reconciler.core.evidence import Declared, RuleSet
 from reconciler.core.findings import Code, Finding
@@ -331,4 +331,7 @@ def _as_holder(state: ContainerState) -> sharing.Holder | None:
     if not (container and container.pod and observation):
         return None
     has_gpu = any(nodes.is_gpu(Node(device.driver, device.minor)) for device in state.entitlement.devices)
-    return sharing.Holder(container, observation.allocations or ()) if has_gpu else None
+    access, major = state.result.seen.access, FIXED_MAJORS[Driver.GPU]
+    closed = access.released.keys() - (access.allowed or set())
+    given_up = {gpu.uuid for gpu in observation.gpus if (major, gpu.minor) in closed}
+    return sharing.Holder(container, observation.allocations or (), given_up) if has_gpu else None

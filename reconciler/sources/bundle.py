@@ -307,3 +307,8 @@ def cgroup_named(cgroups_path: str) -> str | None:
     words = [] if slice_name == "-.slice" else (slice_name or "system").removesuffix(".slice").split("-")
     slices = "".join(f"/{'-'.join(words[: count + 1])}.slice" for count in range(len(words)))
     return f"{slices}/{prefix}-{name}.scope"
+
+
+def is_slice(cgroup: str) -> bool:
+    """A slice has only slices above it. Elsewhere the suffix may be part of a container's id."""
+    return all(name.endswith(".slice") for name in cgroup.split("/") if name)

@@ -252,7 +252,7 @@ class Describer:
             raise UnreadableError(
                 f"cannot read the container's name, which is needed to check `exclude`: {name_error}"
             )
-        if not (injection.has_mounts or spec.nodes or spec.hook):
+        if not (injection.has_mounts or spec.nodes):
             return description
         lists = unitfiles.first_lists(self._paths, site.cgroup, spec, created_at)
         is_v2 = bool(hierarchies) and hierarchies[0].version == 2

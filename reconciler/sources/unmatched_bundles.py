@@ -74,7 +74,7 @@ class UnmatchedBundles:
         return {
             each.cgroup: each
             for each in sorted(self.unended, key=lambda each: (each.written_at, each.id))
-            if each.cgroup and each.inode and not each.cgroup.endswith(".slice")
+            if each.cgroup and each.inode and not bundle.is_slice(each.cgroup)
         }
 
     def _read(self, container_id: str, directory: str, earlier: UnmatchedBundle | None) -> UnmatchedBundle:

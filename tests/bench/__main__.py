@@ -49,6 +49,7 @@ def parse():
     add("cases", nargs="*", metavar="CASE", help="default: all but memory")
     add("--quick", action="store_true", help="few rounds: for trying a change, not for quoting")
     add("--packaged", action="store_true", help="run the built bundle, with its own Python")
+    add("--released", action="store_true", help="run the last release in place of the checkout's code")
     add("--json", type=Path, metavar="FILE", help="also write the figures and their samples here")
     add("--profile", type=Path, metavar="FOLDER", help="write py-spy's stacks here; it slows the daemon")
     add("--wipe", choices=outage.WIPES, action="append", help="limit the outage case to this kind")
@@ -72,7 +73,13 @@ def main():
     for name in arguments.cases or USUAL:
         print(f"{name}...", file=sys.stderr)
         options = Options(
-            name, arguments.quick, arguments.packaged, arguments.profile, *limits, versions=about
+            name,
+            arguments.quick,
+            arguments.packaged,
+            arguments.profile,
+            *limits,
+            versions=about,
+            released=arguments.released,
         )
         started, figures[name] = time.monotonic(), []
         try:
@@ -88,6 +95,8 @@ def main():
         about["not for quoting"] = "profiled" if arguments.profile else "a quick run"
     if arguments.packaged:
         about["the daemon"] = "the built bundle, with its own Python"
+    if arguments.released:
+        about["the daemon"] = "the last release"
     if broken:
         about["did not finish"] = ", ".join(broken)
     print(table(figures), "", *(f"{key}: {value}" for key, value in about.items()), sep="\n")

@@ -41,6 +41,7 @@ class Options:
     disturbances: list | None
     cgroups: list | None
     versions: dict  # each rig adds its own
+    released: bool = False
 
     def pick(self, full, quick):
         return quick if self.quick else full
@@ -150,7 +151,7 @@ class Bench:
 
     def reconciler(self, who="daemon"):
         """The start of a command that runs the checkout's code, or for "released" the last release's."""
-        if who != "released":
+        if who != "released" and not self._options.released:
             return ["env", f"{BUNDLE}/bin/reconciler" if self._options.packaged else "reconciler"]
         environment = ["env", f"PYTHONPATH={RELEASED}"]
         if not self.rig.path(RELEASED).exists():

@@ -2,8 +2,10 @@
 
 import itertools
 import secrets
+from dataclasses import replace
 
 from tests.rig import GPUS, Pod
+from tests.rig.plugin import Answer
 
 CONTAINERS, WITH_GPUS = 250, 64
 
@@ -11,8 +13,9 @@ CONTAINERS, WITH_GPUS = 250, 64
 class Fleet:
     """One of its GPU containers is a real Docker one, which also puts Docker among the daemon's sources."""
 
-    def __init__(self, bench, docker_container=None, *, has_names=False):
-        self._bench, self._has_names = bench, has_names
+    def __init__(self, bench, docker_container=None, *, task_ids=None):
+        """With `task_ids`, which is "names" or "hex ids", they are tasks of `ctr` and not pods."""
+        self._bench, self._task_ids = bench, task_ids
         self._numbers = itertools.count()
         self.docker_container = docker_container or bench.gpu_container()
         self.pods = {}  # to the directory of each one's container
@@ -36,12 +39,16 @@ class Fleet:
         pods = []
         for place in range(count):
             has_gpu = (place + 1) * with_gpus // count > place * with_gpus // count
-            pods.append(Pod(f"pod-{next(self._numbers)}", (secrets.choice(GPUS),) if has_gpu else ()))
+            number, gpu = next(self._numbers), secrets.choice(GPUS)
+            # There are far more pods than GPUs, so each has a replica.
+            answer = replace(Answer.by_variable([gpu.uuid]), ids=(f"{gpu.uuid}::{number}",))
+            pods.append(Pod(f"pod-{number}", (gpu,), answer=answer) if has_gpu else Pod(f"pod-{number}"))
         kubelet = self._bench.rig.kubelet
         kubelet.allocate(*(pod for pod in (*self.pods, *pods) if pod.gpus))
         requests = [
             {
-                "id": pod.name if self._has_names else secrets.token_hex(32),
+                "id": pod.name if self._task_ids == "names" else secrets.token_hex(32),
+                "is_pod": not self._task_ids,
                 "name": pod.name,
                 "namespace": pod.namespace,
                 "container": pod.container,

@@ -33,6 +33,17 @@ def test_each_new_container_is_repaired_at_once_under_any_parent(bench):
     for container in (*first, *second):
         container.wipe().wait_for(GIVEN)
 
+    # Its process ends before its cgroup goes, which no watch is on.
+    first[0].stop()
+    (first[0].bundle.parent / "other").mkdir()
+    daemon.wait_for("container_missing_devices", None, container=first[0].id[:12])
+
+
+def test_once_lists_a_pod_that_only_its_bundle_leads_to(v2):
+    owned_by_a_user(v2, "/kubepods")
+    pod = v2.pod([files.UUIDS[0]]).write_pid_file()
+    assert (v2.once().state(pod), pod.allowed()) == ("repaired", GIVEN)
+
 
 def test_a_users_cgroup_with_the_path_of_a_container_gains_nothing(v1):
     owned_by_a_user(v1, "/hadoop-yarn")
@@ -59,7 +70,7 @@ def test_the_name_of_its_first_process_hides_nothing(v2, name):
     assert (v2.once().state(container), container.allowed()) == ("repaired", GIVEN)
 
 
-@pytest.mark.parametrize("leaf", ["conmon-" + "a" * 64, "b" * 64])
+@pytest.mark.parametrize("leaf", ["conmon-" + "a" * 64, "b" * 64, "job.slice"])
 def test_a_cgroup_with_a_name_that_suggests_something_else(v2, leaf):
     container = v2.gpu_container(0, name=f"/jobs/{leaf}", id="job", bundle=DEFAULT).write_pid_file()
     assert (v2.once().of(container)["name"], container.allowed()) == ("job", GIVEN)

@@ -73,7 +73,7 @@ def test_a_second_loss_before_the_next_look_is_a_second_incident(bench):
 def test_a_kill_between_the_note_and_the_repair_leaves_one_incident(bench):
     container = bench.healthy(0).wipe()
     bench.cli("once", patch=KILLED_AFTER_THE_WRITES.replace("    write(steps)\n", ""))
-    assert "trusted.gpu-cgroup-reconciler.repairs" in container.attributes()
+    assert "trusted.gpu-cgroup-reconciler.repairing" in container.attributes()
     bench.daemon("--dry-run").stop()
     assert [incident["state"] for incident in bench.history()] == ["ongoing"]
     bench.once()

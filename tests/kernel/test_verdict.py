@@ -84,7 +84,8 @@ class TestAStaleNode:
         daemon.wait_for("containers", 1, state="ok")
         report = bench.once()
         assert (report.status, report.codes(container), container.allowed(["507:0"])) == (0, set(), {"507:0"})
-        bench.history.wait_for("recovered")
+        # `once` may end the incident first, and knows less about its length than the daemon.
+        wait_until(lambda: bench.history.wait_for("recovered")[0]["outage_seconds"] > 0.2, "its length")
 
     def test_a_container_that_does_not_use_cuda_has_only_the_finding(self, v2):
         container = v2.healthy(0, env=["NVIDIA_DRIVER_CAPABILITIES=utility"])
@@ -234,6 +235,16 @@ def test_two_pods_with_one_gpu_after_a_lost_checkpoint(v2, was_seen):
     assert f"{UUIDS[0]} is also held by ml/second/" in v2.once(first.id).messages(first)["gpu-shared"]
     if was_seen:
         assert_firing(v2.daemon().scrape(), "SharedGpu")
+
+
+def test_the_sharing_ends_when_one_pod_gives_the_gpu_up(v2):
+    first = v2.pod(UUIDS[:2], granted=with_companions(0, 1))
+    v2.once()
+    v2.entries.clear()
+    v2.pod([UUIDS[1]], pod_name="second", granted=with_companions(1))
+    assert "gpu-shared" in v2.once().codes
+    first.take("195:1")
+    assert "gpu-shared" not in v2.once().codes
 
 
 def test_a_loss_that_happened_outranks_the_forecast(v1):

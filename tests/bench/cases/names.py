@@ -17,7 +17,7 @@ def run(options):
     figures = {}
     for ids in ("hex ids", "names"):
         with Bench(options, 1) as bench:
-            fleet = Fleet(bench, has_names=ids == "names")
+            fleet = Fleet(bench, task_ids=ids)
             fleet.grow(factor)
             times = time_once(bench, fleet, runs, VERSIONS)
         for who in VERSIONS:

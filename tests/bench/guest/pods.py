@@ -138,7 +138,9 @@ def _spec(pod, id):
         ],
         # NVIDIA's runtime, as a node's default, puts its hook in every container.
         "hooks": {"prestart": [{"path": HOOK, "args": [HOOK, "prestart"]}]},
-        "annotations": {f"io.kubernetes.cri.{key}": value for key, value in annotations.items()},
+        "annotations": {
+            f"io.kubernetes.cri.{key}": value for key, value in annotations.items() if pod["is_pod"]
+        },
         "linux": {
             "cgroupsPath": _driver.cgroups_path(pod["parent"], id),
             "resources": {"devices": [{"allow": False, "access": "rwm"}, *rules]},
