@@ -311,6 +311,11 @@ def _not_by_a_parent(lost: Sequence[Device], actual: Actual) -> list[Device]:
     return [device for device in lost if device not in above]
 
 
+def have_mounts_changed(known: Access, entitlement: Entitlement, mounts: Mounts | None) -> bool:
+    mounted, _ = _mounts(known, _kept(entitlement), mounts)
+    return mounts is not None and (mounted, mounts.dev_id) != (known.mounted, known.dev_id)
+
+
 def _mounts(
     known: Access, kept: Sequence[Device], mounts: Mounts | None
 ) -> tuple[frozenset[Number], frozenset[Number]]:

@@ -37,9 +37,13 @@ class Writes(NamedTuple):
 NO_WRITES = Writes()
 
 
-def may_be_unmounted(result: Result) -> bool:
-    """Whether an unmount alone would end a grant of ours. It changes nothing in the filter."""
-    return bool(result.seen.access.mounted) and (result.has_copies or result.has_listed_grants)
+def may_be_unmounted(result: Result, inputs: Inputs) -> bool:
+    """Whether an unmount alone may have ended a grant of ours. It changes nothing in the filter."""
+    known, init = result.seen.access, inputs.description.init
+    if not (init and known.mounted and (result.has_copies or result.has_listed_grants)):
+        return False
+    mounts = mounted_nodes(inputs.node.config.paths.proc, init.pid)
+    return losses.have_mounts_changed(known, result.expectation.entitlement, mounts)
 
 
 def with_decisions(

@@ -74,7 +74,7 @@ def reconcile(
         if result.expectation.awaits:
             return _with_bookkeeping(result._replace(unfinished=None), before, device_filter), Outcome()
         is_unchanged = result.is_met and before.fingerprint == result.fingerprint
-        if is_unchanged and (conditions.writes.is_rewrite or not judging.may_be_unmounted(result)):
+        if is_unchanged and (conditions.writes.is_rewrite or not judging.may_be_unmounted(result, inputs)):
             return _with_bookkeeping(result, before, device_filter, is_good=True), Outcome(read_at=started)
         known = result.seen.access
         if evidence.follows_owners_rules(inputs, result.expectation):
