@@ -13,7 +13,7 @@ def test_routes_are_read_only_and_on_loopback(rig):
     start_daemon(rig)
     get = rig.reconciler.get
     assert [get(route)[0] for route in ("/metrics", "/healthz", "/readyz", "/other")] == [200, 200, 200, 404]
-    assert get("/metrics", "--request", "POST")[0] >= 400
+    assert get("/metrics", method="POST")[0] >= 400
     listening = [
         line.split()[3] for line in rig.sh("ss --no-header --listening --tcp --numeric").splitlines()
     ]

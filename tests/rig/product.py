@@ -59,12 +59,12 @@ class Reconciler(Installed, Metrics):
         wait_until(ready, lambda: f"/readyz:\n{process.log}")
         return process
 
-    def get(self, route, port=PORT):
+    def get(self, route, port=PORT, method="GET"):
         """The status and body of a request to the daemon. The status is 0 if nothing answers."""
         try:
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
                 connection.sock = self._rig.connect(port)
-                connection.request("GET", route)
+                connection.request(method, route)
                 response = connection.getresponse()
                 return response.status, response.read().decode()
         except (OSError, http.client.HTTPException):
