@@ -23,22 +23,20 @@ from reconciler.cgroup.program import (
     has_systemds_shape,
     recognise,
 )
-from reconciler.core import nodes
 from reconciler.core.actual import ProgramLoad, Write
 from reconciler.core.devices import (
     ANY,
     BLOCK,
     CHAR,
-    FIXED_MAJORS,
     OTHER_MAJOR,
     OTHER_MINOR,
     Device,
-    Driver,
     Grant,
     Request,
 )
 from reconciler.core.evidence import RuleSet
 from reconciler.core.goal import Goal
+from reconciler.core.nodes import OPEN_ANY_GPU, OPEN_CONTROL
 
 READ_ATTEMPTS = 20
 # How long we poll for systemd to close its old program. After that, the sweep notices it.
@@ -46,8 +44,6 @@ SETTLING_NS = 2 * 10**9
 
 # For a cgroup above the root of our mount, or one that was removed meanwhile.
 _UNNAMED_CGROUP = "a cgroup that is not the container's"
-_CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
-_ANY_GPU = _CONTROL._replace(minor=OTHER_MINOR)
 
 
 class HiddenError(UnreadableError):
@@ -142,8 +138,10 @@ def children_without_gpus(directory: Directory, subgroup: str, first_pid: int) -
             except UnreadableError:
                 found += [path] if child.pids() else []
                 continue
-            if not all(program.allows(_CONTROL) for program in programs) and (pids := child.pids()):
-                was_given = any(each.allows(_CONTROL) and not each.allows(_ANY_GPU) for each in programs)
+            if not all(program.allows(OPEN_CONTROL) for program in programs) and (pids := child.pids()):
+                was_given = any(
+                    each.allows(OPEN_CONTROL) and not each.allows(OPEN_ANY_GPU) for each in programs
+                )
                 found += [path] if was_given or first_pid in pids else []
     return found
 

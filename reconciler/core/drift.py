@@ -7,22 +7,20 @@ from reconciler.base.text import first_of
 from reconciler.core.actual import Actual
 from reconciler.core.devices import (
     CHAR,
-    FIXED_MAJORS,
     OTHER_MAJOR,
     OTHER_MINOR,
     Device,
-    Driver,
     Grant,
     Request,
 )
 from reconciler.core.findings import Code, Finding
 from reconciler.core.goal import Goal
 from reconciler.core.model import Entitlement, State, Status
+from reconciler.core.nodes import OPEN_ANY_GPU
 
 MAX_NAMED = 32  # a container that manages MIG has hundreds of devices
 
-# Only a wildcard allows these.
-_ANY_GPU = Request(CHAR, FIXED_MAJORS[Driver.GPU], OTHER_MINOR)
+# Only a wildcard allows this.
 _ANY_DEVICE = Request(CHAR, OTHER_MAJOR, OTHER_MINOR)
 
 _STALE = "the container's device node, which has an old major number"
@@ -116,7 +114,7 @@ def _excess_hint(goal: Goal, actual: Actual, excess: Sequence[Device], outlived:
             "A rule that the reconciler added allows this access, and no longer applies. See the "
             "stale-grant finding."
         )
-    if goal.whole_major and goal.needed and actual.allows(_ANY_GPU):
+    if goal.whole_major and goal.needed and actual.allows(OPEN_ANY_GPU):
         return (
             'With grant = "major", a repair allows every GPU. Set grant = "exact", and the reconciler '
             "narrows its rules again."

@@ -25,11 +25,9 @@ from reconciler.core.actual import Actual, Verdicts
 from reconciler.core.devices import (
     ANY,
     CHAR,
-    FIXED_MAJORS,
     NO_SUCH_DEVICE,
     OTHER_MINOR,
     Device,
-    Driver,
     Grant,
     Number,
     Request,
@@ -37,9 +35,9 @@ from reconciler.core.devices import (
 )
 from reconciler.core.inventory import Inventory
 from reconciler.core.model import Container, Entitlement, Mounts, Node, Spec
+from reconciler.core.nodes import OPEN_CONTROL
 from reconciler.core.record import Access, Cause, Record
 
-_CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
 _NULL = Request(CHAR, 1, 3)
 
 
@@ -87,10 +85,10 @@ def is_plain_wipe(
     actual: Actual,
     *,
     after_rewrite: bool,
-    is_runtimes: Callable[[Verdicts], bool] = lambda program: False,
+    is_runtimes: Callable[[Verdicts], bool],
 ) -> bool:
     """Whether a whole list was applied and took even nvidiactl. Its repair need not wait for `judge`."""
-    if not known.allowed or _CONTROL[1:3] not in known.allowed or actual.allows(_CONTROL):
+    if not known.allowed or OPEN_CONTROL[1:3] not in known.allowed or actual.allows(OPEN_CONTROL):
         return False
     return is_rewritten(actual, after_rewrite=after_rewrite) and all(
         all(program.allows(device.request) for device in needed) or is_runtimes(program)
@@ -157,7 +155,7 @@ def _lacks_units_filter(look: Look) -> bool:
 def _decisions(changes: _Changes, removed: Set[Number], look: Look) -> dict[Number, Cause]:
     """The three kinds of evidence, in the order in which this module's docstring lists them."""
     actual = look.actual
-    closed = changes.singled_out if actual.allows(_CONTROL) else ()
+    closed = changes.singled_out if actual.allows(OPEN_CONTROL) else ()
     found = {
         device.pair: Cause.PROGRAM if _a_program_denies(device.pair, actual) else Cause.CLOSED
         for device in closed
@@ -169,7 +167,7 @@ def _decisions(changes: _Changes, removed: Set[Number], look: Look) -> dict[Numb
 
 def _closed_meanwhile(kept_again: Set[Number], look: Look) -> dict[Number, Cause]:
     """Applies the first test when a program that denied nvidiactl too is gone, since it hid any decision."""
-    if _CONTROL[1:3] not in kept_again or not look.actual.allows(_CONTROL):
+    if OPEN_CONTROL[1:3] not in kept_again or not look.actual.allows(OPEN_CONTROL):
         return {}
     devices = [device for device in look.entitlement.released if device.pair in kept_again]
     allowed = {device.pair for device in devices if look.actual.allows(device.request)}
@@ -181,7 +179,7 @@ def _closed_meanwhile(kept_again: Set[Number], look: Look) -> dict[Number, Cause
 
 def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
     # A wipe takes the rule of a device that was added too, so we then look for its node once more.
-    is_wiped = not changes.singled_out if changes.lost else not look.actual.allows(_CONTROL)
+    is_wiped = not changes.singled_out if changes.lost else not look.actual.allows(OPEN_CONTROL)
     waiting = known.added & ((known.allowed or set()) if is_wiped else changes.allowed)
     new = changes.arrived
     if known.allowed is None and not look.container.spec.hook and look.container.runtime != "config":
@@ -216,7 +214,7 @@ def after_repair(
     closed = {number for number in numbers if not actual.allows(Request(CHAR, *number))}
     opened = {device.pair for device in written if not actual.beyond_reach(device)}
     first = (d.pair for d in written if not any(repair_order(d)) and not spec.allows(d.request))
-    may_be_wiped = _CONTROL[1:3] in opened and (_CONTROL[1:3] in closed or closed.issuperset(first))
+    may_be_wiped = OPEN_CONTROL[1:3] in opened and (OPEN_CONTROL[1:3] in closed or closed.issuperset(first))
     allowed = (known.allowed | opened) - (closed if may_be_wiped else closed - opened)
     return known if allowed == known.allowed else replace(known, allowed=allowed)
 
@@ -229,7 +227,11 @@ def by_unit(record: Record, container: Container, kept: Sequence[Device], listed
     """
     known, numbers = record.access, {device.pair for device in kept}
     is_changed = record.listed is not None and record.listed & numbers != listed
-    if not is_changed or _CONTROL[1:3] not in listed or _is_an_owners_list(kept, listed, container, record):
+    if (
+        not is_changed
+        or OPEN_CONTROL[1:3] not in listed
+        or _is_an_owners_list(kept, listed, container, record)
+    ):
         return known
     closed = {d.pair: Cause.CLOSED for d in kept if d.pair not in listed and nodes.is_exclusive(_node(d))}
     return replace(known, released=closed | dict(known.released)) if closed else known

@@ -131,9 +131,7 @@ class _InjectionFields(NamedTuple):
     forgeable: bool = False  # the container has a user namespace, in which its tenant can mount
     has_new_root: bool = False  # its first process has a root with no /dev, which hides the mounts there
     opened: frozenset[Node] = frozenset()  # a process has the hook's mount open; read only if proof may lack
-    late_nodes: frozenset[Number] = (
-        frozenset()
-    )  # of the devices that came later, those that it has a node for
+    late_nodes: frozenset[Number] = frozenset()  # the devices that came later and that it has a node for
     removed_nodes: frozenset[Number] = frozenset()  # and those that it has none for
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from reconciler.core.devices import ANY, Driver
+from reconciler.core.devices import ANY, CHAR, FIXED_MAJORS, OTHER_MINOR, Driver, Request
 from reconciler.core.model import Node
 
 CONTROL = Node(Driver.GPU, 255)
@@ -13,6 +13,9 @@ UVM_TOOLS = Node(Driver.UVM, 1)
 MIG_CONFIG = Node(Driver.CAPS, 1)
 MIG_MONITOR = Node(Driver.CAPS, 2)
 ALL_CAPS = Node(Driver.CAPS, ANY)  # the directory /dev/nvidia-caps
+
+OPEN_CONTROL = Request(CHAR, FIXED_MAJORS[Driver.GPU], CONTROL.minor)
+OPEN_ANY_GPU = OPEN_CONTROL._replace(minor=OTHER_MINOR)  # only a wildcard allows this
 
 COMPANIONS = (CONTROL, MODESET, UVM, UVM_TOOLS)
 

@@ -14,10 +14,8 @@ def inputs_of(tracked: Tracked, host: Host, *, trust_mounts: bool = False) -> In
     assert state.description
     assert container
     # Read in this order, since a thread may be replacing the checkpoint.
-    is_current, allocations = (
-        host.files.read_at >= tracked.found_at,
-        host.files.checkpoint.value or Allocations(),
-    )
+    is_current = host.files.read_at >= tracked.found_at
+    allocations = host.files.checkpoint.value or Allocations()
     pod, init, listed_at = container.pod, state.description.init, host.driver.instances_listed_at
     is_unnamed = container.runtime == "docker" and not state.answers.docker
     can_ask_docker = is_unnamed and (host.has_docker or bool(tracked.memory.record.docker))

@@ -200,10 +200,8 @@ class Preventer:
         )
         if needs_reconciler is False and policy.unit.filters:
             needs_reconciler = await risks.was_left_out_of_unit(self._host, state, policy.version)
-        risk, stale_entries = (
-            risk._replace(obstacle=plan.obstacle if risk.at_risk else ""),
-            plan.stale_entries,
-        )
+        risk = risk._replace(obstacle=plan.obstacle if risk.at_risk else "")
+        stale_entries = plan.stale_entries
         if any(access == "rwm" for _, access in unsaved):
             risk = Risk(True, "the next reload removes its devices from its systemd scope", UNSAVED)
         elif unsaved:

@@ -172,10 +172,8 @@ class Registry:
 
     def has_children(self, tracked: Tracked) -> bool:
         """The child that its runtime runs the processes in does not count."""
-        directory, description = (
-            self.host.hierarchies[0].directory(tracked.site.cgroup),
-            tracked.state.description,
-        )
+        directory = self.host.hierarchies[0].directory(tracked.site.cgroup)
+        description = tracked.state.description
         for leaf in (f"{directory}/{description.subgroup}" if description else directory, directory):
             with suppress(OSError):
                 return os.stat(leaf).st_nlink > 2

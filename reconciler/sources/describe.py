@@ -17,7 +17,7 @@ from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.actual import MAX_CHILDREN
-from reconciler.core.devices import CHAR, FIXED_MAJORS, Device, Driver, Request
+from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
 from reconciler.core.model import (
     OPT_OUT,
@@ -316,8 +316,7 @@ class Describer:
 
 
 def _has_gpus(container: Container) -> bool:
-    control = Request(CHAR, FIXED_MAJORS[Driver.GPU], nodes.CONTROL.minor)
-    return container.injection.has_mounts or container.spec.allows(control, by_number=True)
+    return container.injection.has_mounts or container.spec.allows(nodes.OPEN_CONTROL, by_number=True)
 
 
 def _timing(init: Process, spec_written_at: float, pid_written_at: float | None) -> tuple[int, float]:

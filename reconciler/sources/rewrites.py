@@ -146,9 +146,7 @@ def _entries(output: bytes) -> Iterator[_Entry]:
             entry = json.loads(line)
             stamp = entry.get("_SOURCE_REALTIME_TIMESTAMP") or entry["__REALTIME_TIMESTAMP"]
             # The other two times are those at which journald received the line.
-            monotonic, delay = (
-                entry.get("__MONOTONIC_TIMESTAMP"),
-                int(entry["__REALTIME_TIMESTAMP"]) - int(stamp),
-            )
+            monotonic = entry.get("__MONOTONIC_TIMESTAMP")
+            delay = int(entry["__REALTIME_TIMESTAMP"]) - int(stamp)
             if isinstance(entry["MESSAGE"], str):
                 yield _Entry(int(stamp) / 1e6, entry["MESSAGE"], monotonic and (int(monotonic) - delay) / 1e6)
