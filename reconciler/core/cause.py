@@ -166,7 +166,8 @@ def _updates(
 ) -> Iterator[_Candidate]:
     """With the systemd driver, `runc update` sets the unit's properties and then saves its state file."""
     changes = [change for change in traces.changes if since < change.at <= lost_at + SLACK]
-    saved_at = traces.saved_at if traces.saved_at and traces.saved_at > since else None
+    # An old runc rewrites twice in a few milliseconds, so the file's time can lag behind the first rewrite.
+    saved_at = traces.saved_at if traces.saved_at and traces.saved_at > since - SLACK else None
     # If a property was set after the loss, the state file belongs to that update. DeviceAllow is ours.
     later = (c.at for c in traces.changes if c.at > lost_at + SLACK and c.name != "DeviceAllow")
     if saved_at and any(at <= saved_at for at in later):

@@ -46,6 +46,8 @@ def weight(at):
         (SYSTEMDS, Traces([], [], 1000.01), "unknown"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 1000.01), "runtime-update"),
         (SYSTEMDS._replace(is_old_runc=True), Traces([], [], 999), "unknown"),
+        (SYSTEMDS._replace(is_old_runc=True, since=999.996), Traces([], [], 999.995), "runtime-update"),
+        (SYSTEMDS._replace(is_old_runc=True, since=999.5), Traces([], [], 999.499), "unknown"),
         (ON_V2, Traces([DEFERRED]), "daemon-reload"),
         (ON_V2, Traces([Reload(200)]), "unknown"),
         (ON_V2._replace(since=300), Traces([DEFERRED]), "unknown"),
