@@ -129,15 +129,19 @@ class Logic:
             self._tables[request] = table if forks.is_exact else None
         return self._tables[request]
 
+    def verdicts_on(self, major: int) -> dict[int, bool]:
+        """Whether it allows rw on each character device that it names on that major, and on OTHER_MINOR."""
+        request = Request(CHAR, major, OTHER_MINOR)
+        return self.by_minor(request) or {
+            minor: self.allows(request._replace(minor=minor))
+            for minor in self._compared(CHAR, major, OTHER_MINOR)
+        }
+
     def allowed_numbers(self, majors: Iterable[int]) -> frozenset[tuple[int, int]]:
         """The character devices on these majors that its rules allow for rw. ANY is a whole major."""
         numbers = set()
         for major in majors:
-            request = Request(CHAR, major, OTHER_MINOR)
-            table = self.by_minor(request) or {
-                minor: self.allows(request._replace(minor=minor))
-                for minor in self._compared(CHAR, major, OTHER_MINOR)
-            }
+            table = self.verdicts_on(major)
             if table[OTHER_MINOR]:
                 numbers.add((major, ANY))
             else:

@@ -372,6 +372,9 @@ class V1View:
     def witnesses(self) -> set[Request]:
         return set(_witnesses(self.own[-1].rules))
 
+    def named_minors(self, major: int) -> set[int]:
+        return {rule.minor for rule in self.own[-1].rules if (rule.kind, rule.major) == (CHAR, major)} - {ANY}
+
     @cached
     def _record(self) -> Record:
         return self.layer.ledger.latest() if self.layer.ledger else Record()

@@ -287,6 +287,9 @@ class V2View:
         others = {Request(kind, OTHER_MAJOR, OTHER_MINOR) for kind in (BLOCK, CHAR)}
         return others.union(*(program.logic.witnesses() for program in self._programs))
 
+    def named_minors(self, major: int) -> set[int]:
+        return {minor for each in self._programs for minor in each.logic.verdicts_on(major)} - {OTHER_MINOR}
+
     def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
         # systemd's program says what the unit lists, and that may have come from us.
         return [

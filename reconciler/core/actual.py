@@ -1,10 +1,10 @@
 """What a container's filter allows, in the terms that both cgroup versions share."""
 
-from collections.abc import Hashable, Sequence, Set
+from collections.abc import Collection, Hashable, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from reconciler.core.devices import Device, Grant, Request
+from reconciler.core.devices import Device, Grant, Number, Request
 from reconciler.core.evidence import RuleSet
 from reconciler.core.findings import Finding
 
@@ -100,6 +100,9 @@ class View(Protocol):
     def witnesses(self) -> set[Request]:
         """One request for each group of devices that the filter tells apart."""
 
+    def named_minors(self, major: int) -> set[int]:
+        """The character devices on that major that the filter names by their exact number."""
+
     def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
         """The rules on these majors that we did not add. `started` is in nanoseconds since boot."""
 
@@ -179,6 +182,9 @@ class Actual:
 
     def witnesses(self) -> set[Request]:
         return {request for view in self.views for request in view.witnesses()}
+
+    def named_numbers(self, majors: Collection[int]) -> list[Number]:
+        return [(major, m) for view in self.views for major in majors for m in view.named_minors(major)]
 
     def rule_sets(self, majors: Set[int], started: int) -> tuple[RuleSet, ...]:
         found = [rules for view in self.views for rules in view.rule_sets(majors, started)]

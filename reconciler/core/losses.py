@@ -256,11 +256,8 @@ def _node(device: Device) -> Node:
 
 def _named_by_rules(look: Look) -> set[Number]:
     """The devices of NVIDIA's drivers that the filter names by their exact number."""
-    actual, majors = look.actual, look.inventory.majors.values()
-    points = (
-        p for p in actual.witnesses() if p.major in majors and p.kind == CHAR and p.minor != OTHER_MINOR
-    )
-    numbers = [point[1:3] for point in points]
+    actual = look.actual
+    numbers = actual.named_numbers(look.inventory.majors.values())
     devices = look.inventory.numbered(numbers) if numbers else ()
     return {d.pair for d in devices if not actual.allows(d.request._replace(minor=OTHER_MINOR))}
 

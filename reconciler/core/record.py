@@ -258,7 +258,7 @@ def encode_allocations(allocations: tuple[Allocation, ...]) -> bytes:
 def decode_allocations(data: bytes) -> tuple[Allocation, ...]:
     """Empty if there are none, or if they cannot be read."""
     try:
-        return _StoredAllocations.model_validate_json(data).allocations
+        return _StoredAllocations.model_validate_json(data).allocations if data else ()
     except ValueError:
         return ()
 

@@ -94,8 +94,8 @@ def has_user_namespace(proc: str, pid: int) -> bool:
 def cgroup_of(proc: str, pid: int, hierarchy: Hierarchy) -> str | None:
     """None when the process is gone, or lies outside our cgroup namespace."""
     try:
-        with open(f"{proc}/{pid}/cgroup", errors="surrogateescape") as file:
-            lines = file.read().split("\n")
+        with open(f"{proc}/{pid}/cgroup", "rb", buffering=0) as file:
+            lines = os.fsdecode(file.read()).split("\n")
     except OSError as error:
         if is_exhaustion(error):
             raise
