@@ -26,6 +26,7 @@ from reconciler.core.record import OtherVersionError, Record, Run
 
 RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
 ATTRIBUTE = "trusted.gpu-cgroup-reconciler"
+WORKED_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.worked"
 VERSION = 1
 
 _NOT_PERMITTED = "the reconciler lacks CAP_SYS_ADMIN, or a security module forbids it"
@@ -169,6 +170,14 @@ class Ledger:
             if self.memory.may_write:
                 data = records.encode_allocations(allocations)
                 os.setxattr(f"{self._path}/{pod}", _pod_attribute(container), data)
+
+    def has_worked(self, started: int) -> bool:
+        """Whether a rootless container was seen with its devices. We keep nothing else about one."""
+        return self._get(WORKED_ATTRIBUTE) == b"1 %d" % started
+
+    def note_worked(self, started: int) -> None:
+        with suppress(OSError):
+            os.setxattr(self._path, WORKED_ATTRIBUTE, b"1 %d" % started)
 
     def change_grants(self, field: str, added: Mapping[Grant, int], gone: Set[Grant]) -> None:
         """`field` is "filter" or "unit". Each added grant comes with the access that it already had."""

@@ -31,6 +31,8 @@ class DockerFollower:
         is_new = not tracked.state.answers.has_asked_docker and tracked not in self._asking
         if is_new and enquiries.wants_docker(self._engine, tracked):
             self.backlog.add(tracked)
+            if enquiries.anticipate(self._engine, tracked):
+                self._look(tracked)
 
     def forget(self, tracked: Tracked) -> None:
         self.backlog.waiting.discard(tracked)

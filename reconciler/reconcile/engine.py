@@ -207,6 +207,7 @@ class Engine:
             guard=guard,
             writes=writes,
             is_incident=not self.reclaimed.get(tracked),
+            may_record=tracked.memory.may_write,
         )
 
     def _store_result(self, tracked: Tracked, result: Result, outcome: Outcome) -> Outcome:

@@ -42,6 +42,17 @@ def recall(tracked: Tracked) -> None:
         _keep(tracked, answers._replace(docker=tracked.memory.record.docker))
 
 
+def anticipate(engine: Engine, tracked: Tracked) -> bool:
+    """Takes Docker's last answer from the record, so that no repair waits for the next. Returns whether so.
+
+    Only the name can have changed since, and that matters only to `exclude`.
+    """
+    recorded = None if engine.host.config.exclude else tracked.memory.record.docker
+    if recorded:
+        _keep(tracked, tracked.state.answers._replace(docker=recorded))
+    return bool(recorded)
+
+
 async def inspect_all(engine: Engine, containers: Iterable[Tracked]) -> None:
     await asyncio.gather(*(inspect(engine, tracked) for tracked in containers))
 

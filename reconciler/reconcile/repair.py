@@ -13,6 +13,7 @@ from typing import NamedTuple
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.ledger import Ledger
 from reconciler.cgroup.repairnotes import Repair, RepairNotes
 from reconciler.cgroup.v2 import HiddenError
 from reconciler.core import drift
@@ -42,6 +43,7 @@ class Conditions(NamedTuple):
     guard: UpdateGuard | None = None
     writes: judging.Writes = judging.NO_WRITES
     is_incident: bool = True  # false if an operator has asked for the devices back
+    may_record: bool = False
 
 
 class Outcome(NamedTuple):
@@ -109,6 +111,8 @@ def reconcile(
         result, outcome = judged(
             result, before, after, failure, write=conditions.write, sweep=conditions.sweep
         )
+        if inputs.site.user:
+            result, outcome = _for_rootless(result, outcome, inputs, device_filter.ledger, conditions)
         if outcome.lost or after is not before:
             restored = outcome.denied if after is not before and not failure else ()
             result = judging.after_repair(result, device_filter, after, restored)
@@ -236,9 +240,6 @@ def judged(
     restored = previous.restored if sweep == result.sweep else ()
     status = drift.compare(goal, after, lost=[*lost, *restored], tried=tried, failure=failure)
     status = drift.qualified(status, expectation.entitlement, expectation.ignored)
-    is_rootless = bool(result.inputs and result.inputs.site.user)
-    if is_rootless and not result.good_at and status.was_read and status.state != State.OK:
-        return result._replace(status=drift.never_had(status), fingerprint=after.fingerprint), Outcome()
     is_new_loss = bool(lost) and not previous.is_denied
     result = result._replace(
         status=status,
@@ -252,6 +253,19 @@ def judged(
     return result, Outcome(
         is_new_loss, tried and bool(lost), overtaken, unsettled, denied=denied, programs=programs
     )
+
+
+def _for_rootless(
+    result: Result, outcome: Outcome, inputs: Inputs, ledger: Ledger, conditions: Conditions
+) -> tuple[Result, Outcome]:
+    """It may start without its devices, so it has lost them only if it was once seen with them."""
+    status, started = result.status or Status(), inputs.description.created
+    if status.state == State.OK:
+        if result.expectation.goal.needed and conditions.may_record:
+            ledger.note_worked(started)
+    elif status.was_read and not (result.good_at or ledger.has_worked(started)):
+        return result._replace(status=drift.never_had(status)), Outcome()
+    return result, outcome
 
 
 def unreadable(inputs: Inputs, result: Result, error: Exception) -> Result:

@@ -1,4 +1,4 @@
-"""Describes a container that a user runs without root. We report on it, and never write its cgroup.
+"""Describes a container that a user runs without root. We report on it, and never change its filter.
 
 Its bundle is the user's own file, often on a network file system, so it is not read. Its mounts say enough:
 a rootless runtime cannot make device nodes, so it mounts each one from the host's /dev.

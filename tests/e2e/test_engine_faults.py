@@ -47,6 +47,26 @@ def test_a_repair_does_not_wait_for_a_hung_dockerd(rig):
     see_daemon_repair(rig, daemon, container, DEVICES)
 
 
+def test_a_restarted_daemon_does_not_wait_for_a_hung_dockerd(rig):
+    container = rig.docker.run("--gpus=device=0")
+    start_daemon(rig, source_timeout=300).stop()
+    rig.docker("rename", container.id, "renamed")
+    steps.wipe(rig, container)
+    with paused(rig.docker.process):
+        rig.spawn("reconciler", "run")
+        steps.wait_for_access(container, DEVICES)
+    wait_for_metric(rig, "container_missing_devices", 0, container="renamed")
+
+
+def test_a_restarted_daemon_honours_an_exclusion_by_a_new_name(rig):
+    container = rig.docker.run("--gpus=device=0")
+    start_daemon(rig, exclude=["left-*"]).stop()
+    rig.docker("rename", container.id, "left-alone")
+    steps.wipe(rig, container)
+    rig.reconciler.start().wait_for("containers", 1, state="ignored")
+    assert container.allowed() == set()
+
+
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 def test_dockerd_goes_and_comes_back(rig, how):
     container = rig.docker.run("--gpus=device=0")

@@ -1,4 +1,4 @@
-"""A container in a user's own cgroups is reported truthfully, and is never written."""
+"""A container in a user's own cgroups is reported truthfully, and its filter is never changed."""
 
 import json
 import os
@@ -16,6 +16,7 @@ SLICE = "/user.slice/user-1000.slice"
 MANAGER = f"{SLICE}/user@1000.service"
 PODMAN = "user.slice/libpod-{id}.scope"
 OWN = with_companions(2)
+WORKED = [([[]], ["trusted.gpu-cgroup-reconciler.worked"]), ([[]], [])]
 
 
 def rootless(bench, name=PODMAN, id=None, mounts=None):
@@ -43,7 +44,7 @@ def test_one_that_can_open_its_gpu_is_ok_and_raises_no_alarm(v2, name):
     assert (listed["excess"], listed["at_risk"], listed["needs_reconciler"]) == ([], False, False)
     assert (report.codes(container), report.of(without_gpu)) == (set(), None)
     assert container.inside.allowed(OWN) == OWN
-    assert traces(container) == [([[]], [])] * 2
+    assert (traces(container), without_gpu.attributes()) == (WORKED, [])
 
 
 @pytest.mark.parametrize("denier", ["its slice", "its own cgroup"])
@@ -83,10 +84,24 @@ def test_the_daemon_follows_its_start_a_denial_and_its_end(v2):
     daemon.wait_for("containers", 1, state="failed")
     users.detach()
     daemon.wait_for("containers", 1, state="ok")
-    assert traces(container) == [([[]], [])] * 2
+    assert traces(container) == WORKED
     container.inside.remove()
     container.remove()
     daemon.wait_for("containers", 0, state="ok")
+
+
+def test_once_and_a_restarted_daemon_know_that_it_had_its_devices(v2):
+    container = rootless(v2)
+    v2.cli("once", "--dry-run")
+    assert container.attributes() == []
+    v2.daemon().stop()
+    v2.cgroup(SLICE).wipe()
+    newcomer = rootless(v2)
+    report = v2.once()
+    assert (report.status, report.state(container), report.state(newcomer)) == (1, "failed", "ignored")
+    daemon = v2.daemon()
+    daemon.wait_for("containers", 1, state="failed")
+    daemon.wait_for("containers", 1, state="ignored")
 
 
 def test_the_id_of_another_container_gains_it_nothing(v2):
