@@ -140,8 +140,8 @@ def _changes(known: Access, look: Look, named: set[Number]) -> _Changes:
     judged = [device for device in kept if device.pair in allowed or not _is_left_out_of_unit(device, look)]
     had = [device for device in judged if device.pair in earlier]
     lost = [device for device in had if device.pair not in allowed]
-    is_an_owners_list = _is_an_owners_list(kept, allowed, look.container, look.record)
-    singled_out = [] if is_an_owners_list else _not_by_a_parent(lost, actual)
+    is_explained = not lost or _is_an_owners_list(kept, allowed, look.container, look.record)
+    singled_out = [] if is_explained else _not_by_a_parent(lost, actual)
     return _Changes(named, allowed, arrived, judged, had, lost, singled_out)
 
 
@@ -258,8 +258,9 @@ def _named_by_rules(look: Look) -> set[Number]:
     """The devices of NVIDIA's drivers that the filter names by their exact number."""
     actual = look.actual
     numbers = actual.named_numbers(look.inventory.majors.values())
-    devices = look.inventory.numbered(numbers) if numbers else ()
-    return {d.pair for d in devices if not actual.allows(d.request._replace(minor=OTHER_MINOR))}
+    whole = {major for major in dict(numbers) if actual.allows(Request(CHAR, major, OTHER_MINOR))}
+    exact = [number for number in numbers if number[0] not in whole]
+    return {device.pair for device in look.inventory.numbered(exact)} if exact else set()
 
 
 def _covers(grants: Mapping[Grant, int], number: Number) -> bool:

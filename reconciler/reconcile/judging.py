@@ -39,8 +39,12 @@ NO_WRITES = Writes()
 
 def may_be_unmounted(result: Result, inputs: Inputs) -> bool:
     """Whether an unmount alone may have ended a grant of ours. It changes nothing in the filter."""
+    return (result.has_copies or result.has_listed_grants) and _have_mounts_changed(result, inputs)
+
+
+def _have_mounts_changed(result: Result, inputs: Inputs) -> bool:
     known, init = result.seen.access, inputs.description.init
-    if not (init and known.mounted and (result.has_copies or result.has_listed_grants)):
+    if not (init and known.mounted):
         return False
     mounts = mounted_nodes(inputs.node.config.paths.proc, init.pid)
     return losses.have_mounts_changed(known, result.expectation.entitlement, mounts)
@@ -66,14 +70,15 @@ def with_decisions(
             result, actual = _with_access(result, inputs, device_filter, actual, access)
     known, expectation = result.seen.access, result.expectation
 
-    def is_cruns(program: Verdicts) -> bool:
-        description, inventory = inputs.description, inputs.node.inventory
-        spec, entitlement = description.container.spec, expectation.entitlement
-        return description.is_cruns and losses.allows_the_spec(program, spec, entitlement, inventory)
+    def is_runtimes(program: Verdicts) -> bool:
+        """A tool that takes the last GPU away leaves a program like the runtime's, but removes the node."""
+        spec, inventory = inputs.description.container.spec, inputs.node.inventory
+        is_alike = losses.allows_the_spec(program, spec, expectation.entitlement, inventory)
+        return is_alike and not (known.made or _have_mounts_changed(result, inputs))
 
     needed = expectation.goal.needed
     is_wipe = losses.is_plain_wipe(
-        known, needed, actual, after_rewrite=writes.is_rewrite, is_runtimes=is_cruns
+        known, needed, actual, after_rewrite=writes.is_rewrite, is_runtimes=is_runtimes
     )
     if is_wipe or not (expectation.is_judged and expectation.container):
         return result, actual
