@@ -85,9 +85,11 @@ def with_decisions(
 
     look = _look(expectation.container, result, inputs, device_filter.ledger, actual)
     access, is_final, wants_description = losses.judge(known, look)
-    if not is_final and (unfinished := _still_unfinished(earlier, look, writes, access)):
-        result = result._replace(unfinished=unfinished, is_met=False)
-        return result._replace(needs_description=wants_description and not earlier), actual
+    unfinished = None if is_final else _still_unfinished(earlier, look, writes, access)
+    # A program is replaced in one step, so on v2 only the new description is worth waiting for.
+    if unfinished and (actual.has_list or not earlier or result.needs_description):
+        is_due = result.needs_description or (wants_description and not earlier)
+        return result._replace(unfinished=unfinished, is_met=False, needs_description=is_due), actual
     try:
         if guard and not is_final:
             guard.check()  # half of an update by runc is no decision, however long it has been still

@@ -221,11 +221,12 @@ class ContainerState(NamedTuple):
         """Whether to describe it again at each sweep.
 
         An unreadable toolkit config may become readable, a rootless container's permissions may change, and
-        the node of a device that was allowed later, or has a new major, may yet be made.
+        the node of a device that was allowed later, or has a new major, may yet be made or removed.
         """
         if self.site.user:
             return self.is_guarded
-        if self.result.seen.access.added or self.goal.stale or (self.description and self.description.doubt):
+        access = self.result.seen.access
+        if access.added or access.made or self.goal.stale or (self.description and self.description.doubt):
             return True
         return bool(self.description and self.description.container.injection.toolkit.error)
 

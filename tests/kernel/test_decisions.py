@@ -360,6 +360,19 @@ class TestLending:
         wait_for_release(daemon)
         container.wait_for(FIRST)
 
+    def test_a_node_from_mknod_that_is_removed_after_its_rule_was_repaired(self, v2):
+        """A runtime's program is whole, so its repair does not wait for stillness."""
+        container = v2.healthy(0)
+        v2.configure(sweep_interval=0.5)
+        patch = "from reconciler.reconcile import judging\njudging.STILL = judging.LONGEST_WAIT = 3600"
+        daemon = v2.daemon(patch=patch)
+        container.as_root("mknod /dev/nvidia1 c 195 1").set_access(BOTH)
+        wait_until(lambda: b'"made":[[' in os.getxattr(container.path, RECORD), "the record to have it")
+        container.set_access(set()).wait_for(BOTH)
+        container.as_root("rm /dev/nvidia1")
+        wait_for_release(daemon)
+        container.wait_for(FIRST)
+
     def test_an_unmount_alone_takes_nothing(self, bench):
         container = bench.healthy(0, 1)
         bench.once()
