@@ -21,7 +21,6 @@ class Claim(IntEnum):
     """The value is the offset of the byte. Other releases use the same offsets, so none may change."""
 
     HOST_REPAIRS = 0
-    HOST_OBSERVES = 1
     POD_REPAIRS = 2
 
 

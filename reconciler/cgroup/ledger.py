@@ -1,18 +1,15 @@
 """Keeps a container's record in an extended attribute of its cgroup.
 
 The attribute goes away with the cgroup, and only CAP_SYS_ADMIN in the host's user namespace can read or
-write it. The first release kept `Notes` under another name. They are merged in and never written, so
-that going back to that release finds them as it left them, and cannot overwrite the record.
+write it. Release 0.1.0 stored less, under another name. That is merged in once, and never written.
 """
 
 import errno
-import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
@@ -20,14 +17,13 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import REMOVED, Directory
 from reconciler.cgroup.repairnotes import RepairNotes
 from reconciler.core import record as records
-from reconciler.core.devices import ANY, Driver, Grant
+from reconciler.core.devices import Grant
 from reconciler.core.model import Allocation
 from reconciler.core.record import OtherVersionError, Record, Run
 
 RECORD_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.record"
 ATTRIBUTE = "trusted.gpu-cgroup-reconciler"
 WORKED_ATTRIBUTE = "trusted.gpu-cgroup-reconciler.worked"
-VERSION = 1
 
 _NOT_PERMITTED = "the reconciler lacks CAP_SYS_ADMIN, or a security module forbids it"
 _REFUSALS = {
@@ -35,36 +31,6 @@ _REFUSALS = {
     errno.EPERM: _NOT_PERMITTED,
     errno.EACCES: _NOT_PERMITTED,
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Notes:
-    """What the first release stored: its grants on dynamic majors, and a configured cgroup's GPUs."""
-
-    filter: frozenset[Grant] = frozenset()
-    unit: frozenset[Grant] = frozenset()
-    held: frozenset[str] = frozenset()
-
-    def encode(self) -> bytes:
-        fields = {"filter": sorted(self.filter), "unit": sorted(self.unit), "held": sorted(self.held)}
-        return json.dumps({"v": VERSION, **fields}, separators=(",", ":")).encode()
-
-    @staticmethod
-    @lru_cache(maxsize=64)
-    def decode(data: bytes) -> "Notes | None":
-        """None for a format that this release does not know."""
-
-        def grants(rows: list[list[int]]) -> frozenset[Grant]:
-            found = frozenset(Grant(Driver(driver), int(major), int(minor)) for driver, major, minor in rows)
-            if not all(0 <= grant.major < 1 << 12 and ANY <= grant.minor < 1 << 20 for grant in found):
-                raise ValueError("not a device number")
-            return found
-
-        with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
-            fields = json.loads(data)
-            if fields["v"] == VERSION and all(map(str.isascii, fields["held"])):
-                return Notes(grants(fields["filter"]), grants(fields["unit"]), frozenset(fields["held"]))
-        return None
 
 
 @dataclass(slots=True)
@@ -95,7 +61,7 @@ class Ledger:
         """Read each time. What another daemon or a command has stored outranks what we could not store."""
         memory = self.memory
         if (data := self._get(RECORD_ATTRIBUTE)) != memory.data:
-            memory.record, memory.data = self._with_notes(self._of_this_run(self._decode(data))), data
+            memory.record, memory.data = self._with_first_format(self._of_this_run(self._decode(data))), data
             memory.is_unsaved = False
         return memory.record
 
@@ -128,16 +94,16 @@ class Ledger:
             return record
         return Record(run, filter=record.filter, unit=record.unit, imported=record.imported)
 
-    def _with_notes(self, record: Record) -> Record:
+    def _with_first_format(self, record: Record) -> Record:
         data = self._get(ATTRIBUTE)
-        notes = Notes.decode(data) if data and zlib.crc32(data) != record.imported else None
-        if not notes:
+        first = records.decode_first_format(data) if data and zlib.crc32(data) != record.imported else None
+        if not first:
             return record
         return replace(
             record,
-            filter={**dict.fromkeys(notes.filter, 0), **record.filter},
-            unit={**dict.fromkeys(notes.unit, 0), **record.unit},
-            held=notes.held or record.held,
+            filter={**first.filter, **record.filter},
+            unit={**first.unit, **record.unit},
+            held=first.held or record.held,
             imported=zlib.crc32(data),
         )
 
@@ -183,19 +149,3 @@ class Ledger:
         """`field` is "filter" or "unit". Each added grant comes with the access that it already had."""
         grants = {**getattr(self.read(), field), **added}
         self.update(**{field: {grant: prior for grant, prior in grants.items() if grant not in gone}})
-
-    def note(self, field: str, *, add: Iterable[Grant] = (), drop: Iterable[Grant] = ()) -> None:
-        known = getattr(self.read(), field)
-        self.change_grants(field, {grant: 0 for grant in add if grant not in known}, set(drop))
-
-    def note_held(self, addresses: frozenset[str]) -> None:
-        self.update(held=addresses)
-
-    def load(self) -> Notes:
-        self.read()
-        return self.last
-
-    @property
-    def last(self) -> Notes:
-        record = self.memory.record
-        return Notes(frozenset(record.filter), frozenset(record.unit), record.held)

@@ -101,10 +101,7 @@ def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
 @lru_cache(maxsize=64)
 def _granting(grants: tuple[Grant, ...]) -> bytes:
     """The rest of the mark, and the prefix. A container needs the same ones at each repair."""
-    # The first release cannot read a mark with a driver that it does not know. Like InfiniBand's numbers,
-    # Tegra's come from the spec and never go stale, so both are marked as Tegra.
-    marked = [g._replace(driver=Driver.TEGRA) if g.driver == Driver.INFINIBAND else g for g in grants]
-    parts = [_word(word) for word in (len(grants), *(number for grant in marked for number in grant))]
+    parts = [_word(word) for word in (len(grants), *(number for grant in grants for number in grant))]
     return b"".join([*parts, _prefix(grants), _word(MAGIC)])
 
 

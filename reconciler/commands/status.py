@@ -3,7 +3,6 @@
 import asyncio
 import os
 from contextlib import suppress
-from http import HTTPStatus
 
 from pydantic import ValidationError
 
@@ -49,8 +48,6 @@ async def _ask(place: str | tuple[str, int], seconds: float) -> StatusReport:
             code, body = await unixhttp.get(place, "/status", LIMIT)
     except OSError as error:
         raise UnreadableError(os.strerror(error.errno) if error.errno else reason(error)) from error
-    if code == HTTPStatus.NOT_FOUND:
-        raise UnreadableError("the daemon does not serve /status; restart it if you have just upgraded")
     try:
         return StatusReport.model_validate_json(body)
     except ValidationError as error:

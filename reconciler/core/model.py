@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 from reconciler.core.devices import ANY, Device, Driver, Number, Request, Rule
 from reconciler.core.findings import Finding
@@ -71,7 +71,6 @@ class Spec:
     hook: str = ""  # the path of NVIDIA's hook
     nodes: tuple[SpecNode, ...] = ()
     rules: tuple[tuple[bool, Rule], ...] = ()  # (allow, rule), in order
-    dev_mounts: tuple[str, ...] = ()
     listed_by_mount: tuple[str, ...] = ()
     sys_admin: bool = False
     other_hook: bool = False  # it has a hook that is not NVIDIA's
@@ -121,7 +120,9 @@ class Toolkit(NamedTuple):
         return not (self.changed or self.error)
 
 
-class _InjectionFields(NamedTuple):
+class Injection(NamedTuple):
+    """The device nodes in a container's mount table that its spec does not explain."""
+
     toolkit: Toolkit = Toolkit()
     nodes: frozenset[Node] = frozenset()  # from the host's /dev, in the place and with the flags of a hook
     foreign_mounts: frozenset[Node] = frozenset()  # at a node's path, but not from the host's /dev
@@ -134,25 +135,9 @@ class _InjectionFields(NamedTuple):
     late_nodes: frozenset[Number] = frozenset()  # the devices that came later and that it has a node for
     removed_nodes: frozenset[Number] = frozenset()  # and those that it has none for
 
-
-class Injection(_InjectionFields):
-    """The device nodes in a container's mount table that its spec does not explain."""
-
-    __slots__ = ()
-
     @property
     def has_mounts(self) -> bool:
         return bool(self.nodes or self.foreign_mounts or self.all_caps or self.other_nodes)
-
-    @property
-    def strangers(self) -> frozenset[Node]:
-        """The first release's name for `foreign_mounts`. `released.model` accepts it as an argument too."""
-        return self.foreign_mounts
-
-    def _replace(self, **changes: Any) -> Self:
-        if "strangers" in changes:
-            changes["foreign_mounts"] = changes.pop("strangers")
-        return super()._replace(**changes)
 
 
 class Mounts(NamedTuple):

@@ -95,7 +95,7 @@ class Record:
     unit: Mapping[Grant, int] = field(default_factory=dict)  # in DeviceAllow=
     children: Mapping[int, Child | None] = field(default_factory=dict)  # by inode; None if it had everything
     restoring: frozenset[Number] = frozenset()  # the devices that a v1 repair has yet to pass on to them
-    imported: int = 0  # the CRC-32 of the first release's notes, once they are merged in
+    imported: int = 0  # the CRC-32 of the attribute that release 0.1.0 wrote, once that is merged in
     access: Access = NO_ACCESS
     # The kept devices that the unit's list had when we last read it, and the open ones that it lacked.
     listed: frozenset[Number] | None = None
@@ -244,6 +244,28 @@ def decode(data: bytes) -> Record:
         )
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UnreadableError("it is damaged") from error
+
+
+class _FirstFormat(BaseModel):
+    """What release 0.1.0 stored: its grants on dynamic majors, and a configured cgroup's GPUs."""
+
+    v: Literal[1]
+    filter: list[tuple[Driver, _Major, _Minor]] = Field(max_length=MAX_DEVICES)
+    unit: list[tuple[Driver, _Major, _Minor]] = Field(max_length=MAX_DEVICES)
+    held: frozenset[str]
+
+
+def decode_first_format(data: bytes) -> Record | None:
+    """None if it cannot be read."""
+    try:
+        stored = _FirstFormat.model_validate_json(data)
+    except ValueError:
+        return None
+    return Record(
+        held=stored.held,
+        filter={Grant(*row): 0 for row in stored.filter},
+        unit={Grant(*row): 0 for row in stored.unit},
+    )
 
 
 class _StoredAllocations(BaseModel):

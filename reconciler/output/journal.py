@@ -105,8 +105,7 @@ def _log_change(
     if incident and incident.is_restored:
         fields |= _outage_fields(incident)
     if outcome.tried:
-        # `seconds` is the first release's name for it.
-        fields["repair_seconds"] = fields["seconds"] = f"{outcome.seconds:.4f}"
+        fields["repair_seconds"] = f"{outcome.seconds:.4f}"
     level, message = _CHANGES[state]
     if state == State.REPAIRED and status.is_partial:
         level, message = logging.WARNING, "restored some of its devices"

@@ -119,5 +119,5 @@ def with_owners_rules(seen: Seen, inputs: Inputs, device_filter: DeviceFilter, a
     now, is_lasting = expected.seen_to_hold(
         seen.held, actual, inventory, ledger.memory.record, follows_owner=bool(inputs.description.lxc_name)
     )
-    ledger.note_held(now if is_lasting else now & ledger.memory.record.held)
+    ledger.update(held=now if is_lasting else now & ledger.memory.record.held)
     return seen if now == seen.held else seen._replace(held=now)

@@ -13,7 +13,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json, read_bytes, read_text
 from reconciler.config import Paths
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
-from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode, is_generated_id
+from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode
 from reconciler.core.requests import SWARM_PREFIX
 from reconciler.sources import pods, process
 from reconciler.sources.checkpoint import listed_by_mount
@@ -192,10 +192,6 @@ class Bundles:
                 found |= {head + name + tail: name for name in names if not name.startswith(".")}
         return found
 
-    def listing(self) -> dict[str, str]:
-        """Maps each generated container id to its bundle's directory."""
-        return {id: directory for directory, id in self.directories().items() if is_generated_id(id)}
-
 
 def read(directory: str) -> Bundle | None:
     try:
@@ -213,7 +209,6 @@ def parse(text: str) -> Spec:
     stages = config.hooks or {}
     hook = next((each for stage in _HOOK_STAGES for each in stages.get(stage) or () if each.is_nvidias), None)
     rules = (config.linux.resources and config.linux.resources.devices) or ()
-    node_mounts = _node_mounts(mounts)
     env = dict(entry.partition("=")[::2] for entry in first.env or () if entry.startswith(_PREFIXES_READ))
     capabilities, library_path = (
         env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
@@ -237,8 +232,7 @@ def parse(text: str) -> Spec:
             and 0 <= (node.minor or 0) < 1 << 20
         ),
         rules=tuple(_rule(each.allow, each.type, each.major, each.minor, each.access) for each in rules),
-        dev_mounts=tuple(m.destination for m in node_mounts if m.destination.startswith("/dev/nvidia")),
-        node_mounts=node_mounts,
+        node_mounts=_node_mounts(mounts),
         listed_by_mount=tuple(
             device_id
             for mount in mounts

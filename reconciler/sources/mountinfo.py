@@ -172,8 +172,7 @@ def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_No
             left.remove(candidates[0])
         return bool(candidates)
 
-    listed = spec.node_mounts or [SpecMount("", destination) for destination in spec.dev_mounts]
-    listed = [*listed, *(inner for mount in listed for inner in _submounts(mount, paths))]
+    listed = [*spec.node_mounts, *(inner for mount in spec.node_mounts for inner in _submounts(mount, paths))]
     displaced = [each for each in listed if not take(*(m for m in left if m.mount.point == each.destination))]
     # A symlink in the image, or a later rename, can move a user's mount away from its path in the spec.
     for each in displaced:

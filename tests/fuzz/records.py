@@ -1,7 +1,8 @@
-"""What is kept in a cgroup's attributes: the record, and the first release's notes."""
+"""What is kept in a cgroup's attributes: the record, and what release 0.1.0 stored."""
+
+import json
 
 from reconciler.base.errors import UnreadableError
-from reconciler.cgroup.ledger import Notes
 from reconciler.core import record
 from reconciler.core.devices import ANY, Device, Driver, Grant
 from reconciler.core.inventory import Gpu
@@ -96,20 +97,18 @@ def check_record(data, meaning):
 
 
 def make_notes(random):
-    made = Notes(
-        frozenset(_grants(random)), frozenset(_grants(random)), frozenset(_some(random, files.BUSES))
+    made = record.Record(
+        filter=dict.fromkeys(_grants(random), 0),
+        unit=dict.fromkeys(_grants(random), 0),
+        held=frozenset(_some(random, files.BUSES)),
     )
-    return mutate.sometimes(random, made.encode(), made, *MUTATIONS)
+    fields = {"v": 1, "filter": sorted(made.filter), "unit": sorted(made.unit), "held": sorted(made.held)}
+    return mutate.sometimes(random, json.dumps(fields).encode(), made, *MUTATIONS)
 
 
 def check_notes(data, meaning):
-    notes = Notes.decode(data)
-    if notes is None:
+    found = record.decode_first_format(data)
+    if found is None:
         raise UnreadableError("they are in a format that this release does not know")
-    assert meaning is None or notes == meaning
-    # The ledger merges them into the record, which they must not spoil.
-    merged = record.Record(
-        held=notes.held, filter=dict.fromkeys(notes.filter, 0), unit=dict.fromkeys(notes.unit, 0)
-    )
-    assert _read_back(merged) == merged
-    assert Notes.decode(notes.encode()) == notes
+    assert meaning is None or found == meaning
+    assert _read_back(found) == found  # it is merged into the record, which it must not spoil

@@ -64,7 +64,7 @@ def test_the_log_tells_the_outage_apart_from_the_repair(bench):
     [line] = [json.loads(line) for line in daemon.log.splitlines() if "restored its devices" in line]
     assert float(line["outage_seconds"]) == pytest.approx(incident["outage_seconds"], abs=1e-4)
     assert incident["outage_seconds"] > lasted
-    assert float(line["repair_seconds"]) == float(line["seconds"]) < float(line["outage_seconds"])
+    assert float(line["repair_seconds"]) < float(line["outage_seconds"])
     assert daemon.metric("outage_duration_seconds_sum") > lasted
     assert daemon.metric("incidents_total") == 1
 

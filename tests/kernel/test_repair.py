@@ -125,7 +125,7 @@ def test_a_prober_never_opens_a_forbidden_device(bench):
     container = bench.gpu_container(0)
     witness = bench.cgroup(container.name).start()
     # Each wipe comes as soon as the last is repaired, which would otherwise count as a fight.
-    daemon = bench.daemon(patch="from reconciler.watch.pacing import Backoff\nBackoff.SHORT_LIFE = -1e9")
+    daemon = bench.daemon(patch="from reconciler.triggers.pacing import Backoff\nBackoff.SHORT_LIFE = -1e9")
     repairs = size(200, 10_000)
     with witness.watching(["195:1", "195:2", "195:3", "195:254", "511:1", "1:9"]) as seen:
         for number in range(repairs):

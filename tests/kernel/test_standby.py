@@ -10,7 +10,6 @@ from tests.workbench.files import with_companions
 
 AS_POD = "[kubernetes]\ndefer_to_host = true"
 RECORD = "trusted.gpu-cgroup-reconciler.record"
-SERVICE = "run/systemd/units/invocation:gpu-cgroup-reconciler.service"
 
 
 def start(bench, name, tables="", patch="", **keys):
@@ -25,11 +24,6 @@ def answering(bench, asker):
     bench.config = bench.root / f"{asker}.toml"
     report = json.loads(bench.cli("status", "--output=json").stdout or "{}")
     return report.get("detail") == "full" and report["daemon"]["runs_in"]
-
-
-def pretend_that_the_service_runs(bench):
-    (bench.root / SERVICE).parent.mkdir(parents=True)
-    (bench.root / SERVICE).symlink_to("0123")
 
 
 def test_the_host_repairs_and_the_pod_takes_over_when_it_dies(bench):
@@ -98,23 +92,14 @@ def test_a_pod_that_came_first_gives_way_and_status_shows_the_daemon_that_works(
 
 def test_a_host_that_only_observes_leaves_the_work_to_the_pod(v2):
     container = v2.healthy(0)
-    pretend_that_the_service_runs(v2)
-    pod = start(v2, "pod", AS_POD)
-    assert pod.metric("standby") == 1, "the first release's service claims nothing, and must count too"
-
     host = start(v2, "host", dry_run=True)
+    pod = start(v2, "pod", AS_POD)
     container.wipe()
     pod.wait_for_repairs(1)
     wait_until(lambda: (answering(v2, "pod"), answering(v2, "host")) == ("pod", "host"), "each to answer")
     v2.configure()
     host.reload()
     pod.wait_for("standby", 1)
-
-
-def test_the_service_does_not_defer_to_itself(v2):
-    pretend_that_the_service_runs(v2)
-    service = start(v2, "host", AS_POD, patch="import os; os.environ['INVOCATION_ID'] = '0123'")
-    assert service.metric("standby") == 0
 
 
 def test_of_two_pods_the_first_works(v2):

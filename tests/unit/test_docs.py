@@ -42,7 +42,6 @@ COVERED = {
 RELEASED_LINKS = [
     "docs/configuration.md",
     "docs/kubernetes.md",
-    "docs/metrics.md",
     "docs/monitoring.md",
     "docs/runbook.md",
     "docs/runbook.md#excess-access",

@@ -3,10 +3,11 @@
 import pytest
 
 from reconciler.core import nodes
+from reconciler.core.decision import decide
 from reconciler.core.devices import CHAR
+from reconciler.core.evidence import Configured, Evidence
 from reconciler.core.inventory import Gpu, Inventory, MigDevice, NvmlFacts, Registration
 from reconciler.core.model import Container, DeviceRequest, Injection, Toolkit
-from reconciler.released.entitlement import Configured, entitle
 from reconciler.sources import bundle, checkpoint
 from tests.workbench import files
 from tests.workbench.files import BUSES, CONTROL, UUIDS, UVM, cap_minor, response, with_companions
@@ -56,7 +57,7 @@ def judge(entries=(), mounted=(), toolkit=None, requests=(), nvml=None, uuids=UU
     injection = Injection(Toolkit(**toolkit or {}), found, all_caps=all_caps)
     container = Container("id", "/c", "docker", "c", bundle.parse(files.spec(**spec)), injection, requests)
     allocations = checkpoint.parse(files.checkpoint(*entries)).get(("u", "main"), ())
-    return entitle(container, inventory(nvml, uuids), allocations, configured)
+    return decide(Evidence(container, inventory(nvml, uuids), allocations, configured)).entitlement
 
 
 def rule(allow, major, minor=None, access="rwm"):
@@ -336,7 +337,8 @@ def test_expected_devices(case):
     arguments, expected = (GIVEN | CHEATS)[case]
     found = judge(**arguments)
     assert {device.number for device in found.devices} == (set() if expected == UNKNOWN else expected)
-    assert bool(found.doubt) == (expected == UNKNOWN)
+    is_unknown = found.doubt or (found.partial_doubts and not found.devices)
+    assert bool(is_unknown) == (expected == UNKNOWN)
 
 
 def test_the_evidence_names_who_says_which_gpus_it_has():

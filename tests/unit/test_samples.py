@@ -10,10 +10,11 @@ import pytest
 from reconciler.cgroup import program
 from reconciler.cgroup.hierarchy import Hierarchy
 from reconciler.core import nodes
+from reconciler.core.decision import decide
 from reconciler.core.devices import BLOCK, CHAR, MKNOD, Driver, Grant, Request
+from reconciler.core.evidence import Evidence
 from reconciler.core.inventory import Gpu, Inventory
 from reconciler.core.model import Container, Injection
-from reconciler.released.entitlement import entitle
 from reconciler.sources import bundle, checkpoint, mountinfo, pods, process, tree
 from reconciler.sources.nvidia import procfs
 
@@ -127,5 +128,5 @@ def test_whole_nodes(name, minor, tmp_path):
     # The samples have no hook and no mounts. With every GPU mounted, the allocation alone decides.
     mounted = Injection(nodes=frozenset({nodes.CONTROL, *(gpu.node for gpu in gpus)}))
     container = Container(site.id, cgroup, "containerd", "", replace(spec, hook="/hook"), mounted)
-    found = entitle(container, Inventory(True, gpus), allocations)
+    found = decide(Evidence(container, Inventory(True, gpus), allocations)).entitlement
     assert [device.number for device in found.devices] == [f"195:{minor}", "195:255"]

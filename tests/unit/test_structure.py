@@ -8,12 +8,11 @@ PACKAGE = Path(__file__).parents[2] / "reconciler"
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
-    if path.parent.name != "released"
 }
 
 
-def test_only_three_modules_lie_loose():
-    assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} == {"aliases", "cli", "config"}
+def test_only_two_modules_lie_loose():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} == {"cli", "config"}
 
 
 def test_each_piece_of_a_containers_state_has_one_writer():
