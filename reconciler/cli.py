@@ -95,7 +95,8 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
 def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]], *, record: bool = False) -> T:
     import asyncio
 
-    from reconciler.output import hints, logs
+    from reconciler.output import logs
+    from reconciler.output.report import with_flags
     from reconciler.reconcile.engine import Engine
 
     async def run() -> T:
@@ -108,7 +109,7 @@ def _with_engine(config: "Config", work: Callable[["Engine"], Awaitable[T]], *, 
     try:
         return asyncio.run(run())
     except ReconcilerError as error:
-        error.hint = hints.with_flags(error.hint, config)
+        error.hint = with_flags(error.hint, config)
         raise
     finally:
         logs.flush()  # so that log lines come before the report
@@ -218,9 +219,9 @@ def once(
     async def work(engine: "Engine") -> tuple["Report", str]:
         result = await once(engine, names, trust_mounts=trust_mounts)
         if output == "prometheus":
-            from reconciler.output import metrics
+            from reconciler.output import metrics, snapshot
 
-            return result, metrics.as_textfile(engine.snapshot())
+            return result, metrics.as_textfile(snapshot.Snapshot.of(engine.host, engine.registry.states()))
         return result, npd.line(result) + "\n" if output == "npd" else ""
 
     try:
@@ -290,12 +291,13 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
 def explain(target: str, config_path: str | None, output: str) -> int:
     """Show a container's devices, access and recent incidents."""
     from reconciler.commands.explain import explain
-    from reconciler.output import hints, table
+    from reconciler.output import table
+    from reconciler.output.report import with_flags
 
     config = _start(config_path, dry_run=True, quiet=True)
     report = _with_engine(config, lambda engine: explain(engine, target))
     protect = table.PROTECT if config.prevent else table.UNPROTECTED
-    return _show_pass(report, output, "explanation", hints.with_flags(protect, config, target))
+    return _show_pass(report, output, "explanation", with_flags(protect, config, target))
 
 
 @cli.command(
@@ -313,10 +315,9 @@ def history(target: str | None, since: str | None, config_path: str | None, outp
     """List past GPU losses, their causes and affected processes."""
     import time
 
-    from reconciler.commands.history import history
-    from reconciler.commands.since import parse
+    from reconciler.commands.history import history, parse_since
 
-    earliest = float("-inf") if since is None else parse(since, time.time())
+    earliest = float("-inf") if since is None else parse_since(since, time.time())
     report, notes = history(_load(config_path), target, earliest)
     for note in notes:
         click.echo(f"note: {printable(note)}", err=True)
@@ -381,10 +382,10 @@ def check_config(config_path: str | None) -> int:
 )
 def install_unit(config_path: str | None, directory: str) -> int:
     """Write the systemd unit for this installation."""
-    from reconciler.commands import unit
+    from reconciler.commands import install_unit
 
     _load(config_path)
-    click.echo(unit.install_and_advise(directory, config_path))
+    click.echo(install_unit.install_and_advise(directory, config_path))
     return 0
 
 

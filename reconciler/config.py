@@ -4,6 +4,7 @@ import difflib
 import ipaddress
 import os
 import re
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,11 +21,28 @@ from pydantic import (
 )
 
 from reconciler.base.errors import ReconcilerError, UnreadableError, reason
-from reconciler.base.files import MIB, parse_toml, read_text
+from reconciler.base.files import MIB, parse_toml, read_edited
 from reconciler.core import ids
+
+_WILDCARDS = re.compile(r"[*?]|\[!?\]?[^\]]*\]")
 
 DEFAULT_PATH = "/etc/gpu-cgroup-reconciler/reconciler.toml"
 MAX_ITEMS = 4096
+Many = Field(max_length=MAX_ITEMS)
+
+
+class Patterns:
+    def __init__(self, patterns: Iterable[str]) -> None:
+        # A name can match only if it holds each of the pattern's runs of plain text.
+        self._patterns = [(max(_WILDCARDS.split(pattern), key=len), pattern) for pattern in patterns]
+
+    def first_match(self, names: Sequence[str]) -> str | None:
+        joined = "\n".join(names)
+        for pattern in [pattern for longest, pattern in self._patterns if longest in joined]:
+            has_text = all(text in joined for text in _WILDCARDS.split(pattern))
+            if has_text and any(fnmatchcase(name, pattern) for name in names):
+                return pattern
+        return None
 
 
 def _absolute(path: str) -> str:
@@ -47,7 +65,6 @@ Path = Annotated[str, AfterValidator(_absolute)]
 Word = BeforeValidator(_normalized)
 Flag = Annotated[bool, Word]
 Seconds = Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0, le=86400)]
-Many = Field(max_length=MAX_ITEMS)
 
 
 class _Table(BaseModel):
@@ -208,7 +225,7 @@ def load(path: str | None) -> Config:
     """Reads and validates the config. With no path, the default file is used if it exists."""
     name = path or DEFAULT_PATH
     try:
-        text = read_text(name, MIB)
+        text = read_edited(name, MIB)
         table = parse_toml(text)
     except (OSError, UnreadableError) as error:
         if path is None and isinstance(error, FileNotFoundError):
@@ -268,3 +285,14 @@ def _line_of(text: str, place: tuple[str | int, ...]) -> int | None:
                 repeat = following if isinstance(following, int) and part == "cgroups" else 0
                 end = matches[min(repeat, len(matches) - 1)].end()
     return None if end is None else text.count("\n", 0, end) + 1
+
+
+class Settings(NamedTuple):
+    """A config with its patterns prepared. That can be slow, so the daemon does it in a thread."""
+
+    config: Config
+    excludes: Patterns
+
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        return cls(config, Patterns(config.exclude))

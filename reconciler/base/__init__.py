@@ -1,1 +1,1 @@
-"""What every layer uses: errors, bounded files, child processes, threads and text escaping."""
+"""What every layer uses: errors, bounded files, child processes, threads, waiting and text."""

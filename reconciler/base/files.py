@@ -1,10 +1,10 @@
-"""Reads input files with a size limit, and detects their encoding."""
+"""Reads and parses input files, each within a limit."""
 
-import codecs
+import io
+import json
 import os
 import re
 import stat
-import threading
 import tomllib
 import unicodedata
 from collections.abc import Callable
@@ -27,17 +27,16 @@ T = TypeVar("T")
 # Validation stops at the first bad item, so that a huge list cannot produce a huge list of errors.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
-_building = threading.Lock()
 _DEEP_KEY = re.compile(rf"^[^#=\n.]*(?:\.[^#=\n.]*){{{MAX_TOML_KEY_PARTS}}}", re.MULTILINE)
 
 
 class Document(BaseModel):
-    """A JSON file, or a part of one. Its parser is built on first use, to keep start-up short.
+    """A JSON file, or a part of one.
 
     pydantic's string cache is off, because it would fill with the ids of exited containers.
     """
 
-    model_config = ConfigDict(cache_strings=False, defer_build=True)
+    model_config = ConfigDict(cache_strings=False)
 
 
 def modified_at(path: str) -> float | None:
@@ -79,24 +78,18 @@ def read_bytes(path: str, limit: int) -> bytes:
 
 
 def read_text(path: str, limit: int) -> str:
-    return decode(read_bytes(path, limit))
+    """For a file that the kernel or a program wrote."""
+    return read_bytes(path, limit).decode(errors="replace")
 
 
-def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
+def read_edited(path: str, limit: int) -> str:
+    """For a file that a person may have saved, in any Unicode encoding and with any line endings."""
+    data = read_bytes(path, limit)
     try:
-        text = data.decode(encoding)
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UnreadableError(f"line {line} is not valid text; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_json(model: type[M], text: str) -> M:
@@ -105,9 +98,6 @@ def parse_json(model: type[M], text: str) -> M:
         raise UnreadableError(
             f"the JSON has over {MAX_JSON_VALUES} values or {MAX_JSON_CONTAINERS} arrays and objects"
         )
-    if not model.__pydantic_complete__:
-        with _building:  # pydantic's deferred build is not thread-safe
-            model.model_rebuild()
     try:
         return model.model_validate_json(text)
     except ValidationError as error:
@@ -150,13 +140,13 @@ def _lookalike(text: str, message: str) -> str:
 class WatchedFile(Generic[T]):
     """A file that is parsed again when it changes. If that fails, the last good value is kept."""
 
-    def __init__(self, path: str, limit: int, parse: Callable[[str], T]) -> None:
+    def __init__(self, path: str, load: Callable[[str], T]) -> None:
+        """`load` takes the path, and raises OSError or UnreadableError."""
         self.path = path
         self.value: T | None = None
         self.present = False
         self.error = ""
-        self._limit = limit
-        self._parse = parse
+        self._load = load
         self._stamp: object = None
 
     def refresh(self, *, force: bool = False) -> bool:
@@ -167,7 +157,7 @@ class WatchedFile(Generic[T]):
             stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             if stamp == self._stamp and not force:
                 return False
-            self.value = self._parse(read_text(self.path, self._limit))
+            self.value = self._load(self.path)
             self._stamp, self.present, self.error = stamp, True, ""
         except (FileNotFoundError, NotADirectoryError):
             self._stamp, self.present, self.error = None, False, ""

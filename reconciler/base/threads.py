@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -24,10 +23,6 @@ STALL = 0.05  # after this many seconds, the next call gets another thread
 
 _Job = tuple[Callable[[], Any], asyncio.Future[Any]]
 _idle: deque[SimpleQueue[_Job]] = deque()
-_imported: set[str] = set()
-# Two threads that import overlapping packages could each see the other's half-initialized module.
-IMPORT_LOCK = threading.Lock()
-os.register_at_fork(after_in_child=_idle.clear)
 
 
 def in_thread(call: Callable[[], T], *, is_high_priority: bool = False) -> asyncio.Future[T]:
@@ -48,25 +43,6 @@ def in_thread(call: Callable[[], T], *, is_high_priority: bool = False) -> async
         threading.Thread(target=_serve, args=(jobs,), name="background", daemon=True).start()
     jobs.put((call, future))
     return future
-
-
-async def imported(module: str, environment: Mapping[str, str] | None = None) -> None:
-    """Imports a slow library in a thread, with `environment` set for the duration of the import."""
-    if module not in _imported:
-        await in_thread(partial(_import, module, environment or {}))
-
-
-def _import(module: str, environment: Mapping[str, str]) -> None:
-    with IMPORT_LOCK:
-        before = {name: os.environ[name] for name in environment if name in os.environ}
-        os.environ.update(environment)
-        try:
-            import_module(module)
-        finally:
-            for name in environment.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
-    _imported.add(module)
 
 
 def _serve(jobs: SimpleQueue[_Job]) -> None:

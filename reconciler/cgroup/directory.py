@@ -1,16 +1,60 @@
-"""A cgroup held by descriptor, so that a new cgroup at the same path never gets the old one's grant."""
+"""Where cgroups are mounted, and how to hold one.
+
+A cgroup is held by descriptor, so that a new cgroup at the same path never gets the old one's grant.
+"""
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import closing
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
 
-from reconciler.base.errors import GoneError, is_exhaustion
-from reconciler.core.actual import MAX_CHILDREN
+from reconciler.base.errors import GoneError, UnreadableError, is_exhaustion
+from reconciler.core.filters import MAX_CHILDREN
 
 # What the kernel answers for a cgroup that has been removed.
 REMOVED = (errno.ENOENT, errno.ENODEV)
+
+SHIELD_PREFIX = "gpu-cgroup-reconciler-shield."
+SHIELD_NAME = re.compile(re.escape(SHIELD_PREFIX) + r"([0-9]{1,7})")
+
+
+class Hierarchy(NamedTuple):
+    version: int
+    root: str
+
+    def directory(self, cgroup: str) -> str:
+        return self.root + cgroup.rstrip("/")
+
+
+def detect_hierarchies(root: str) -> tuple[Hierarchy, ...]:
+    """`root` is /sys/fs/cgroup or a single hierarchy. A hybrid host has two, v1 first."""
+    root = root.rstrip("/")
+    found = []
+    for version, marker, below in ((1, "devices.list", "devices"), (2, "cgroup.controllers", "unified")):
+        for directory in (root, f"{root}/{below}"):
+            if os.path.exists(f"{directory}/{marker}"):
+                found.append(Hierarchy(version, directory))
+                break
+    if not found:
+        raise UnreadableError(
+            f"no cgroup v2 hierarchy and no v1 devices controller under {root}",
+            "Set paths.cgroup to where cgroups are mounted. In a container, mount the host's.",
+        )
+    return tuple(found)
+
+
+def inode_of(hierarchies: tuple[Hierarchy, ...], cgroup: str) -> int | None:
+    """The cgroup's inode in the first hierarchy that has it. A recreated cgroup has another."""
+    for hierarchy in hierarchies:
+        with suppress(OSError):
+            return os.stat(hierarchy.directory(cgroup)).st_ino
+    return None
+
+
+def cgroup_mode(hierarchies: tuple[Hierarchy, ...]) -> str:
+    return "hybrid" if len(hierarchies) > 1 else f"v{hierarchies[0].version}"
 
 
 class Directory(NamedTuple):
@@ -24,6 +68,17 @@ class Directory(NamedTuple):
             return cls(cgroup, os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent))
         except FileNotFoundError as error:
             raise GoneError from error
+
+    @classmethod
+    def find(cls, hierarchies: Sequence[Hierarchy], cgroup: str, inode: int | None = None) -> "Directory":
+        """Opens it in the first hierarchy that has it, with that inode if one is given. Raises GoneError."""
+        for hierarchy in hierarchies:
+            with suppress(GoneError):
+                directory = cls.open(cgroup, hierarchy.directory(cgroup))
+                if inode in (None, os.fstat(directory.fd).st_ino):
+                    return directory
+                directory.close()
+        raise GoneError
 
     def child(self, name: str) -> "Directory":
         return self.open(f"{self.cgroup}/{name}", name, self.fd)
@@ -100,3 +155,8 @@ def read_whole(fd: int) -> bytes:
     while chunk := os.pread(fd, 65536, len(data)):
         data += chunk
     return data
+
+
+def is_shield(name: str) -> bool:
+    """Whether a child cgroup is one that `prevention.shield` has made."""
+    return bool(SHIELD_NAME.fullmatch(name))

@@ -5,21 +5,19 @@ from collections.abc import Callable, Sequence, Set
 from typing import Protocol
 
 from reconciler.base.errors import GoneError
-from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.cgroup.ledger import Ledger, Memory
+from reconciler.cgroup.directory import Directory, Hierarchy
 from reconciler.cgroup.lxc import LxcLayer
+from reconciler.cgroup.recordstore import RecordStore
 from reconciler.cgroup.v1 import V1Layer
 from reconciler.cgroup.v2 import V2Layer
-from reconciler.core.actual import Actual, View
 from reconciler.core.devices import Device
-from reconciler.core.goal import Goal
+from reconciler.core.filters import ActualFilter, DesiredFilter, View
 
 
 class Layer(Protocol):
     """A container's cgroups in one hierarchy."""
 
-    def read(self, goal: Goal) -> View: ...
+    def read(self, desired: DesiredFilter) -> View: ...
 
     def close(self) -> None: ...
 
@@ -30,19 +28,19 @@ class DeviceFilter:
         hierarchies: Sequence[Hierarchy],
         cgroup: str,
         inode: int,
-        subgroup: str = "",
-        elsewhere: Callable[[Hierarchy], str | None] = lambda _: None,
-        devs: Sequence[str] = (),
-        memory: Memory | None = None,
         *,
-        read_only: bool = False,
-        lxc_name: str = "",
+        subgroup: str,
+        elsewhere: Callable[[Hierarchy], str | None],
+        devs: Sequence[str],
+        open_store: Callable[[Directory], RecordStore],
+        read_only: bool,
+        lxc_name: str,
     ) -> None:
         """Opens `cgroup`, which must still have that inode in the first hierarchy that has it.
 
         `subgroup` names the child that the runtime runs the processes in, if there is one. In a hierarchy
         without the cgroup, `elsewhere` says where the processes are; that place is only ever read.
-        `devs` are the host's /dev directories. With `read_only`, no plan has a write and no record is kept.
+        `devs` are the host's /dev directories. With `read_only`, no plan has a write.
         `lxc_name` is set for a container that LXC runs.
         """
         self.own: list[tuple[Hierarchy, Directory]] = []
@@ -57,7 +55,7 @@ class DeviceFilter:
                     if not self.own:
                         if os.fstat(chain[0].fd).st_ino != inode:
                             raise GoneError
-                        self.ledger = Ledger(chain[0], Memory(may_write=False) if read_only else memory)
+                        self.store = open_store(chain[0])
                     self.own += [(hierarchy, directory) for directory in chain]
                     self._add(hierarchy, chain, own=not read_only)
                 elif (place := elsewhere(hierarchy)) is not None and (chain := self._open(hierarchy, place)):
@@ -80,16 +78,16 @@ class DeviceFilter:
 
     def _add(self, hierarchy: Hierarchy, chain: list[Directory], *, own: bool) -> None:
         if hierarchy.version == 1:
-            self._layers.append(V1Layer(chain, self.ledger if own else None, self._devs))
+            self._layers.append(V1Layer(chain, self.store if own else None, self._devs))
         elif own and self._lxc_name:
-            self._layers.append(LxcLayer(chain, self._lxc_name, self.ledger))
+            self._layers.append(LxcLayer(chain, self._lxc_name, self.store))
         else:
             self._layers.append(V2Layer(chain, own=own))
 
-    def read(self, goal: Goal) -> Actual:
-        return Actual([layer.read(goal) for layer in self._layers])
+    def read(self, desired: DesiredFilter) -> ActualFilter:
+        return ActualFilter([layer.read(desired) for layer in self._layers])
 
-    def probe(self, goal: Goal, devices: Set[Device]) -> set[Device]:
+    def probe(self, desired: DesiredFilter, devices: Set[Device]) -> set[Device]:
         """Those that are denied, for a filter whose v2 programs are hidden. Raises OSError."""
         denied = set[Device]()
         for layer in self._layers:
@@ -97,7 +95,7 @@ class DeviceFilter:
                 refused = layer.probe(devices, self._devs)
                 denied.update(device for device in devices if device.request in refused)
             else:
-                view = layer.read(goal)
+                view = layer.read(desired)
                 denied.update(device for device in devices if not view.allows(device.request))
         return denied
 

@@ -14,12 +14,11 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.recordstore import RecordStore
 from reconciler.cgroup.v1 import RecordGrants
 from reconciler.cgroup.v2 import V2Layer, V2View
-from reconciler.core.actual import Write
 from reconciler.core.devices import ANY, CHAR, OTHER_MINOR, Device, Grant, Request
-from reconciler.core.goal import Goal
+from reconciler.core.filters import DesiredFilter, Write
 
 TIMEOUT = 2.0  # seconds for each answer
 
@@ -143,23 +142,23 @@ class Confirm(NamedTuple):
         return f"open {', '.join(device.path for device in self.devices)} through LXC"
 
     def run(self) -> None:
-        view = self.layer.read(Goal())
+        view = self.layer.read(DesiredFilter())
         if not all(view.allows(device.request) for device in self.devices):
             raise OSError(errno.EACCES, "a devices.deny rule or another program still denies access")
 
 
 class LxcLayer(V2Layer):
-    def __init__(self, chain: Sequence[Directory], name: str, ledger: Ledger) -> None:
+    def __init__(self, chain: Sequence[Directory], name: str, store: RecordStore) -> None:
         super().__init__(chain, own=True)
         self._monitor = Monitor(name, chain[0])
-        self._ledger = ledger
+        self._store = store
 
-    def read(self, goal: Goal) -> V2View:
-        view = super().read(goal)
+    def read(self, desired: DesiredFilter) -> V2View:
+        view = super().read(desired)
         if view.has_copies:
             return view  # an earlier release replaced LXC's program, so the monitor can no longer change it
         parts = {each.name: getattr(view, each.name) for each in fields(view)}
-        return LxcView(**parts, monitor=self._monitor, ledger=self._ledger, layer=self)
+        return LxcView(**parts, monitor=self._monitor, store=self._store, layer=self)
 
 
 @dataclass(frozen=True)
@@ -167,7 +166,7 @@ class LxcView(V2View):
     """Our grants become ordinary LXC rules, so only our record says which rules are ours."""
 
     monitor: Monitor = field(kw_only=True)
-    ledger: Ledger = field(kw_only=True)
+    store: RecordStore = field(kw_only=True)
     layer: V2Layer = field(kw_only=True)
 
     @property
@@ -175,7 +174,7 @@ class LxcView(V2View):
         return True  # the monitor may be slow to answer
 
     def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
-        return self.goal.ended(self.ledger.latest().filter)
+        return self.desired.ended(self.store.latest().filter)
 
     def outlived(self) -> set[Grant]:
         return {grant for grant in self._ended() if self.declares(_request(grant))}
@@ -186,13 +185,15 @@ class LxcView(V2View):
         In this order, a crash after any step leaves no rule of ours unrecorded.
         """
         ended = self._ended()
-        denied = [d for d in self.goal.needed if not self.allows(d.request) and not self.beyond_reach(d)]
-        added = sorted({*self.goal.grants_of(denied), *(grant for rest in ended.values() for grant in rest)})
-        writes: list[Write] = [RecordGrants(self.ledger, dict.fromkeys(added, 0), set())] if added else []
+        denied = [d for d in self.desired.needed if not self.allows(d.request) and not self.beyond_reach(d)]
+        added = sorted(
+            {*self.desired.grants_of(denied), *(grant for rest in ended.values() for grant in rest)}
+        )
+        writes: list[Write] = [RecordGrants(self.store, dict.fromkeys(added, 0), set())] if added else []
         writes += [SetRule(self.monitor, grant, allow=True) for grant in added]
         writes += [SetRule(self.monitor, grant, allow=False) for grant in sorted(self.outlived())]
         if ended:
-            writes.append(RecordGrants(self.ledger, {}, ended.keys()))
+            writes.append(RecordGrants(self.store, {}, ended.keys()))
         return [*writes, Confirm(self.layer, denied)] if added else writes
 
 

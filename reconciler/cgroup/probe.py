@@ -4,11 +4,10 @@ There is no other way for a v1 cgroup that allows by default, which lists only `
 whose instructions are hidden. The child calls access(2), which reaches no driver.
 """
 
-import ctypes
 import os
-import select
-import signal
 import stat
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -18,8 +17,7 @@ from reconciler.core.devices import CHAR, Device, Request
 
 TIMEOUT = 2.0
 
-_CLONE_NEWCGROUP = 0x02000000
-_setns = ctypes.CDLL(None).setns
+_CHILD = os.path.join(os.path.dirname(__file__), "probe_child.py")
 
 
 def denied_devices(
@@ -44,51 +42,38 @@ def denied(
             nodes = _make_nodes(requests, stack)
         except OSError:
             found = {os.stat(path).st_rdev: path for path in existing if os.path.exists(path)}
-            nodes = [found.get(os.makedev(request.major, request.minor), "") for request in requests]
-            if not all(nodes):
+            paths = [found.get(os.makedev(request.major, request.minor), "") for request in requests]
+            if not all(paths):
                 raise
-        reader, writer = os.pipe()
-        stack.callback(os.close, reader)
+            nodes = [_opened(path, stack) for path in paths]
+        # A fork of our own threaded process could inherit a lock that nobody would release.
+        command = [sys.executable, "-IS", _CHILD, str(directory.fd), *map(str, nodes)]
         try:
-            pid = os.fork()
-            if pid == 0:
-                try:
-                    _join(directory)
-                    os.write(writer, bytes(os.access(node, os.R_OK | os.W_OK) for node in nodes))
-                finally:
-                    os._exit(0)
-        finally:
-            os.close(writer)
-        poller = select.poll()
-        poller.register(reader)
-        answer = os.read(reader, len(nodes)) if poller.poll(TIMEOUT * 1000) else b""
-        os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+            answer = subprocess.run(
+                command, capture_output=True, pass_fds=[directory.fd, *nodes], timeout=TIMEOUT, check=False
+            ).stdout
+        except subprocess.TimeoutExpired:
+            answer = b""
     if len(answer) != len(requests):
         raise OSError("the probe process could not join the cgroup")
     return frozenset(request for request, allowed in zip(requests, answer, strict=True) if not allowed)
 
 
-def _join(directory: Directory) -> None:
-    try:
-        directory.write("cgroup.procs", "0")
-    except FileNotFoundError:
-        # Where v2 is mounted with nsdelegate, a pod's process cannot leave its cgroup namespace.
-        _setns(os.open("/proc/1/ns/cgroup", os.O_RDONLY), _CLONE_NEWCGROUP)
-        directory.write("cgroup.procs", "0")
+def _opened(path: str, stack: ExitStack) -> int:
+    fd = os.open(path, os.O_PATH)
+    stack.callback(os.close, fd)
+    return fd
 
 
-def _make_nodes(requests: Sequence[Request], stack: ExitStack) -> list[str]:
+def _make_nodes(requests: Sequence[Request], stack: ExitStack) -> list[int]:
     """Unlinked nodes, reachable through our descriptors alone."""
     place = "/dev/shm"  # writable even in a container with a read-only root
     with suppress(OSError):
         place = tempfile.gettempdir()
-    paths = []
+    nodes = []
     with tempfile.TemporaryDirectory(dir=place) as folder:
         for index, request in enumerate(requests):
             kind = stat.S_IFCHR if request.kind == CHAR else stat.S_IFBLK
             os.mknod(f"{folder}/{index}", kind | 0o600, os.makedev(request.major, request.minor))
-            fd = os.open(f"{folder}/{index}", os.O_PATH)
-            stack.callback(os.close, fd)
-            paths.append(f"/proc/self/fd/{fd}")
-    return paths
+            nodes.append(_opened(f"{folder}/{index}", stack))
+    return nodes

@@ -17,12 +17,9 @@ from typing import NamedTuple
 from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, is_exhaustion, reason
 from reconciler.base.text import first_of
-from reconciler.cgroup import probe, shield
-from reconciler.cgroup.directory import REMOVED, Directory, read_whole
-from reconciler.cgroup.ledger import Ledger
-from reconciler.core import children, devicelist, losses
-from reconciler.core.actual import MAX_CHILDREN, ProgramLoad, Write
-from reconciler.core.devicelist import Rules
+from reconciler.cgroup import probe
+from reconciler.cgroup.directory import REMOVED, Directory, is_shield, read_whole
+from reconciler.cgroup.recordstore import RecordStore
 from reconciler.core.devices import (
     ANY,
     CHAR,
@@ -34,16 +31,18 @@ from reconciler.core.devices import (
     Number,
     Request,
     Rule,
+    Rules,
     grants_for,
+    parse_list,
     witnesses,
 )
-from reconciler.core.drift import names
-from reconciler.core.evidence import RuleSet
+from reconciler.core.filters import MAX_CHILDREN, DesiredFilter, ProgramLoad, RuleSet, Write
 from reconciler.core.findings import Code, Finding
-from reconciler.core.goal import Goal
 from reconciler.core.record import LIFTED_DENIAL, Child, Record
+from reconciler.entitlement import losses
+from reconciler.entitlement.drift import names
 
-# A probe forks, so its answer is kept until the cgroup is written to or this many seconds pass.
+# A probe starts a process, so its answer is kept until the cgroup is written to or this many seconds pass.
 PROBE_LIFE = 300.0
 READ_ATTEMPTS = 3
 LONG_LIST = 128  # rules
@@ -75,33 +74,33 @@ class DeviceList(NamedTuple):
 
 
 class V1Layer:
-    def __init__(self, chain: Sequence[Directory], ledger: Ledger | None, devs: Sequence[str]) -> None:
-        """`chain` lists the container's cgroups from the top down. Without a ledger they are only read."""
+    def __init__(self, chain: Sequence[Directory], store: RecordStore | None, devs: Sequence[str]) -> None:
+        """`chain` lists the container's cgroups from the top down. Without a store they are only read."""
         self.chain = chain
-        self.ledger = ledger
+        self.store = store
         self.last_plan: tuple[object, Rules, list[Write]] | None = None  # with what it was made from
         self._devs = devs
         self._lists: list[int] = []
         self._probed: tuple[float, tuple[Device, ...], frozenset[Request]] | None = None
         self._refused: frozenset[Request] = frozenset()  # by the parent, since the last read
 
-    def read(self, goal: Goal) -> "V1View":
+    def read(self, desired: DesiredFilter) -> "V1View":
         # A refusal counts only for the read-back. The next check tries again, as nothing shows its end.
         refused, self._refused = self._refused, frozenset()
         for _ in range(READ_ATTEMPTS):
-            own = self._read_own(goal)
-            if not (self.ledger and goal.needed and self.has_children()):
-                return V1View(self, goal, own, [], refused=refused)
+            own = self._read_own(desired)
+            if not (self.store and desired.needed and self.has_children()):
+                return V1View(self, desired, own, [], refused=refused)
             paths = list(self.chain[-1].descendants())
-            plain = [path for path in paths if not shield.is_shield(path)]
+            plain = [path for path in paths if not is_shield(path)]
             found = list(_children(own[-1], plain))
             # If a denial arrived meanwhile, the children read last would seem restricted on purpose.
-            if self._read_own(goal) == own:
-                known = self._with_knowledge(own[-1], found, goal)
-                return V1View(self, goal, own, known, len(paths) >= MAX_CHILDREN, refused)
+            if self._read_own(desired) == own:
+                known = self._with_knowledge(own[-1], found, desired)
+                return V1View(self, desired, own, known, len(paths) >= MAX_CHILDREN, refused)
         raise UnreadableError("the device list changes faster than its child cgroups can be read")
 
-    def _read_own(self, goal: Goal) -> list[DeviceList]:
+    def _read_own(self, desired: DesiredFilter) -> list[DeviceList]:
         try:
             # Kept open, so that a close of devices.list always means another reader.
             for directory in self.chain[len(self._lists) :]:
@@ -110,8 +109,8 @@ class V1Layer:
                 DeviceList(directory, ".", _read_list(fd))
                 for directory, fd in zip(self.chain, self._lists, strict=True)
             ]
-            if own[-1].rules.allows_by_default and self.ledger:
-                own[-1] = own[-1]._replace(hidden=self._probe(goal))
+            if own[-1].rules.allows_by_default and self.store:
+                own[-1] = own[-1]._replace(hidden=self._probe(desired))
         except OSError as error:
             if error.errno in REMOVED or not self.chain[-1].exists():
                 raise GoneError from error
@@ -124,8 +123,8 @@ class V1Layer:
     def forget_probe(self) -> None:
         self._probed = None
 
-    def _probe(self, goal: Goal) -> frozenset[Request]:
-        devices = tuple(dict.fromkeys(goal.needed + goal.released + goal.gpus))
+    def _probe(self, desired: DesiredFilter) -> frozenset[Request]:
+        devices = tuple(dict.fromkeys(desired.needed + desired.released + desired.gpus))
         now = time.monotonic()
         if not self._probed or self._probed[1] != devices or now - self._probed[0] > PROBE_LIFE:
             self._probed = (now, devices, self.hidden_denials(self.chain[-1], devices))
@@ -135,24 +134,26 @@ class V1Layer:
         return probe.denied_devices(directory, devices, self._devs)
 
     def _with_knowledge(
-        self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], goal: Goal
+        self, leaf: DeviceList, found: Sequence[tuple[int, DeviceList]], desired: DesiredFilter
     ) -> list[DeviceList]:
         """Adds what each child is known to have had, and records that before any repair."""
-        assert self.ledger
+        assert self.store
         # A device that is released or in doubt may be needed again.
-        devices = [d for d in {*goal.needed, *goal.released, *(goal.justified or ())} if d.minor != ANY]
-        record, needed = self.ledger.read(), {device.pair for device in devices}
+        devices = [
+            d for d in {*desired.needed, *desired.released, *(desired.justified or ())} if d.minor != ANY
+        ]
+        record, needed = self.store.read(), {device.pair for device in devices}
         lost_now = {device.pair for device in leaf.lacks(devices)}
         lost = lost_now | (record.restoring & needed)
         known, lists = {}, []
         for inode, child in found:
             holds = {device.pair for device in devices if child.allows(device.request)}
-            earlier = record.children.get(inode, children.unseen(lost))
-            known[inode] = children.after_look(earlier, needed, holds, lost)
+            earlier = record.children.get(inode, losses.unseen_child(lost))
+            known[inode] = losses.child_after_look(earlier, needed, holds, lost)
             lists.append(child._replace(known=known[inode]))
         # The kernel may still be passing the container's denial on to children that lacked nothing.
         restoring = lost_now.union(device.pair for child in lists for device in child.lacks(devices))
-        self.ledger.update(children=known, restoring=frozenset(restoring if lists else ()))
+        self.store.update(children=known, restoring=frozenset(restoring if lists else ()))
         return lists
 
     def allow(self, target: DeviceList, grant: Grant) -> None:
@@ -207,7 +208,7 @@ def _may_write(directory: Directory) -> bool:
 def _read_list(fd: int) -> Rules:
     """The kernel makes the whole list for each read, so a short read is all of it."""
     data = os.pread(fd, _READ_SIZE, 0)
-    return devicelist.parse(data if len(data) < _READ_SIZE else read_whole(fd))
+    return parse_list(data if len(data) < _READ_SIZE else read_whole(fd))
 
 
 def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, DeviceList]]:
@@ -216,7 +217,7 @@ def _children(leaf: DeviceList, paths: Sequence[str]) -> Iterator[tuple[int, Dev
     for path in paths:
         try:
             inode = os.stat(path, dir_fd=directory.fd).st_ino
-            rules = devicelist.parse(directory.read(f"{path}/devices.list"))
+            rules = parse_list(directory.read(f"{path}/devices.list"))
         except OSError as error:
             if is_exhaustion(error):
                 raise
@@ -252,7 +253,7 @@ class Withdraw(NamedTuple):
 
 
 class RecordGrants(NamedTuple):
-    ledger: Ledger
+    store: RecordStore
     added: Mapping[Grant, int]
     gone: Set[Grant]
 
@@ -261,13 +262,13 @@ class RecordGrants(NamedTuple):
         return "record the reconciler's grants"
 
     def run(self) -> None:
-        self.ledger.change_grants("filter", self.added, self.gone)
+        self.store.change_grants("filter", self.added, self.gone)
 
 
 @dataclass(frozen=True)
 class V1View:
     layer: V1Layer
-    goal: Goal
+    desired: DesiredFilter
     own: list[DeviceList]
     followers: list[DeviceList]  # its children, each of which follows it as far as it is known to have
     is_crowded: bool = False
@@ -278,13 +279,13 @@ class V1View:
 
     @property
     def has_list(self) -> bool:
-        return self.layer.ledger is not None
+        return self.layer.store is not None
 
     @property
     def is_large(self) -> bool:
         rules = self.own[-1].rules
         return len(rules) > LONG_LIST or (
-            rules.allows_by_default and bool(self.goal.needed or self.goal.gpus)
+            rules.allows_by_default and bool(self.desired.needed or self.desired.gpus)
         )
 
     @property
@@ -297,14 +298,14 @@ class V1View:
         if self.is_crowded:
             message = f"only the container's first {MAX_CHILDREN} child cgroups are checked and repaired"
             found.append(Code.TOO_MANY_CGROUPS(message))
-        needed = {device.pair for device in self.goal.needed}
+        needed = {device.pair for device in self.desired.needed}
         if unknown := {
             c.child: gaps for c in self.followers if c.known and (gaps := c.known.unknown & needed)
         }:
             numbers = frozenset[Number]().union(*unknown.values())
             found.append(
                 Code.UNKNOWN_CHILD(
-                    f"{names(d for d in self.goal.needed if d.pair in numbers)} cannot be opened in the "
+                    f"{names(d for d in self.desired.needed if d.pair in numbers)} cannot be opened in the "
                     f"container's child cgroup {first_of(sorted(unknown), _MAX_NAMED_CHILDREN)}, and what it "
                     "had before the loss is unknown"
                 )
@@ -333,7 +334,7 @@ class V1View:
                 return f"a hidden denial in {self._parent_name}, which otherwise allows everything"
             if request in entry.hidden:
                 return f"a hidden denial in {entry.cgroup}, which otherwise allows everything"
-            cgroup = self._parent_name if self.layer.ledger and self.beyond_reach(device) else entry.cgroup
+            cgroup = self._parent_name if self.layer.store and self.beyond_reach(device) else entry.cgroup
             return f"no rule gives rw in the devices.list of {cgroup}"
         return None
 
@@ -344,7 +345,7 @@ class V1View:
         if self.allows(device.request):
             return False
         return (
-            not self.layer.ledger or device.request in self.refused or not self._parent.allows(device.request)
+            not self.layer.store or device.request in self.refused or not self._parent.allows(device.request)
         )
 
     def denied_above(self, devices: Sequence[Device]) -> set[Device]:
@@ -377,11 +378,11 @@ class V1View:
 
     @cached
     def _record(self) -> Record:
-        return self.layer.ledger.latest() if self.layer.ledger else Record()
+        return self.layer.store.latest() if self.layer.store else Record()
 
     def rule_sets(self, majors: Set[int], started: int) -> list[RuleSet]:
         """The hook grants `rw`. A rule with `rwm` may be the first release's, which kept no record of it."""
-        if not self.layer.ledger:
+        if not self.layer.store:
             return []
         rules = (rule for entry in self.own for rule in entry.rules if (rule.kind, rule.access) == (CHAR, RW))
         numbers = {(rule.major, rule.minor) for rule in rules if rule.major in majors}
@@ -401,7 +402,7 @@ class V1View:
 
     @cached
     def _ended(self) -> dict[Grant, tuple[Grant, ...]]:
-        return {grant: rest for grant, rest in self.goal.ended(self._ours).items() if self._holders(grant)}
+        return {grant: rest for grant, rest in self.desired.ended(self._ours).items() if self._holders(grant)}
 
     def outlived(self) -> set[Grant]:
         return set(self._ended)
@@ -409,19 +410,19 @@ class V1View:
     def plan(self) -> list[Write]:
         """Every rewrite leaves the same list, so the plan of the last repair can usually be reused."""
         layer = self.layer
-        if not layer.ledger:
+        if not layer.store:
             return []
         if self.followers or self.refused or self.own[-1].rules.allows_by_default:
-            return self._make_plan(layer.ledger)
-        basis = self.goal, self._record, self.own
+            return self._make_plan(layer.store)
+        basis = self.desired, self._record, self.own
         if layer.last_plan and layer.last_plan[0] == basis and layer.last_plan[1] == self._parent:
             return layer.last_plan[2]
-        writes = self._make_plan(layer.ledger)
+        writes = self._make_plan(layer.store)
         if writes and all(isinstance(write, Allow) for write in writes) and not self._ended:
             layer.last_plan = basis, self._parent, writes
         return writes
 
-    def _make_plan(self, ledger: Ledger) -> list[Write]:
+    def _make_plan(self, store: RecordStore) -> list[Write]:
         """Records, allows, withdraws and forgets, in that order, so that a crash at any step is safe."""
         additions = [(entry, grant) for entry in self.own + self.followers for grant in self._lacking(entry)]
         additions += self._narrowings()
@@ -429,25 +430,25 @@ class V1View:
         added = {grant: self._prior(grant) for entry, grant in additions if entry.child == "."}
         writes: list[Write] = []
         if not added.items() <= recorded.items():
-            writes.append(RecordGrants(ledger, added, frozenset()))
+            writes.append(RecordGrants(store, added, frozenset()))
         writes += [Allow(self.layer, entry, grant) for entry, grant in additions]
         writes += [
             Withdraw(self.layer, self._holders(grant), grant, self._ours[grant]) for grant in self._ended
         ]
         # Forget the grants that we no longer maintain: a later rule with those numbers is not ours.
-        unwanted = recorded.keys() - added.keys() - set(self.goal.grants)
+        unwanted = recorded.keys() - added.keys() - set(self.desired.grants)
         if gone := {grant for grant in unwanted if grant in self._ended or not self._holders(grant)}:
-            writes.append(RecordGrants(ledger, {}, gone))
+            writes.append(RecordGrants(store, {}, gone))
         return writes
 
     def _lacking(self, entry: DeviceList) -> Iterable[Grant]:
         """The grants that a list needs, and that the container's parent can give."""
-        devices = entry.lacks(self.goal.needed)
+        devices = entry.lacks(self.desired.needed)
         if devices and (self.refused or not self._parent.allows_by_default):
             devices = [device for device in devices if not self.beyond_reach(device)]
         if entry.known:  # a whole major would be more than it had
-            return grants_for(devices, whole_major=False) if self.goal.grants else ()
-        return self.goal.grants_of(sorted(devices, key=losses.repair_order)) if devices else ()
+            return grants_for(devices, whole_major=False) if self.desired.grants else ()
+        return self.desired.grants_of(sorted(devices, key=losses.repair_order)) if devices else ()
 
     def _prior(self, grant: Grant) -> int:
         """The access that others have given under the grant's numbers, which a withdrawal must leave."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError, UnreadableError, reason
-from reconciler.cgroup import bpf, planner, probe
+from reconciler.cgroup import bpf, probe
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
 from reconciler.cgroup.program import (
@@ -18,24 +18,17 @@ from reconciler.cgroup.program import (
     DENY_ALL,
     SYSTEMD_TAIL,
     Owner,
+    Plan,
     Program,
+    Replace,
     copy_of,
+    current_programs,
     has_systemds_shape,
+    plan_changes,
     recognise,
 )
-from reconciler.core.actual import ProgramLoad, Write
-from reconciler.core.devices import (
-    ANY,
-    BLOCK,
-    CHAR,
-    OTHER_MAJOR,
-    OTHER_MINOR,
-    Device,
-    Grant,
-    Request,
-)
-from reconciler.core.evidence import RuleSet
-from reconciler.core.goal import Goal
+from reconciler.core.devices import ANY, BLOCK, CHAR, OTHER_MAJOR, OTHER_MINOR, Device, Grant, Request
+from reconciler.core.filters import DesiredFilter, ProgramLoad, RuleSet, Write
 from reconciler.core.nodes import OPEN_ANY_GPU, OPEN_CONTROL
 
 READ_ATTEMPTS = 20
@@ -65,7 +58,7 @@ class V2Layer:
         self._last_ids: object = None
         self._probed: tuple[object, frozenset[Request]] = (None, frozenset())
 
-    def read(self, goal: Goal) -> "V2View":
+    def read(self, desired: DesiredFilter) -> "V2View":
         for _ in range(READ_ATTEMPTS):
             try:
                 effective, _ = bpf.query(self._leaf.fd, effective=True)
@@ -91,7 +84,7 @@ class V2Layer:
                 for program in attachment.programs:
                     if program.id in inherited:
                         inherited.remove(program.id)
-            return V2View(goal, effective, attachments, [known[i] for i in inherited], self._leaf)
+            return V2View(desired, effective, attachments, [known[i] for i in inherited], self._leaf)
         raise UnreadableError("the device programs change faster than they can be read")
 
     def probe(self, devices: Set[Device], devs: Sequence[str]) -> frozenset[Request]:
@@ -103,7 +96,7 @@ class V2Layer:
 
     def hand_back(self) -> None:
         """Puts systemd's own program in the place of our copy, which undoes the repair. Raises OSError."""
-        for attachment in self.read(Goal()).attachments:
+        for attachment in self.read(DesiredFilter()).attachments:
             for copy in attachment.programs:
                 if copy.is_copy and copy.owner != Owner.OTHER and _is_loaded(copy.origin):
                     with bpf.opened(copy.id) as old, bpf.opened(copy.origin) as original:
@@ -156,11 +149,11 @@ def _is_loaded(program_id: int) -> bool:
 
 @dataclass(frozen=True)
 class V2View:
-    goal: Goal
+    desired: DesiredFilter
     effective: tuple[int, ...]
     attachments: list[Attachment]
     inherited: list[Program]
-    leaf: Directory | None = None
+    leaf: Directory
     has_list = False
     child_cgroups = doubts = ()
 
@@ -201,13 +194,14 @@ class V2View:
         return any(program.is_copy for program in self._own)
 
     @cached
-    def _plans(self) -> list[tuple[Attachment, planner.Plan]]:
-        required = [device.request for device in self.goal.needed] if self.goal.grants else []
+    def _plans(self) -> list[tuple[Attachment, Plan]]:
+        required = [device.request for device in self.desired.needed] if self.desired.grants else []
         if not all(map(self.allows, required)):
             # A repair that grants a whole major has to open it in every program.
-            required += [Request(CHAR, g.major, OTHER_MINOR) for g in self.goal.grants if g.minor == ANY]
+            required += [Request(CHAR, g.major, OTHER_MINOR) for g in self.desired.grants if g.minor == ANY]
         return [
-            (each, planner.plan(each.programs, required, self.goal, _is_loaded)) for each in self.attachments
+            (each, plan_changes(each.programs, required, self.desired, _is_loaded))
+            for each in self.attachments
         ]
 
     @cached
@@ -236,7 +230,7 @@ class V2View:
 
     @property
     def _current(self) -> list[Program]:
-        return [program for each in self.attachments for program in planner.current(each.programs)]
+        return [program for each in self.attachments for program in current_programs(each.programs)]
 
     def denier(self, device: Device) -> str | None:
         request = device.request
@@ -261,7 +255,7 @@ class V2View:
         places: dict[int, str] = {}
         top = self.attachments[0].directory if self.attachments else self.leaf
         with suppress(GoneError, OSError):
-            for directory in islice(top.lineage(), bool(self.attachments), None) if top else ():
+            for directory in islice(top.lineage(), bool(self.attachments), None):
                 places = dict.fromkeys(bpf.query(directory.fd)[0], directory.cgroup) | places
         return places
 
@@ -298,12 +292,12 @@ class V2View:
         ]
 
     def outlived(self) -> set[Grant]:
-        return set(self.goal.ended(grant for program in self._own for grant in program.grants))
+        return set(self.desired.ended(grant for program in self._own for grant in program.grants))
 
     def plan(self) -> list[Write]:
         return [
             ReplaceProgram(attachment, change)
-            if isinstance(change, planner.Replace)
+            if isinstance(change, Replace)
             else DetachProgram(attachment, change.old)
             for attachment, plan in self._plans
             for change in plan.changes
@@ -312,7 +306,7 @@ class V2View:
 
 class ReplaceProgram(NamedTuple):
     attachment: Attachment
-    change: planner.Replace
+    change: Replace
 
     @property
     def summary(self) -> str:

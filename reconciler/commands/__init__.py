@@ -1,1 +1,1 @@
-"""The commands' implementations, and their helpers."""
+"""One file for each command."""

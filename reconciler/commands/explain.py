@@ -1,17 +1,14 @@
 """`reconciler explain`: the detailed report on one container or pod."""
 
-from reconciler.commands import closeddevices, lookalikes, names
-from reconciler.commands.advice import Advisor
-from reconciler.commands.audit import audit
+from reconciler.commands.once import Audit
+from reconciler.doctor import advice, devices, lookalikes
 from reconciler.output import report
+from reconciler.reconcile import names
 from reconciler.reconcile.engine import Engine
 
 
 async def explain(engine: Engine, target: str) -> report.Report:
-    chosen = await audit(engine, name_all=True, choose=lambda: names.find(engine, target))
-    snapshot = engine.snapshot(chosen)
+    snapshot = await Audit(engine).run(lambda: names.find(engine, target))
     more = await lookalikes.in_containers(engine.host, snapshot.containers)
-    more += await closeddevices.find(engine, chosen)
-    return report.from_snapshot(
-        snapshot, more, lists_all=True, fit=Advisor(engine.host, snapshot.containers).fit
-    )
+    more += await devices.closed_devices(engine, snapshot.containers)
+    return report.from_snapshot(advice.fitted(engine.host, snapshot.with_findings(more)))

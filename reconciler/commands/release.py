@@ -5,18 +5,17 @@ from contextlib import suppress
 
 from reconciler.base.errors import GoneError, ReconcilerError
 from reconciler.base.text import first_of
-from reconciler.commands import names
-from reconciler.commands.audit import audit
+from reconciler.commands.once import Audit
 from reconciler.core import ids, nodes
 from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Code
 from reconciler.core.inventory import Gpu, Inventory
-from reconciler.core.model import Node
+from reconciler.core.nodes import DeviceNode
 from reconciler.output import report
+from reconciler.reconcile import names
 from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.state import ContainerState
-from reconciler.reconcile.tracked import Tracked
-from reconciler.sources import descriptors, process
+from reconciler.reconcile.state import ContainerState, TrackedContainer
+from reconciler.sources import process
 
 _MAX_NAMED = 8
 
@@ -25,9 +24,9 @@ async def release(
     engine: Engine, target: str, gpu_ids: Sequence[str], *, undo: bool
 ) -> tuple[report.Report, list[str], int]:
     """Returns the report on the container or pod, a sentence on each GPU, and the exit status."""
-    picked: dict[Tracked, list[Device]] = {}
+    picked: dict[TrackedContainer, list[Device]] = {}
 
-    def amend(chosen: list[Tracked]) -> list[Tracked]:
+    def amend(chosen: list[TrackedContainer]) -> list[TrackedContainer]:
         # Every GPU is checked before anything is written.
         picked.update(_pick(target, chosen, gpu_ids, engine.host.inventory))
         for tracked, gpus in picked.items():
@@ -37,11 +36,11 @@ async def release(
                 raise ReconcilerError(f"nothing was changed: {error}", Code.RECORD_NOT_KEPT.hint)
         return list(picked)
 
-    chosen = await audit(engine, name_all=True, choose=lambda: names.find(engine, target), amend=amend)
-    said = [(t.site.key, line) for t, gpus in picked.items() for line in _outcomes(engine, t, gpus)]
+    snapshot = await Audit(engine).run(lambda: names.find(engine, target), amend)
+    said = [(t.cgroup.key, line) for t, gpus in picked.items() for line in _outcomes(engine, t, gpus)]
     hint = "`reconciler explain` shows the container's devices."
     more = [Code.RELEASED(line, hint)._replace(container=key) for key, line in said if not undo]
-    found = report.from_snapshot(engine.snapshot(chosen), more, lists_all=True)
+    found = report.from_snapshot(snapshot.with_findings(more))
     is_left_out = any(gpu in t.state.entitlement.released for t, gpus in picked.items() for gpu in gpus)
     has_failed = undo and (is_left_out or any(container.missing for container in found.containers))
     return found, [line for _, line in said], int(has_failed)
@@ -54,23 +53,23 @@ def _devices(state: ContainerState) -> list[Device]:
 
 def _companions(state: ContainerState) -> list[Device]:
     """A GPU is no use without nvidiactl and uvm, which an unmount may have released too."""
-    return [d for d in state.entitlement.released if not nodes.is_exclusive(Node(d.driver, d.minor))]
+    return [d for d in state.entitlement.released if not nodes.is_exclusive(DeviceNode(d.driver, d.minor))]
 
 
 def _gpus(state: ContainerState, inventory: Inventory) -> dict[Device, Gpu]:
     """The record still knows a GPU that has left the node."""
-    observation = state.result.seen.observation
+    observation = state.check.evidence.recorded
     known = {gpu.minor: gpu for gpu in (*inventory.gpus, *(observation.gpus if observation else ()))}
-    gpus = (device for device in _devices(state) if nodes.is_gpu(Node(device.driver, device.minor)))
+    gpus = (device for device in _devices(state) if nodes.is_gpu(DeviceNode(device.driver, device.minor)))
     return {device: known.get(device.minor, Gpu("", device.minor)) for device in gpus}
 
 
 def _pick(
-    target: str, chosen: Sequence[Tracked], gpu_ids: Sequence[str], inventory: Inventory
-) -> dict[Tracked, list[Device]]:
+    target: str, chosen: Sequence[TrackedContainer], gpu_ids: Sequence[str], inventory: Inventory
+) -> dict[TrackedContainer, list[Device]]:
     for tracked in chosen:
         entitlement = tracked.state.entitlement
-        if entitlement.source == "manager" or tracked.site.user:
+        if entitlement.source == "manager" or tracked.cgroup.user:
             raise ReconcilerError(
                 f"the reconciler never grants {target!r} a GPU, so there is nothing to release",
                 "Take the GPU away with the program that runs it.",
@@ -110,16 +109,16 @@ def _described(gpu: Gpu) -> str:
 def _instances_on(gpus: Sequence[Device], state: ContainerState, inventory: Inventory) -> list[Device]:
     caps = [device for device in _devices(state) if device.driver == Driver.CAPS]
     on_them = inventory.capabilities_of(gpu.minor for gpu in gpus) if caps else set()
-    return [device for device in caps if Node(device.driver, device.minor) in on_them]
+    return [device for device in caps if DeviceNode(device.driver, device.minor) in on_them]
 
 
-def _outcomes(engine: Engine, tracked: Tracked, gpus: Sequence[Device]) -> Iterator[str]:
+def _outcomes(engine: Engine, tracked: TrackedContainer, gpus: Sequence[Device]) -> Iterator[str]:
     state, proc = tracked.state, engine.host.config.paths.proc
     assert state.container
     with suppress(GoneError):
         with engine.filters.of(tracked) as device_filter:
-            actual, pids = device_filter.read(state.goal), device_filter.own[0][1].pids()
-        opened = list(descriptors.open_nodes(proc, pids))
+            actual, pids = device_filter.read(state.desired), device_filter.own[0][1].pids()
+        opened = list(process.open_nodes(proc, pids))
         for gpu in gpus:
             is_released, is_open = gpu in state.entitlement.released, actual.allows(gpu.request)
             access = f"can {'still ' * is_released}open it" if is_open else "cannot open it"

@@ -8,19 +8,18 @@ import errno
 import os
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from reconciler.base.errors import ReconcilerError, reason
-from reconciler.cgroup import bpf, hierarchy, probe
-from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup import bpf, probe
+from reconciler.cgroup.directory import Directory, Hierarchy, detect_hierarchies
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.config import CgroupRule, Config, Paths
 from reconciler.core.devices import CHAR, Request
-from reconciler.daemon.keeper import Keeper
+from reconciler.daemon.controller import Controller
+from reconciler.daemon.incidents import StallDetector
 
 WAIT = 10.0
 
@@ -29,7 +28,7 @@ _OTHER_GPU = Request(CHAR, 195, 1)
 
 
 async def selftest(config: Config, say: Callable[[str], None]) -> None:
-    for each in hierarchy.detect(config.paths.cgroup):
+    for each in detect_hierarchies(config.paths.cgroup):
         try:
             with _temporary_cgroup(each) as top, tempfile.TemporaryDirectory() as folder:
                 await _exercise(each.version, top, _make_driver(Path(folder)), say)
@@ -52,13 +51,12 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
 
     paths = Paths(root=root, proc=f"{root}/proc", cgroup=top)
     config = Config(paths=paths, cgroups=(CgroupRule(match="/job", gpus=("nvidia0",)),), sweep_interval=3600)
-    repaired = asyncio.Event()
-    keeper = Keeper(config, Counter(), lambda seconds: repaired.set())
-    running = asyncio.create_task(keeper.run())
+    controller = Controller(config, StallDetector())
+    running = asyncio.create_task(controller.run())
     try:
         with closing(Directory.open("/job", f"{top}/job")) as job:
             async with asyncio.timeout(WAIT):
-                await keeper.ready.wait()
+                await controller.ready.wait()
             check("a temporary cgroup can open its GPU", not probe.denied(job, _OWN_DEVICES))
             # The daemon code runs on this thread, so it cannot repair before the next check sees the loss.
             _deny_devices(version, job, f"{top}/job")
@@ -66,16 +64,22 @@ async def _exercise(version: int, top: str, root: str, say: Callable[[str], None
                 "rewriting the device rules takes the GPU away",
                 probe.denied(job, _OWN_DEVICES) == set(_OWN_DEVICES),
             )
-            with suppress(TimeoutError):
-                async with asyncio.timeout(WAIT):
-                    await repaired.wait()
-            check("the reconciler detects the loss", repaired.is_set())
+            check("the reconciler detects the loss", await _sees_loss(controller))
             denied = probe.denied(job, (*_OWN_DEVICES, _OTHER_GPU))
             check("the repair brings the GPU back", denied.isdisjoint(_OWN_DEVICES))
             check("another GPU is still denied", _OTHER_GPU in denied)
     finally:
         running.cancel()
         await asyncio.gather(running, return_exceptions=True)
+
+
+async def _sees_loss(controller: Controller) -> bool:
+    deadline = time.monotonic() + WAIT
+    while time.monotonic() < deadline:
+        if any(state.check.losses for state in controller.engine.registry.states()):
+            return True
+        await asyncio.sleep(0.01)
+    return False
 
 
 def _deny_devices(version: int, job: Directory, path: str) -> None:

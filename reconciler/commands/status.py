@@ -4,13 +4,14 @@ import asyncio
 import os
 from contextlib import suppress
 
+import aiohttp
 from pydantic import ValidationError
 
-from reconciler.base import unixhttp
+from reconciler.base import http
 from reconciler.base.errors import ReconcilerError, UnreadableError, reason
 from reconciler.base.files import MIB
 from reconciler.config import Config
-from reconciler.history import file
+from reconciler.incidents import historyfile
 from reconciler.output.status import StatusReport
 
 LIMIT = 256 * MIB
@@ -24,30 +25,38 @@ async def status(config: Config) -> StatusReport:
     directory = config.paths.history
     # In a pod, ask the pod's daemon first. A pod on standby has no socket, so the host's daemon answers.
     is_pod = config.kubernetes.defer_to_host
-    own, other = (file.POD_SOCKET, file.SOCKET) if is_pod else (file.SOCKET, file.POD_SOCKET)
+    own, other = (
+        (historyfile.POD_SOCKET, historyfile.SOCKET)
+        if is_pod
+        else (historyfile.SOCKET, historyfile.POD_SOCKET)
+    )
     for name in (own, other):
-        with suppress(FileNotFoundError, PermissionError), file.socket_path(directory, name) as path:
+        with suppress(FileNotFoundError, PermissionError), historyfile.socket_path(directory, name) as path:
             try:
-                return await _ask(path, seconds)
+                return await _ask("http://localhost/status", path, seconds)
             except UnreadableError as error:
                 if name == own:
                     failures.append(f"{directory}/{name} ({error})")
     if address := config.address:
         host, port = _LOOPBACK.get(address[0], address[0]), address[1]
+        host = f"[{host}]" if ":" in host else host
         try:
-            return await _ask((host, port), seconds)
+            return await _ask(f"http://{host}:{port}/status", None, seconds)
         except UnreadableError as error:
             failures.append(f"{host}:{port} ({error})")
     places = " or ".join(failures) or f"{directory}/{own}, and `listen` is off"
     raise ReconcilerError(f"no daemon answers at {places}", _NO_DAEMON)
 
 
-async def _ask(place: str | tuple[str, int], seconds: float) -> StatusReport:
+async def _ask(url: str, socket: str | None, seconds: float) -> StatusReport:
     try:
-        async with asyncio.timeout(seconds):
-            code, body = await unixhttp.get(place, "/status", LIMIT)
+        async with asyncio.timeout(seconds), http.session(socket, LIMIT) as session:
+            response = await session.get(url, allow_redirects=False)
+            code, body = response.status, await response.read()
     except OSError as error:
         raise UnreadableError(os.strerror(error.errno) if error.errno else reason(error)) from error
+    except aiohttp.ClientError as error:
+        raise UnreadableError("the response is cut short, or is not HTTP") from error
     try:
         return StatusReport.model_validate_json(body)
     except ValidationError as error:

@@ -1,1 +1,1 @@
-"""Decides which devices a container should have, without any I/O. Start at `decision.decide`."""
+"""The values that the other layers share: devices, the container, findings and the record."""

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from reconciler.core.devices import Driver
 from reconciler.core.inventory import Gpu, Inventory
-from reconciler.core.model import Node
+from reconciler.core.nodes import DeviceNode
 
 _REPLICA = re.compile(r"(::[0-9]+|/vgpu[0-9]+)$")
 _SHARE = re.compile(r"(gpu-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-(?:_-|memory-|core-)?[0-9]+")
@@ -91,10 +91,10 @@ def _pci_address(device_id: str) -> str | None:
 
 
 def resolve(
-    ids: Iterable[str], inventory: Inventory, given: Set[Node], numbers: Numbers = Numbers.INDEX
-) -> set[Node]:
+    ids: Iterable[str], inventory: Inventory, given: Set[DeviceNode], numbers: Numbers = Numbers.INDEX
+) -> set[DeviceNode]:
     """`given` holds the GPUs that the hook mounted or the spec allows. They tell an index from a minor."""
-    nodes: set[Node] = set()
+    nodes: set[DeviceNode] = set()
     bare = []
     for device_id in ids:
         if device_id == ALL:
@@ -107,8 +107,10 @@ def resolve(
     return nodes | _resolve_numbers(bare, inventory, given, numbers) if bare else nodes
 
 
-def _resolve_numbers(bare: list[int], inventory: Inventory, given: Set[Node], numbers: Numbers) -> set[Node]:
-    def nodes_if_all_exist(gpus: list[Gpu | None]) -> set[Node]:
+def _resolve_numbers(
+    bare: list[int], inventory: Inventory, given: Set[DeviceNode], numbers: Numbers
+) -> set[DeviceNode]:
+    def nodes_if_all_exist(gpus: list[Gpu | None]) -> set[DeviceNode]:
         return {gpu.node for gpu in gpus if gpu} if all(gpus) else set()
 
     indices = nodes_if_all_exist([inventory.by_index(number) for number in bare])
@@ -131,7 +133,7 @@ def _resolve_numbers(bare: list[int], inventory: Inventory, given: Set[Node], nu
     raise UnresolvedError(f"GPU number {listed} {problem}", wants_nvml=not inventory.nvml)
 
 
-def _resolve_one(device_id: str, inventory: Inventory) -> set[Node]:
+def _resolve_one(device_id: str, inventory: Inventory) -> set[DeviceNode]:
     if match := _OLD_MIG.fullmatch(device_id):
         return _mig(_by_uuid(match[1], inventory), int(match[2]), int(match[3]), inventory)
     if device_id.startswith("gpu-"):
@@ -158,7 +160,7 @@ def _by_uuid(uuid: str, inventory: Inventory) -> Gpu:
     raise UnresolvedError(f"{uuid[:80]} {problem}", wants_nvml=is_a_uuid_missing)
 
 
-def _mig_by_nvml(device_id: str, inventory: Inventory) -> set[Node]:
+def _mig_by_nvml(device_id: str, inventory: Inventory) -> set[DeviceNode]:
     if not inventory.nvml:
         raise UnresolvedError(f"the MIG device {device_id[:80]} needs NVML", wants_nvml=True)
     index_of = {minor: index for index, minor, _ in inventory.nvml.indices}
@@ -169,7 +171,7 @@ def _mig_by_nvml(device_id: str, inventory: Inventory) -> set[Node]:
     raise UnresolvedError(f"{device_id[:80]} is no MIG device of this node", wants_nvml=True)
 
 
-def _mig(gpu: Gpu, gpu_instance: int, compute_instance: int, inventory: Inventory) -> set[Node]:
+def _mig(gpu: Gpu, gpu_instance: int, compute_instance: int, inventory: Inventory) -> set[DeviceNode]:
     instance = f"gpu{gpu.minor}/gi{gpu_instance}"
     try:
         caps = [
@@ -177,4 +179,4 @@ def _mig(gpu: Gpu, gpu_instance: int, compute_instance: int, inventory: Inventor
         ]
     except KeyError as error:
         raise UnresolvedError(f"the driver's mig-minors table has no {error.args[0]}") from error
-    return {gpu.node} | {Node(Driver.CAPS, minor) for minor in caps}
+    return {gpu.node} | {DeviceNode(Driver.CAPS, minor) for minor in caps}

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from reconciler.base.cached import cached
 from reconciler.core.devices import CHAR, DYNAMIC_DRIVERS, FIXED_MAJORS, Device, Driver, Number
-from reconciler.core.model import Node
-from reconciler.core.nodes import exists, path_of
+from reconciler.core.nodes import DeviceNode, exists, path_of
 
 
 class Gpu(NamedTuple):
@@ -18,8 +17,8 @@ class Gpu(NamedTuple):
     excluded: bool = False
 
     @property
-    def node(self) -> Node:
-        return Node(Driver.GPU, self.minor)
+    def node(self) -> DeviceNode:
+        return DeviceNode(Driver.GPU, self.minor)
 
 
 class UnreadableGpu(NamedTuple):
@@ -75,19 +74,19 @@ class Inventory:
     def gpu_devices(self) -> tuple[Device, ...]:
         return tuple(sorted(self.devices(gpu.node for gpu in self.gpus)))
 
-    def device(self, node: Node) -> Device | None:
+    def device(self, node: DeviceNode) -> Device | None:
         """None while the node's driver is not loaded."""
         major = self.majors.get(node.driver)
         return None if major is None else Device(node.driver, major, node.minor, path_of(node))
 
-    def devices(self, nodes: Iterable[Node]) -> list[Device]:
+    def devices(self, nodes: Iterable[DeviceNode]) -> list[Device]:
         return [device for node in nodes if (device := self.device(node))]
 
     @cached
-    def absent_instances(self) -> frozenset[Node]:
+    def absent_instances(self) -> frozenset[DeviceNode]:
         """The capabilities that no MIG instance has now. A GPU that is not initialized does not say."""
         return frozenset(
-            Node(Driver.CAPS, minor)
+            DeviceNode(Driver.CAPS, minor)
             for name, minor in (self.mig_minors.items() if self.mig_instances else ())
             if name.partition("/")[0] in self.mig_instances
             if name.removesuffix("/access") not in self.mig_instances
@@ -96,13 +95,15 @@ class Inventory:
     def numbered(self, numbers: Iterable[Number]) -> list[Device]:
         """The devices that have these numbers now."""
         drivers = {major: driver for driver, major in self.majors.items()}
-        found = (Node(drivers[major], minor) for major, minor in numbers if major in drivers)
+        found = (DeviceNode(drivers[major], minor) for major, minor in numbers if major in drivers)
         return self.devices(filter(exists, found))
 
-    def capabilities_of(self, gpu_minors: Iterable[int]) -> set[Node]:
+    def capabilities_of(self, gpu_minors: Iterable[int]) -> set[DeviceNode]:
         """The capability of every MIG instance that these GPUs could have."""
         prefixes = tuple(f"gpu{minor}/" for minor in gpu_minors)
-        return {Node(Driver.CAPS, n) for name, n in self.mig_minors.items() if name.startswith(prefixes)}
+        return {
+            DeviceNode(Driver.CAPS, n) for name, n in self.mig_minors.items() if name.startswith(prefixes)
+        }
 
     def by_minor(self, minor: int) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.minor == minor), None)

@@ -13,10 +13,10 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BaseModel, Field
 
 from reconciler.base.errors import UnreadableError
+from reconciler.core.container import Allocation, DockerFacts
 from reconciler.core.devices import ANY, RWM, Device, Driver, Grant, Number
 from reconciler.core.inventory import Gpu
-from reconciler.core.model import Allocation, DockerFacts, Node
-from reconciler.core.nodes import path_of
+from reconciler.core.nodes import DeviceNode, path_of
 
 VERSION = 1
 MAX_DEVICES = 16384
@@ -40,10 +40,10 @@ class Observation:
     unproven: frozenset[Device] = frozenset()
     gpus: frozenset[Gpu] = frozenset()  # which GPU had each minor
     allocations: tuple[Allocation, ...] | None = None  # None until a valid checkpoint was read
-    allotted: frozenset[Node] | None = None  # what their ids meant, once all were resolved
+    allotted: frozenset[DeviceNode] | None = None  # what their ids meant, once all were resolved
     pinned: frozenset[tuple[str, str]] = frozenset()  # an index or "all" in the config, and a PCI address
     vouched: bool = False  # the operator has run --trust-mounts
-    destroyed: frozenset[Node] = frozenset()  # the given MIG instances that we have seen gone
+    destroyed: frozenset[DeviceNode] = frozenset()  # the given MIG instances that we have seen gone
 
 
 class Cause(IntEnum):
@@ -309,13 +309,13 @@ def _numbers(runs: list[_NumberRun]) -> frozenset[Number]:
     return frozenset((major, minor) for major, minor in _expanded(runs))
 
 
-def _nodes(runs: list[_NodeRun]) -> frozenset[Node]:
-    return frozenset(Node(Driver(driver), minor) for driver, minor in _expanded(runs))
+def _nodes(runs: list[_NodeRun]) -> frozenset[DeviceNode]:
+    return frozenset(DeviceNode(Driver(driver), minor) for driver, minor in _expanded(runs))
 
 
 def _devices(runs: list[_DeviceRun]) -> frozenset[Device]:
     return frozenset(
-        Device(Driver(driver), major, minor, path_of(Node(Driver(driver), minor)))
+        Device(Driver(driver), major, minor, path_of(DeviceNode(Driver(driver), minor)))
         for driver, major, minor in _expanded(runs)
     )
 

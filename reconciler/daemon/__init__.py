@@ -1,1 +1,1 @@
-"""The running process: its work queue, the sources' tasks and HTTP."""
+"""The running process: its work queue, the sources' tasks and the HTTP server."""

@@ -7,34 +7,34 @@ from math import inf
 from typing import NoReturn
 
 from reconciler.base.errors import UnreadableError
-from reconciler.daemon.waiting import RETRY, Waitlist, give_way, in_slices
-from reconciler.reconcile import enquiries
+from reconciler.base.waiting import RETRY, Waitlist, give_way, in_slices
+from reconciler.reconcile import lookups
 from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.state import TrackedContainer
 
 # A dockerd that went away is usually restarting, so at first we retry more often.
 QUICK_RETRY, RESTART_TIME = 0.1, 60.0
 
 
 class DockerFollower:
-    def __init__(self, engine: Engine, look: Callable[[Tracked], None]) -> None:
-        self.backlog = Waitlist()
+    def __init__(self, engine: Engine, request_check: Callable[[TrackedContainer], None]) -> None:
+        self.backlog = Waitlist[TrackedContainer]()
         self._engine = engine
         self._host = engine.host
         self._health = engine.host.docker.health
-        self._look = look
-        self._asking: dict[Tracked, bool] = {}  # requests under way; True means ask again afterwards
-        self._unanswered: set[Tracked] = set()
+        self._request_check = request_check
+        self._asking: dict[TrackedContainer, bool] = {}  # requests under way; True means ask again afterwards
+        self._unanswered: set[TrackedContainer] = set()
         self._made_at = time.time()
 
-    def consider(self, tracked: Tracked) -> None:
+    def consider(self, tracked: TrackedContainer) -> None:
         is_new = not tracked.state.answers.has_asked_docker and tracked not in self._asking
-        if is_new and enquiries.wants_docker(self._engine, tracked):
+        if is_new and lookups.wants_docker(self._engine, tracked):
             self.backlog.add(tracked)
-            if enquiries.anticipate(self._engine, tracked):
-                self._look(tracked)
+            if lookups.anticipate(self._engine, tracked):
+                self._request_check(tracked)
 
-    def forget(self, tracked: Tracked) -> None:
+    def forget(self, tracked: TrackedContainer) -> None:
         self.backlog.waiting.discard(tracked)
         self._unanswered.discard(tracked)
 
@@ -61,14 +61,14 @@ class DockerFollower:
                 tasks.create_task(self._inspect(tracked))
                 await give_way()
 
-    async def _inspect(self, tracked: Tracked) -> None:
+    async def _inspect(self, tracked: TrackedContainer) -> None:
         try:
-            has_answered = await enquiries.inspect(self._engine, tracked)
+            has_answered = await lookups.inspect(self._engine, tracked)
         finally:
             is_due_again = self._asking.pop(tracked)
         if tracked not in self._engine.registry:
             return
-        self._look(tracked)
+        self._request_check(tracked)
         self._unanswered.discard(tracked)
         if not has_answered:
             self._unanswered.add(tracked)
@@ -91,7 +91,7 @@ class DockerFollower:
                 )
             async for container_id in self._host.docker.events(since):
                 for tracked in self._engine.registry.with_id(container_id):
-                    self._look(tracked)
+                    self._request_check(tracked)
                     if tracked.state.answers.docker or tracked in self._asking:
                         self.backlog.add(tracked)  # it may have a new name
             lost_at = time.monotonic()
@@ -101,7 +101,7 @@ class DockerFollower:
     async def _ping(self) -> bool:
         # A needless connection would start a socket-activated dockerd that was stopped on purpose.
         lacks_facts = any(not tracked.state.answers.docker for tracked in self._unanswered)
-        if not (self._health.is_up or lacks_facts or self._host.docker_runs):
+        if not (self._health.is_up or lacks_facts or self._host.docker.is_running):
             return False
         try:
             await self._host.docker.ping()

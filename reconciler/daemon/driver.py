@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from reconciler.base.errors import reason
-from reconciler.daemon.waiting import RETRY, Wakeup
-from reconciler.reconcile import enquiries
+from reconciler.base.waiting import RETRY, Backoff, Wakeup
+from reconciler.reconcile import lookups
 from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.state import TrackedContainer
 from reconciler.triggers import uevents
 
 MAJORS_POLL = 5.0
@@ -20,31 +20,31 @@ class DriverFollower:
         self,
         engine: Engine,
         sweep: Callable[[], None],
-        look: Callable[[Tracked], None] = lambda tracked: None,
+        request_check: Callable[[TrackedContainer], None],
     ) -> None:
         self._engine = engine
         self._host = engine.host
         self._sweep = sweep
-        self._request_check = look
+        self._request_check = request_check
         self._nvml_due = Wakeup()
 
-    def consider(self, tracked: Tracked) -> None:
+    def consider(self, tracked: TrackedContainer) -> None:
         if tracked.state.awaits == "nvml":
             self._nvml_due.set()
 
     async def catch_up(self) -> None:
         self._nvml_due.clear()
-        for tracked in await enquiries.survey_gpus(self._engine):
+        for tracked in await lookups.survey_gpus(self._engine):
             self._request_check(tracked)
 
     async def answer(self) -> NoReturn:
-        delay, health = NVML_RETRY[0], self._host.health["nvml"]
+        backoff, health = Backoff(*NVML_RETRY), self._host.health["nvml"]
         while True:
             is_wanted = any(state.entitlement.wants_nvml for state in self._engine.registry.states())
             if not is_wanted and health.is_down:
                 health.unused()
-            is_new = await self._nvml_due.wait_at_most(delay if is_wanted else None)
-            delay = NVML_RETRY[0] if is_new else min(2 * delay, NVML_RETRY[1])
+            if await self._nvml_due.wait_at_most(backoff.next() if is_wanted else None):
+                backoff.reset()
             await self.catch_up()
 
     async def listen(self) -> NoReturn:

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from reconciler.base.threads import BlockingCalls
-from reconciler.daemon.waiting import RETRY, Waitlist, Wakeup
-from reconciler.reconcile.registry import Registry
-from reconciler.reconcile.tracked import Tracked
+from reconciler.base.waiting import RETRY, Backoff, Waitlist, Wakeup
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import TrackedContainer
 from reconciler.sources.host import Host
 from reconciler.triggers.files import FileWatcher
 
 # The shortest and the longest pause between the looks that follow a new bundle. Its cgroup comes later.
-BUNDLE_POLL = (0.1, 15.0)
+BUNDLE_POLL = (0.1, 12.8)
 
 
 class _Listener:
@@ -27,7 +27,7 @@ class _Listener:
     async def arm(self, seconds: float) -> None:
         if not self._watcher:
             with suppress(OSError):  # the cgroup watcher already reports inotify failures
-                self._watcher = FileWatcher(self._globs, armed=False)
+                self._watcher = FileWatcher(self._globs)
                 asyncio.get_running_loop().add_reader(self._watcher.fileno(), self._on_readable)
         if self._watcher:
             await self._arming.run_one("arm", self._watcher.arm, seconds)
@@ -45,15 +45,15 @@ class _Listener:
 class FileFollower:
     """Reads the checkpoint and the isolation list when they change, and for each new pod."""
 
-    def __init__(self, host: Host, look: Callable[[Tracked], None]) -> None:
-        self.backlog = Waitlist()
+    def __init__(self, host: Host, request_check: Callable[[TrackedContainer], None]) -> None:
+        self.backlog = Waitlist[TrackedContainer]()
         self._host = host
-        self._request_check = look
+        self._request_check = request_check
         paths = host.files.checkpoint.path, host.files.isolation.path
         self._listener = _Listener(map(glob.escape, paths), self._on_change)
         self._has_changed = False
 
-    def consider(self, tracked: Tracked) -> None:
+    def consider(self, tracked: TrackedContainer) -> None:
         if tracked.state.awaits == "checkpoint":
             self.backlog.add(tracked)
 
@@ -83,29 +83,29 @@ class FileFollower:
 class BundleFollower:
     """Finds the new containers that the cgroup tree's events do not show."""
 
-    def __init__(self, registry: Registry, look: Callable[[Tracked], None]) -> None:
+    def __init__(self, engine: Engine, request_check: Callable[[TrackedContainer], None]) -> None:
         self.due = Wakeup()
-        self._registry = registry
-        self._request_check = look
-        self._listener = _Listener(registry.bundle_patterns, self.due.set)
+        self._host = engine.host
+        self._registry = engine.registry
+        self._request_check = request_check
+        self._listener = _Listener(engine.bundles.patterns, self.due.set)
 
-    async def catch_up(self) -> list[Tracked]:
-        await self._listener.arm(self._registry.host.config.source_timeout)
+    async def catch_up(self) -> list[TrackedContainer]:
+        await self._listener.arm(self._host.timeout())
         return await self._registry.read_unmatched_bundles()
 
     async def answer(self) -> NoReturn:
-        shortest, longest = BUNDLE_POLL
-        pause = None
+        backoff, pause = Backoff(*BUNDLE_POLL), None
         while True:
             if await self.due.wait_at_most(pause):
-                pause = shortest
+                backoff.reset()
                 found = await self.catch_up()
             else:
-                pause = 2 * pause if pause and 2 * pause < longest else None
                 found = await self._registry.read_unmatched_bundles()
+            pause = None if backoff.is_at_longest else backoff.next()
             for tracked in found:
                 self._request_check(tracked)
-            await asyncio.sleep(shortest)
+            await asyncio.sleep(BUNDLE_POLL[0])
 
     def close(self) -> None:
         self._listener.close()

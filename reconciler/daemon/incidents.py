@@ -3,24 +3,27 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import NoReturn
 
-from reconciler.base import clock
+from reconciler.base import clock, counters
 from reconciler.base.threads import BlockingCalls
-from reconciler.core.incident import AffectedProcess, Incident
-from reconciler.daemon.stalls import StallDetector
-from reconciler.daemon.waiting import Wakeup, in_slices
-from reconciler.history.recorder import Recorder
-from reconciler.output import journal
-from reconciler.reconcile import aftermath
+from reconciler.base.waiting import Backoff, Wakeup, in_slices
+from reconciler.core.container import AffectedProcess
+from reconciler.incidents.incident import Incident
+from reconciler.incidents.processes import drop_affected
+from reconciler.incidents.recorder import Recorder
+from reconciler.output.changes import log_incidents
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
-from reconciler.reconcile.tracked import Tracked
-from reconciler.sources import suspects
+from reconciler.reconcile.state import TrackedContainer
+from reconciler.sources import process
+
+HEARTBEAT = 2.0
+LATE = 0.25
 
 DELAY = 0.25  # lets a systemd reload finish, so that its repairs run first and share one write
 GAP = 0.75  # the pause after a write, so that constant losses cost only one write a second
@@ -32,25 +35,59 @@ STOP_TIME = 0.8
 log = logging.getLogger(__name__)
 
 
+class StallDetector:
+    """Detects when the daemon was stopped or starved of CPU.
+
+    inotify events have no timestamp, so an event that is read just after a stall may be an old one.
+    """
+
+    def __init__(self) -> None:
+        self._heartbeat_at = inf
+        self._stalled_from = self._stalled_until = -inf
+
+    async def run(self) -> NoReturn:
+        while True:
+            self._check()
+            self._heartbeat_at = time.monotonic()
+            await asyncio.sleep(HEARTBEAT)
+
+    def note_resumed(self, *_: object) -> None:
+        """Records a stall.
+
+        As the SIGCONT handler, it also catches stops that are too short to miss a heartbeat.
+        """
+        now = time.monotonic()
+        if now > self._stalled_until:
+            self._stalled_from = min(self._heartbeat_at, now)
+        self._stalled_until = now + LATE  # the events that piled up take a moment to read
+
+    def _check(self) -> None:
+        if time.monotonic() > self._heartbeat_at + HEARTBEAT + LATE:
+            self.note_resumed()
+
+    def stalled_since(self, read_at: float) -> float | None:
+        """If an event that was read at that time may have been delayed, returns when the stall began."""
+        self._check()
+        return self._stalled_from if self._stalled_from <= read_at <= self._stalled_until else None
+
+
 class IncidentFollower:
     def __init__(
-        self, engine: Engine, counts: Counter[str], on_outage: Callable[[float], None], stalls: StallDetector
+        self,
+        engine: Engine,
+        stalls: StallDetector,
+        on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None],
     ) -> None:
-        # Called with the incidents that have begun and those that have ended.
-        self.on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None] = lambda begun, ended: (
-            None
-        )
+        """`on_incidents` takes the incidents that have begun and those that have ended."""
         self._engine = engine
-        self._counts = counts
-        self._on_outage = on_outage
         self._stalls = stalls
-        self._recorder = Recorder(engine, counts)
-        self._recorder.on_incidents = self._publish
+        self._on_incidents = on_incidents
+        self._recorder = Recorder(engine, self._publish)
         self._due = Wakeup()
         self._affected_changed = Wakeup()
         self._is_loaded = self._has_recalled = False
 
-    def note(self, tracked: Tracked, outcome: Outcome) -> Incident | None:
+    def note(self, tracked: TrackedContainer, outcome: Outcome) -> Incident | None:
         if self._is_standing_by:
             return None
         event_at = outcome.touched_at or (outcome.read_at if outcome.was_written else None)
@@ -59,7 +96,7 @@ class IncidentFollower:
             self._due.set()
         return incident
 
-    def forget(self, tracked: Tracked) -> None:
+    def forget(self, tracked: TrackedContainer) -> None:
         is_listening = self._has_events and not self._stalls.stalled_since(time.monotonic())
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
@@ -90,19 +127,19 @@ class IncidentFollower:
             self._has_recalled = True
             await self._recorder.recall(verify=True)
         await self._recorder.record(verify=True)
-        if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load():
+        if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load() is not None:
             self._is_loaded = True
             self.after_sweep()
         self._affected_changed.set()
 
     async def answer(self) -> NoReturn:
-        retry = RETRY[0]
+        backoff = Backoff(*RETRY)
         while True:
-            is_down = self._recorder.health.is_down
-            if await self._due.wait_at_most(retry if is_down else UPKEEP):
+            if not (is_down := self._recorder.health.is_down):
+                backoff.reset()
+            if await self._due.wait_at_most(backoff.next() if is_down else UPKEEP):
                 await asyncio.sleep(DELAY)
                 self._due.clear()
-            retry = min(2 * retry, RETRY[1]) if is_down else RETRY[0]
             await self.catch_up()
             await asyncio.sleep(GAP)
 
@@ -110,15 +147,15 @@ class IncidentFollower:
         proc, calls = self._engine.host.config.paths.proc, BlockingCalls[str, set[AffectedProcess]]()
         while True:
             await self._affected_changed.wait_at_most(None)
-            affected = [t async for t in in_slices(self._engine.registry) if t.state.aftermath.affected]
+            affected = [t async for t in in_slices(self._engine.registry) if t.state.affected]
             while affected and not self._affected_changed.is_set():
                 await asyncio.sleep(PROCESS_POLL)
-                check = partial(_ended, proc, [tracked.state.aftermath.affected for tracked in affected])
+                check = partial(_ended, proc, [tracked.state.affected for tracked in affected])
                 ended = await calls.run_one("processes", check, PROCESS_POLL)
                 if ended and not isinstance(ended, Exception):
                     async for tracked in in_slices(affected):
-                        aftermath.drop_affected(tracked, ended)
-                affected = [tracked for tracked in affected if tracked.state.aftermath.affected]
+                        drop_affected(tracked, ended)
+                affected = [tracked for tracked in affected if tracked.state.affected]
 
     async def finish(self) -> None:
         """Stores the pending incidents at shutdown, for at most STOP_TIME."""
@@ -133,14 +170,12 @@ class IncidentFollower:
 
     def _publish(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         for incident in begun:
-            self._counts[f"incidents {incident.trigger.kind}"] += 1
+            counters.INCIDENTS.labels(incident.trigger.kind.value).inc()
         for incident in ended:
-            self._on_outage(incident.shortest)
-        journal.log_incidents(begun, ended)
-        self.on_incidents(begun, ended)
+            counters.OUTAGE_SECONDS.observe(incident.shortest)
+        log_incidents(begun, ended)
+        self._on_incidents(begun, ended)
 
 
 def _ended(proc: str, groups: Iterable[Iterable[AffectedProcess]]) -> set[AffectedProcess]:
-    return {
-        each for group in groups for each in group if not suspects.still_runs(proc, each.pid, each.started_at)
-    }
+    return {each for group in groups for each in group if process.has_exited(proc, each.pid, each.started_at)}

@@ -8,25 +8,26 @@ import signal
 import socket
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
+from aiohttp.web import Response
+
 from reconciler import __version__
+from reconciler.base import counters
 from reconciler.base.errors import ReconcilerError, reason
-from reconciler.base.threads import IMPORT_LOCK, BlockingCalls
-from reconciler.cgroup import hierarchy
-from reconciler.config import Config
-from reconciler.daemon import http, rootsocket
-from reconciler.daemon.keeper import Keeper
-from reconciler.daemon.stalls import StallDetector
-from reconciler.daemon.waiting import Wakeup
-from reconciler.output import logs
-from reconciler.output.metrics import MetricsPage
-from reconciler.output.page import Page
-from reconciler.sources.host import Settings
-from reconciler.systemd.notify import notify, watchdog_seconds
+from reconciler.base.threads import BlockingCalls
+from reconciler.base.waiting import Wakeup
+from reconciler.cgroup.directory import cgroup_mode
+from reconciler.config import Config, Settings
+from reconciler.daemon import server
+from reconciler.daemon.controller import Controller
+from reconciler.daemon.incidents import StallDetector
+from reconciler.daemon.server import Page
+from reconciler.output import logs, metrics, status
+from reconciler.output.snapshot import DaemonFacts, Snapshot
 
 STOP_TIME = 1.5
 # A background thread releases the GIL to the event loop within this time. The default is 5 ms.
@@ -40,12 +41,11 @@ log = logging.getLogger(__name__)
 def serve(config: Config, reload: Callable[[], Config]) -> None:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
+    metrics.prepare_counters()
 
     async def run() -> None:
         asyncio.get_running_loop().set_exception_handler(_log_loop_error)
-        daemon = Daemon(config, reload)
-        signal.signal(signal.SIGCONT, daemon.stalls.note_resumed)
-        await daemon.run(on_stop_signal=_set_deadline)
+        await Daemon(config, reload).run()
 
     asyncio.run(run())
     for number in (*_STOP_SIGNALS, signal.SIGHUP):
@@ -79,31 +79,22 @@ class Daemon:
         self._config = config
         self._reload = reload
         self._reading = BlockingCalls[str, Settings]()
-        self._counts = Counter[str]()
-        self._metrics = MetricsPage(
-            self._counts, lambda: (self._keeper.engine.snapshot(), self._keeper.swept_at)
-        )
         self._started_at = time.time()
+        self._metrics = Page(lambda: metrics.prepare_page(self._snapshot()))
         self._status = {is_full: Page(partial(self._prepare_status, is_full)) for is_full in (False, True)}
-        self.stalls = StallDetector()
-        self._keeper = self._new_keeper(config)
+        self._stalls = StallDetector()
+        self._controller = Controller(config, self._stalls)
         self._reload_due = Wakeup()
 
-    def _new_keeper(self, config: Config) -> Keeper:
-        metrics = self._metrics
-        return Keeper(
-            config, self._counts, metrics.observe_repair, on_outage=metrics.observe_outage, stalls=self.stalls
-        )
-
-    async def run(self, *, on_stop_signal: Callable[..., None] | None = None) -> None:
-        """`on_stop_signal` is called from the signal handler, even if the event loop is blocked."""
+    async def run(self) -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         loop.add_signal_handler(signal.SIGHUP, self._reload_due.set)
         for number in _STOP_SIGNALS:
             loop.add_signal_handler(number, stop.set)
-            if on_stop_signal:
-                signal.signal(number, on_stop_signal)  # asyncio still gets the signal, through its wakeup fd
-        mode = hierarchy.mode(self._keeper.host.hierarchies)
+            # This runs even if the loop is blocked. asyncio still gets the signal, through its wakeup fd.
+            signal.signal(number, _set_deadline)
+        signal.signal(signal.SIGCONT, self._stalls.note_resumed)
+        mode = cgroup_mode(self._controller.host.hierarchies)
         log.info("gpu-cgroup-reconciler %s starts on cgroup %s", __version__, mode, extra=self._settings())
         async with asyncio.TaskGroup() as tasks:
             working = tasks.create_task(self._work())
@@ -114,10 +105,10 @@ class Daemon:
 
     async def _work(self) -> NoReturn:
         async with asyncio.TaskGroup() as self._tasks:
-            self._keeping = self._tasks.create_task(self._keeper.run())
+            self._controlling = self._tasks.create_task(self._controller.run())
             self._serving = self._tasks.create_task(self._serve(None))
             self._serving_root = self._tasks.create_task(self._serve_root())
-            self._tasks.create_task(self.stalls.run())
+            self._tasks.create_task(self._stalls.run())
             self._tasks.create_task(self._report_to_systemd())
             while True:
                 await self._reload_due.wait_at_most(None)
@@ -127,13 +118,13 @@ class Daemon:
         """Every step that can fail comes first, so that a new config applies completely or not at all."""
         try:
             settings = await self._read_config()
-            config, keeper = settings.config, self._keeper
+            config, controller = settings.config, self._controller
             if config.paths != self._config.paths:
-                keeper = self._new_keeper(config)
+                controller = Controller(config, self._stalls)
             is_moving = config.address != self._config.address
             listener = await self._listen(config.address) if is_moving and config.address else None
         except Exception as error:
-            self._counts["reloads refused"] += 1
+            counters.REFUSED_RELOADS.inc()
             hint = error.hint if isinstance(error, ReconcilerError) else ""
             log.error(
                 "the new config is refused, and the old one stays: %s", reason(error), extra={"hint": hint}
@@ -142,19 +133,19 @@ class Daemon:
 
         self._config = config
         logs.configure(config)
-        if keeper is self._keeper:
-            keeper.apply(settings)
-            await keeper.finish_writes()
+        if controller is self._controller:
+            controller.apply(settings)
+            await controller.finish_writes()
         else:
-            await _stop(self._keeping)
-            keeper.swept_at, keeper.ready = self._keeper.swept_at, self._keeper.ready
-            self._keeper, self._keeping = keeper, self._tasks.create_task(keeper.run())
+            await _stop(self._controlling)
+            controller.swept_at, controller.ready = self._controller.swept_at, self._controller.ready
+            self._controller, self._controlling = controller, self._tasks.create_task(controller.run())
             await _stop(self._serving_root)
             self._serving_root = self._tasks.create_task(self._serve_root())
         if is_moving:
             await _stop(self._serving)
             self._serving = self._tasks.create_task(self._serve(listener))
-        self._counts["reloads"] += 1
+        counters.RELOADS.inc()
         log.info("the config is reloaded", extra=self._settings())
 
     async def _read_config(self) -> Settings:
@@ -172,10 +163,10 @@ class Daemon:
         """Listens on a new address. If that raises ReconcilerError, the old address is still served."""
         old = self._config.address
         if not old or not old[1] or old[1] != address[1]:
-            return http.listen(address)
+            return server.listen(address)
         await _stop(self._serving)  # our own listener may be holding the port
         try:
-            return http.listen(address)
+            return server.listen(address)
         except ReconcilerError:
             self._serving = self._tasks.create_task(self._serve(None))
             raise
@@ -185,10 +176,10 @@ class Daemon:
 
     def _is_healthy(self) -> bool:
         allowed = 3 * self._config.sweep_interval + 4 * self._config.source_timeout + 60
-        return time.monotonic() - self._keeper.alive_at < allowed
+        return time.monotonic() - self._controller.alive_at < allowed
 
     async def _report_to_systemd(self) -> NoReturn:
-        await self._keeper.ready.wait()
+        await self._controller.ready.wait()
         # Objects from start-up are never freed, and scanning them in a collection would stall a repair.
         gc.collect()
         gc.freeze()
@@ -202,49 +193,60 @@ class Daemon:
 
     async def _serve(self, listener: socket.socket | None) -> None:
         if listener:
-            await http.serve_on(listener, self._answer)
+            await server.serve_on(listener, self._answer)
         elif address := self._config.address:
-            await http.serve(address, self._answer)
+            await server.serve(address, self._answer)
 
     async def _serve_root(self) -> None:
         """Serves the Unix socket, except on standby, when the active daemon needs it."""
-        standby, answer = self._keeper.standby, partial(self._answer, is_root=True)
+        standby, answer = self._controller.standby, partial(self._answer, is_root=True)
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await standby.is_working.wait()
                 directory, is_pod = self._config.paths.history, self._config.kubernetes.defer_to_host
-                serving = tasks.create_task(rootsocket.serve(directory, answer, is_pod=is_pod))
+                serving = tasks.create_task(server.serve_root(directory, answer, is_pod=is_pod))
                 await standby.is_standing_by.wait()
                 await _stop(serving)
 
+    def _snapshot(self) -> Snapshot:
+        controller = self._controller
+        facts = DaemonFacts(self._started_at, controller.swept_at, controller.ready.is_set())
+        return controller.snapshot()._replace(daemon=facts)
+
     def _prepare_status(self, is_full: bool) -> Callable[[], bytes]:
-        keeper = self._keeper
-        snapshot, times = keeper.engine.snapshot(), (self._started_at, keeper.swept_at, keeper.ready.is_set())
+        snapshot = self._snapshot()
+        return lambda: f"{status.from_snapshot(snapshot, is_full=is_full).model_dump_json()}\n".encode()
 
-        def render() -> bytes:
-            with IMPORT_LOCK:
-                # Imported late to save memory on nodes that are never asked.
-                from reconciler.output import status
-
-            report = status.from_snapshot(snapshot, status.Times(*times), is_full=is_full)
-            return f"{report.model_dump_json()}\n".encode()
-
-        return render
-
-    async def _answer(self, path: str, *, is_root: bool = False) -> http.Response:
+    async def _answer(self, path: str, *, is_root: bool = False) -> Response:
+        """On the Unix socket, /status gives full details."""
         if path == "/status":
             page = self._status[is_root or self._config.public_status == "full"]
-            return http.Response(200, await page.render(), "application/json")
+            return Response(body=await page.render(), content_type="application/json")
         if path == "/metrics":
-            return http.Response(200, await self._metrics.render(), MetricsPage.CONTENT_TYPE)
+            return Response(body=await self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if path == "/healthz":
-            return http.Response(200, b"ok\n") if self._is_healthy() else http.Response(503, b"stalled\n")
+            return Response(text="ok\n") if self._is_healthy() else Response(status=503, text="stalled\n")
         if path == "/readyz":
-            is_ready = self._keeper.ready.is_set()
-            return http.Response(200, b"ok\n") if is_ready else http.Response(503, b"starting\n")
-        return http.Response(404, b"try /metrics, /status, /healthz or /readyz\n")
+            is_ready = self._controller.ready.is_set()
+            return Response(text="ok\n") if is_ready else Response(status=503, text="starting\n")
+        return Response(status=404, text="try /metrics, /status, /healthz or /readyz\n")
 
 
 async def _stop(task: asyncio.Task[None]) -> None:
     task.cancel()
     await asyncio.wait([task])
+
+
+def notify(state: str) -> None:
+    """sd_notify(3)."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with (
+            suppress(OSError),
+            socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender,
+        ):
+            sender.sendto(state.encode(), "\0" + address[1:] if address.startswith("@") else address)
+
+
+def watchdog_seconds() -> float | None:
+    microseconds = os.environ.get("WATCHDOG_USEC", "")
+    return int(microseconds) / 1e6 if microseconds.isdecimal() and int(microseconds) else None

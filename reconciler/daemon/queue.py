@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from reconciler.base.threads import STALL
-from reconciler.daemon.waiting import SLICE, in_slices
+from reconciler.base.waiting import SLICE, Backoff, in_slices
 
 K = TypeVar("K", bound=Hashable)
 
@@ -23,11 +23,9 @@ class _Routine(NamedTuple, Generic[K]):
     blocks_until: float  # the next routine item waits for this one until then
 
 
-RemainingWork = (
-    Coroutine[Any, Any, None] | None
-)  # the part of an item's work that has to wait for a thread, if any
+RemainingWork = Coroutine[Any, Any, None] | None  # the part of an item's work that has to wait, if any
 
-FIRST_RETRY, LONGEST_RETRY = 0.05, 30.0
+RETRY = (0.05, 30.0)  # the first and the longest wait after a failure
 
 
 class Priority(IntEnum):
@@ -47,7 +45,8 @@ class WorkQueue(Generic[K]):
         self._queued: dict[K, Priority] = {}  # a key that is running waits here, and not in a lane
         self._running: dict[K, asyncio.Task[None]] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
-        self._retry_delays: dict[K, float] = {}
+        self._backoffs: dict[K, Backoff] = {}
+        self._is_closed = False
         self._next_slice: asyncio.TimerHandle | None = None
         # Routine items run one at a time, so that at most one thread competes with repairs for the GIL.
         self._routine: _Routine[K] | None = None
@@ -61,6 +60,8 @@ class WorkQueue(Generic[K]):
 
     def put(self, key: K, priority: Priority) -> None:
         """Like `add`, but the caller must then call `run_urgent` or `wake`."""
+        if self._is_closed:
+            return
         earlier = self._queued.get(key)
         if earlier is not None:
             if earlier <= priority:
@@ -92,7 +93,7 @@ class WorkQueue(Generic[K]):
 
     def forget(self, key: K) -> None:
         self._unqueue(key)
-        self._retry_delays.pop(key, None)
+        self._backoffs.pop(key, None)
         self._unstarted.discard(key)
         self._note_done(key)
 
@@ -178,9 +179,9 @@ class WorkQueue(Generic[K]):
         if key not in self._unstarted:
             self._note_done(key)
         if not error:
-            self._retry_delays.pop(key, None)
+            self._backoffs.pop(key, None)
             return
-        delay = self._retry_delays[key] = min(2 * self._retry_delays.get(key, FIRST_RETRY / 2), LONGEST_RETRY)
+        delay = self._backoffs.setdefault(key, Backoff(*RETRY)).next()
         self.add_at(key, time.monotonic() + delay, Priority.NORMAL)
         self._on_failure(key, error)
 
@@ -190,9 +191,19 @@ class WorkQueue(Generic[K]):
             if not self._unfinished:
                 self._all_done.set()
 
-    def close(self) -> None:
+    async def drain(self) -> None:
+        """Starts no more work, and waits for the work that has begun."""
+        self._stop()
+        if self._running:
+            await asyncio.wait(self._running.values())
+
+    def _stop(self) -> None:
+        self._is_closed = True
         for key in [*self._queued, *self._timers]:
             self.forget(key)
+
+    def close(self) -> None:
+        self._stop()
         for task in self._running.values():
             task.cancel()
         if self._next_slice:

@@ -1,9 +1,18 @@
-"""Processes the work queue: describes a container, waits for a safe moment, reconciles it, and follows up."""
+"""Decides when each container is checked, for the daemon and for `once`. No check starts anywhere else.
 
+- A container is watched before its filter is read, so that no change is missed. One that turns out to need a
+  watch is read again at once.
+- It is described first, if that is due. Only a check that is not urgent verifies the description.
+- On v1 a check waits for the `WriterGate`. If an old runc may be at work, it waits for that process too.
+- A check runs on the event loop, unless the filter is large or the check has to search for runc's process.
+- The `RepairPacer` delays the next repair after a failure, and during a fight.
+- Every check that leaves something open sets the timer for the next one. So nothing depends on the sweep.
+"""
+
+import asyncio
 import logging
 import os
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,21 +20,24 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
+from reconciler.base import counters
 from reconciler.base.errors import GoneError, reason
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.base.health import Health
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.daemon.queue import Priority, RemainingWork, WorkQueue
 from reconciler.reconcile import updates
-from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.judging import NO_WRITES, Writes
+from reconciler.reconcile.engine import Engine, Order
+from reconciler.reconcile.judging import Writes
 from reconciler.reconcile.repair import Outcome
-from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.cgroups import AncestorClosed, Event, Touched, TreeChanged
-from reconciler.triggers.listener import CgroupListener
-from reconciler.triggers.pacing import Backoff, Phase, Sign, WriterGate
+from reconciler.reconcile.state import TrackedContainer
+from reconciler.triggers.cgroups import AncestorClosed, CgroupListener, Event, Touched, TreeChanged
+from reconciler.triggers.pacing import Phase, RepairPacer, Sign, WriterGate
 from reconciler.triggers.rules import RuleListener
 
 START_POLL = (0.01, 1.0)  # the shortest and longest wait for a container to start
 SETTLE = 0.05
+SETTLE_TRIES = 8  # how often `settle` lets a check come to nothing
+SETTLE_POLL = 0.002
 # Mounts and device nodes raise no event. A tool changes them just before or after the rule, so we look again
 # this many seconds later, and go on while a new rule still has no node.
 FOLLOW_UPS = (0.25, 1.25)
@@ -48,11 +60,10 @@ class _Change(NamedTuple):
 
 @dataclass(slots=True)
 class _Pacing:
-    places: object  # `Tracked.places`, which is replaced when the cgroups are reopened
+    places: object  # `TrackedContainer.places`, which is replaced when the cgroups are reopened
     gate: WriterGate | None
     is_watched: bool = False
-    backoff: Backoff = field(default_factory=Backoff)
-    guard: updates.UpdateGuard | None = None
+    pacer: RepairPacer = field(default_factory=RepairPacer)
     is_held: bool = False  # by the gate, with a timer to ask it again
     was_written: bool = False  # its v1 list was written since the last check
     touched_at: float | None = None  # the first sign of a loss since the last check
@@ -69,60 +80,68 @@ class _CheckStart(NamedTuple):
     is_slow: bool
     write: bool
     touched_at: float | None = None
-    writes: Writes = NO_WRITES
+    writes: Writes = Writes()
 
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, counts: Counter[str], on_look: Callable[[Tracked, Outcome], None]
+        self,
+        engine: Engine,
+        inotify: Health,
+        on_check: Callable[[TrackedContainer, Outcome], None],
+        *,
+        write: bool = True,
+        on_missed_events: Callable[[], None] = lambda: None,
+        on_unnamed: Callable[[], None] = lambda: None,
     ) -> None:
-        self.on_missed_events: Callable[[], None] = lambda: None  # called when events were or will be missed
-        self.on_write: Callable[[Tracked], None] = lambda tracked: None  # called when its v1 list was written
-        self.on_unnamed: Callable[[], None] = lambda: None  # a new cgroup's name has no container id
+        """Without `write` it only surveys. It can then delay no repair, and so uses no thread.
+
+        `on_missed_events` is called when events were or will be missed, and `on_unnamed` for a new cgroup
+        whose name has no container id.
+        """
         self._engine = engine
         self._registry = engine.registry
-        self._counts = counts
-        self._on_checked = on_look
-        self._queue = WorkQueue[Tracked | _Change](self._work, self._on_failure)
-        self._pacings: dict[Tracked, _Pacing] = {}
+        self._on_check = on_check
+        self._write = write
+        self._on_missed_events = on_missed_events
+        self._on_unnamed = on_unnamed
+        self._queue = WorkQueue[TrackedContainer | _Change](self._work, self._on_failure)
+        self._pacings: dict[TrackedContainer, _Pacing] = {}
+        self._settling: dict[TrackedContainer, int] = {}  # with the tries that each has left
         self._was_batch_useful = False
         host = engine.host
-        self._listener = CgroupListener(
-            host.config.paths.cgroup, host.health["inotify"], self._on_event, self._on_batch
+        self.listener = CgroupListener(
+            host.config.paths.cgroup, inotify, self._on_event, self._on_batch, on_missed_events
         )
         self._rules = RuleListener(host.hierarchies[0], engine.filters.descriptor_budget // 2, self.request)
-        self._listener.on_missed_events = lambda: self.on_missed_events()
-        self._registry.on_enter = self._listener.enter
 
-    def start_scan(self) -> None:
-        self._listener.start_scan()
-
-    def finish_scan(self) -> None:
-        self._listener.finish_scan()
-
-    def request(self, tracked: Tracked, priority: Priority = Priority.NORMAL) -> None:
+    def request(self, tracked: TrackedContainer, priority: Priority = Priority.NORMAL) -> None:
         if tracked in self._registry:
             self._queue.add(tracked, priority)
 
-    async def check_all(self, containers: Iterable[Tracked]) -> None:
+    async def check_all(self, containers: Iterable[TrackedContainer]) -> None:
         await self._queue.run_all(containers)
 
-    def note_unit(self, tracked: Tracked) -> None:
-        """Passes what is now known about the container's runtime and unit to its `WriterGate`."""
-        pacing, state = self._pacings.get(tracked), tracked.state
-        if pacing and pacing.gate:
-            pacing.guard = updates.guard_of(self._engine.host, state)
-            pacing.gate.may_read_back = bool(pacing.guard)
-            # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
-            has_owner = bool(state.site.rule or state.site.manager)
-            pacing.gate.needs_silence = bool(state.unit.protected or state.unit.revision < 0 or has_owner)
+    async def settle(self, containers: Iterable[TrackedContainer]) -> None:
+        """Like `check_all`, but also waits for the checks that were held back or came to nothing."""
+        self._settling = dict.fromkeys(containers, SETTLE_TRIES)
+        await self._queue.run_all(list(self._settling))
+        while any(tracked in self._registry for tracked in self._settling):  # noqa: ASYNC110 - it is brief
+            await asyncio.sleep(SETTLE_POLL)
 
-    def forget(self, tracked: Tracked) -> None:
+    def _note_settling(self, tracked: TrackedContainer, outcome: Outcome) -> None:
+        check = tracked.state.check
+        if tracked in self._settling and not check.unfinished:  # `judging` ends that within seconds
+            self._settling[tracked] -= 1
+            if not (self._settling[tracked] and (outcome.unsettled or check.needs_description)):
+                del self._settling[tracked]
+
+    def forget(self, tracked: TrackedContainer) -> None:
         self._unwatch(tracked)
         self._rules.unwatch(tracked)
         self._queue.forget(tracked)
 
-    def is_quiet(self, tracked: Tracked) -> bool:
+    def is_quiet(self, tracked: TrackedContainer) -> bool:
         """Whether no program has rewritten the container's v1 list recently."""
         pacing = self._pacings.get(tracked)
         if not pacing or not pacing.gate:
@@ -130,9 +149,16 @@ class Scheduler:
         self._drain()
         return pacing.gate.is_idle(time.monotonic())
 
+    async def finish(self) -> None:
+        """Lets the checks that have begun end, so that no repair goes unreported, and then closes."""
+        try:
+            await self._queue.drain()
+        finally:
+            self.close()
+
     def close(self) -> None:
         self._queue.close()
-        self._listener.close()
+        self.listener.close()
         self._rules.close()
         self._pacings.clear()
 
@@ -143,13 +169,13 @@ class Scheduler:
             self._was_batch_useful |= isinstance(event, TreeChanged)
             self._queue.put(_Change(type(event), event), Priority.NORMAL)
         else:
-            self._counts["overflows"] += 1
+            counters.OVERFLOWS.inc()
             for pacing in self._pacings.values():
                 if pacing.gate:
                     pacing.gate.missed_events(now)
-            self.on_missed_events()
+            self._on_missed_events()
 
-    def _on_touch(self, tracked: Tracked, sign: Sign, now: float) -> None:
+    def _on_touch(self, tracked: TrackedContainer, sign: Sign, now: float) -> None:
         pacing = self._pacings[tracked]
         if sign is Sign.CHILD:
             pacing.has_child_changed = True
@@ -168,7 +194,7 @@ class Scheduler:
         self._queue.put(tracked, Priority.URGENT)
 
     def _drain(self) -> None:
-        self._listener.drain()
+        self.listener.drain()
         self._queue.wake()
 
     def _on_batch(self) -> bool:
@@ -176,24 +202,24 @@ class Scheduler:
         was_useful, self._was_batch_useful = self._was_batch_useful, False
         return was_useful
 
-    def _work(self, item: Tracked | _Change, priority: Priority) -> RemainingWork:
-        if isinstance(item, Tracked):
+    def _work(self, item: TrackedContainer | _Change, priority: Priority) -> RemainingWork:
+        if isinstance(item, TrackedContainer):
             if item not in self._registry:
                 return None
-            if self._engine.needs_description(item, verify=priority != Priority.URGENT):
+            if self._engine.descriptions.is_due(item, verify=self._write and priority != Priority.URGENT):
                 return self._check_after(item, partial(self._engine.describe, [item]))
             return self._check(item)
         if isinstance(item.event, TreeChanged):
             self._rescan(*item.event)
         else:
-            for tracked in self._listener.affected_by(item.event):
+            for tracked in self.listener.affected_by(item.event):
                 self._on_touch(tracked, Sign.ATTACH, time.monotonic())
             self._queue.wake()
         return None
 
-    def _on_failure(self, item: Tracked | _Change, error: Exception) -> None:
-        self._counts["failures"] += 1
-        if not isinstance(item, Tracked):
+    def _on_failure(self, item: TrackedContainer | _Change, error: Exception) -> None:
+        counters.FAILURES.inc()
+        if not isinstance(item, TrackedContainer):
             log.error(
                 "cannot process a change in the cgroup tree: %s",
                 reason(error),
@@ -201,7 +227,8 @@ class Scheduler:
             )
         elif item in self._registry:
             self._engine.mark_failed(item, error)
-            self._on_checked(item, Outcome())
+            self._settling.pop(item, None)
+            self._on_check(item, Outcome())
 
     def _rescan(self, hierarchy: Hierarchy, cgroup: str) -> None:
         for tracked in self._registry.rescan(hierarchy, cgroup):
@@ -209,12 +236,12 @@ class Scheduler:
                 tracked.close()  # on a hybrid host, its cgroup in the other hierarchy appeared later
             self.request(tracked)
         known = self._registry.at(cgroup)
-        if (not known or known.site.bundle or known.site.manager) and os.path.isdir(
+        if (not known or known.cgroup.bundle or known.cgroup.manager) and os.path.isdir(
             hierarchy.directory(cgroup)
         ):
-            self.on_unnamed()
+            self._on_unnamed()
 
-    def _check(self, tracked: Tracked, *, has_waited: bool = False) -> RemainingWork:
+    def _check(self, tracked: TrackedContainer, *, has_waited: bool = False) -> RemainingWork:
         """`has_waited` says that it has just waited for a runc update."""
         if tracked not in self._registry:
             return None
@@ -226,7 +253,8 @@ class Scheduler:
             self._watch_for_rules(tracked)
         elif not self._is_due(tracked, pacing):
             return None
-        guard, gate = (pacing.guard, pacing.gate) if pacing else (None, None)
+        gate = pacing and pacing.gate
+        guard = updates.guard_of(engine.host, tracked.state) if gate else None
         was_denied = bool(pacing and pacing.touched_at is not None)
         if guard and gate and gate.is_in_doubt and was_denied and not has_waited:
             return self._check_after_update(tracked, guard)
@@ -234,22 +262,29 @@ class Scheduler:
         if start.is_slow or (guard and has_waited and not self._rules_out_update(tracked)):
             return self._check_in_thread(tracked, start, guard, has_waited=has_waited)
         by_events = guard and guard._replace(is_ruled_out=partial(self._rules_out_update, tracked))
-        outcome = engine.reconcile(tracked, write=start.write, guard=by_events, writes=start.writes)
+        outcome = engine.check(tracked, Order(start.write, by_events, start.writes))
         return self._go_on(tracked, start, outcome, None if has_waited else guard)
 
     async def _check_in_thread(
-        self, tracked: Tracked, start: _CheckStart, guard: updates.UpdateGuard | None, *, has_waited: bool
+        self,
+        tracked: TrackedContainer,
+        start: _CheckStart,
+        guard: updates.UpdateGuard | None,
+        *,
+        has_waited: bool,
     ) -> None:
-        outcome = await self._engine.reconcile_in_thread(
-            tracked, write=start.write, guard=guard, writes=start.writes
-        )
+        outcome = await self._engine.check_in_thread(tracked, Order(start.write, guard, start.writes))
         if tracked in self._registry and self._engine.is_outdated(tracked):
             self.request(tracked)
         if remaining := self._go_on(tracked, start, outcome, None if has_waited else guard):
             await remaining
 
     def _go_on(
-        self, tracked: Tracked, start: _CheckStart, outcome: Outcome, guard: updates.UpdateGuard | None
+        self,
+        tracked: TrackedContainer,
+        start: _CheckStart,
+        outcome: Outcome,
+        guard: updates.UpdateGuard | None,
     ) -> RemainingWork:
         """A check that came to nothing may have met a runc update, whose end is the next chance."""
         if self._follow_up(tracked, start, outcome):
@@ -258,122 +293,124 @@ class Scheduler:
             return self._check_after_update(tracked, guard)
         return None
 
-    async def _check_after(self, tracked: Tracked, wait: Callable[[], Awaitable[None]]) -> None:
+    async def _check_after(self, tracked: TrackedContainer, wait: Callable[[], Awaitable[None]]) -> None:
         await wait()
         if remaining := self._check(tracked):
             await remaining
 
-    async def _check_after_update(self, tracked: Tracked, guard: updates.UpdateGuard) -> None:
+    async def _check_after_update(self, tracked: TrackedContainer, guard: updates.UpdateGuard) -> None:
         pacing, began = self._pacings.get(tracked), time.monotonic()
         was_running = await guard.wait()
         if pacing and pacing.gate:
             pacing.gate.searched(began, found_update=was_running)
-        if tracked.state.result.needs_description:
+        if tracked.state.check.needs_description:
             await self._engine.describe([tracked])
         if remaining := self._check(tracked, has_waited=True):
             await remaining
 
-    def _rules_out_update(self, tracked: Tracked) -> bool:
+    def _rules_out_update(self, tracked: TrackedContainer) -> bool:
         """Whether every event until now shows that no runc update is under way."""
         self._drain()
         pacing = self._pacings.get(tracked)
         return bool(pacing and pacing.is_watched and pacing.gate and not pacing.gate.is_in_doubt)
 
-    def _is_due(self, tracked: Tracked, pacing: _Pacing) -> bool:
+    def _is_due(self, tracked: TrackedContainer, pacing: _Pacing) -> bool:
         """If the check has to wait, it is queued for later."""
-        if pacing.gate and pacing.gate.needs_silence:
-            self._drain()  # as late as possible, since the writer may have gone on
-        now, backoff = time.monotonic(), pacing.backoff
+        if gate := pacing.gate:
+            unit, cgroup = tracked.state.unit, tracked.cgroup
+            gate.may_read_back = updates.may_read_back(self._engine.host, tracked.state)
+            # The rest of the rewrite may restore the devices, or give a configured cgroup different ones.
+            gate.needs_silence = bool(unit.protected or unit.revision < 0 or cgroup.rule or cgroup.manager)
+            if gate.needs_silence:
+                self._drain()  # as late as possible, since the writer may have gone on
+        now, pacer = time.monotonic(), pacing.pacer
         # Whether a pending denial counts depends on what wrote next, so all of those events must be in.
-        silence = SETTLE if (pending := tracked.state.result.unfinished) and pending.access else 0
-        moment = pacing.gate.opens_at(now, silence) if pacing.gate else now
+        silence = SETTLE if (pending := tracked.state.check.unfinished) and pending.access else 0
+        moment = gate.opens_at(now, silence) if gate else now
         pacing.is_held = moment > now
-        is_retry = backoff.phase == Phase.FAILING and pacing.touched_at is None
+        is_retry = pacer.phase == Phase.FAILING and pacing.touched_at is None
         if is_retry and not self._engine.is_outdated(tracked):
-            moment = max(moment, backoff.not_before)
+            moment = max(moment, pacer.not_before)
         if moment > now:
             self._queue.add_at(tracked, moment, Priority.URGENT)
         return moment <= now
 
-    def _begin_check(self, tracked: Tracked, pacing: _Pacing | None) -> _CheckStart:
+    def _begin_check(self, tracked: TrackedContainer, pacing: _Pacing | None) -> _CheckStart:
         now, status = time.monotonic(), tracked.state.status
-        is_slow = bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
+        is_slow = self._write and bool(tracked.state.description) and self._engine.filters.is_slow(tracked)
         if not pacing:
-            return _CheckStart(None, now, is_slow, write=True)
+            return _CheckStart(None, now, is_slow, self._write)
         if pacing.was_written and tracked.filter:
             tracked.filter.was_written()
         touched_at = pacing.touched_at
         is_rewrite = touched_at is not None and (not pacing.gate or pacing.gate.saw_rewrite)
         writes = Writes(pacing.was_written, is_rewrite, is_denial=touched_at is not None and not is_rewrite)
         pacing.touched_at, pacing.was_written = None, False
-        write = pacing.backoff.may_write(now, is_loss_known=not status or status.is_denied)
+        write = self._write and pacing.pacer.may_write(now, is_loss_known=not status or status.is_denied)
         return _CheckStart(pacing, now, is_slow, write, touched_at, writes)
 
-    def _follow_up(self, tracked: Tracked, start: _CheckStart, outcome: Outcome) -> bool:
+    def _follow_up(self, tracked: TrackedContainer, start: _CheckStart, outcome: Outcome) -> bool:
         """Reports the outcome, and schedules the next check. Returns whether that check must run now."""
         if tracked not in self._registry:
             return False
         state, now = tracked.state, start.now
         if start.pacing and state.status:
-            self._back_off(tracked, start.pacing, start, outcome)
+            self._pace(tracked, start.pacing, start, outcome)
         # A container that seems to have no GPUs may have been read before NVIDIA's hook ran.
         if (not state.is_described or state.lacks_requested_gpus) and self._registry.may_yet_start(tracked):
             pause = min(max((now - tracked.found_at) / 4, START_POLL[0]), START_POLL[1])
             self._queue.add_at(tracked, now + pause, Priority.NORMAL)
         if outcome.unsettled:
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
-        if state.result.needs_description:
+        if state.check.needs_description:
             self.request(tracked)
         if pacing := self._pacings.get(tracked):
             self._watch_children(tracked, pacing)
-            if state.result.needs_description or (outcome.tried and state.result.seen.access.mounted):
+            if state.check.needs_description or (outcome.tried and state.check.evidence.access.mounted):
                 pacing.changed_at = now
-            delays = LATE_FOLLOW_UPS if state.result.seen.access.added else FOLLOW_UPS
+            delays = LATE_FOLLOW_UPS if state.check.evidence.access.added else FOLLOW_UPS
             if delay := next((each for each in delays if pacing.changed_at + each > now), 0):
                 self._queue.add_at(tracked, pacing.changed_at + delay, Priority.NORMAL)
-        if start.writes.to_list:
-            self.on_write(tracked)
-        self._on_checked(
+        self._on_check(
             tracked, outcome._replace(touched_at=start.touched_at, was_written=start.writes.to_list)
         )
-        # A container that has only now been watched is read again, so that no change is missed in between.
+        self._note_settling(tracked, outcome)
         return not start.pacing and self._watch(tracked) is not None
 
-    def _back_off(self, tracked: Tracked, pacing: _Pacing, start: _CheckStart, outcome: Outcome) -> None:
-        backoff, now, status = pacing.backoff, start.now, tracked.state.status
+    def _pace(self, tracked: TrackedContainer, pacing: _Pacing, start: _CheckStart, outcome: Outcome) -> None:
+        pacer, now, status = pacing.pacer, start.now, tracked.state.status
         is_missing = bool(status and status.is_denied)
         if outcome.lost:
-            backoff.lost(now if start.touched_at is None else start.touched_at)
+            pacer.lost(now if start.touched_at is None else start.touched_at)
         if outcome.overtaken:
-            backoff.repaired(now)
-            backoff.lost(now)
+            pacer.repaired(now)
+            pacer.lost(now)
         elif outcome.tried and is_missing:
-            backoff.failed(now)
+            pacer.failed(now)
         elif outcome.tried:
-            backoff.repaired(time.monotonic())
-            self._listener.note_repair()
+            pacer.repaired(time.monotonic())
+            self.listener.note_repair()
         elif not is_missing:
-            backoff.holds(now)
+            pacer.holds(now)
         self._was_batch_useful |= outcome.tried
 
-        if is_missing and not self._engine.host.config.dry_run and not tracked.state.awaits:
+        if is_missing and self._write and not self._engine.host.config.dry_run and not tracked.state.awaits:
             pause = 0 if outcome.overtaken or not outcome.unsettled else SETTLE
-            self._queue.add_at(tracked, max(backoff.not_before, now + pause), Priority.URGENT)
+            self._queue.add_at(tracked, max(pacer.not_before, now + pause), Priority.URGENT)
         elif start.touched_at is not None and not pacing.gate:
             # systemd closes its old program after the last event.
             self._queue.add_at(tracked, now + SETTLE, Priority.URGENT)
-        elif backoff.fighting:
-            self._queue.add_at(tracked, now + 1.1 * Backoff.PEACE, Priority.NORMAL)
-        if backoff.fighting != tracked.state.fighting:
-            self._counts["fights"] += backoff.fighting
-            tracked.state = tracked.state._replace(fighting=backoff.fighting)
+        elif pacer.fighting:
+            self._queue.add_at(tracked, now + 1.1 * RepairPacer.PEACE, Priority.NORMAL)
+        if pacer.fighting != tracked.state.fighting:
+            counters.FIGHTS.inc(pacer.fighting)
+            tracked.state = tracked.state._replace(fighting=pacer.fighting)
 
-    def _watch(self, tracked: Tracked) -> _Pacing | None:
-        """Watches the container, if it needs that.
-
-        This precedes reading its filter, so that no change is missed.
-        """
+    def _watch(self, tracked: TrackedContainer) -> _Pacing | None:
+        """Watches the container, if it needs that."""
         pacing = self._pacings.get(tracked)
+        if not (self._write or pacing or tracked.state.check.unfinished):
+            return None
         if not (pacing and pacing.is_watched and pacing.places is tracked.places):
             with suppress(GoneError, OSError):  # the check that follows reports these
                 self._engine.filters.hold(tracked)
@@ -384,27 +421,26 @@ class Scheduler:
                 has_list = any(hierarchy.version == 1 for hierarchy, _ in tracked.places)
                 gate, changed_at = WriterGate() if has_list else None, pacing.changed_at if pacing else -inf
                 pacing = self._pacings[tracked] = _Pacing(tracked.places, gate, changed_at=changed_at)
-                self.note_unit(tracked)
                 self._rules.unwatch(tracked)
-            pacing.is_watched, pacing.children = self._listener.watch(tracked), ()
+            pacing.is_watched, pacing.children = self.listener.watch(tracked), ()
         return pacing
 
-    def _watch_for_rules(self, tracked: Tracked) -> None:
+    def _watch_for_rules(self, tracked: TrackedContainer) -> None:
         """Any other running container may yet be lent a GPU."""
         description = tracked.state.description
-        if not description or not description.has_bundle or description.container.sandbox:
+        if not description or not description.has_bundle or description.sandbox:
             self._rules.unwatch(tracked)
-        elif self._engine.host.inventory.loaded:
-            self._rules.watch(tracked, f"{tracked.site.cgroup}/{description.subgroup}".rstrip("/"))
+        elif self._write and self._engine.host.inventory.loaded:
+            self._rules.watch(tracked, f"{tracked.cgroup.path}/{description.subgroup}".rstrip("/"))
 
-    def _watch_children(self, tracked: Tracked, pacing: _Pacing) -> None:
+    def _watch_children(self, tracked: TrackedContainer, pacing: _Pacing) -> None:
         """A loss erases what a v1 child had, so we must see each change to its list as it happens."""
-        children = tracked.state.result.child_cgroups[:MAX_WATCHED_CHILDREN]
+        children = tracked.state.check.child_cgroups[:MAX_WATCHED_CHILDREN]
         if tracked.places and (pacing.has_child_changed or children != pacing.children):
-            self._listener.watch_children(tracked, children)
+            self.listener.watch_children(tracked, children)
             pacing.children, pacing.has_child_changed = children, False
             self.request(tracked)  # a child may have been written before its watch was added
 
-    def _unwatch(self, tracked: Tracked) -> None:
+    def _unwatch(self, tracked: TrackedContainer) -> None:
         if self._pacings.pop(tracked, None):
-            self._listener.unwatch(tracked)
+            self.listener.unwatch(tracked)

@@ -1,35 +1,32 @@
 """The task that checks and updates a container's systemd unit after its device filter changes."""
 
 import asyncio
-from collections import Counter
 from contextlib import suppress
 from typing import NoReturn
 
+from reconciler.base.waiting import RETRY, Waitlist, in_slices
 from reconciler.daemon.scheduler import Scheduler
-from reconciler.daemon.waiting import RETRY, Waitlist, in_slices
-from reconciler.output.journal import ChangeLog
+from reconciler.output.changes import ChangeLog
+from reconciler.prevention.preventer import Preventer, has_unit_work
 from reconciler.reconcile.engine import Engine
-from reconciler.reconcile.prevent import Preventer, has_unit_work
 from reconciler.reconcile.repair import Outcome
-from reconciler.reconcile.tracked import Tracked
+from reconciler.reconcile.state import TrackedContainer
 
 DELAY = 0.1  # lets a reload finish before we call systemd
 FINISH_TIME = 1.0  # leaves some of the process's STOP_TIME for the history
 
 
 class UnitFollower:
-    def __init__(
-        self, engine: Engine, scheduler: Scheduler, journal: ChangeLog, counts: Counter[str]
-    ) -> None:
-        self.backlog = Waitlist()
+    def __init__(self, engine: Engine, scheduler: Scheduler, changes: ChangeLog) -> None:
+        self.backlog = Waitlist[TrackedContainer]()
         self._engine = engine
         self._scheduler = scheduler
-        self._journal = journal
-        self._preventer = Preventer(engine, counts, scheduler.is_quiet)
+        self._changes = changes
+        self._preventer = Preventer(engine, scheduler.is_quiet)
 
-    def consider(self, tracked: Tracked) -> None:
+    def consider(self, tracked: TrackedContainer) -> None:
         state = tracked.state
-        if state.unit.revision != state.result.revision and has_unit_work(state):
+        if state.unit.revision != state.check.revision and has_unit_work(state):
             self.backlog.add(tracked)
 
     async def catch_up(self) -> None:
@@ -37,8 +34,7 @@ class UnitFollower:
         await self._preventer.protect(asking, self._scheduler.request)
         async for tracked in in_slices(asking):
             if tracked in self._engine.registry:
-                self._scheduler.note_unit(tracked)
-                self._journal.note(tracked.state, Outcome())
+                self._changes.note(tracked.state, Outcome())
                 self.consider(tracked)
 
     async def answer(self) -> NoReturn:
@@ -61,7 +57,7 @@ class UnitFollower:
 
         With no daemon to remove it, a copy would go on denying whatever the owner allows later.
         """
-        bridged = [tracked for tracked in self._engine.registry if tracked.state.result.has_copies]
+        bridged = [tracked for tracked in self._engine.registry if tracked.state.check.has_copies]
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIME):
                 changed = await self._preventer.protect(bridged, seconds=FINISH_TIME / 3)

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from reconciler.base.errors import UnreadableError, reason
-from reconciler.base.files import MIB, Document, parse_json, read_text
-from reconciler.base.threads import IMPORT_LOCK
+from reconciler.base.files import MIB, Document, parse_json, read_edited
 
 if TYPE_CHECKING:
     from reconciler.kubernetes.kubeconfig import Cluster, Plugin, User
@@ -52,20 +51,19 @@ def _from_service_account() -> Credentials:
     if not host or not port:
         raise UnreadableError("this is not a pod; set kubeconfig in [kubernetes]")
     server = _server(f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}")
-    token = read_text(f"{SERVICE_ACCOUNT}/token", MIB).strip()
-    return Credentials(server, _tls(read_text(f"{SERVICE_ACCOUNT}/ca.crt", MIB)), token)
+    token = read_edited(f"{SERVICE_ACCOUNT}/token", MIB).strip()
+    return Credentials(server, _tls(read_edited(f"{SERVICE_ACCOUNT}/ca.crt", MIB)), token)
 
 
 def _from_kubeconfig(path: str) -> Credentials:
-    with IMPORT_LOCK:
-        from reconciler.kubernetes import kubeconfig  # a pod has no need of the YAML parser
+    from reconciler.kubernetes import kubeconfig  # a pod has no need of the YAML parser
 
     cluster, user = kubeconfig.read(path)
     _refuse_unsupported(cluster, user)
     folder = os.path.dirname(path)
 
     def content(data: str, file: str) -> str:
-        return data or (read_text(os.path.join(folder, file), MIB) if file else "")
+        return data or (read_edited(os.path.join(folder, file), MIB) if file else "")
 
     token = content("", user.token_file) or user.token
     certificate = content(user.client_certificate_data, user.client_certificate)
@@ -130,8 +128,7 @@ def _tls(authority: str | None) -> ssl.SSLContext:
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if authority is None:
-        with IMPORT_LOCK:  # an import may set SSL_CERT_FILE temporarily
-            tls.load_default_certs()
+        tls.load_default_certs()
         return tls
     try:
         tls.load_verify_locations(cadata=authority.encode("ascii", errors="ignore").decode())
@@ -177,9 +174,8 @@ def _cluster_info(cluster: "Cluster", authority: str) -> dict[str, object]:
 def _run_plugin(plugin: "Plugin", folder: str, cluster_info: dict[str, object]) -> _Issued:
     spec = {"interactive": False, **({"cluster": cluster_info} if plugin.provide_cluster_info else {})}
     request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
-    with IMPORT_LOCK:
-        # systemd sets no HOME for a root service, and plugins look there for their settings.
-        env = {"HOME": os.path.expanduser("~"), **os.environ}
+    # systemd sets no HOME for a root service, and plugins look there for their settings.
+    env = {"HOME": os.path.expanduser("~"), **os.environ}
     env |= {each.name: each.value for each in plugin.env or ()}
     command = os.path.join(folder, plugin.command) if "/" in plugin.command else plugin.command
     try:

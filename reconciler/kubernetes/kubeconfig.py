@@ -9,7 +9,7 @@ import yaml
 from pydantic import AfterValidator, ConfigDict, Field
 
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import MIB, Document, parse_json, read_text
+from reconciler.base.files import MIB, Document, parse_json, read_edited
 
 
 def _decoded(data: str) -> str:
@@ -90,7 +90,7 @@ class _File(_Table):
 def read(path: str) -> tuple[Cluster, User]:
     """Raises OSError or UnreadableError. No message quotes the file, which holds secrets."""
     try:
-        file = parse_json(_File, json.dumps(_without_nulls(_document(read_text(path, MIB))), default=str))
+        file = parse_json(_File, json.dumps(_without_nulls(_document(read_edited(path, MIB))), default=str))
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"line {mark.line + 1}" if mark else "the file"

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from reconciler.base import clock
 from reconciler.base.text import first_of, printable
-from reconciler.core.incident import AffectedProcess, Incident, TriggerKind, affected_processes
+from reconciler.core.container import AffectedProcess
+from reconciler.incidents.incident import Incident, TriggerKind, affected_processes
 from reconciler.sources import pods
 
 LOST, RESTORED = "GPUAccessLost", "GPUAccessRestored"

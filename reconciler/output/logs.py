@@ -3,21 +3,25 @@
 import json
 import logging
 import os
+import select
 import sys
 import time
-from typing import TYPE_CHECKING
+from functools import cache
+from logging.handlers import QueueHandler, QueueListener
+from queue import Full, Queue
 
+from reconciler.base import counters
 from reconciler.base.text import printable
-from reconciler.output.linewriter import LineWriter
+from reconciler.config import Config
 
-if TYPE_CHECKING:
-    from reconciler.config import Config
+MAX_WAITING = 2000  # lines; more are dropped and counted
+FLUSH_TIME = 0.25
 
 _BUILT_IN = {*logging.makeLogRecord({}).__dict__, "message", "taskName"}
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
 
-_stderr = LineWriter(2)
+_queue = Queue[logging.LogRecord](MAX_WAITING)
 
 
 class _Formatter(logging.Formatter):
@@ -58,39 +62,77 @@ def _is_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
 
 
-class _QueuedHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _stderr.write(self._line(record))
+class _Stderr(logging.Handler):
+    """Writes the queued lines to the descriptor. It holds no lock meanwhile, which would hang our exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._dropped = self._reported = 0
+
+    def drop(self) -> None:
+        counters.DROPPED_LINES.inc()
+        self._dropped += 1
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if not _write(record.getMessage()):
+            self.drop()
+        elif _queue.empty() and (count := self._dropped - self._reported):
+            message = f"{count} log lines were dropped, because they could not be written to stderr"
+            notice = logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None)
+            self._reported += count * _write(self.format(notice))
+        return True
+
+
+def _write(line: str) -> bool:
+    data = f"{line}\n".encode(errors="backslashreplace")
+    while data:
+        try:
+            data = data[os.write(2, data) :]
+        except BlockingIOError:
+            select.select([], [2], [])
+        except OSError:
+            return False
+    return True
+
+
+@cache
+def _stderr() -> _Stderr:
+    """The first call starts the thread that writes to it."""
+    handler = _Stderr()
+    QueueListener(_queue, handler).start()
+    return handler
+
+
+class _Queued(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        try:
+            super().enqueue(record)
+        except Full:
+            _stderr().drop()
 
     def flush(self) -> None:
-        _stderr.flush()
-
-    def _line(self, record: logging.LogRecord) -> bytes:
-        return f"{self.format(record)}\n".encode(errors="backslashreplace")
-
-    def notice(self, count: int) -> bytes:
-        message = f"{count} log lines were dropped, because they could not be written to stderr"
-        return self._line(logging.LogRecord(__name__, logging.WARNING, "", 0, message, None, None))
-
-
-def dropped_lines() -> int:
-    return _stderr.dropped
+        flush()
 
 
 def flush() -> None:
-    """Waits a moment for the lines that are queued."""
-    _stderr.flush()
+    """Waits for the lines that are queued, and gives up if the reader stops making progress."""
+    left = MAX_WAITING + 2
+    with _queue.all_tasks_done:
+        while 0 < _queue.unfinished_tasks < left:
+            left = _queue.unfinished_tasks
+            _queue.all_tasks_done.wait(FLUSH_TIME)
 
 
-def configure(config: "Config") -> None:
+def configure(config: Config) -> None:
     """Lines go to stderr from a thread, so that a blocked reader cannot block the daemon."""
-    handler: logging.Handler
-    if sys.stderr is sys.__stderr__:
-        handler = _QueuedHandler()
-        _stderr.notice = handler.notice
-    else:
-        handler = logging.StreamHandler(sys.stderr)  # a program that embeds us has its own stream
-    handler.setFormatter(_Formatter(as_json=config.log_format == "json", journald=_is_journal()))
+    formatter, handler = (
+        _Formatter(as_json=config.log_format == "json", journald=_is_journal()),
+        _Queued(_queue),
+    )
+    for each in (handler, _stderr()):
+        each.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     logging.getLogger("reconciler").setLevel(config.log_level.upper())
-    logging.getLogger("dbus_fast").setLevel(logging.CRITICAL)  # we report a lost bus ourselves
+    # We report a lost bus ourselves, and a client's bad request is its own affair.
+    for library in ("dbus_fast", "aiohttp"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)

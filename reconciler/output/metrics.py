@@ -1,67 +1,31 @@
-"""Prometheus metrics. docs/monitoring.md is the reference."""
+"""The gauges, and the page that has them beside the counters. docs/monitoring.md is the reference."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 
-from prometheus_client import Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import (
+    PROCESS_COLLECTOR,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reconciler import __version__
+from reconciler.base import counters
+from reconciler.base.counters import PREFIX
 from reconciler.base.text import printable
+from reconciler.core.container import Container
 from reconciler.core.findings import Code, Finding
-from reconciler.core.incident import TriggerKind
-from reconciler.core.inside import is_incidental
-from reconciler.core.model import Container, State
-from reconciler.output import logs
-from reconciler.output.page import Page
-from reconciler.reconcile.state import ContainerState, Snapshot
+from reconciler.core.status import State
+from reconciler.entitlement.model import is_incidental
+from reconciler.incidents.incident import TriggerKind
+from reconciler.output.snapshot import Snapshot
+from reconciler.reconcile.state import ContainerState
 
-PREFIX = "gpu_cgroup_"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_LABEL = 253
-
-# name, help, and the key in the daemon's counts for each result
-_COUNTERS: tuple[tuple[str, str, Mapping[str, str]], ...] = (
-    ("drift", "Times that a container was found to have lost devices.", {"": "drifts"}),
-    ("repairs", "Repairs attempted.", {"repaired": "repairs", "failed": "repairs failed"}),
-    (
-        "preventions",
-        "Calls to systemd to change a unit's DeviceAllow= list.",
-        {"applied": "preventions", "failed": "preventions failed"},
-    ),
-    (
-        "prevention_resets",
-        "Times that a container's devices were removed from its unit's DeviceAllow= list.",
-        {"": "resets"},
-    ),
-    ("fights", "Times that another program began to undo every repair of a container.", {"": "fights"}),
-    (
-        "inotify_overflows",
-        "Times that the inotify queue overflowed, so that all containers were checked again.",
-        {"": "overflows"},
-    ),
-    ("check_failures", "Unexpected errors. Each failed check is retried.", {"": "failures"}),
-    (
-        "log_lines_dropped",
-        "Log lines that were dropped because they could not be written to stderr.",
-        {"": "lines dropped"},
-    ),
-    (
-        "incidents_dropped",
-        "Incidents that were dropped while the history could not be written.",
-        {"": "incidents dropped"},
-    ),
-    (
-        "events",
-        "Kubernetes Events, by whether they were written or dropped.",
-        {"written": "events written", "dropped": "events dropped"},
-    ),
-    ("config_reloads", "Reloads of the config.", {"applied": "reloads", "refused": "reloads refused"}),
-)
-_BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
-_OUTAGE_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 1800, 7200, 86400)
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:
@@ -89,12 +53,12 @@ def _per_container(name: str, text: str, values: Iterable[tuple[tuple[str, ...],
     return _labelled(name, text, ["namespace", "pod", "container"], highest)
 
 
-def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
-    node = snapshot.node
+def _gauges(snapshot: Snapshot) -> Iterator[Metric]:
+    node, swept_at = snapshot.node, snapshot.daemon.swept_at if snapshot.daemon else time.time()
     reported = [state for state in snapshot.containers if state.is_reported]
     states = Counter(state.status.state for state in reported if state.status)
     own = snapshot.container_findings()
-    codes = Counter(finding.code for finding in (*snapshot.findings, *(finding for _, finding in own)))
+    codes = snapshot.count_by_code(own)
     checked = [
         (_labels(s.container), s, s.status)
         for s in reported
@@ -132,7 +96,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _gauge(
         "processes_needing_restart",
         "Running processes that started while their container had no GPU access.",
-        sum(len(state.aftermath.needs_restart) for state in reported),
+        sum(len(state.needs_restart) for state in reported),
     )
     yield _gauge(
         "containers_fighting",
@@ -173,7 +137,7 @@ def node_gauges(snapshot: Snapshot, swept_at: float) -> Iterator[Metric]:
     yield _per_container(
         "container_processes_needing_restart",
         "Running processes that started while this container had no GPU access.",
-        ((labels, len(state.aftermath.needs_restart)) for labels, state, _ in checked),
+        ((labels, len(state.needs_restart)) for labels, state, _ in checked),
     )
     yield _labelled(
         "container_findings",
@@ -193,67 +157,37 @@ def _container_findings(found: Iterable[tuple[ContainerState, Finding]]) -> Iter
 
 
 class _Families(Collector):
-    def __init__(self, families: Callable[[], Iterable[Metric]]) -> None:
+    def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
     def collect(self) -> Iterable[Metric]:
-        return self._families()
+        return self._families
 
 
 def as_textfile(snapshot: Snapshot | None) -> str:
     """The gauges, for node_exporter's textfile collector. `snapshot` is None if the check failed to run."""
     error = _gauge("check_error", "Whether the check failed to run.", snapshot is None)
-    families = [*node_gauges(snapshot, time.time()), error] if snapshot else [error]
-    return generate_latest(_Families(lambda: families)).decode()
+    families = [*_gauges(snapshot), error] if snapshot else [error]
+    return generate_latest(_Families(families)).decode()
 
 
-class MetricsPage(Page):
-    """The daemon's /metrics. `current` gives the node's snapshot and the time of the last sweep."""
+def prepare_counters() -> None:
+    """Every series exists from the start, and none has a `_created` twin."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    for kind in TriggerKind:
+        counters.INCIDENTS.labels(kind.value)
 
-    CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-    def __init__(self, counts: Mapping[str, int], current: Callable[[], tuple[Snapshot, float]]) -> None:
-        super().__init__(lambda: partial(self._render, *current(), [*self._counters()]))
-        self._counts = counts
-        self._durations = Histogram(
-            PREFIX + "repair_duration_seconds",
-            "Time from reading a container's device rules to verifying the repair.",
-            buckets=_BUCKETS,
-            registry=None,
+def prepare_page(snapshot: Snapshot) -> Callable[[], bytes]:
+    """Reads the counters now, so that they match the snapshot. Any thread may then render /metrics."""
+    counted, interval = [*counters.REGISTRY.collect()], snapshot.node.config.sweep_interval
+
+    def render() -> bytes:
+        setting = _gauge(
+            "sweep_interval_seconds", "Configured time between checks of all containers.", interval
         )
-        self._outages = Histogram(
-            PREFIX + "outage_duration_seconds",
-            "Time from a container's loss of its devices to the end of the outage.",
-            buckets=_OUTAGE_BUCKETS,
-            registry=None,
+        return generate_latest(
+            _Families([*_gauges(snapshot), setting, *counted, *PROCESS_COLLECTOR.collect()])
         )
-        self.observe_repair = self._durations.observe
-        self.observe_outage = self._outages.observe
-        self._process = ProcessCollector(registry=None)
 
-    def _counters(self) -> Iterator[Metric]:
-        counts = Counter({**self._counts, "lines dropped": logs.dropped_lines()})
-        for name, text, keys in _COUNTERS:
-            family = CounterMetricFamily(PREFIX + name, text, labels=[] if "" in keys else ["result"])
-            for result, key in keys.items():
-                family.add_metric([result] if result else [], counts[key])
-            yield family
-        incidents = CounterMetricFamily(PREFIX + "incidents", "Incidents, by trigger.", labels=["trigger"])
-        for kind in TriggerKind:
-            incidents.add_metric([kind.value], counts[f"incidents {kind}"])
-        yield incidents
-        for histogram in (*self._durations.collect(), *self._outages.collect()):
-            histogram.samples = [
-                sample for sample in histogram.samples if not sample.name.endswith("_created")
-            ]
-            yield histogram
-
-    def _render(self, snapshot: Snapshot, swept_at: float, counters: list[Metric]) -> bytes:
-        interval = snapshot.node.config.sweep_interval
-        families = [
-            *node_gauges(snapshot, swept_at),
-            _gauge("sweep_interval_seconds", "Configured time between checks of all containers.", interval),
-            *counters,
-            *self._process.collect(),
-        ]
-        return generate_latest(_Families(lambda: families))
+    return render

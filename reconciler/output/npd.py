@@ -1,7 +1,7 @@
 """One line for node-problem-detector, which cuts a plugin's output at 80 bytes."""
 
 from reconciler.base.text import printable
-from reconciler.core.model import State
+from reconciler.core.status import State
 from reconciler.output.report import CANNOT_TELL, DRIFT, Report
 
 WIDTH = 80

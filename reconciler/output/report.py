@@ -1,25 +1,167 @@
-"""The report that every output is made from. Its JSON form is a public interface."""
+"""The JSON reports on containers and incidents, which are a public interface. The tables show the same."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Literal
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Set
+from math import isfinite
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from reconciler.base import clock
+from reconciler.base.clock import rfc3339
+from reconciler.base.text import encodable
 from reconciler.config import Config
+from reconciler.core.container import AffectedProcess, short_id
 from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
-from reconciler.core.model import State, short_id
-from reconciler.output.fields import Labelled, Text
-from reconciler.output.hints import with_flags
-from reconciler.output.incidents import IncidentReport, ProcessReport, incident_report, process_report
-from reconciler.reconcile.state import ContainerState, Snapshot
+from reconciler.core.status import State
+from reconciler.incidents.incident import Ending, Incident, TriggerKind, affected_processes
+from reconciler.output.snapshot import Snapshot
+from reconciler.reconcile.state import ContainerState
+
+Text = Annotated[str, AfterValidator(encodable)]
+
+_COMMAND = re.compile(
+    r"`reconciler (once|release|explain|doctor|selftest|history|status|check-config)\b([^`]*)`"
+)
 
 OK, DRIFT, CANNOT_TELL = 0, 1, 2
 
 # While one of these is down, a container may be missing from the report altogether.
 _ESSENTIAL = ("driver", "checkpoint", "docker")
+
+
+class Labelled:
+    """A mixin for reports about a container. `label` is the name that tables show."""
+
+    if TYPE_CHECKING:
+        name: str
+        namespace: str | None
+        pod: str | None
+        container: str | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}" if self.container else self.name
+
+
+def with_flags(hint: str, config: Config, name: str | None = None) -> str:
+    """Adds --config, and adds --no-dry-run to a repair if the config sets `dry_run`.
+
+    With a `name`, a suggested `reconciler once` is limited to that container.
+    """
+    path, overridden = config.origin.path, []
+
+    def fit(match: re.Match[str]) -> str:
+        words = [f"reconciler {match[1]}{match[2]}"]
+        if name and match[1] == "once" and not match[2]:
+            words.append(shlex.quote(name))
+        if match[1] == "once" and config.origin.sets_dry_run and "dry-run" not in match[2]:
+            overridden.append(match)
+            words.append("--no-dry-run")
+        if path and "--config" not in match[2]:
+            words.append(f"--config {shlex.quote(path)}")
+        return f"`{' '.join(words)}`"
+
+    hint = _COMMAND.sub(fit, hint)
+    return (
+        f"{hint} The config sets dry_run = true, so nothing is repaired without --no-dry-run."
+        if overridden
+        else hint
+    )
+
+
+class ProcessReport(BaseModel):
+    pid: int
+    command: Text
+    started_at: str
+    is_running: bool
+
+
+class TriggerReport(BaseModel):
+    kind: TriggerKind
+    detail: Text
+    at: str | None
+    caller: Text | None
+
+
+class IncidentReport(Labelled, BaseModel):
+    number: int
+    id: Text
+    name: Text
+    namespace: Text | None
+    pod: Text | None
+    container: Text | None
+    devices: list[str]
+    state: Ending
+    lost_at: str
+    lost_at_is_exact: bool
+    lost_after: str
+    restored_at: str | None
+    ended_at: str | None
+    ended_at_is_exact: bool
+    outage_seconds: float
+    outage_seconds_at_most: float | None
+    repair_seconds: float | None
+    trigger: TriggerReport
+    processes: list[ProcessReport]
+    possible_processes: list[ProcessReport]
+    unlisted_processes: int
+    repeats: int
+
+
+class HistoryReport(BaseModel):
+    version: Literal[1] = 1
+    incidents: list[IncidentReport]
+
+
+def process_report(process: AffectedProcess, booted_at: float, *, is_running: bool = True) -> ProcessReport:
+    started_at = rfc3339(booted_at + process.started_at)
+    return ProcessReport(
+        pid=process.pid, command=process.command, started_at=started_at, is_running=is_running
+    )
+
+
+def incident_report(incident: Incident, running: Iterable[AffectedProcess], now: float) -> IncidentReport:
+    """`running` lists the affected processes that are still running. `now` is seconds since boot."""
+    subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
+    ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
+    alive = {process.key for process in running}
+    processes = [
+        (each.is_certain, process_report(each, booted_at, is_running=each.key in alive))
+        for each in affected_processes(incident)
+    ]
+    return IncidentReport(
+        number=incident.number,
+        id=subject.id,
+        name=subject.name,
+        namespace=subject.namespace,
+        pod=subject.pod,
+        container=subject.container,
+        devices=list(incident.devices),
+        state=incident.ending,
+        lost_at=rfc3339(booted_at + incident.lost_at),
+        lost_at_is_exact=incident.is_exact,
+        lost_after=rfc3339(booted_at + incident.earliest_start),
+        restored_at=ended_at if incident.is_restored else None,
+        ended_at=ended_at,
+        ended_at_is_exact=incident.is_end_exact,
+        outage_seconds=round(max(now - incident.lost_at, 0) if incident.is_open else incident.shortest, 6),
+        outage_seconds_at_most=round(incident.longest, 6) if isfinite(incident.longest) else None,
+        repair_seconds=incident.repair_seconds and round(incident.repair_seconds, 6),
+        trigger=TriggerReport(
+            kind=trigger.kind,
+            detail=trigger.detail or "the start of the loss was not observed",
+            at=rfc3339(trigger.at) if trigger.at else None,
+            caller=trigger.caller,
+        ),
+        processes=[process for is_certain, process in processes if is_certain],
+        possible_processes=[process for is_certain, process in processes if not is_certain],
+        unlisted_processes=incident.unlisted,
+        repeats=incident.repeats,
+    )
 
 
 class DeviceReport(BaseModel):
@@ -86,28 +228,18 @@ def exit_status(states: Set[State], sources: Mapping[str, bool]) -> int:
     return CANNOT_TELL if State.UNKNOWN in states or is_blind else OK
 
 
-def from_snapshot(
-    snapshot: Snapshot,
-    more: Iterable[Finding] = (),
-    *,
-    lists_all: bool = False,
-    fit: Callable[[Finding], Finding] = lambda finding: finding,
-) -> Report:
-    """Without `lists_all`, only GPU containers are listed. `fit` may rewrite each finding's hint."""
-    isolated = snapshot.node.inventory.devices(gpu.node for gpu in snapshot.node.isolated)
-    containers = [
-        _container(s, snapshot.node.inventory, isolated)
-        for s in snapshot.containers
-        if s.status and (lists_all or s.is_reported)
-    ]
-    own = (each for state in snapshot.containers for each in state.findings())
-    findings = [fit(finding) for finding in (*more, *snapshot.findings, *snapshot.shared_gpus(), *own)]
-    findings.sort(key=lambda finding: ("error", "warning", "info").index(finding.severity))
+def from_snapshot(snapshot: Snapshot) -> Report:
+    """Only GPU containers are listed, unless an operator has named the containers."""
+    node, is_named = snapshot.node, snapshot.incidents is not None
+    isolated = node.inventory.devices(gpu.node for gpu in node.isolated)
+    listed = (state for state in snapshot.containers if state.status and (is_named or state.is_reported))
+    containers = [_container(state, node.inventory, isolated) for state in listed]
+    findings = sorted(snapshot.findings(), key=lambda each: ("error", "warning", "info").index(each.severity))
     return Report(
         containers=sorted(containers, key=lambda container: (container.label, container.id)),
-        findings=[_finding(finding, snapshot.node.config, is_named=lists_all) for finding in findings],
+        findings=[_finding(finding, node.config, is_named=is_named) for finding in findings],
         sources=dict(snapshot.sources),
-        incidents=_incidents(snapshot) if lists_all else None,
+        incidents=_incidents(snapshot) if is_named else None,
     )
 
 
@@ -118,12 +250,8 @@ def _finding(finding: Finding, config: Config, *, is_named: bool) -> FindingRepo
 
 
 def _incidents(snapshot: Snapshot) -> list[IncidentReport]:
-    now = clock.since_boot()
-    return [
-        incident_report(incident, state.aftermath.affected, now)
-        for state in snapshot.containers
-        for incident in state.aftermath.incidents
-    ]
+    now, running = clock.since_boot(), [each for state in snapshot.containers for each in state.affected]
+    return [incident_report(incident, running, now) for incident in snapshot.incidents or ()]
 
 
 def _container(state: ContainerState, inventory: Inventory, isolated: list[Device]) -> ContainerReport:
@@ -172,8 +300,8 @@ def _container(state: ContainerState, inventory: Inventory, isolated: list[Devic
             for device, why in sorted(expected.items())
         ],
         needs_reconciler=state.needs_reconciler,
-        needs_restart=[process_report(each, booted_at) for each in state.aftermath.needs_restart],
-        may_need_restart=[process_report(each, booted_at) for each in state.aftermath.may_need_restart],
+        needs_restart=[process_report(each, booted_at) for each in state.needs_restart],
+        may_need_restart=[process_report(each, booted_at) for each in state.may_need_restart],
     )
 
 

@@ -1,24 +1,18 @@
 """The running daemon's report, for `reconciler status` and GET /status."""
 
 from collections import Counter
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from pydantic import BaseModel
 
 from reconciler import __version__
 from reconciler.base.clock import rfc3339
 from reconciler.core.findings import Code
-from reconciler.core.model import State
+from reconciler.core.status import State
 from reconciler.output import report
-from reconciler.output.fields import Labelled, Text
-from reconciler.output.report import ContainerReport, FindingReport
-from reconciler.reconcile.state import ContainerState, Snapshot
-
-
-class Times(NamedTuple):
-    started_at: float
-    swept_at: float  # 0 before the first sweep has ended
-    is_ready: bool
+from reconciler.output.report import ContainerReport, FindingReport, Labelled, Text
+from reconciler.output.snapshot import Snapshot
+from reconciler.reconcile.state import ContainerState
 
 
 class DaemonReport(BaseModel):
@@ -72,8 +66,9 @@ class StatusReport(BaseModel):
         return [_summary(each) if isinstance(each, ContainerReport) else each for each in self.containers]
 
 
-def from_snapshot(snapshot: Snapshot, times: Times, *, is_full: bool) -> StatusReport:
-    config = snapshot.node.config
+def from_snapshot(snapshot: Snapshot, *, is_full: bool) -> StatusReport:
+    config, facts = snapshot.node.config, snapshot.daemon
+    assert facts
     reported = [state for state in snapshot.containers if state.is_reported]
     states = Counter(state.status.state for state in reported if state.status)
     needs = Counter(state.needs_reconciler for state in reported if not state.ignored)
@@ -82,15 +77,15 @@ def from_snapshot(snapshot: Snapshot, times: Times, *, is_full: bool) -> StatusR
         needing_reconciler=needs[True],
         not_assessed=needs[None]
         + sum(bool(state.awaits and not state.status) for state in snapshot.containers),
-        processes_needing_restart=sum(len(state.aftermath.needs_restart) for state in reported),
+        processes_needing_restart=sum(len(state.needs_restart) for state in reported),
     )
     daemon = DaemonReport(
         version=__version__,
         dry_run=config.dry_run,
         prevent=config.prevent,
-        started_at=rfc3339(times.started_at),
-        swept_at=rfc3339(times.swept_at) if times.swept_at else None,
-        is_ready=times.is_ready,
+        started_at=rfc3339(facts.started_at),
+        swept_at=rfc3339(facts.swept_at) if facts.swept_at else None,
+        is_ready=facts.is_ready,
         runs_in="pod" if config.kubernetes.defer_to_host else "host",
     )
     whole = report.from_snapshot(
@@ -131,8 +126,8 @@ def _counted(snapshot: Snapshot) -> list[FindingReport]:
     A failure of the history is kept in full. It names no tenant, and it explains why root gets no full
     report.
     """
-    counts = snapshot.finding_counts()
-    findings = [each for each in snapshot.findings if each.message.startswith("history: ")]
+    counts = snapshot.count_by_code(snapshot.container_findings())
+    findings = [each for each in snapshot.node_findings if each.message.startswith("history: ")]
     counts.subtract(finding.code for finding in findings)
     findings += [code(f"{counts[code.code]} on this node") for code in Code if counts[code.code]]
     return [FindingReport(**finding._asdict()) for finding in findings]

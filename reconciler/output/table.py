@@ -1,20 +1,26 @@
-"""Each command's report, as tables."""
+"""Each command's report, as tables. Times are local, as journalctl's are."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from math import inf
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from reconciler.base.text import printable
-from reconciler.core.model import LOST_BEFORE, State
-from reconciler.output import timeline
-from reconciler.output.incidents import HistoryReport
-from reconciler.output.report import ContainerReport, FindingReport, Report
+from reconciler.base import clock
+from reconciler.base.text import first_of, printable
+from reconciler.core.status import LOST_BEFORE, State
+from reconciler.incidents.incident import Ending, TriggerKind
+from reconciler.output.report import (
+    ContainerReport,
+    FindingReport,
+    HistoryReport,
+    IncidentReport,
+    ProcessReport,
+    Report,
+)
 from reconciler.output.screen import YES_NO, Cell, Screen, grid, header, pairs, plain
-
-if TYPE_CHECKING:
-    from reconciler.output.status import StatusReport
 
 _STYLES: dict[str, str] = {
     State.OK: "green",
@@ -43,13 +49,19 @@ _NEEDS = {
 _ABSENT = ("no-kubelet", "no-docker")
 
 
+_AUDIT_HEADER = header("CONTAINER", "STATE", "GPUS", "MISSING", "AT RISK", "EVIDENCE")
+
+_ENDING_STYLES = {Ending.ONGOING: "red", Ending.EXITED: "yellow"}
+_MAX_NAMED = 3
+
+if TYPE_CHECKING:
+    from reconciler.output.status import StatusReport
+
+
 def _gpus(numbers: Iterable[str]) -> list[str]:
     """Names GPUs by device node, because a bare minor could be mistaken for the index that `--gpus` takes."""
     minors = (number.partition(":") for number in numbers)
     return [f"nvidia{minor}" for major, _, minor in minors if major == "195" and int(minor) < 254]
-
-
-_AUDIT_HEADER = header("CONTAINER", "STATE", "GPUS", "MISSING", "AT RISK", "EVIDENCE")
 
 
 def _audit_row(container: ContainerReport) -> list[Cell]:
@@ -122,7 +134,7 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
         console.show(pairs(rows), 2, whole_rows=True)
         console.print()
         _devices(console, container)
-        timeline.last_incidents(console, [each for each in report.incidents or () if each.id == container.id])
+        last_incidents(console, [each for each in report.incidents or () if each.id == container.id])
     _findings(console, report.findings)
     if all(finding.code in _ABSENT for finding in report.findings):
         risks = {container.risk for container in report.containers if container.at_risk}
@@ -168,9 +180,9 @@ def status(report: "StatusReport") -> None:
     place = "in a pod" if daemon.runs_in == "pod" else "on the host"
     down = [source for source, is_up in report.sources.items() if not is_up]
     facts = {
-        "daemon": f"{daemon.version} {place}, running since {timeline.local(daemon.started_at)}",
+        "daemon": f"{daemon.version} {place}, running since {local_time(daemon.started_at)}",
         "mode": "dry run: losses are reported, but not repaired" if daemon.dry_run else mode,
-        "last sweep": timeline.local(daemon.swept_at) if daemon.swept_at else "not finished yet",
+        "last sweep": local_time(daemon.swept_at) if daemon.swept_at else "not finished yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",
         "safe to uninstall": _uninstall_answer(report),
     }
@@ -212,4 +224,85 @@ def _uninstall_answer(report: "StatusReport") -> str:
 
 
 def history(report: HistoryReport) -> None:
-    timeline.with_causes(Screen(), report.incidents)
+    with_causes(Screen(), report.incidents)
+
+
+def local_time(rfc3339: str) -> str:
+    return f"{datetime.fromisoformat(rfc3339).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _outage(incident: IncidentReport) -> str:
+    shortest, longest = incident.outage_seconds, incident.outage_seconds_at_most
+    if incident.state == Ending.ONGOING:
+        return f"{clock.duration(shortest)} so far"
+    return clock.duration_between(shortest, inf if longest is None else longest)
+
+
+def _lost(incident: IncidentReport) -> str:
+    return local_time(incident.lost_at) if incident.lost_at_is_exact else f"by {local_time(incident.lost_at)}"
+
+
+def _state(incident: IncidentReport) -> Cell:
+    repeats = f" (+{incident.repeats})" if incident.repeats else ""
+    return incident.state + repeats, _ENDING_STYLES.get(incident.state, "")
+
+
+def _to_restart(incident: IncidentReport) -> str:
+    def named(processes: Sequence[ProcessReport], suffix: str) -> list[str]:
+        return [f"{each.pid} ({printable(each.command)}){suffix}" for each in processes if each.is_running]
+
+    names = named(incident.processes, "") + named(incident.possible_processes, "?")
+    unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
+    return (first_of(names, _MAX_NAMED) or "-") + unlisted
+
+
+def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
+    """One row for each incident, and then one line for each cause."""
+    if not incidents:
+        console.print("No incidents.")
+        return
+    causes: dict[object, tuple[int, list[IncidentReport]]] = {}
+    rows = []
+    for incident in incidents:
+        trigger = incident.trigger
+        number, affected = causes.setdefault(
+            (trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, [])
+        )
+        affected.append(incident)
+        rows.append(
+            [
+                (_lost(incident), ""),
+                (printable(incident.label), ""),
+                (_outage(incident), ""),
+                _state(incident),
+                (f"{trigger.kind} [{number}]", ""),
+                (_to_restart(incident), ""),
+            ]
+        )
+    console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "RESTART"), *rows])
+    console.print()
+    lines = (f"[{number}] {_cause(affected)}" for number, affected in causes.values())
+    console.print(plain("").join(plain(line) + "\n" for line in lines), soft_wrap=True, end="")
+
+
+def _cause(affected: Sequence[IncidentReport]) -> str:
+    trigger, containers = affected[0].trigger, len({incident.id for incident in affected})
+    if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
+        return f"For {len(affected)} incident(s), {trigger.detail}."
+    count = f" This affected {containers} of the containers above." if containers > 1 else ""
+    return f"At {local_time(trigger.at)}, {trigger.detail}.{count}"
+
+
+def last_incidents(console: Screen, incidents: Sequence[IncidentReport]) -> None:
+    if not incidents:
+        return
+    table = grid("LOST", "OUTAGE", "STATE", "TRIGGER")
+    for incident in incidents:
+        trigger = f"{incident.trigger.kind}: {incident.trigger.detail}"
+        table.add_row(
+            plain(_lost(incident)), plain(_outage(incident)), plain(*_state(incident)), plain(trigger)
+        )
+    for column in table.columns[:-1]:
+        column.no_wrap = True
+    console.show(table, 2, whole_rows=True)
+    console.print()

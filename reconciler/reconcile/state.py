@@ -1,38 +1,31 @@
 """What we know about a container, as frozen values. All of it can be rebuilt after a restart."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from reconciler.core import nodes, sharing
-from reconciler.core.devices import FIXED_MAJORS, Device, Driver, Grant, Number
-from reconciler.core.drift import unexpected
-from reconciler.core.evidence import Declared, RuleSet
+from reconciler.cgroup.directory import Hierarchy
+from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.recordstore import RecordCache
+from reconciler.core.container import AffectedProcess, Allocation, Container, DockerFacts, is_generated_id
+from reconciler.core.devices import Device, Number
+from reconciler.core.filters import DesiredFilter
 from reconciler.core.findings import Code, Finding
-from reconciler.core.goal import Goal
-from reconciler.core.incident import AffectedProcess, Incident, restart_findings
-from reconciler.core.inventory import NvmlFacts
-from reconciler.core.model import (
-    Allocation,
-    Container,
-    DockerFacts,
-    Entitlement,
-    Node,
-    Risk,
-    State,
-    Status,
-    is_generated_id,
-)
-from reconciler.core.policy import EMPTIED
-from reconciler.core.record import NO_ACCESS, Access, Observation
-from reconciler.sources.describe import Description, with_docker
+from reconciler.core.inventory import Inventory, NvmlFacts
+from reconciler.core.record import Access, Record
+from reconciler.core.status import EMPTIED, Risk, State, Status, restart_findings
+from reconciler.entitlement.drift import unexpected
+from reconciler.entitlement.model import Entitlement, Evidence
+from reconciler.sources.describe import with_docker
 from reconciler.sources.host import NodeFacts
-from reconciler.sources.tree import Site
+from reconciler.sources.tree import ContainerCgroup
 
 _REFILL = (
     "Fill the list again, or lift the filter with DevicePolicy=auto. Until then a repair lasts only while "
     "the daemon runs."
 )
+
+
+NO_EVIDENCE = Evidence(Container("", "", "", ""), Inventory(), None, rules=None, pod_allocations=None)
 
 
 class Answers(NamedTuple):
@@ -47,8 +40,8 @@ class Answers(NamedTuple):
 class Inputs(NamedTuple):
     """Everything that a decision needs from outside the cgroup. It is made again only when these change."""
 
-    site: Site
-    description: Description
+    cgroup: ContainerCgroup
+    description: Container
     answers: Answers
     node: NodeFacts
     listed: tuple[Allocation, ...] | None  # its entries in the checkpoint
@@ -57,31 +50,7 @@ class Inputs(NamedTuple):
     may_be_in_gpu_pod: bool  # for such a container, whose pod labels are still unknown
     systemd_lifted: bool
     trust_mounts: bool
-    is_mig_current: bool = False  # the MIG instances were listed after it started
-
-
-class Seen(NamedTuple):
-    """What was observed during this run of the container, and may not be readable again."""
-
-    rules: tuple[RuleSet, ...] | None = None  # rules that others added; None until the filter was read
-    observation: Observation | None = None
-    stored: Observation | None = None  # the observation in the record, as last read or written
-    allocations: tuple[Allocation, ...] | None = None  # in the checkpoint; None while that is not known
-    held: frozenset[str] = frozenset()  # PCI addresses, for a configured cgroup
-    declared: Declared | None = None  # what its manager allows; None until its filter was read
-    first_grants: frozenset[Grant] = frozenset()  # of uvm, by release 0.1.0, which recorded nothing else
-    access: Access = NO_ACCESS
-    stored_access: Access = NO_ACCESS  # as for `stored`
-    pod_allocations: tuple[Allocation, ...] | None = None  # from its pod's cgroup; None until read
-
-
-class Expectation(NamedTuple):
-    container: Container | None = None
-    entitlement: Entitlement = Entitlement()
-    awaits: str = ""  # the slow source that must answer first, if any
-    ignored: str = ""  # why the container is ignored, if it is
-    goal: Goal = Goal()
-    is_judged: bool = False  # we tell its wipes from decisions, and note the devices that others add
+    is_mig_current: bool  # the MIG instances were listed after it started
 
 
 class Unfinished(NamedTuple):
@@ -94,15 +63,17 @@ class Unfinished(NamedTuple):
     access: Access | None = None
 
 
-class Result(NamedTuple):
-    """What the last check found."""
+class Check(NamedTuple):
+    """What the last check of a container found, and what the next one starts from."""
 
     inputs: Inputs | None = None
-    seen: Seen = Seen()
-    expectation: Expectation = Expectation()
+    evidence: Evidence = NO_EVIDENCE  # gathered over this run of the container, and not all readable again
+    stored: Record = Record()  # the record as last read or written
+    entitlement: Entitlement = Entitlement()
     status: Status | None = None
     fingerprint: Hashable = None
     is_met: bool = False  # with that fingerprint there was nothing to do
+    has_work: bool = False  # there was something to repair or to clean up
     losses: int = 0  # how often a rewrite has taken devices that it had
     has_copies: bool = False
     has_listed_grants: bool = False  # the record has grants of ours in a v1 list
@@ -121,18 +92,18 @@ class Result(NamedTuple):
     @property
     def late_nodes(self) -> frozenset[Number]:
         """The devices that only the container's own nodes can tell us about."""
-        access, moved = self.seen.access, self.expectation.entitlement.moved
+        access, moved = self.evidence.access, self.entitlement.moved
         return access.added.union(access.made, (device.pair for device in moved))
 
     @property
     def is_watched(self) -> bool:
         """Whether a change to its filter may need a write: a repair, or the removal of our old grants."""
-        if self.has_copies or self.has_listed_grants or self.has_unit_grants or self.seen.access.added:
+        if self.has_copies or self.has_listed_grants or self.has_unit_grants or self.evidence.access.added:
             return True
-        expected = self.expectation
-        has_devices = expected.goal.needed or expected.goal.released or expected.entitlement.partial_doubts
-        may_gain_gpus = bool(self.inputs and (self.inputs.site.rule or self.inputs.site.manager))
-        return bool(has_devices or may_gain_gpus) and not expected.ignored
+        entitlement = self.entitlement
+        has_devices = entitlement.desired.needed or entitlement.desired.released or entitlement.partial_doubts
+        may_gain_gpus = bool(self.inputs and (self.inputs.cgroup.rule or self.inputs.cgroup.manager))
+        return bool(has_devices or may_gain_gpus) and not entitlement.ignored
 
 
 class UnitState(NamedTuple):
@@ -143,10 +114,9 @@ class UnitState(NamedTuple):
     listed_excess: tuple[Device, ...] = ()  # GPUs that its unit lists, and that it is not expected to have
     stale_entries: str = ""  # why our entries are still in its unit although they no longer apply
     is_lifted: bool = False  # its unit has no device policy
-    is_old_runc: bool | None = None  # it rewrites the device rules on update, and may read them back
-    revision: int = -1  # the `Result.revision` that this was computed for
+    revision: int = -1  # the `Check.revision` that this was computed for
     needs_reconciler: bool | None = None  # started the same way without us, it would be at risk
-    losses: int = 0  # the `Result.losses` that this accounts for
+    losses: int = 0  # the `Check.losses` that this accounts for
     unsaved_in: int | None = None  # the sweep in which systemd last failed to save our change
 
     @property
@@ -155,62 +125,48 @@ class UnitState(NamedTuple):
         return self.risk.at_risk is None or self.unsaved_in is not None
 
 
-class Aftermath(NamedTuple):
-    """The container's recent incidents, and the running processes that they affected."""
-
-    affected: tuple[AffectedProcess, ...] = ()
-    incidents: tuple[Incident, ...] = ()  # the last few, and only when an operator has named it
-
-    @property
-    def needs_restart(self) -> list[AffectedProcess]:
-        return [process for process in self.affected if process.is_certain]
-
-    @property
-    def may_need_restart(self) -> list[AffectedProcess]:
-        return [process for process in self.affected if not process.is_certain]
-
-
 class ContainerState(NamedTuple):
     """Each field is written by only one module, which is named beside it. A test enforces that."""
 
-    site: Site
-    description: Description | None = None  # reconcile.registry; None until it runs
-    tenants: frozenset[str] = frozenset()  # reconcile.registry; other containers in or below its cgroup
-    answers: Answers = Answers()  # reconcile.enquiries
-    result: Result = Result()  # reconcile.engine
-    unit: UnitState = UnitState()  # reconcile.prevent
+    cgroup: ContainerCgroup
+    description: Container | None = None  # reconcile.registry; None until it runs
+    sharers: frozenset[str] = frozenset()  # reconcile.registry; other containers in or below its cgroup
+    answers: Answers = Answers()  # reconcile.lookups
+    is_old_runc: bool | None = None  # reconcile.lookups; it rewrites and reads back the rules on an update
+    check: Check = Check()  # reconcile.engine
+    unit: UnitState = UnitState()  # prevention.preventer
     fighting: bool = False  # daemon.scheduler
-    aftermath: Aftermath = Aftermath()  # reconcile.aftermath
+    affected: tuple[AffectedProcess, ...] = ()  # incidents.processes; those that still run
 
     @property
     def container(self) -> Container | None:
         if not self.description:
             return None
-        inputs = self.result.inputs
+        inputs = self.check.inputs
         if inputs and inputs.description is self.description and inputs.answers is self.answers:
-            return self.result.expectation.container
-        return with_docker(self.description.container, self.answers.docker)
+            return self.check.evidence.container
+        return with_docker(self.description, self.answers.docker)
 
     @property
     def entitlement(self) -> Entitlement:
-        return self.result.expectation.entitlement
+        return self.check.entitlement
 
     @property
-    def goal(self) -> Goal:
-        return self.result.expectation.goal
+    def desired(self) -> DesiredFilter:
+        return self.check.entitlement.desired
 
     @property
     def awaits(self) -> str:
-        return self.result.expectation.awaits
+        return self.check.entitlement.awaits
 
     @property
     def ignored(self) -> str:
-        is_ignored = self.result.status and self.result.status.state == State.IGNORED
-        return self.result.expectation.ignored or ("it never had access to its GPUs" if is_ignored else "")
+        is_ignored = self.check.status and self.check.status.state == State.IGNORED
+        return self.check.entitlement.ignored or ("it never had access to its GPUs" if is_ignored else "")
 
     @property
     def status(self) -> Status | None:
-        return self.result.status
+        return self.check.status
 
     @property
     def is_described(self) -> bool:
@@ -223,17 +179,17 @@ class ContainerState(NamedTuple):
         An unreadable toolkit config may become readable, a rootless container's permissions may change, and
         the node of a device that was allowed later, or has a new major, may yet be made or removed.
         """
-        if self.site.user:
+        if self.cgroup.user:
             return self.is_guarded
-        access = self.result.seen.access
-        if access.added or access.made or self.goal.stale or (self.description and self.description.doubt):
+        access = self.check.evidence.access
+        if access.added or access.made or self.desired.stale or (self.description and self.description.doubt):
             return True
-        return bool(self.description and self.description.container.injection.toolkit.error)
+        return bool(self.description and self.description.injection.toolkit.error)
 
     @property
     def is_guarded(self) -> bool:
         """Whether the container has expected devices, which the reconciler keeps accessible."""
-        return bool(self.goal.needed)
+        return bool(self.desired.needed)
 
     @property
     def lacks_requested_gpus(self) -> bool:
@@ -255,26 +211,34 @@ class ContainerState(NamedTuple):
     @property
     def needs_reconciler(self) -> bool | None:
         if self.is_guarded:
-            return bool(self.result.losses) or self.unit.needs_reconciler
+            return bool(self.check.losses) or self.unit.needs_reconciler
         return False if self.status and self.status.state == State.OK else None
+
+    @property
+    def needs_restart(self) -> list[AffectedProcess]:
+        return [process for process in self.affected if process.is_certain]
+
+    @property
+    def may_need_restart(self) -> list[AffectedProcess]:
+        return [process for process in self.affected if not process.is_certain]
 
     @property
     def log_fields(self) -> dict[str, object]:
         container = self.container
         if not container:
-            return {"cgroup": self.site.cgroup}
+            return {"cgroup": self.cgroup.path}
         pod = {"pod": f"{container.pod.namespace}/{container.pod.name}"} if container.pod else {}
         name = container.pod.container if container.pod else container.name  # as in the metrics
         return {
             "container": name,
             **pod,
-            **({"id": container.id[:12]} if is_generated_id(self.site.id) else {}),
+            **({"id": container.id[:12]} if is_generated_id(self.cgroup.id) else {}),
         }
 
     def own_findings(self) -> list[Finding]:
         status, unit = self.status, self.unit
         found = [*self.entitlement.notes, *(status.findings if status else ())]
-        if named := restart_findings(self.aftermath.affected):
+        if named := restart_findings(self.affected):
             found = [each for each in found if each.code != Code.RESTART_APPLICATION.code] + named
         if self.fighting:
             found.append(
@@ -287,8 +251,8 @@ class ContainerState(NamedTuple):
             found.append(Code.EXCESS_ACCESS(f"the container's systemd unit lists {unexpected(closed)}"))
         if unit.stale_entries:
             found.append(Code.STALE_GRANT(unit.stale_entries))
-        if self.result.record_error:
-            found.append(Code.RECORD_NOT_KEPT(self.result.record_error))
+        if self.check.record_error:
+            found.append(Code.RECORD_NOT_KEPT(self.check.record_error))
         return found
 
     def findings(self) -> Iterator[Finding]:
@@ -300,39 +264,22 @@ class ContainerState(NamedTuple):
                 )
 
 
-class Snapshot(NamedTuple):
-    """The node at one moment. Every output is made from this."""
+class TrackedContainer:
+    """Holds a container's state while its cgroup exists. It is also the container's key in the work queue."""
 
-    node: NodeFacts
-    sources: Mapping[str, bool]  # those in use, and whether each is up
-    findings: tuple[Finding, ...]  # about the node
-    containers: tuple[ContainerState, ...]
-    everyone: tuple[ContainerState, ...] = ()  # those that were not asked about too
-    exclusive_ids: Set[str] = frozenset()  # the GPUs that the kubelet has allocated whole
+    __slots__ = ("cgroup", "filter", "found_at", "places", "record_cache", "state")
 
-    def shared_gpus(self) -> list[Finding]:
-        holders = (_as_holder(state) for state in self.everyone if self.exclusive_ids and state.is_guarded)
-        found = list(sharing.findings(filter(None, holders), self.exclusive_ids))
-        listed = {state.site.key for state in self.containers} if found else ()
-        return [finding for finding in found if finding.container in listed]
+    def __init__(self, cgroup: ContainerCgroup, found_at: float) -> None:
+        self.cgroup = cgroup
+        self.found_at = found_at
+        self.state = ContainerState(cgroup)
+        # `Filters` opens these. Only one thread uses them at a time.
+        self.filter: DeviceFilter | None = None
+        self.places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, if they need to be watched
+        self.record_cache = RecordCache()
 
-    def container_findings(self) -> list[tuple[ContainerState, Finding]]:
-        shared = {finding.container: finding for finding in self.shared_gpus()}
-        found = [(state, finding) for state in self.containers for finding in state.own_findings()]
-        return found + [(s, shared[s.site.key]) for s in self.containers if s.site.key in shared]
-
-    def finding_counts(self) -> Counter[str]:
-        """By code."""
-        own = (finding for _, finding in self.container_findings())
-        return Counter(finding.code for finding in (*self.findings, *own))
-
-
-def _as_holder(state: ContainerState) -> sharing.Holder | None:
-    container, observation = state.result.expectation.container, state.result.seen.observation
-    if not (container and container.pod and observation):
-        return None
-    has_gpu = any(nodes.is_gpu(Node(device.driver, device.minor)) for device in state.entitlement.devices)
-    access, major = state.result.seen.access, FIXED_MAJORS[Driver.GPU]
-    closed = access.released.keys() - (access.allowed or set())
-    given_up = {gpu.uuid for gpu in observation.gpus if (major, gpu.minor) in closed}
-    return sharing.Holder(container, observation.allocations or (), given_up) if has_gpu else None
+    def close(self) -> None:
+        self.places = ()
+        if self.filter:
+            self.filter.close()
+            self.filter = None

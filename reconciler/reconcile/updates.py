@@ -7,23 +7,75 @@ libcontainer/cgroups/fs/devices.go). So we write only while both of these hold:
 2. No `runc update` of the container is running, which could have read it already.
 """
 
+import ctypes
+import logging
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
 from reconciler.base import clock
 from reconciler.base.threads import in_thread
-from reconciler.cgroup.listlock import ListLock
+from reconciler.core.container import Process
 from reconciler.reconcile.state import ContainerState
-from reconciler.sources import runcs, versions
+from reconciler.sources import process, runtimes
 from reconciler.sources.host import Host
-from reconciler.sources.process import Process
+
+FAN_CLOEXEC = 0x1
+FAN_CLASS_CONTENT = 0x4
+FAN_MARK_ADD = 0x1
+FAN_OPEN_PERM = 0x10000
+AT_FDCWD = -100
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 STUCK = 10.0  # seconds after which we report an update that keeps us from repairing
 LONGEST_CALL = 2.0
 POLL = 0.002
+
+log = logging.getLogger(__name__)
+_libc.fanotify_mark.argtypes = (ctypes.c_int, ctypes.c_uint, ctypes.c_uint64, ctypes.c_int, ctypes.c_char_p)
+
+
+class ListLock:
+    """Makes other processes wait to open a cgroup's devices.list, which has no lock of its own.
+
+    An open waits for a fanotify group that has a FAN_OPEN_PERM mark on the file. We never answer, because the
+    kernel allows every waiting open when the group is closed (fanotify(7)). So the lock ends with our
+    process. Our own opens wait too.
+    """
+
+    def __init__(self, directory: str) -> None:
+        """Takes the lock. Where the kernel refuses fanotify, it warns once and holds nothing."""
+        group: int = _libc.fanotify_init(FAN_CLASS_CONTENT | FAN_CLOEXEC, os.O_RDONLY)
+        self._groups = [group] if group >= 0 else []
+        path = os.fsencode(f"{directory}/devices.list")
+        is_held = group >= 0 and _libc.fanotify_mark(group, FAN_MARK_ADD, FAN_OPEN_PERM, AT_FDCWD, path) == 0
+        if not is_held and os.path.exists(path):
+            _warn(ctypes.get_errno())
+
+    def close(self) -> None:
+        """Any thread may call this, also more than once."""
+        try:
+            group = self._groups.pop()
+            # Closing frees the others at once, but then blocks its caller for milliseconds.
+            threading.Thread(target=os.close, args=(group,), name="unlock", daemon=True).start()
+        except IndexError:
+            pass
+        except RuntimeError:  # no thread can be started
+            os.close(group)
+
+
+@cache
+def _warn(code: int) -> None:
+    log.warning(
+        "cannot lock a device list with fanotify: %s. An update by runc rc91 to rc95 can fail if it begins "
+        "during a repair. Allow the fanotify system calls, or upgrade runc.",
+        os.strerror(code),
+    )
 
 
 class NotNowError(Exception):
@@ -66,7 +118,7 @@ class UpdateGuard(NamedTuple):
         if self.is_ruled_out:
             if not self.is_ruled_out():
                 raise NotNowError
-        elif update := runcs.update_of(self.proc, self.container_id):
+        elif update := runtimes.runc_update_of(self.proc, self.container_id):
             raise (StuckUpdateError if _is_stuck(update) else NotNowError)(
                 f"`runc update` (PID {update.pid}) has not ended, and a repair now would make it fail"
             )
@@ -77,31 +129,26 @@ class UpdateGuard(NamedTuple):
 
     def _wait(self) -> bool:
         with suppress(OSError):  # the check that follows reports this
-            if not (update := runcs.update_of(self.proc, self.container_id)):
+            if not (update := runtimes.runc_update_of(self.proc, self.container_id)):
                 return False
-            while not _is_stuck(update) and runcs.is_running(self.proc, update):
+            while not _is_stuck(update) and process.is_alive(self.proc, update.pid, update.started_at):
                 time.sleep(POLL)
         return True
 
 
+def may_read_back(host: Host, state: ContainerState) -> bool:
+    """False if the container is known to run under no such runc."""
+    container = state.description
+    is_runcs = container and container.has_bundle and not container.is_cruns
+    return bool(is_runcs) and host.hierarchies[0].version == 1 and state.is_old_runc is not False
+
+
 def guard_of(host: Host, state: ContainerState) -> UpdateGuard | None:
-    """None if the container is known to run under no such runc."""
-    description, hierarchy = state.description, host.hierarchies[0]
-    is_runcs = description and description.has_bundle and not description.is_cruns
-    if not (description and is_runcs) or hierarchy.version != 1 or state.unit.is_old_runc is False:
+    if not may_read_back(host, state):
         return None
     return UpdateGuard(
-        host.config.paths.proc, hierarchy.directory(state.site.cgroup), description.container.id
+        host.config.paths.proc, host.hierarchies[0].directory(state.cgroup.path), state.cgroup.id
     )
-
-
-async def guard_by_version(host: Host, state: ContainerState) -> UpdateGuard | None:
-    """Like `guard_of`, but it asks for runc's version, which may be slow."""
-    guard, description = guard_of(host, state), state.description
-    if not (guard and description) or (runtime := description.container.runtime) == "podman":
-        return guard
-    version = await host.runc_version(description.runtime_binary, docker=runtime == "docker")
-    return guard if not version or versions.runc_rewrites_on_update(version) else None
 
 
 def _is_stuck(update: Process) -> bool:

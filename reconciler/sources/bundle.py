@@ -12,12 +12,11 @@ from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json, read_bytes, read_text
 from reconciler.config import Paths
+from reconciler.core.container import OPT_OUT, Process, Spec, SpecMount, SpecNode
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
-from reconciler.core.model import OPT_OUT, Spec, SpecMount, SpecNode
-from reconciler.core.requests import SWARM_PREFIX
+from reconciler.entitlement.spec import SWARM_PREFIX
 from reconciler.sources import pods, process
 from reconciler.sources.checkpoint import listed_by_mount
-from reconciler.sources.process import Process
 
 LIMIT = 16 * MIB
 

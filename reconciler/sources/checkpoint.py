@@ -1,6 +1,7 @@
 """Reads GPU allocations from the kubelet's device checkpoint.
 
-We do not verify its Checksum, which is a hash of Go values and not of the file's bytes.
+We do not verify its Checksum, which is a hash of Go values and not of the file's bytes. Its
+AllocResp is protobuf whose fields are all strings, so a little of the wire format is enough to read it.
 """
 
 import base64
@@ -11,8 +12,7 @@ from pydantic import field_validator
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json
 from reconciler.core import ids, nodes
-from reconciler.core.model import Allocation
-from reconciler.sources import protobuf
+from reconciler.core.container import Allocation
 from reconciler.sources.pods import normal_uid
 
 LIMIT = 64 * MIB
@@ -21,6 +21,11 @@ VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 LIST_DIRECTORY = "/var/run/nvidia-container-devices"
 
 _ENVS, _MOUNTS, _DEVICES, _ANNOTATIONS, _CDI_DEVICES = range(1, 6)
+
+MAX_FIELDS = 100_000
+
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Allocations(dict[tuple[str, str], tuple[Allocation, ...]]):
@@ -94,10 +99,10 @@ def _response(data: bytes) -> tuple[tuple[str, ...] | None, list[str]]:
     """The GPU ids in a ContainerAllocateResponse, by any list strategy, and its host device paths."""
     listed: list[str] = []
     paths = []
-    for number, content in protobuf.fields(data):
+    for number, content in protobuf_fields(data):
         if not _ENVS <= number <= _CDI_DEVICES:
             continue
-        part = protobuf.strings(content)
+        part = protobuf_strings(content)
         first, second = part.get(1, ""), part.get(2, "")
         if number == _ENVS and first == VISIBLE_DEVICES and second != LIST_DIRECTORY:
             listed += ids.split(second)
@@ -126,3 +131,41 @@ def _cdi_ids(names: str) -> Iterator[str]:
         kind, _, device_id = name.strip().partition("=")
         if kind.endswith("nvidia.com/gpu"):
             yield ids.normal(device_id)
+
+
+def protobuf_fields(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """The length-delimited protobuf_fields, as (number, content). Others are skipped."""
+    position = 0
+    for _ in range(MAX_FIELDS):
+        if position == len(data):
+            return
+        tag, position = _varint(data, position)
+        wire_type = tag & 7
+        if wire_type == _VARINT:
+            _, position = _varint(data, position)
+            continue
+        if wire_type == _BYTES:
+            size, position = _varint(data, position)
+        elif wire_type in _FIXED_SIZES:
+            size = _FIXED_SIZES[wire_type]
+        else:
+            raise UnreadableError(f"protobuf wire type {wire_type} is not supported")
+        if position + size > len(data):
+            raise UnreadableError("a protobuf field is cut short")
+        if wire_type == _BYTES:
+            yield tag >> 3, data[position : position + size]
+        position += size
+    raise UnreadableError(f"a protobuf message has over {MAX_FIELDS} protobuf_fields")
+
+
+def protobuf_strings(data: bytes) -> dict[int, str]:
+    return {number: content.decode(errors="replace") for number, content in protobuf_fields(data)}
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    raise UnreadableError("a protobuf number is cut short or too long")

@@ -4,19 +4,19 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from reconciler.base import unixhttp
-from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.errors import reason
 from reconciler.base.files import MIB
 from reconciler.base.health import Health
 from reconciler.base.text import encodable
-from reconciler.base.threads import imported
+from reconciler.config import Paths
 from reconciler.core import ids
-from reconciler.core.model import OPT_OUT, DeviceRequest, DockerFacts
+from reconciler.core.container import OPT_OUT, DeviceRequest, DockerFacts
 from reconciler.sources import pods
 
 T = TypeVar("T")
@@ -48,79 +48,103 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
 
 
 class Docker:
-    """Every call ends once Docker has been silent for the timeout, and fails only with UnreadableError.
+    """Every call ends once Docker has been silent for the timeout, and fails only with UnreadableError."""
 
-    Only events use aiodocker, because importing it takes longer than auditing a whole node.
-    """
-
-    def __init__(self, socket: str, seconds: float, health: Health | None = None) -> None:
-        self.socket = socket
-        self.seconds = seconds
-        self.health = health or Health("docker")
+    def __init__(self, paths: Paths, health: Health, seconds: Callable[[], float]) -> None:
+        self.health = health
+        self._paths = paths
+        self._seconds = seconds
         self._slots = asyncio.Semaphore(_PARALLEL)
         self._answered_at = 0.0
+        self._api_version = "auto"
 
-    async def _ask(self, path: str, read: Callable[[Any], T]) -> T | None:
-        """Returns None if Docker answers 404."""
-        try:
-            status, body = await self._get(path)
-            if status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
-                raise UnreadableError(f"it answers {status}: {body[:200].decode(errors='replace').strip()}")
-            answer = read(json.loads(body)) if status == HTTPStatus.OK else None
-        except Exception as error:  # the answer may have any shape
-            raise self.health.failed(f"cannot ask Docker at {self.socket}: {reason(error)}") from error
-        self.health.up()
-        return answer
+    @property
+    def is_installed(self) -> bool:
+        paths = self._paths
+        return os.path.exists(paths.docker_socket) or os.path.isdir(paths.on_host("/run/docker/netns"))
 
-    async def _get(self, path: str) -> tuple[int, bytes]:
-        """The wait for a slot counts against the timeout only while Docker answers nobody."""
-        asked_at = time.monotonic()
-        async with self._slots:
-            left = max(asked_at, self._answered_at) + self.seconds - time.monotonic()
-            async with asyncio.timeout(left):
-                answer = await unixhttp.get(self.socket, path, LIMIT)
-        self._answered_at = time.monotonic()
-        return answer
+    @property
+    def is_running(self) -> bool:
+        """Judged without connecting, which could start it. A custom socket counts if it exists."""
+        paths = self._paths
+        is_default = paths.docker_socket == paths.on_host("/run/docker.sock")
+        return os.path.exists(paths.on_host("/run/docker.pid") if is_default else paths.docker_socket)
 
-    async def inspect(self, container: str) -> DockerFacts | None:
+    async def inspect(self, container_id: str) -> DockerFacts | None:
         """None for a container that Docker does not know."""
-        return await self._ask(f"/containers/{quote(container, safe='')}/json", facts_from)
+        return await self._ask(
+            lambda client: client.containers.container(quote(container_id, safe="")).show(), facts_from
+        )
 
     async def ping(self) -> None:
-        await self._ask("/containers/json?limit=1", len)
+        await self._ask(lambda client: client.containers.list(limit=1), len)
 
     async def versions(self) -> dict[str, str]:
         """The version of each component: Engine, containerd, runc."""
-        return await self._ask("/version", _versions_from) or {}
+        return await self._ask(lambda client: client.version(), _versions_from) or {}
 
-    async def events(self, since: float | None = None) -> AsyncIterator[str]:
+    async def events(self, since: float) -> AsyncIterator[str]:
         """The ids of containers that changed, until the stream breaks. aiodocker never reconnects."""
-        await load_library()
-        import aiodocker
-
-        client: Any = aiodocker.Docker(url=f"unix://{self.socket}")  # its events are untyped
-        try:
-            subscriber = client.events.subscribe(
-                filters=_EVENTS, **({"since": f"{since:.6f}"} if since else {})
-            )
-            while event := await subscriber.get():
-                if isinstance(event, dict) and isinstance(actor := event.get("Actor"), dict):
-                    yield str(actor.get("ID"))
-        finally:
-            # stop() raises whatever broke the stream; the caller's next request will report that.
-            await asyncio.gather(client.events.stop(), return_exceptions=True)
-            await asyncio.gather(client.close(), return_exceptions=True)
+        async with self._client() as client:
+            try:
+                subscriber = client.events.subscribe(filters=_EVENTS, since=f"{since:.6f}")
+                while event := await subscriber.get():
+                    if isinstance(event, dict) and isinstance(actor := event.get("Actor"), dict):
+                        yield str(actor.get("ID"))
+            finally:
+                # stop() raises whatever broke the stream; the caller's next request will report that.
+                await asyncio.gather(client.events.stop(), return_exceptions=True)
+        self._api_version = "auto"  # it may come back as another release
         self.health.down("its event stream ended")
 
-    async def close(self) -> None:
-        """Each request closes its own connection, so there is nothing to release."""
+    async def _ask(self, request: Callable[[Any], Awaitable[Any]], read: Callable[[Any], T]) -> T | None:
+        """Returns None if Docker answers 404."""
+        try:
+            answer = await self._in_turn(request)
+            found = None if answer is None else read(answer)
+        except Exception as error:  # the answer may have any shape
+            self._api_version = "auto"
+            socket = self._paths.docker_socket
+            raise self.health.failed(f"cannot ask Docker at {socket}: {_reason(error)}") from error
+        self.health.up()
+        return found
+
+    async def _in_turn(self, request: Callable[[Any], Awaitable[Any]]) -> Any:
+        """The wait for a slot counts against the timeout only while Docker answers nobody."""
+        from aiodocker import DockerError
+
+        asked_at = time.monotonic()
+        async with self._slots, self._client() as client:
+            try:
+                async with asyncio.timeout(
+                    max(asked_at, self._answered_at) + self._seconds() - time.monotonic()
+                ):
+                    answer = await request(client)
+            except DockerError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+                answer = None
+            self._answered_at, self._api_version = time.monotonic(), client.api_version
+        return answer
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator[Any]:
+        """Each has a connection of its own, since dockerd can hang on one request and answer the rest."""
+        import aiodocker
+
+        from reconciler.base import http
+
+        async with http.session(self._paths.docker_socket, LIMIT) as session:
+            yield aiodocker.Docker(
+                "unix://localhost", session.connector, session, api_version=self._api_version
+            )
 
 
-async def load_library() -> None:
-    """Imports aiodocker without C extensions or CA certificates, which would cost 4 MiB."""
-    libraries = ("AIOHTTP", "FROZENLIST", "MULTIDICT", "PROPCACHE", "YARL")
-    in_python = {f"{name}_NO_EXTENSIONS": "1" for name in libraries}
-    await imported("aiodocker", in_python | {"SSL_CERT_FILE": os.devnull})
+def _reason(error: BaseException) -> str:
+    """aiodocker wraps a failure to connect in an error of its own, with a made-up status."""
+    while not isinstance(error, TimeoutError) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    return reason(error)[:200]
 
 
 def _versions_from(answer: Mapping[str, Any]) -> dict[str, str]:

@@ -3,17 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from reconciler.cgroup import lxc
-from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Directory, Hierarchy
 from reconciler.config import Paths
-from reconciler.core.model import Container, Manager, Spec, Toolkit
+from reconciler.core.container import Container, Manager, Process, Spec, Toolkit
 from reconciler.sources import process
 from reconciler.sources.mountinfo import raise_unless_exiting, read_injection
-from reconciler.sources.process import Process
 
 # Outside a container, only root can create cgroups at these paths.
 _LAYOUTS = (
@@ -66,21 +63,20 @@ def inner_cgroup(workload: Workload, cgroup: str) -> str:
     return _PROXMOX_INNER if workload.manager == Manager.LXC and cgroup == f"/lxc/{workload.name}" else ""
 
 
-def describe(
-    paths: Paths, workload: Workload, directory: Directory, pids: list[int]
-) -> tuple[Container, Process | None] | None:
-    """The workload and its first process, or None if it is not running. Raises UnreadableError."""
+def describe(paths: Paths, workload: Workload, directory: Directory, pids: list[int]) -> Container | None:
+    """The workload, or None if it is not running. Raises UnreadableError."""
     container = Container(directory.cgroup, directory.cgroup, workload.manager.value, workload.name)
     if workload.manager == Manager.SLURM:
         # A job uses the host's /dev, and has no process that lives as long as the job does.
-        return (container, None) if _has_task(paths.proc, pids) else None
+        return container if _has_task(paths.proc, pids) else None
     if not (init := _first_process(paths.proc, workload.manager, directory, pids)):
         return None
     try:
-        return replace(container, injection=read_injection(paths, init.pid, Spec(), Toolkit())), init
+        injection = read_injection(paths, init.pid, Spec(), Toolkit())
     except OSError as error:
         raise_unless_exiting(error, init.pid, directory)
         return None
+    return container._replace(injection=injection, init=init, created=int(init.started_by * 1e9))
 
 
 def _has_task(proc: str, pids: list[int]) -> bool:

@@ -12,10 +12,10 @@ from reconciler.base.files import MIB, read_bytes
 from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core import nodes
+from reconciler.core.container import Injection, Mounts, Spec, SpecMount, Toolkit
 from reconciler.core.devices import DYNAMIC_DRIVERS, FIXED_MAJORS
-from reconciler.core.model import Injection, Mounts, Node, Spec, SpecMount, Toolkit
-from reconciler.sources import process
-from reconciler.sources.nvidia import hostnodes
+from reconciler.core.nodes import DeviceNode
+from reconciler.sources import devicenodes, process
 
 LIMIT, QUICK_LIMIT = 16 * MIB, MIB // 4
 
@@ -74,7 +74,12 @@ def read_injection(paths: Paths, pid: int, spec: Spec, toolkit: Toolkit) -> Inje
     if not mounts:
         return nothing
     host_devs = {os.stat(dev).st_dev: dev for dev in reversed(paths.dev_directories) if os.path.isdir(dev)}
-    by_hook, others, foreign, majors = set[Node](), set[Node](), set[Node](), dict[Node, int]()
+    by_hook, others, foreign, majors = (
+        set[DeviceNode](),
+        set[DeviceNode](),
+        set[DeviceNode](),
+        dict[DeviceNode, int](),
+    )
     for mount, has_hook_flags, _ in _unexplained(mounts, spec, paths):
         # A tenant with a user namespace can mount its own files, but they are not on the host's /dev.
         if mount.filesystem not in host_devs:
@@ -134,7 +139,7 @@ def _read_table(proc: str, pid: int, limit: int = LIMIT) -> tuple[str, bytes]:
         raise
 
 
-def _by_name(mount: Mount) -> Node | None:
+def _by_name(mount: Mount) -> DeviceNode | None:
     """Identifies a mounted node by the name that it has in the host's /dev."""
     *_, folder, name = ("", "", *mount.source.removesuffix(_DELETED).split("/"))
     if name == "nvidia-caps":
@@ -142,18 +147,18 @@ def _by_name(mount: Mount) -> Node | None:
     return nodes.node_at(f"/dev/{folder}/{name}") or nodes.node_at(f"/dev/{name}")
 
 
-def _by_number(named: Node, mount: Mount, dev: str, task: str) -> tuple[Node | None, int | None]:
+def _by_number(named: DeviceNode, mount: Mount, dev: str, task: str) -> tuple[DeviceNode | None, int | None]:
     """Identifies a mounted node by its device numbers. Also returns its major, if dynamic and known."""
     is_deleted = mount.source.endswith(_DELETED)
     if is_deleted:
-        number = hostnodes.number_at(f"{task}/root{mount.point}", filesystem=mount.filesystem)
+        number = devicenodes.number_at(f"{task}/root{mount.point}", filesystem=mount.filesystem)
     else:
-        number = hostnodes.number_at(hostnodes.place(dev, named))
+        number = devicenodes.number_at(devicenodes.host_path(dev, named))
     if not number:
         # The node may date from an earlier load of its module, so it gets major 0, which no driver has.
         return named, 0 if is_deleted and named.driver in DYNAMIC_DRIVERS else None
     major, minor = number
-    node = Node(named.driver, minor)
+    node = DeviceNode(named.driver, minor)
     if named.driver in DYNAMIC_DRIVERS:
         return (node if nodes.exists(node) else None), major
     return (node if major == FIXED_MAJORS[named.driver] else None), None
@@ -186,7 +191,7 @@ def _unexplained(mounts: list[_NodeMount], spec: Spec, paths: Paths) -> list[_No
 
 def _resolved(source: str, paths: Paths) -> str:
     """Follows symlinks such as /dev/char/195:0, but only in /dev: a network file system could hang."""
-    return hostnodes.named_by(paths, source) if source.startswith("/dev/") else source
+    return devicenodes.named_by(paths, source) if source.startswith("/dev/") else source
 
 
 def _submounts(mount: SpecMount, paths: Paths) -> Iterator[SpecMount]:

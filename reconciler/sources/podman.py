@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from pydantic import RootModel
 
-from reconciler.base.files import MIB, Document, WatchedFile, modified_at, parse_json
+from reconciler.base.files import MIB, Document, WatchedFile, modified_at, parse_json, read_text
 from reconciler.config import Paths
+from reconciler.core.container import Spec, SpecNode
 from reconciler.core.devices import ANY, CHAR, RWM, Request, Rule
-from reconciler.core.model import Spec, SpecNode
 from reconciler.sources.bundle import PODMAN_PRIVILEGED, Bundle
 
 _FIRST_THAT_REWRITES = (5, 4)
@@ -31,8 +31,9 @@ class _Stored(Document):
 _Store = RootModel[list[_Stored]]
 
 
-def _stored_names(text: str) -> dict[str, str]:
-    return {entry.id: entry.names[0] for entry in parse_json(_Store, text).root if entry.names}
+def _stored_names(path: str) -> dict[str, str]:
+    stored = parse_json(_Store, read_text(path, 16 * MIB))
+    return {entry.id: entry.names[0] for entry in stored.root if entry.names}
 
 
 class Names:
@@ -47,7 +48,7 @@ class Names:
         # The second file lists the containers that were started with --rm, as Quadlet's are.
         for store in ("containers.json", "volatile-containers.json"):
             path = os.path.normpath(f"{found.directory}/../../{store}")
-            names = self._stores.setdefault(path, WatchedFile(path, 16 * MIB, _stored_names))
+            names = self._stores.setdefault(path, WatchedFile(path, _stored_names))
             names.refresh()
             if name := (names.value or {}).get(container_id):
                 return name, ""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from reconciler.core.model import Pod
+from reconciler.core.container import Pod
 
 # The pod's cgroup is the container's parent, or the first part of a `SLICE:cri-containerd:ID` leaf.
 _POD_CGROUP = re.compile(r"[/-]pod([0-9a-f][0-9a-f_-]{30,34}[0-9a-f])(?:\.slice)?(?:/[^/]+|:[^/]+)$")

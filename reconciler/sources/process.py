@@ -1,48 +1,27 @@
-"""Reads processes from /proc/PID/stat.
+"""Reads processes, and the NVIDIA device nodes that they have open.
 
-Most other files there can block if the process is stuck in a driver.
+Many files in /proc/PID can block if the process is stuck in a driver, so we read only those that cannot. No
+descriptor's link is followed, since its file system could hang.
 """
 
 import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
-from reconciler.base import clock
 from reconciler.base.errors import is_exhaustion
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Hierarchy
+from reconciler.core.container import Process
 
 _PF_FORKNOEXEC = 0x40
-_TICKS = os.sysconf("SC_CLK_TCK")
-_RUNTIME_NAMES = re.compile(r"runc:\[.*|(runc|crun|youki)([-_.].*)?|exe|[0-9]+|memfd:.*|.*-runc")
-_RUNTIME_SECONDS = 5
 
+# A tenant can create any number of processes and descriptors, so the search is limited.
+_MOST_PER_PROCESS, _MOST_IN_ALL = 1024, 32768
 
-class Process(NamedTuple):
-    pid: int
-    started: int  # in ticks since boot; together with the pid, it guards against PID reuse
-    name: str
-    has_executed: bool
-    is_zombie: bool = False  # every thread has ended
-    parent: int = 0
-
-    @property
-    def started_at(self) -> float:
-        """The earliest moment at which it can have started, in seconds since boot."""
-        return self.started / _TICKS
-
-    @property
-    def started_by(self) -> float:
-        """The latest moment at which it can have started, in seconds since boot."""
-        return (self.started + 1) / _TICKS
-
-    @property
-    def is_runtime(self) -> bool:
-        """Whether it may still be the runtime's own process. A workload's name delays us only briefly."""
-        if not _RUNTIME_NAMES.fullmatch(self.name):
-            return False
-        return not self.has_executed or clock.since_boot() - self.started_at < _RUNTIME_SECONDS
+_FDINFO = re.compile(rb"^flags:\s*([0-7]+)\nmnt_id:\s*([0-9]+)$", re.MULTILINE)
 
 
 def read(proc: str, pid: int) -> Process | None:
@@ -64,9 +43,18 @@ def read(proc: str, pid: int) -> Process | None:
         raise OSError(errno.EIO, f"{proc}/{pid}/stat is malformed") from error
 
 
-def is_alive(proc: str, process: Process) -> bool:
-    now = read(proc, process.pid)
-    return now is not None and now.started == process.started
+def is_alive(proc: str, pid: int, started_at: float | None) -> bool:
+    """A zombie is not, and neither is a process whose PID was reused. Raises OSError when we cannot tell."""
+    found = read(proc, pid)
+    return bool(found and not found.is_zombie and started_at in (None, found.started_at))
+
+
+def has_exited(proc: str, pid: int, started_at: float | None) -> bool:
+    """The opposite of `is_alive`, except that it is False when we cannot tell."""
+    try:
+        return not is_alive(proc, pid, started_at)
+    except OSError:
+        return False
 
 
 def start_order(process: Process) -> tuple[int, int]:
@@ -105,3 +93,27 @@ def cgroup_of(proc: str, pid: int, hierarchy: Hierarchy) -> str | None:
         if "devices" in controllers.split(",") if hierarchy.version == 1 else not controllers:
             return None if path.startswith("/..") else path
     return None
+
+
+class Descriptor(NamedTuple):
+    pid: int
+    path: str  # the tenant can choose this
+    mount_id: int  # but not this
+
+
+def open_nodes(proc: str, pids: Iterable[int]) -> Iterator[Descriptor]:
+    """Leaves out O_PATH descriptors, which the device filter does not check."""
+    for pid, fd in islice(_descriptors(proc, pids), _MOST_IN_ALL):
+        with suppress(OSError):
+            if (path := os.readlink(f"{proc}/{pid}/fd/{fd}")).startswith("/dev/nvidia"):
+                # One read gives both fields, so a process cannot swap the descriptor between them.
+                with open(f"{proc}/{pid}/fdinfo/{fd}", "rb") as file:
+                    match = _FDINFO.search(file.read(256))
+                if match and not int(match[1], 8) & os.O_PATH:
+                    yield Descriptor(pid, path, int(match[2]))
+
+
+def _descriptors(proc: str, pids: Iterable[int]) -> Iterator[tuple[int, str]]:
+    for pid in pids:
+        with suppress(OSError), os.scandir(f"{proc}/{pid}/fd") as entries:
+            yield from ((pid, entry.name) for entry in islice(entries, _MOST_PER_PROCESS))

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.files import MAX_LINKS
+from reconciler.core.container import Process
 from reconciler.sources import process
-from reconciler.sources.process import Process
 
 MAX_NAMES = 1024
 MAX_DEPTH = 64
@@ -116,9 +116,9 @@ def root_of(proc: str, init: Process) -> Iterator[Root]:
         finally:
             os.close(root.fd)
     except OSError:
-        if process.is_alive(proc, init):
+        if process.is_alive(proc, init.pid, init.started_at):
             raise
-    if not process.is_alive(proc, init):
+    if not process.is_alive(proc, init.pid, init.started_at):
         raise GoneError
 
 

@@ -6,21 +6,19 @@ a rootless runtime cannot make device nodes, so it mounts each one from the host
 
 import errno
 from collections.abc import Iterable
-from dataclasses import replace
 from itertools import islice
 
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup.directory import Directory
 from reconciler.config import Paths
 from reconciler.core import nodes, permissions
+from reconciler.core.container import ROOTLESS, Container, Process, Spec, SpecNode, Toolkit
 from reconciler.core.devices import CHAR, FIXED_MAJORS, RW, Rule
 from reconciler.core.findings import Code, Finding
-from reconciler.core.model import ROOTLESS, Container, Node, Spec, SpecNode, Toolkit
-from reconciler.sources import containernodes, process
+from reconciler.core.nodes import DeviceNode
+from reconciler.sources import devicenodes, process
 from reconciler.sources.mountinfo import read_injection
-from reconciler.sources.nvidia import hostnodes
-from reconciler.sources.process import Process
-from reconciler.sources.tree import Site
+from reconciler.sources.tree import ContainerCgroup
 
 # The user can make any number of both.
 _CGROUPS_SEARCHED, _PIDS_SEARCHED = 16, 64
@@ -31,14 +29,14 @@ _PERMISSIONS_HINT = (
 )
 
 
-def bare(site: Site) -> Container:
+def bare(cgroup: ContainerCgroup) -> Container:
     """The user chooses the id in the cgroup's name, so we show it but do not use it as the id."""
-    short_id = site.cgroup.removesuffix(".scope")[-64:][:12]
-    return Container(site.cgroup, site.cgroup, ROOTLESS, f"rootless-{site.user}-{short_id}")
+    short_id = cgroup.path.removesuffix(".scope")[-64:][:12]
+    return Container(cgroup.path, cgroup.path, ROOTLESS, f"rootless-{cgroup.user}-{short_id}")
 
 
-def describe(paths: Paths, site: Site, directory: Directory) -> tuple[Container, Process] | None:
-    """The container and its first process, or None if it is not running. Raises UnreadableError."""
+def describe(paths: Paths, cgroup: ContainerCgroup, directory: Directory) -> Container | None:
+    """The container, or None if it is not running. Raises UnreadableError."""
     cgroups = (".", *islice(directory.descendants(), _CGROUPS_SEARCHED))
     pids = [pid for cgroup in cgroups for pid in directory.pids_in(cgroup)]
     init = process.oldest(paths.proc, pids[:_PIDS_SEARCHED])
@@ -58,19 +56,19 @@ def describe(paths: Paths, site: Site, directory: Directory) -> tuple[Container,
         if (major := dynamic_majors.get(node, FIXED_MAJORS.get(node.driver)))
     )
     spec = Spec(nodes=mounted, rules=tuple((True, Rule(CHAR, n.major, n.minor, RW)) for n in mounted))
-    return replace(bare(site), spec=spec, notes=notes), init
+    return bare(cgroup)._replace(spec=spec, notes=notes, init=init, created=int(init.started_by * 1e9))
 
 
-def _closed_by_permissions(paths: Paths, init: Process, mounted: Iterable[Node]) -> tuple[Finding, ...]:
+def _closed_by_permissions(paths: Paths, init: Process, mounted: Iterable[DeviceNode]) -> tuple[Finding, ...]:
     """A mounted node has the host's permissions. We look there, since the container's root could hang us."""
     needed = sorted(node for node in mounted if nodes.is_gpu(node) or node in (nodes.CONTROL, nodes.UVM))
     if not needed:
         return ()
-    user = containernodes.read_user(f"{paths.proc}/{init.pid}")
+    user = devicenodes.read_user(f"{paths.proc}/{init.pid}")
 
-    def is_closed(node: Node) -> bool:
-        places = (hostnodes.place(dev, node) for dev in paths.dev_directories)
-        found = [containernodes.read_permissions(place) for place in places if hostnodes.number_at(place)]
+    def is_closed(node: DeviceNode) -> bool:
+        places = (devicenodes.host_path(dev, node) for dev in paths.dev_directories)
+        found = [devicenodes.read_permissions(place) for place in places if devicenodes.number_at(place)]
         access = permissions.R_OK | permissions.W_OK
         return bool(found) and not any(permissions.allows(each, user, access) for each in found)
 

@@ -9,12 +9,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from types import MappingProxyType
 from typing import NamedTuple
 
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.config import CgroupRule
-from reconciler.core.model import Manager, is_generated_id
+from reconciler.core.container import Manager, is_generated_id
 from reconciler.sources.managers import Workload, workload_at
 from reconciler.sources.unmatched_bundles import UnmatchedBundle
 
@@ -25,16 +24,15 @@ BundlesByCgroup = Mapping[str, UnmatchedBundle]  # keyed by the cgroup in each b
 Listings = dict[int, tuple[str, ...]]  # the names of a cgroup's children, by its inode
 
 _FEW_CHILDREN = 8
-_NO_BUNDLES: BundlesByCgroup = MappingProxyType({})
 _PREFIX = re.compile(r"([\w.:-]*[-:])?")
 _USER_MANAGER = re.compile(r"/user\.slice/user-[0-9]+\.slice/user@(?P<uid>[1-9][0-9]{0,9})\.service(?=/|$)")
 _ROOTLESS = re.compile(r"(libpod|docker|nerdctl)-[0-9a-f]{64}\.scope|libpod-payload-[0-9a-f]{64}")
 
 
-class Site(NamedTuple):
+class ContainerCgroup(NamedTuple):
     """A cgroup that may hold a container, and what its path says about that container."""
 
-    cgroup: str
+    path: str
     inode: int
     id: str = ""  # the container id in its name, or that of its `bundle`
     prefix: str = ""  # "docker", "crio" and so on
@@ -46,7 +44,7 @@ class Site(NamedTuple):
 
     @property
     def key(self) -> str:
-        return self.id or self.cgroup
+        return self.id or self.path
 
     @property
     def manager(self) -> Manager | None:
@@ -66,32 +64,36 @@ class _Budget:
     left: int
 
 
-def site_at(
-    cgroup: str,
+def cgroup_at(
+    path: str,
     inode: int,
     rules: Sequence[CgroupRule],
     *,
     nested: bool,
-    bundles: BundlesByCgroup = _NO_BUNDLES,
-) -> Site | None:
-    bundle = bundles.get(cgroup)
-    if not bundle and (manager := _USER_MANAGER.match(cgroup)) and manager.group() != cgroup:
+    bundles: BundlesByCgroup,
+) -> ContainerCgroup | None:
+    bundle = bundles.get(path)
+    if not bundle and (manager := _USER_MANAGER.match(path)) and manager.group() != path:
         # The user names these cgroups, so none of them gets an id or a rule from the config.
-        is_container = _ROOTLESS.fullmatch(cgroup.rpartition("/")[2])
-        return Site(cgroup, inode, user=int(manager["uid"])) if is_container else None
-    rule = next((rule for rule in rules if rule.matches(cgroup)), None) if rules else None
-    name = cgroup.rpartition("/")[2].removesuffix(".scope")
+        is_container = _ROOTLESS.fullmatch(path.rpartition("/")[2])
+        return ContainerCgroup(path, inode, user=int(manager["uid"])) if is_container else None
+    rule = next((rule for rule in rules if rule.matches(path)), None) if rules else None
+    name = path.rpartition("/")[2].removesuffix(".scope")
     prefix, container_id = name[:-64], name[-64:]
     if is_generated_id(container_id) and _PREFIX.fullmatch(prefix):
         # The name is only a guess. A bundle that names this cgroup outranks it.
         if "conmon" not in prefix and (not bundle or bundle.id == container_id):
-            return Site(cgroup, inode, container_id, prefix[:-1], rule, nested)
+            return ContainerCgroup(path, inode, container_id, prefix[:-1], rule, nested)
         if not bundle:
             return None
     if bundle and not rule:
-        return Site(cgroup, inode, bundle.id, nested=nested, bundle=bundle.directory)
-    workload = None if nested else workload_at(cgroup)
-    return Site(cgroup, inode, rule=rule, nested=nested, workload=workload) if rule or workload else None
+        return ContainerCgroup(path, inode, bundle.id, nested=nested, bundle=bundle.directory)
+    workload = None if nested else workload_at(path)
+    return (
+        ContainerCgroup(path, inode, rule=rule, nested=nested, workload=workload)
+        if rule or workload
+        else None
+    )
 
 
 def walk(
@@ -100,61 +102,44 @@ def walk(
     rules: Sequence[CgroupRule],
     enter: Callable[[Hierarchy, str], None],
     *,
-    nested: bool = False,
-    bundles: BundlesByCgroup = _NO_BUNDLES,
-) -> Iterator[Site]:
-    """Yields the possible containers at and below `start`, parents first.
+    listings: Listings,
+    nested: bool,
+    bundles: BundlesByCgroup,
+) -> Iterator[ContainerCgroup | None]:
+    """Yields the possible containers at and below `start`, parents first, and None for every other cgroup.
 
     `enter` is called before a cgroup is listed, so that a watch placed there misses no new child.
-    """
-    return filter(None, visit(hierarchy, start, rules, enter, listings={}, nested=nested, bundles=bundles))
-
-
-def visit(
-    hierarchy: Hierarchy,
-    start: str,
-    rules: Sequence[CgroupRule],
-    enter: Callable[[Hierarchy, str], None],
-    *,
-    listings: Listings,
-    nested: bool = False,
-    bundles: BundlesByCgroup = _NO_BUNDLES,
-) -> Iterator[Site | None]:
-    """Like `walk`, but also yields None for every other cgroup.
-
-    `listings` is a cache that the caller keeps from one visit to the next.
+    `listings` is a cache that the caller keeps from one walk to the next.
     """
     stack: list[tuple[str, _Budget | None]] = [(start, _Budget(MAX_INSIDE) if nested else None)]
     earlier, root = dict(listings), None
     listings.clear()
     while stack:
-        cgroup, budget = stack.pop()
-        directory = hierarchy.directory(cgroup)
+        path, budget = stack.pop()
+        directory = hierarchy.directory(path)
         try:
             status = os.stat(directory)
         except OSError:
             continue
-        if cgroup == "/":
+        if path == "/":
             root = status.st_ino
         elif status.st_ino == root:
             continue  # kind mounts the hierarchy inside itself
         is_nested = budget is not None
-        site = (
-            site_at(cgroup, status.st_ino, rules, nested=is_nested, bundles=bundles)
-            if cgroup != "/"
-            else None
+        cgroup = (
+            cgroup_at(path, status.st_ino, rules, nested=is_nested, bundles=bundles) if path != "/" else None
         )
-        yield site
-        if budget is None and site and site.tenant_names_children:
+        yield cgroup
+        if budget is None and cgroup and cgroup.tenant_names_children:
             budget = _Budget(MAX_INSIDE)
-        if cgroup.count("/") >= MAX_DEPTH or (site and site.user):
+        if path.count("/") >= MAX_DEPTH or (cgroup and cgroup.user):
             continue
-        if _USER_MANAGER.match(cgroup):
+        if _USER_MANAGER.match(path):
             budget = budget or _Budget(MAX_INSIDE)  # not watched: the sweep finds rootless containers
-        elif status.st_uid != 0 and cgroup != "/":
+        elif status.st_uid != 0 and path != "/":
             continue  # a user can give cgroups any name here, so only a bundle leads us further
-        elif budget is None or _may_hold_containers(cgroup, site, rules):
-            enter(hierarchy, cgroup)
+        elif budget is None or _may_hold_containers(path, cgroup, rules):
+            enter(hierarchy, path)
         elif status.st_nlink <= 2:
             continue
         children = earlier.get(status.st_ino, ())
@@ -167,13 +152,13 @@ def visit(
                 budget.left -= 1
                 if budget.left < 0:
                     break
-            stack.append((f"{cgroup.rstrip('/')}/{child}", budget))
+            stack.append((f"{path.rstrip('/')}/{child}", budget))
 
 
-def _may_hold_containers(cgroup: str, site: Site | None, rules: Sequence[CgroupRule]) -> bool:
+def _may_hold_containers(path: str, cgroup: ContainerCgroup | None, rules: Sequence[CgroupRule]) -> bool:
     """Whether a cgroup inside a container is worth an inotify watch. The sweep covers the others."""
-    is_podman_pod = site and not site.prefix and "libpod" in cgroup
-    return bool(is_podman_pod or (site and site.rule)) or any(rule.matches_below(cgroup) for rule in rules)
+    is_podman_pod = cgroup and not cgroup.prefix and "libpod" in path
+    return bool(is_podman_pod or (cgroup and cgroup.rule)) or any(rule.matches_below(path) for rule in rules)
 
 
 def _is_listing_current(children: tuple[str, ...], directory: str, status: os.stat_result) -> bool:

@@ -9,8 +9,9 @@ from math import inf
 from reconciler.base.errors import UnreadableError
 from reconciler.base.files import MIB, modified_at, read_text
 from reconciler.config import Paths
-from reconciler.core.model import Spec
-from reconciler.core.policy import Entry
+from reconciler.core.container import Spec
+
+Entry = tuple[str, str]  # a DeviceAllow= path and its permissions
 
 _TRANSIENT = ("/run/systemd/transient", "/run/systemd/system")  # the second is for systemd before 230
 # Where systemd saves a property that is set at run time.
@@ -18,6 +19,10 @@ SET_AT_RUN_TIME = (*_TRANSIENT, "/run/systemd/system.control", "/etc/systemd/sys
 _DROP_INS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system")
 _ASSIGNMENT = re.compile(r"^DeviceAllow=(\S*) ?(\w*)$", re.MULTILINE)
 _ENTRY = re.compile(r"^\s*DeviceAllow\s*=\s*(/\S+)(?:[ \t]+(?=\w*r)(?=\w*w)\w+)?\s*$", re.MULTILINE)
+
+
+def has_systemd(paths: Paths) -> bool:
+    return os.path.isdir(paths.on_host("/run/systemd/system"))
 
 
 def first_lists(

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.threads import BlockingCalls
-from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.hierarchy import Hierarchy, identity
-from reconciler.core.model import is_generated_id
+from reconciler.cgroup.directory import Directory, Hierarchy, inode_of
+from reconciler.core.container import is_generated_id
 from reconciler.sources import bundle
 from reconciler.sources.bundle import Bundles
 
@@ -89,7 +88,7 @@ class UnmatchedBundles:
         named_after = (cgroup or "").removesuffix(".scope")[-64:]
         is_anothers = named_after != container_id and is_generated_id(named_after)
         is_anothers = is_anothers and self._bundles.has(named_after)
-        inode = identity(self._hierarchies, cgroup) if cgroup and not is_anothers else None
+        inode = inode_of(self._hierarchies, cgroup) if cgroup and not is_anothers else None
         has_ended = bool(cgroup and self._has_ended(directory, cgroup))
         return UnmatchedBundle(container_id, directory, cgroup, written_at, inode, has_ended)
 
@@ -99,7 +98,6 @@ class UnmatchedBundles:
         return bool(pid_file and not pid_file.process(self._proc, members) and 0 not in members())
 
     def _pids(self, cgroup: str) -> list[int]:
-        for hierarchy in self._hierarchies:
-            with suppress(GoneError), closing(Directory.open(cgroup, hierarchy.directory(cgroup))) as opened:
-                return opened.pids()
+        with suppress(GoneError), closing(Directory.find(self._hierarchies, cgroup)) as directory:
+            return directory.pids()
         return []

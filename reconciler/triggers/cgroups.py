@@ -8,39 +8,36 @@ Neither `devices.list` nor a BPF attach raises an event, so we watch what does:
   with every read of the container's statistics. Its ancestors are watched in the same way.
 """
 
+import asyncio
 import errno
-import fcntl
 import os
 import re
-import struct
-import sys
-import termios
-from collections.abc import Iterator, Sequence, Set
+import time
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
-from io import FileIO
 from typing import NamedTuple
 
 from inotify_simple import INotify, flags
 
-from reconciler.base.errors import reason
-from reconciler.cgroup import shield
-from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.pacing import Sign
+from reconciler.base.errors import GoneError, reason
+from reconciler.base.health import Health
+from reconciler.cgroup import bpf
+from reconciler.cgroup.directory import Directory, Hierarchy, is_shield
+from reconciler.reconcile.state import TrackedContainer
+from reconciler.triggers.pacing import NoiseBudget, Sign
 
 _CREATED_OR_REMOVED = int(flags.CREATE | flags.DELETE)
 _MODIFY, _CLOSE_NOWRITE, _ISDIR = int(flags.MODIFY), int(flags.CLOSE_NOWRITE), int(flags.ISDIR)
 _OPEN = int(flags.OPEN)
 _OVERFLOW, _DELETE, _MASK_ADD = int(flags.Q_OVERFLOW), int(flags.DELETE), int(flags.MASK_ADD)
-_READ_SIZE = 16384
-_HEADER = struct.Struct("iIII")  # struct inotify_event: wd, mask, cookie, len
-_LONGEST_EVENT = 2 * _HEADER.size + 256  # with a padded name of NAME_MAX bytes
-_ENCODING = sys.getfilesystemencoding()
 _FREEZER = Hierarchy(0, "")
+Place = tuple[Hierarchy, str]
+_LIMIT = re.compile(r"\.(max|low|weight|cpus|mems)\b")  # in the names of the v2 files that set a limit
+_WRITES = {"devices.deny": Sign.DENY, "devices.allow": Sign.ALLOW}
 
 
 class Touched(NamedTuple):
-    tracked: Tracked
+    tracked: TrackedContainer
     sign: Sign
 
 
@@ -64,9 +61,6 @@ class Overflowed(NamedTuple):
 
 
 Event = Touched | TreeChanged | AncestorClosed | Overflowed
-Place = tuple[Hierarchy, str]
-_LIMIT = re.compile(rb"\.(max|low|weight|cpus|mems)\b")  # in the names of the v2 files that set a limit
-_WRITES = {b"devices.deny": Sign.DENY, b"devices.allow": Sign.ALLOW}
 
 
 class CgroupWatcher:
@@ -76,10 +70,10 @@ class CgroupWatcher:
         self._inotify = INotify(nonblocking=True)
         self._places: dict[int, Place] = {}
         self._watches: dict[Place, int] = {}
-        self._owners: dict[Place, Tracked] = {}
-        self._below: dict[Place, set[Tracked]] = {}  # the watched containers under each ancestor
-        self._inside: dict[Place, Tracked] = {}  # the container of each watched v1 child cgroup
-        self._owned: dict[Tracked, list[Place]] = {}  # each container's keys in those three
+        self._owners: dict[Place, TrackedContainer] = {}
+        self._below: dict[Place, set[TrackedContainer]] = {}  # the watched containers under each ancestor
+        self._inside: dict[Place, TrackedContainer] = {}  # the container of each watched v1 child cgroup
+        self._owned: dict[TrackedContainer, list[Place]] = {}  # each container's keys in those three
         self._tree: set[Place] = set()
         self._entered: set[Place] = set()
         self._is_tree_current = self._has_overflowed = False
@@ -111,7 +105,7 @@ class CgroupWatcher:
         self._entered.discard(place)
         self._release(place)
 
-    def watch(self, tracked: Tracked) -> bool:
+    def watch(self, tracked: TrackedContainer) -> bool:
         """Returns whether every watch is in place."""
         self.unwatch(tracked)
         owned = self._owned[tracked] = []
@@ -135,7 +129,7 @@ class CgroupWatcher:
                 done &= self._add((hierarchy, cgroup), hierarchy.directory(cgroup), _MODIFY)
         return done
 
-    def watch_children(self, tracked: Tracked, cgroups: Sequence[str]) -> None:
+    def watch_children(self, tracked: TrackedContainer, cgroups: Sequence[str]) -> None:
         """Replaces the watches on a watched container's v1 children, without a gap for those that stay."""
         owned, hierarchy = self._owned.get(tracked), tracked.places[0][0]
         if owned is None:
@@ -150,7 +144,7 @@ class CgroupWatcher:
                 owned += [] if place in owned else [place]
                 self._inside[place] = tracked
 
-    def unwatch(self, tracked: Tracked) -> None:
+    def unwatch(self, tracked: TrackedContainer) -> None:
         for place in self._owned.pop(tracked, ()):
             for holders in (self._owners, self._inside):
                 if holders.get(place) is tracked:
@@ -161,7 +155,7 @@ class CgroupWatcher:
                     del self._below[place]
             self._release(place)
 
-    def below(self, place: Place) -> Set[Tracked]:
+    def below(self, place: Place) -> Set[TrackedContainer]:
         return self._below.get(place, frozenset())
 
     def _release(self, place: Place) -> None:
@@ -190,17 +184,8 @@ class CgroupWatcher:
                 self._inotify.rm_watch(descriptor)
 
     def read(self) -> list[Event]:
-        """Parses the events directly, because the library's parser would make an outage a tenth longer."""
-        data = FileIO.read(self._inotify, _READ_SIZE) or b""
-        if len(data) > _READ_SIZE - _LONGEST_EVENT:  # an update is ruled out only if every event was read
-            (queued,) = struct.unpack("i", fcntl.ioctl(self._inotify, termios.FIONREAD, bytes(4)))
-            data += FileIO.read(self._inotify, queued) or b""
         events: list[Event] = []
-        end = 0
-        while end < len(data):
-            descriptor, mask, _, size = _HEADER.unpack_from(data, end)
-            end += _HEADER.size + size
-            name = data[end - size : end].rstrip(b"\0")
+        for descriptor, mask, _, name in self._inotify.read(timeout=0):
             if mask & _OVERFLOW:
                 self._is_tree_current, self._has_overflowed = False, True
                 events.append(Overflowed())
@@ -208,9 +193,7 @@ class CgroupWatcher:
                 hierarchy, _ = place
                 if mask & _ISDIR:
                     if name:
-                        self._add_directory_events(
-                            place, mask, name.decode(_ENCODING, "surrogateescape"), events
-                        )
+                        self._add_directory_events(place, mask, name, events)
                 elif hierarchy.version != 2:
                     self._add_file_events(place, mask, name, events)
                 elif mask & _MODIFY and _LIMIT.search(name) and (tracked := self._owners.get(place)):
@@ -227,7 +210,7 @@ class CgroupWatcher:
             if parent in self._tree:
                 events.append(TreeChanged(hierarchy, cgroup))
             tracked = self._owners.get(parent) or self._inside.get(parent)
-            if tracked and hierarchy.version == 1 and not shield.is_shield(name):
+            if tracked and hierarchy.version == 1 and not is_shield(name):
                 events.append(Touched(tracked, Sign.CHILD))
         elif hierarchy.version == 2:
             if tracked := self._owners.get(place):
@@ -235,7 +218,7 @@ class CgroupWatcher:
             if place in self._below:
                 events.append(AncestorClosed(hierarchy, cgroup))
 
-    def _add_file_events(self, place: Place, mask: int, name: bytes, events: list[Event]) -> None:
+    def _add_file_events(self, place: Place, mask: int, name: str, events: list[Event]) -> None:
         hierarchy, _ = place
         tracked = self._owners.get(place)
         write = _WRITES.get(name) if mask & _MODIFY else None
@@ -250,7 +233,7 @@ class CgroupWatcher:
             events.append(Touched(tracked, write))
         elif hierarchy is _FREEZER:
             events.append(Touched(tracked, Sign.FREEZER))
-        elif name == b"devices.list":
+        elif name == "devices.list":
             events.append(Touched(tracked, Sign.READ))
 
     def close(self) -> None:
@@ -261,3 +244,142 @@ def _ancestors(cgroup: str) -> Iterator[str]:
     while cgroup != "/":
         cgroup = os.path.dirname(cgroup)
         yield cgroup
+
+
+class AttachedPrograms:
+    """Tells whether the device programs on a v2 cgroup have changed, after an event that says they may have.
+
+    Most such events come from monitoring agents. Before mid-2024 (commit 702eb71fd650) even the closing of an
+    O_PATH descriptor raised one. So the cgroup stays open, or each question would raise the next event.
+    """
+
+    def __init__(self, hierarchy: Hierarchy, cgroup: str) -> None:
+        """Raises GoneError or OSError."""
+        self.directory = Directory.open(cgroup, hierarchy.directory(cgroup) + "/")
+        self._ids: tuple[int, ...] = ()
+
+    def have_changed(self) -> bool:
+        """Since the last call. At the first, whether there are any."""
+        earlier = self._ids
+        try:
+            self._ids = bpf.query(self.directory.fd)[0]
+        except OSError:
+            return False  # the cgroup is gone, or a check of the container reports this
+        return self._ids != earlier
+
+    def close(self) -> None:
+        self.directory.close()
+
+
+class CgroupListener:
+    """Reads the events on the event loop, and passes them to callbacks.
+
+    `on_batch` is called after each batch of events, and returns whether any of them was useful.
+    `on_missed_events` is called when a watch is refused.
+    """
+
+    def __init__(
+        self,
+        mount: str,
+        health: Health,
+        on_event: Callable[[Event, float], None],
+        on_batch: Callable[[], bool],
+        on_missed_events: Callable[[], None],
+    ) -> None:
+        self._on_missed_events = on_missed_events
+        self._mount = mount
+        self._health = health
+        self._on_event = on_event
+        self._on_batch = on_batch
+        self._watcher: CgroupWatcher | None = None
+        self._noise = NoiseBudget()
+        self._programs: dict[Place, AttachedPrograms] = {}  # by ancestor cgroup
+
+    def _opened(self) -> CgroupWatcher | None:
+        if not self._watcher:
+            try:
+                self._watcher = CgroupWatcher(self._mount)
+            except OSError as error:
+                self._health.down(f"{reason(error)}; raise fs.inotify.max_user_instances")
+            self._listen()
+        return self._watcher
+
+    def start_scan(self) -> None:
+        if watcher := self._opened():
+            watcher.start_scan()
+
+    def finish_scan(self) -> None:
+        if watcher := self._watcher:
+            watcher.finish_scan()
+            self._health.report(watcher.error)
+            for place in [place for place in self._programs if not watcher.below(place)]:
+                self._programs.pop(place).close()
+
+    def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
+        if self._watcher:
+            self._watcher.enter(hierarchy, cgroup)
+            self._check_watches(self._watcher)
+
+    def watch(self, tracked: TrackedContainer) -> bool:
+        """Returns whether every watch is in place."""
+        if not (watcher := self._opened()):
+            return False
+        is_watched = watcher.watch(tracked)
+        self._check_watches(watcher)
+        return is_watched
+
+    def watch_children(self, tracked: TrackedContainer, cgroups: Sequence[str]) -> None:
+        if self._watcher:
+            self._watcher.watch_children(tracked, cgroups)
+            self._check_watches(self._watcher)
+
+    def unwatch(self, tracked: TrackedContainer) -> None:
+        if self._watcher:
+            self._watcher.unwatch(tracked)
+
+    def _check_watches(self, watcher: CgroupWatcher) -> None:
+        if watcher.error and not self._health.is_down:
+            self._health.down(watcher.error)
+            self._on_missed_events()
+
+    def affected_by(self, event: AncestorClosed) -> Set[TrackedContainer]:
+        """The containers below that cgroup, if its programs have changed since we last asked."""
+        place = event.hierarchy, event.cgroup
+        if not (below := self._watcher.below(place) if self._watcher else None):
+            return frozenset()
+        try:
+            # A cgroup that was removed and made again has other containers below it.
+            if place in self._programs and not self._programs[place].directory.exists():
+                self._programs.pop(place).close()
+            if place not in self._programs:
+                self._programs[place] = AttachedPrograms(*place)
+        except (GoneError, OSError):
+            return frozenset()
+        return below if self._programs[place].have_changed() else frozenset()
+
+    def drain(self) -> None:
+        now = time.monotonic()
+        for event in self._watcher.read() if self._watcher else ():
+            self._on_event(event, now)
+
+    def _listen(self) -> None:
+        if self._watcher:
+            asyncio.get_running_loop().add_reader(self._watcher.fileno(), self._on_readable)
+
+    def _on_readable(self) -> None:
+        self.drain()
+        if not self._on_batch() and self._noise.spend(time.monotonic()) and self._watcher:
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(self._watcher.fileno())
+            loop.call_later(NoiseBudget.PAUSE, self._listen)
+
+    def note_repair(self) -> None:
+        self._noise.refill()
+
+    def close(self) -> None:
+        if watcher := self._watcher:
+            self._watcher = None
+            asyncio.get_running_loop().remove_reader(watcher.fileno())
+            watcher.close()
+        while self._programs:
+            self._programs.popitem()[1].close()

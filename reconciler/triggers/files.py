@@ -12,13 +12,11 @@ _ENTRIES = flags.CREATE | flags.DELETE | flags.MOVED_TO | flags.MOVED_FROM | fla
 
 
 class FileWatcher:
-    def __init__(self, paths: Iterable[str], *, armed: bool = True) -> None:
+    def __init__(self, paths: Iterable[str]) -> None:
         """`paths` are globs. Raises OSError if an inotify instance cannot be created."""
         self._paths = tuple(paths)
         self._inotify = INotify(nonblocking=True)
         self._names: dict[int, set[str]] = {}
-        if armed:
-            self.arm()
 
     def fileno(self) -> int:
         return int(self._inotify.fileno())
@@ -44,12 +42,6 @@ class FileWatcher:
             e.mask & flags.Q_OVERFLOW or any(fnmatchcase(e.name, name) for name in self._names.get(e.wd, ()))
             for e in self._inotify.read(timeout=0)
         )
-
-    def read(self) -> bool:
-        """Like `has_events`, but also calls `arm`."""
-        if changed := self.has_events():
-            self.arm()
-        return changed
 
     def close(self) -> None:
         self._inotify.close()

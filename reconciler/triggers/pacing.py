@@ -3,6 +3,8 @@
 from enum import Enum, auto
 from math import inf
 
+from reconciler.base.waiting import Backoff
+
 
 class Sign(Enum):
     """What was done to a cgroup, according to an event."""
@@ -106,7 +108,7 @@ class WriterGate:
     def is_idle(self, now: float) -> bool:
         return now - self._last_write > self.IDLE
 
-    def opens_at(self, now: float, silence: float = 0.0) -> float:
+    def opens_at(self, now: float, silence: float) -> float:
         """Returns when the repair may run. The caller must ask again at that time.
 
         `silence` is the least wait after a write. The limit on the total wait counts from the first call
@@ -138,7 +140,7 @@ class RepairEvent(Enum):
 
 
 # An event that is not listed does not change the phase.
-BACKOFF_TRANSITIONS: dict[Phase, dict[RepairEvent, Phase]] = {
+PHASE_TRANSITIONS: dict[Phase, dict[RepairEvent, Phase]] = {
     Phase.NORMAL: {RepairEvent.FAILED: Phase.FAILING, RepairEvent.OFTEN_UNDONE: Phase.FIGHTING},
     Phase.FAILING: {
         RepairEvent.REPAIRED: Phase.NORMAL,
@@ -149,33 +151,33 @@ BACKOFF_TRANSITIONS: dict[Phase, dict[RepairEvent, Phase]] = {
 }
 
 
-class Backoff:
+class RepairPacer:
     """Slows down for a container whose repairs are undone at once (a fight), or keep failing."""
 
     SHORT_LIFE = 0.010  # if a repair is undone this soon, we assume that another program is undoing it
     FIGHT = 8  # the score of quickly undone repairs at which a fight begins
     PEACE = 1.0
-    FIRST, LONGEST = 0.05, 5.0
+    DELAY = 0.05, 5.0  # the first and the longest
 
     def __init__(self) -> None:
         self.phase = Phase.NORMAL
         self.not_before = -inf
         self._repaired_at = -inf
         self._score = 0
-        self._delay = 0.0
+        self._backoff = Backoff(*self.DELAY)
 
     @property
     def fighting(self) -> bool:
         return self.phase == Phase.FIGHTING
 
     def _after(self, event: RepairEvent) -> None:
-        self.phase = BACKOFF_TRANSITIONS[self.phase].get(event, self.phase)
+        self.phase = PHASE_TRANSITIONS[self.phase].get(event, self.phase)
         if self.phase == Phase.NORMAL:
-            self._delay, self.not_before = 0.0, -inf
+            self._backoff.reset()
+            self.not_before = -inf
 
     def _wait(self, since: float) -> None:
-        self._delay = min(max(2 * self._delay, self.FIRST), self.LONGEST)
-        self.not_before = since + self._delay
+        self.not_before = since + self._backoff.next()
 
     def may_write(self, now: float, *, is_loss_known: bool) -> bool:
         """During a fight, a loss is recorded first and is repaired only after the back-off delay."""

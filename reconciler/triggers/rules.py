@@ -13,9 +13,9 @@ from typing import NamedTuple
 from inotify_simple import INotify, flags
 
 from reconciler.base.errors import GoneError
-from reconciler.cgroup.hierarchy import Hierarchy
-from reconciler.reconcile.tracked import Tracked
-from reconciler.triggers.programs import AttachedPrograms
+from reconciler.cgroup.directory import Hierarchy
+from reconciler.reconcile.state import TrackedContainer
+from reconciler.triggers.cgroups import AttachedPrograms
 
 BATCH_TIME = 0.05
 
@@ -28,17 +28,17 @@ class _Watch(NamedTuple):
 
 class RuleListener:
     def __init__(
-        self, hierarchy: Hierarchy, descriptor_budget: int, on_rule: Callable[[Tracked], None]
+        self, hierarchy: Hierarchy, descriptor_budget: int, on_rule: Callable[[TrackedContainer], None]
     ) -> None:
         self._hierarchy = hierarchy
         self._descriptor_budget = descriptor_budget
         self._on_rule = on_rule
         self._inotify: INotify | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._watches: dict[Tracked, _Watch | None] = {}
-        self._by_descriptor: dict[int, dict[str, Tracked]] = {}
+        self._watches: dict[TrackedContainer, _Watch | None] = {}
+        self._by_descriptor: dict[int, dict[str, TrackedContainer]] = {}
 
-    def watch(self, tracked: Tracked, cgroup: str) -> None:
+    def watch(self, tracked: TrackedContainer, cgroup: str) -> None:
         """Call this before reading its filter. `cgroup` is the one that holds its processes."""
         if tracked in self._watches:
             return
@@ -63,7 +63,7 @@ class RuleListener:
         programs.have_changed()
         return _Watch(descriptor, os.path.basename(directory), programs)
 
-    def unwatch(self, tracked: Tracked) -> None:
+    def unwatch(self, tracked: TrackedContainer) -> None:
         if not (watch := self._watches.pop(tracked, None)):
             return
         if watch.programs:

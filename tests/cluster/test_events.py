@@ -248,13 +248,10 @@ def test_each_kind_of_kubeconfig_works_and_each_untrusted_server_is_refused(node
     assert token not in daemon.log
 
 
-def test_the_nodes_own_authorities_count_even_after_dockers_library_is_loaded(node):
+def test_the_nodes_own_authorities_count(node):
     edit_kubeconfig(node, cluster={})
-    with_docker = (
-        f"import asyncio, os; os.environ['SSL_CERT_FILE'] = {str(node.cluster.ca_file)!r}\n"
-        "from reconciler.sources import docker; asyncio.run(docker.load_library())"
-    )
-    node.bench.daemon(patch=with_docker).wait_for(HEALTH, 1)
+    with_authority = f"import os; os.environ['SSL_CERT_FILE'] = {str(node.cluster.ca_file)!r}\n"
+    node.bench.daemon(patch=with_authority).wait_for(HEALTH, 1)
 
 
 def test_while_events_are_off_there_is_no_client_and_a_reload_turns_them_on(node):

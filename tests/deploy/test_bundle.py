@@ -133,10 +133,10 @@ def test_the_daemons_children_ignore_them_too(bundle, foreign):
     program = (
         "import asyncio, sys\n"
         "from functools import partial\n"
-        "from reconciler.base import childcalls, errors\n"
-        "from reconciler.sources.nvidia import nvml\n"
+        "from reconciler.base import children, errors\n"
+        "from reconciler.sources import nvml\n"
         "seen = partial(eval, '(s := __import__(\"sys\")).path, s.pycache_prefix', {})\n"
-        "assert asyncio.run(childcalls.run({0: seen}, 30)) == {0: (sys.path, None)}\n"
+        "assert asyncio.run(children.run_calls({0: seen}, 30)) == {0: (sys.path, None)}\n"
         "try: asyncio.run(nvml.query('/absent.so', 30))\n"
         "except errors.UnreadableError as error: print(error)"
     )

@@ -15,7 +15,7 @@ TAG = f"{NAME}:{reconciler.__version__}"
 
 PROGRAM = """
 import asyncio, socket, ssl, sys, zoneinfo
-from reconciler.sources.nvidia import nvml
+from reconciler.sources import nvml
 print(asyncio.run(nvml.query(nvml.installed("/host"), 30)).indices)
 assert ssl.create_default_context(cafile="/etc/ssl/certs/ca-certificates.crt").get_ca_certs()
 assert socket.gethostbyname("api.test") == "127.0.0.9"

@@ -83,7 +83,7 @@ def test_an_undo_outlasts_an_edit_that_comes_before_our_entry_is_back(rig):
     script = f"""
 import subprocess, sys
 from reconciler import cli
-from reconciler.reconcile.prevent import Preventer
+from reconciler.prevention.preventer import Preventer
 protect = Preventer.protect
 def edit_and_protect(*arguments):
     Preventer.protect = protect

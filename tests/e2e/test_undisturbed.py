@@ -70,7 +70,7 @@ def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
     containers = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks), rig.docker.run("--gpus=1")
     given = [container.allowed() for container in containers]
     # It shares one CPU with three busy loops, and never backs off.
-    patch = "import os; from reconciler.triggers.pacing import Backoff; Backoff.FIGHT = 10**9\n"
+    patch = "import os; from reconciler.triggers.pacing import RepairPacer; RepairPacer.FIGHT = 10**9\n"
     start_daemon(rig, patch=patch + "os.sched_setaffinity(0, {0}); os.setpriority(os.PRIO_PROCESS, 0, 0)")
     for _ in range(3):
         rig.spawn("taskset", "1", "sh", "-c", "while :; do :; done")

@@ -16,7 +16,7 @@ DEVICES = devices_of(GPU)
 INTERRUPTED_ONCE = """
 import subprocess, sys
 from reconciler import cli
-from reconciler.reconcile import unitplan
+from reconciler.prevention import unitplan
 
 plan, commands = unitplan.plan, [sys.argv[1:]]
 
@@ -81,7 +81,7 @@ def test_an_entry_that_the_owner_adds_first_does_not_become_ours(rig):
 CROSSED_ONCE = """
 import subprocess, sys
 from reconciler import cli
-from reconciler.systemd.bus import Systemd
+from reconciler.prevention.systemd import Systemd
 
 allow, commands = Systemd.allow, [sys.argv[1:]]
 

@@ -1,8 +1,6 @@
 """Files whose syntax a library reads, or that have hardly any. Each starts from one sample."""
 
-from reconciler.base.files import decode
-from reconciler.sources import bundle, checkpoint
-from reconciler.sources.nvidia import isolation, procfs
+from reconciler.sources import bundle, checkpoint, driver, nodefiles
 from tests.workbench import files
 
 from . import mutate
@@ -16,11 +14,11 @@ SPEC = files.spec(
 def _from_sample(parse, sample, mutation):
     def make(random):
         if random.random() < 0.05:
-            return sample.encode(random.choice(("utf-8", "utf-8-sig", "utf-16", "utf-32"))), sample
+            return sample.encode(), sample
         return random.choice((mutation, mutate.of_bytes))(random, sample.encode()), None
 
     def check(data, text):
-        found = parse(decode(data))
+        found = parse(data.decode(errors="replace"))
         assert text is None or (found and found == parse(text))
 
     return make, check
@@ -29,10 +27,12 @@ def _from_sample(parse, sample, mutation):
 PARSERS = {
     "checkpoint": _from_sample(checkpoint.parse, CHECKPOINT, mutate.of_json),
     "spec": _from_sample(bundle.parse, SPEC, mutate.of_json),
-    "isolation": _from_sample(isolation.parse, '{"index": ["1", 2], "uuid": ["GPU-a"]}', mutate.of_json),
-    "majors": _from_sample(procfs.parse_devices, "Character devices:\n195 nvidia\n", mutate.of_words),
+    "isolation": _from_sample(
+        nodefiles.parse_isolation, '{"index": ["1", 2], "uuid": ["GPU-a"]}', mutate.of_json
+    ),
+    "majors": _from_sample(driver.parse_devices, "Character devices:\n195 nvidia\n", mutate.of_words),
     "information": _from_sample(
-        lambda text: procfs.parse_information("0", text),
+        lambda text: driver.parse_information("0", text),
         "GPU UUID: GPU-a\nDevice Minor: 1\n",
         mutate.of_words,
     ),

@@ -4,9 +4,10 @@ import json
 
 from reconciler.base.errors import UnreadableError
 from reconciler.core import record
+from reconciler.core.container import Allocation
 from reconciler.core.devices import ANY, Device, Driver, Grant
 from reconciler.core.inventory import Gpu
-from reconciler.core.model import Allocation, Node
+from reconciler.core.nodes import DeviceNode
 from tests.workbench import files
 
 from . import mutate
@@ -45,7 +46,7 @@ def _observation(random):
     allocation = Allocation(
         "nvidia.com/gpu", ("gpu-\u00e9",), random.choice((None, ("0",))), ("/dev/nvidia2",)
     )
-    allotted = frozenset(Node(Driver.GPU, minor) for minor in _some(random, range(4)))
+    allotted = frozenset(DeviceNode(Driver.GPU, minor) for minor in _some(random, range(4)))
     return record.Observation(
         given=_devices(random),
         unproven=_devices(random),
@@ -54,7 +55,7 @@ def _observation(random):
         allotted=random.choice((None, allotted)),
         pinned=frozenset(_some(random, [("all", files.BUSES[0]), ("1", files.BUSES[1])])),
         vouched=random.random() < 0.5,
-        destroyed=frozenset(Node(Driver.CAPS, minor) for minor in _some(random, (3, 4, 12))),
+        destroyed=frozenset(DeviceNode(Driver.CAPS, minor) for minor in _some(random, (3, 4, 12))),
     )
 
 

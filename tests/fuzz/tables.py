@@ -3,7 +3,7 @@
 import os
 import re
 
-from reconciler.core import devicelist
+from reconciler.core import devices
 from reconciler.core.devices import ANY, BLOCK, CHAR, Request
 from reconciler.sources import mountinfo
 
@@ -65,10 +65,10 @@ def make_list(random):
 
 
 def check_list(data, meaning):
-    rules = devicelist.parse(data)
+    rules = devices.parse_list(data)
     assert meaning is None or list(rules) == meaning
     assert len(rules) == len(data.splitlines())
-    assert devicelist.parse("".join(f"{rule}\n" for rule in rules).encode()) == rules
+    assert devices.parse_list("".join(f"{rule}\n" for rule in rules).encode()) == rules
     named = {(major, minor) for _, major, minor, _ in rules if ANY not in (major, minor)}
     for number in {*named, (195, 0), (1, 77), (77, 3)}:
         for request in (Request(kind, *number, access) for kind in (BLOCK, CHAR) for access in (1, 2, 6)):

@@ -3,7 +3,7 @@
 import base64
 
 from reconciler.base.errors import UnreadableError
-from reconciler.sources import checkpoint, protobuf
+from reconciler.sources import checkpoint
 from tests.workbench import files
 
 from . import mutate
@@ -43,14 +43,14 @@ def make_message(random):
 
 
 def check_message(data, meaning):
-    fields = list(protobuf.fields(data))
+    fields = list(checkpoint.protobuf_fields(data))
     assert meaning is None or fields == meaning
     written = b"".join(field(*each) for each in fields)
     assert len(written) <= len(data), "it read more than there was"
-    assert list(protobuf.fields(written)) == fields
+    assert list(checkpoint.protobuf_fields(written)) == fields
     # Protobuf defines the joining of two messages as the joining of their fields.
-    assert list(protobuf.fields(data + data)) == fields + fields
-    assert protobuf.strings(data).keys() == dict(fields).keys()
+    assert list(checkpoint.protobuf_fields(data + data)) == fields + fields
+    assert checkpoint.protobuf_strings(data).keys() == dict(fields).keys()
 
 
 def make_response(random):

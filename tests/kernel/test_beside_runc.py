@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from reconciler.reconcile import judging, updates
-from reconciler.sources import runcs
+from reconciler.sources import runtimes
 from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import about, see_repair
 from tests.workbench.files import CONTROL, UVM, UVM_TOOLS, with_companions
@@ -92,7 +92,7 @@ def test_an_update_that_ends_between_our_read_and_our_search_is_no_decision(v1, 
         container.deny(CONTROL, UVM, UVM_TOOLS)
         monkeypatch.undo()
 
-    monkeypatch.setattr(runcs, "update_of", finish_the_update)
+    monkeypatch.setattr(runtimes, "runc_update_of", finish_the_update)
     assert (v1.once().of(container)["released"], container.allowed()) == ([], with_companions(0))
 
 
@@ -178,7 +178,7 @@ def test_an_update_that_begins_during_a_repair_waits_for_its_end(v1, container, 
 
 
 def test_without_fanotify_it_warns_once_and_repairs(v1, container):
-    patch = "from reconciler.cgroup import listlock; listlock.FAN_CLASS_CONTENT = 0xC"  # an invalid class
+    patch = "from reconciler.reconcile import updates; updates.FAN_CLASS_CONTENT = 0xC"  # an invalid class
     daemon = v1.daemon(patch=patch)
     for _ in range(2):
         see_repair(container, 0)

@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from reconciler.base.errors import UnreadableError
-from reconciler.cgroup import hierarchy, interpreter, probe
+from reconciler.cgroup import directory, interpreter, probe
 from reconciler.cgroup.filter import DeviceFilter
+from reconciler.cgroup.recordstore import RecordCache, RecordStore
 from reconciler.core.devices import BLOCK, CHAR, Device, Driver, Request, access_bits, grants_for
-from reconciler.core.goal import Goal
+from reconciler.core.filters import DesiredFilter
 from tests.workbench import shapes, size, syscalls
 from tests.workbench.shapes import EXIT, Rule, op
 
@@ -61,8 +62,19 @@ def nest(bench):
 
 
 def our_filter(bench, top):
-    found = hierarchy.detect(str(bench.root / "sys/fs/cgroup"))
-    return contextlib.closing(DeviceFilter(found, top.name, top.path.stat().st_ino, "container"))
+    found = directory.detect_hierarchies(str(bench.root / "sys/fs/cgroup"))
+    opened = DeviceFilter(
+        found,
+        top.name,
+        top.path.stat().st_ino,
+        subgroup="container",
+        elsewhere=lambda hierarchy: None,
+        devs=(),
+        open_store=lambda directory: RecordStore(directory, RecordCache(), lambda run: run),
+        read_only=False,
+        lxc_name="",
+    )
+    return contextlib.closing(opened)
 
 
 def as_request(question):
@@ -88,7 +100,7 @@ class Tally:
 
 def compare_and_repair(bench, top, leaf, needed, tally):
     """Returns whether all that was within reach has been restored."""
-    goal = Goal(tuple(needed), grants_for(needed, whole_major=False), DEVICES)
+    goal = DesiredFilter(tuple(needed), grants_for(needed, whole_major=False), DEVICES)
     before = leaf.verdicts(QUESTIONS)
     # Behind `a *:* rwm` we judge only what we ask the kernel about: opening a character device for rw.
     is_open = leaf.version == 1 and leaf.filter() == ["a *:* rwm\n"]
@@ -250,7 +262,7 @@ def test_witnesses_show_every_device_that_a_program_allows(v2):
         shape, listed, default = program
         with nest(v2) as outer, our_filter(v2, outer) as ours:
             outer.attach(shapes.SHAPES[shape](listed, default))
-            actual = ours.read(Goal())
+            actual = ours.read(DesiredFilter())
             points = {point[:3] for point in actual.witnesses()}
             for question, verdict in outer.start().verdicts(QUESTIONS).items():
                 request = as_request(question)

@@ -93,8 +93,8 @@ def test_an_unreadable_gpu_shows_as_a_source_that_is_down(v2):
 def test_a_driver_that_hangs_holds_up_no_command(v2):
     v2.configure(source_timeout=0.2)
     container = v2.gpu_container(0)
-    patch = "import time\nfrom reconciler.sources.nvidia import procfs\n"
-    patch += "procfs.parse_information = lambda *_: time.sleep(9000)"
+    patch = "import time\nfrom reconciler.sources import driver\n"
+    patch += "driver.parse_information = lambda *_: time.sleep(9000)"
     result = v2.cli("once", patch=patch)
     assert (result.returncode, "files timed out" in result.stdout, container.allowed()) == (2, True, set())
 

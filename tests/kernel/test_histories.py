@@ -12,7 +12,7 @@ from collections import Counter
 
 import pytest
 
-from reconciler.triggers.pacing import Backoff
+from reconciler.triggers.pacing import RepairPacer
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
@@ -290,7 +290,7 @@ class History:
 @pytest.mark.parametrize("version", [1, 2], ids=["v1", "v2"])
 def test_nothing_opens_that_was_closed_and_no_loss_goes_unreported(version, monkeypatch):
     # These wipes come as soon as the last is repaired, which would otherwise count as a fight.
-    monkeypatch.setattr(Backoff, "SHORT_LIFE", -1e9)
+    monkeypatch.setattr(RepairPacer, "SHORT_LIFE", -1e9)
     replayed = os.environ.get("HISTORY")
     endings = Counter()
     for seed in [int(replayed)] if replayed else range(version, 2 * size(30, 1000) + 1, 2):

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from reconciler.history import bounds
+from reconciler.incidents import store
 from tests.support import size
 from tests.support.waiting import wait_until
 from tests.workbench import files
@@ -158,12 +158,12 @@ def test_a_damaged_file_is_set_aside_and_said_to_be(v2, damage):
 
 KILLED_IN_MID_WRITE = """
 import os, signal
-from reconciler.history import bounds
+from reconciler.incidents import store
 def fold(database, container_id):
     # More than SQLite's cache holds, so that the file itself is half written.
     database.execute("UPDATE incidents SET trigger_detail = hex(zeroblob(1000000))")
     os.kill(os.getpid(), signal.SIGKILL)
-bounds.fold = fold
+store.fold = fold
 """
 
 
@@ -194,9 +194,9 @@ def test_a_fight_does_not_push_out_the_rest(v2):
     earlier = v2.history()
     v2.configure(history_megabytes=1)
     # Without this the daemon would back off, and most wipes would find nothing to take.
-    daemon = v2.daemon(patch="from reconciler.triggers.pacing import Backoff; Backoff.FIGHT = 10**9")
+    daemon = v2.daemon(patch="from reconciler.triggers.pacing import RepairPacer; RepairPacer.FIGHT = 10**9")
 
-    wipes = size(bounds.PER_CONTAINER * 2, 10_000)
+    wipes = size(store.PER_CONTAINER * 2, 10_000)
     for _ in range(wipes):
         lose_and_regain(fought)
     daemon.wait_until(
@@ -207,5 +207,5 @@ def test_a_fight_does_not_push_out_the_rest(v2):
     incidents = v2.history()
     assert losses > 0.9 * wipes
     assert [incident["number"] for incident in incidents[:2]] == [incident["number"] for incident in earlier]
-    assert len(incidents) <= bounds.PER_CONTAINER + 1
+    assert len(incidents) <= store.PER_CONTAINER + 1
     assert sum(1 + incident["repeats"] for incident in incidents) == losses + 2

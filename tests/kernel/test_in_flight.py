@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.sources import tree
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
@@ -26,7 +26,7 @@ import os
 from reconciler.reconcile.engine import Engine
 real_check = Engine.still_holds
 def still_holds(self, tracked, inputs):
-    is_chosen = tracked.site.cgroup == {container.name!r}
+    is_chosen = tracked.cgroup.path == {container.name!r}
     is_chosen and os.close(os.open({BEFORE_CHECK!r}, os.O_RDONLY))
     holds = real_check(self, tracked, inputs)
     is_chosen and os.close(os.open({AFTER_CHECK!r}, os.O_RDONLY))
@@ -86,7 +86,7 @@ def test_an_edited_config_entry_is_not_applied_once_more_as_it_was(bench):
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["nvidia1"]')
     neighbour = bench.gpu_container(0)
     # The sweep that follows a reload is what replaces the entry.
-    daemon = bench.daemon(patch="from reconciler.daemon import keeper\nkeeper.SWEEP_GAP = 3000")
+    daemon = bench.daemon(patch="from reconciler.daemon import controller\ncontroller.SWEEP_GAP = 3000")
     job.wait_for(with_companions(1))
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["nvidia2"]')
     daemon.reload()
@@ -117,8 +117,16 @@ def test_a_sweep_finds_a_child_that_took_the_place_of_another(bench):
     listings = {}
 
     def found():
-        sites = tree.visit(Hierarchy(version, str(top)), "/", (), lambda *_: None, listings=listings)
-        return [site.cgroup for site in sites if site]
+        cgroups = tree.walk(
+            Hierarchy(version, str(top)),
+            "/",
+            (),
+            lambda *_: None,
+            listings=listings,
+            nested=False,
+            bundles={},
+        )
+        return [cgroup.path for cgroup in cgroups if cgroup]
 
     first = bench.cgroup(f"/pod/{'a' * 64}")
     assert found() == found() == [first.name]

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from reconciler.history import backlog, recorder
+from reconciler.incidents import recorder
+from reconciler.incidents import recorder as backlog
 from tests import released
 from tests.support.daemon import paused
 from tests.support.history import pids, printed_by, unix_time
@@ -29,8 +30,8 @@ repair._first_failure = write_and_die
 """
 KILLED_BEFORE_THE_HISTORY = """
 import os, signal
-from reconciler.history import writer
-writer.save = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+from reconciler.incidents import store
+store.save = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
@@ -90,7 +91,7 @@ def test_a_repair_that_fails_leaves_no_note(v1):
 
 
 def test_more_losses_at_once_than_the_backlog_holds(v2, monkeypatch):
-    assert recorder.BATCH < backlog.MAX_INCIDENTS
+    assert recorder.BATCH < recorder.MAX_INCIDENTS
     monkeypatch.setattr(recorder, "BATCH", 5)
     monkeypatch.setattr(backlog, "MAX_INCIDENTS", 20)
     for _ in range(25):

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from reconciler.cgroup import bpf
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.triggers.cgroups import CgroupWatcher
 from tests.support.alerts import assert_firing
 from tests.support.report import Report
@@ -30,14 +30,15 @@ def run_by(bench, container, runtime):
 
 def test_the_daemon_does_not_wake_itself_where_o_path_raises_events(v2):
     counted = f"""{EVENTS_FOR_O_PATH}
-from reconciler.triggers import listener, rules
+from reconciler.triggers import cgroups
+from reconciler.triggers import rules
 def counted(method):
     def call(self):
         with open("{v2.root}/wakeups", "a") as file:
             file.write(".")
         method(self)
     return call
-listener.CgroupListener._on_readable = counted(listener.CgroupListener._on_readable)
+cgroups.CgroupListener._on_readable = counted(cgroups.CgroupListener._on_readable)
 rules.RuleListener._on_readable = counted(rules.RuleListener._on_readable)
 """
     container, _ = v2.healthy(0), v2.container(granted=())

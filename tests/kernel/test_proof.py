@@ -7,7 +7,8 @@ import time
 import pytest
 
 from reconciler.base import clock
-from reconciler.sources import descriptors
+from reconciler.sources import process
+from reconciler.sources import process as descriptors
 from tests.support.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.bench import TOOLKIT
@@ -86,7 +87,7 @@ class TestTheHooksRuleIsGone:
         bench.set_toolkit()
         table = (bench.proc / f"{container.process.pid}/mountinfo").read_text().splitlines()
         [mount_id] = [int(line.split()[0]) for line in table if " /dev/nvidia1 " in line]
-        held = descriptors.Descriptor(container.process.pid, "/dev/nvidia0", mount_id)
+        held = process.Descriptor(container.process.pid, "/dev/nvidia0", mount_id)
         monkeypatch.setattr(descriptors, "open_nodes", lambda *_: [held])
         for _ in range(2):
             assert (bench.once().of(container)["in_doubt"], container.allowed()) == (

@@ -125,7 +125,9 @@ def test_a_prober_never_opens_a_forbidden_device(bench):
     container = bench.gpu_container(0)
     witness = bench.cgroup(container.name).start()
     # Each wipe comes as soon as the last is repaired, which would otherwise count as a fight.
-    daemon = bench.daemon(patch="from reconciler.triggers.pacing import Backoff\nBackoff.SHORT_LIFE = -1e9")
+    daemon = bench.daemon(
+        patch="from reconciler.triggers.pacing import RepairPacer\nRepairPacer.SHORT_LIFE = -1e9"
+    )
     repairs = size(200, 10_000)
     with witness.watching(["195:1", "195:2", "195:3", "195:254", "511:1", "1:9"]) as seen:
         for number in range(repairs):
@@ -342,7 +344,7 @@ def test_selftest_passes_and_leaves_nothing(bench):
 
 
 def test_selftest_fails_when_the_repair_does_nothing(bench):
-    patch = "from reconciler.cgroup import filter\nfilter.Actual.plan = lambda self: []"
+    patch = "from reconciler.cgroup import filter\nfilter.ActualFilter.plan = lambda self: []"
     result = bench.cli("selftest", patch=patch)
     assert (result.returncode, "FAILED" in result.stdout) == (2, True)
 

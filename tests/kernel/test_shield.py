@@ -15,7 +15,7 @@ pytestmark = pytest.mark.kernel
 
 HOLDER = """
 import sys
-from reconciler.cgroup.shield import Shields
+from reconciler.prevention.shield import Shields
 
 with Shields().over(sys.argv[1]):
     print("up", flush=True)

@@ -224,7 +224,7 @@ class TestNvml:
 
     def test_an_unprivileged_pod_repairs_mig_without_it_and_says_what_is_lost(self, v2, monkeypatch):
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-        monkeypatch.setattr("reconciler.sources.nvidia.nvml.CONTROL_NODE", str(v2.root / "not-in-the-pod"))
+        monkeypatch.setattr("reconciler.sources.nvml.CONTROL_NODE", str(v2.root / "not-in-the-pod"))
         own = {*with_companions(1), *self.CAPS[:2]}
         caps = [f"nvidia-caps/nvidia-cap{number.partition(':')[2]}" for number in self.CAPS[:2]]
         plain = v2.pod([self.MIG], **v2.by_hook(1, variable=self.MIG, nodes=caps), granted=own).wipe()

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import Counter
 
-from reconciler.cgroup.ledger import RECORD_ATTRIBUTE
+from reconciler.cgroup.recordstore import RECORD_ATTRIBUTE
 from tests.rig import GPUS, wait_until
 from tests.rig.container import Prober
 from tests.support.container import NULL

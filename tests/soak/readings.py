@@ -5,7 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from reconciler.cgroup.ledger import RECORD_ATTRIBUTE
+from reconciler.cgroup.recordstore import RECORD_ATTRIBUTE
 from tests.bench.guest import processes
 from tests.rig import wait_until
 

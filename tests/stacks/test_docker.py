@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from reconciler.core.cause import RELOAD_TIME
+from reconciler.incidents.cause import RELOAD_TIME
 from tests.e2e.steps import LONG, reexec, reload, repair_once, set_property, start_daemon
 from tests.e2e.test_incidents import start_process
 from tests.rig import GPUS, MODESET, devices_of

@@ -2,12 +2,12 @@
 
 import time
 
-from reconciler.core.incident import ContainerRun, Ending, Incident
+from reconciler.incidents.incident import ContainerRef, Ending, Incident
 
 
 def incident(lost_at, name="job", *, seconds=0.002, **fields):
     """A loss that the daemon heard of, and repaired after that many seconds."""
-    subject = ContainerRun(
+    subject = ContainerRef(
         f"{name.encode().hex():0<64}", name, None, None, None, f"/docker/{name}", "boot", 1, 2, 3.0
     )
     booted_at = fields.pop("booted_at", time.time() - 100_000)

@@ -11,18 +11,17 @@ import pytest
 
 from reconciler.cgroup import program
 from reconciler.cgroup.directory import Directory
-from reconciler.cgroup.filter import Actual
-from reconciler.cgroup.ledger import Ledger
+from reconciler.cgroup.recordstore import RecordCache, RecordStore
 from reconciler.cgroup.v1 import DeviceList, V1Layer, V1View
 from reconciler.cgroup.v2 import Attachment, V2View
 from reconciler.config import Paths
-from reconciler.core import devicelist
-from reconciler.core.decision import decide
+from reconciler.core import devices
+from reconciler.core.container import Container, Toolkit
 from reconciler.core.devices import CHAR
-from reconciler.core.evidence import Evidence
-from reconciler.core.goal import Goal
+from reconciler.core.filters import ActualFilter, DesiredFilter
 from reconciler.core.inventory import Gpu, Inventory, Registration
-from reconciler.core.model import Container, Toolkit
+from reconciler.entitlement.decision import decide
+from reconciler.entitlement.model import Evidence
 from reconciler.sources import bundle, checkpoint, mountinfo
 
 from .test_samples import SAMPLES, pytestmark  # noqa: F401
@@ -76,11 +75,20 @@ def filter_of(capture, lost):
         if lost:
             code = bytes.fromhex((SAMPLES / "programs/systemd-252.hex").read_text())
             programs.append(program.recognise(2, "sd_devices", STARTED + 1, code))
-        return Actual([V2View(Goal(), (), [Attachment(nowhere, 0, programs)], [])])
+        return ActualFilter([V2View(DesiredFilter(), (), [Attachment(nowhere, 0, programs)], [], nowhere)])
     lines = [line for line in capture["devices.list"] if not lost or line.split()[1] not in lost]
     lines = [line for line in lines if not (lost and line.startswith("c 510:"))]
-    own = DeviceList(nowhere, ".", devicelist.parse("\n".join(lines).encode()))
-    return Actual([V1View(V1Layer([nowhere], Ledger(nowhere), ()), Goal(), [own], [])])
+    own = DeviceList(nowhere, ".", devices.parse_list("\n".join(lines).encode()))
+    return ActualFilter(
+        [
+            V1View(
+                V1Layer([nowhere], RecordStore(nowhere, RecordCache(), lambda run: run), ()),
+                DesiredFilter(),
+                [own],
+                [],
+            )
+        ]
+    )
 
 
 def judge(capture, setup, root, lost=None, recorded=None):

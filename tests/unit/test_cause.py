@@ -2,9 +2,9 @@
 
 import pytest
 
-from reconciler.core.cause import Circumstances, PropertyChange, Reload, Traces, earliest_trace, verdict
-from reconciler.daemon import stalls
-from reconciler.sources.rewrites import requester
+from reconciler.daemon import incidents
+from reconciler.incidents.cause import Circumstances, PropertyChange, Reload, Traces, earliest_trace, verdict
+from reconciler.incidents.traces import requester
 
 from .incidents import incident
 
@@ -94,14 +94,14 @@ def test_the_caller_of_a_reload(request_line, caller):
 
 def test_an_event_after_a_freeze_may_be_an_old_one(monkeypatch):
     now = 100.0
-    monkeypatch.setattr(stalls.time, "monotonic", lambda: now)
-    monkeypatch.setattr(stalls.asyncio, "sleep", lambda seconds: Sleep())
+    monkeypatch.setattr(incidents.time, "monotonic", lambda: now)
+    monkeypatch.setattr(incidents.asyncio, "sleep", lambda seconds: Sleep())
 
     class Sleep:
         def __await__(self):
             yield
 
-    watch = stalls.StallDetector()
+    watch = incidents.StallDetector()
     beating = watch.run()
     beating.send(None)
     now = 101.9

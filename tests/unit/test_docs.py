@@ -10,16 +10,24 @@ from builder import manual
 from reconciler import __version__, config
 from reconciler.cli import cli
 from reconciler.core.findings import Code
-from reconciler.core.incident import Ending, TriggerKind
-from reconciler.core.model import State
-from reconciler.output.incidents import IncidentReport, ProcessReport, TriggerReport
-from reconciler.output.report import ContainerReport, DeviceReport, FindingReport
+from reconciler.core.status import State
+from reconciler.incidents.incident import Ending, TriggerKind
+from reconciler.output.report import (
+    ContainerReport,
+    DeviceReport,
+    FindingReport,
+    IncidentReport,
+    ProcessReport,
+    TriggerReport,
+)
 from reconciler.output.status import ContainerSummary, DaemonReport, Totals
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-METRICS = (ROOT / "reconciler/output/metrics.py").read_text()
+METRICS = "".join(
+    (ROOT / "reconciler" / name).read_text() for name in ("output/metrics.py", "base/counters.py")
+)
 MODELS = (
     *(config.Config, config.Paths, config.Kubernetes, config.CgroupRule),
     *(ContainerReport, DeviceReport, FindingReport, DaemonReport, Totals, ContainerSummary),
@@ -34,7 +42,9 @@ COVERED = {
         *(name for model in MODELS for name in model.model_fields),
     ],
     "monitoring": re.findall(
-        r'(?:_gauge\(|_labelled\(|_per_container\(|^    \(|PREFIX \+ )\s*"(\w+)"', METRICS, re.M
+        r'(?:_gauge\(|_labelled\(|_per_container\(|_counter\(|_by_result\(|PREFIX \+ )\s*"(\w+)"',
+        METRICS,
+        re.M,
     ),
 }
 

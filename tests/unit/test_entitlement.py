@@ -3,11 +3,11 @@
 import pytest
 
 from reconciler.core import nodes
-from reconciler.core.decision import decide
+from reconciler.core.container import Container, DeviceRequest, Injection, Toolkit
 from reconciler.core.devices import CHAR
-from reconciler.core.evidence import Configured, Evidence
 from reconciler.core.inventory import Gpu, Inventory, MigDevice, NvmlFacts, Registration
-from reconciler.core.model import Container, DeviceRequest, Injection, Toolkit
+from reconciler.entitlement.decision import decide
+from reconciler.entitlement.model import Configured, Evidence
 from reconciler.sources import bundle, checkpoint
 from tests.workbench import files
 from tests.workbench.files import BUSES, CONTROL, UUIDS, UVM, cap_minor, response, with_companions

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from reconciler.core.incident import Ending, Suspect, Trigger, TriggerKind
+from reconciler.incidents.incident import AffectedProcess, Ending, Trigger, TriggerKind
 from reconciler.kubernetes import notices, outbox
 from reconciler.kubernetes.outbox import BURST, REFILL_TIME, Delivery, Outbox
 
@@ -40,8 +40,8 @@ def box():
 
 
 def test_the_messages_give_the_cause_the_length_and_the_processes():
-    suspects = (Suspect(338, 102, "train.py"), Suspect(340, 107.6, "sh"))
-    repaired = of_pod(seconds=7.6, trigger=RELOAD, suspects=suspects)
+    suspects = (AffectedProcess(338, 102, "train.py"), AffectedProcess(340, 107.6, "sh"))
+    repaired = of_pod(seconds=7.6, trigger=RELOAD, processes=suspects)
     cause = "because systemd was reloaded by PID 310 in snapd.service (daemon-reload)."
     assert (
         notices.lost(repaired, is_dry_run=False).message == f"Container main lost access to its GPUs {cause}"
@@ -99,7 +99,7 @@ def test_one_pods_limit_is_not_anothers_and_holds_within_a_batch(box):
 
 
 def test_a_call_for_a_restart_another_cause_and_a_long_silence_each_get_their_own_event(box):
-    box.add(0, seconds=5, suspects=(Suspect(338, 102, "train.py"),))
+    box.add(0, seconds=5, processes=(AffectedProcess(338, 102, "train.py"),))
     box.add(1)
     box.add(2)
     box.add(3, trigger=RELOAD)

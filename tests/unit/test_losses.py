@@ -2,10 +2,10 @@
 
 import pytest
 
-from reconciler.core import losses
+from reconciler.core.container import Container, Spec
 from reconciler.core.devices import CHAR, RWM, Device, Driver, Rule
-from reconciler.core.model import Container, Spec
 from reconciler.core.record import Record
+from reconciler.entitlement import losses
 
 CONTROL = 255
 KEPT = [Device(Driver.GPU, 195, minor, f"/dev/nvidia{minor}") for minor in (0, 1, CONTROL)]

@@ -5,12 +5,13 @@ import os
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
 
 from reconciler.base.errors import UnreadableError
-from reconciler.commands import cure, nodefacts
+from reconciler.base.health import Health
 from reconciler.config import Config, Paths
-from reconciler.sources import docker
-from reconciler.sources.nvidia import hostnodes, nvml
+from reconciler.doctor import advice, nodefacts
+from reconciler.sources import devicenodes, docker, nvml
 
 
 def link(path, target):
@@ -21,7 +22,7 @@ def link(path, target):
 @pytest.mark.parametrize("target", ["/dev/nvidia0", "../nvidia0"])
 def test_a_link_in_the_hosts_dev_stays_on_the_host(tmp_path, target):
     link(tmp_path / "dev/char/195:0", target)
-    assert hostnodes.named_by(Paths(root=str(tmp_path)), "/dev/char/195:0") == f"{tmp_path}/dev/nvidia0"
+    assert devicenodes.named_by(Paths(root=str(tmp_path)), "/dev/char/195:0") == f"{tmp_path}/dev/nvidia0"
 
 
 def test_so_do_the_alternatives_that_lead_to_nvml(tmp_path):
@@ -41,26 +42,35 @@ def test_an_old_systemd_needs_the_links_beside_cdi_under_any_runc(
         config=Config(paths=Paths(root=str(tmp_path))),
         files=SimpleNamespace(checkpoint=SimpleNamespace(present=True)),
     )
-    advice = cure.lasting_cure(host, (), {"runc": "1.1.12"}, systemd)
-    assert ("create-dev-char-symlinks" in advice, "CDI" in advice) == (needs_links, True)
+    found = advice.permanent_fix(host, (), {"runc": "1.1.12"}, systemd)
+    assert ("create-dev-char-symlinks" in found, "CDI" in found) == (needs_links, True)
 
 
-def ask_docker(monkeypatch, count, delay, seconds):
-    async def get(*_):
+def ask_docker(folder, count, delay, seconds, body=b'{"Name": "/job"}'):
+    async def answer(request):
+        if request.path == "/version":
+            return web.json_response({"ApiVersion": "1.41"})
         await asyncio.sleep(delay)
-        return 200, b'{"Name": "/job"}'
+        return web.Response(body=body, content_type="application/json")
 
     async def ask():
-        client = docker.Docker("", seconds)
-        return await asyncio.gather(*(client.inspect("id") for _ in range(count)), return_exceptions=True)
+        paths = Paths(docker_socket=f"{folder}/docker.sock")
+        server = web.Server(answer, handler_cancellation=True)
+        async with await asyncio.get_running_loop().create_unix_server(server, paths.docker_socket):
+            client = docker.Docker(paths, Health("docker"), lambda: seconds)
+            return await asyncio.gather(*(client.inspect("id") for _ in range(count)), return_exceptions=True)
 
-    monkeypatch.setattr(docker.unixhttp, "get", get)
     return asyncio.run(ask())
 
 
-def test_the_wait_for_a_slot_is_no_timeout_while_docker_answers(monkeypatch):
-    assert {facts.name for facts in ask_docker(monkeypatch, 250, 0.06, 1)} == {"job"}
+def test_the_wait_for_a_slot_is_no_timeout_while_docker_answers(tmp_path):
+    assert {facts.name for facts in ask_docker(tmp_path, 250, 0.06, 1)} == {"job"}
 
 
-def test_the_requests_that_wait_behind_a_hung_docker_end_with_the_first(monkeypatch):
-    assert all(isinstance(each, UnreadableError) for each in ask_docker(monkeypatch, 5000, 3600, 0.5))
+def test_an_answer_past_the_limit_is_refused(tmp_path):
+    [error] = ask_docker(tmp_path, 1, 0, 30, body=b" " * (docker.LIMIT + 1))
+    assert "larger than the limit of 16 MiB" in str(error)
+
+
+def test_the_requests_that_wait_behind_a_hung_docker_end_with_the_first(tmp_path):
+    assert all(isinstance(each, UnreadableError) for each in ask_docker(tmp_path, 5000, 3600, 0.5))

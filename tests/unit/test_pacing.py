@@ -3,11 +3,11 @@
 import pytest
 
 from reconciler.triggers.pacing import (
-    BACKOFF_TRANSITIONS,
+    PHASE_TRANSITIONS,
     UPDATE_TRANSITIONS,
-    Backoff,
     NoiseBudget,
     Phase,
+    RepairPacer,
     Sign,
     Update,
     WriterGate,
@@ -29,21 +29,21 @@ def gate_after(*signs, now=10, **settings):
 def test_systemd_needs_only_a_silence():
     gate = gate_after(Sign.DENY)
     gate.see(Sign.ALLOW, 10 + 10.5 * MS)
-    assert (gate.opens_at(10.0106), gate.is_in_doubt) == (pytest.approx(10.011), False)
+    assert (gate.opens_at(10.0106, 0), gate.is_in_doubt) == (pytest.approx(10.011), False)
 
 
 def test_an_update_is_in_doubt_until_its_read_back():
     for length in range(1, len(UPDATE)):
         assert gate_after(*UPDATE[:length]).is_in_doubt
     gate = gate_after(*UPDATE)
-    assert (gate.opens_at(10), gate.is_in_doubt, gate.saw_rewrite) == (10, False, True)
+    assert (gate.opens_at(10, 0), gate.is_in_doubt, gate.saw_rewrite) == (10, False, True)
 
 
 def test_no_time_ends_the_doubt():
     gate = gate_after(*UPDATE[:2])
-    assert gate.opens_at(10) == pytest.approx(10 + WriterGate.BETWEEN_READS)
+    assert gate.opens_at(10, 0) == pytest.approx(10 + WriterGate.BETWEEN_READS)
     gate.see(Sign.DENY, 1000)
-    assert (gate.opens_at(2000) <= 2000, gate.is_in_doubt) == (True, True)
+    assert (gate.opens_at(2000, 0) <= 2000, gate.is_in_doubt) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -81,17 +81,17 @@ def test_a_search_ends_the_doubt_only_if_nothing_came_after_it_began():
 
 def test_a_later_runcs_reads_hold_nothing():
     gate = gate_after(*UPDATE[:3], may_read_back=False, needs_silence=False)
-    assert (gate.opens_at(10), gate.is_in_doubt) == (10, False)
+    assert (gate.opens_at(10, 0), gate.is_in_doubt) == (10, False)
 
 
 def test_only_a_single_unannounced_denial_is_repaired_without_a_silence():
     gate = gate_after(Sign.DENY, Sign.ALLOW, needs_silence=False)
-    assert gate.opens_at(10) == 10
+    assert gate.opens_at(10, 0) == 10
     gate.see(Sign.DENY, 10 + MS)
-    assert gate.opens_at(10 + MS) == pytest.approx(10 + 1.5 * MS)
+    assert gate.opens_at(10 + MS, 0) == pytest.approx(10 + 1.5 * MS)
 
 
-@pytest.mark.parametrize(("states", "table"), [(Update, UPDATE_TRANSITIONS), (Phase, BACKOFF_TRANSITIONS)])
+@pytest.mark.parametrize(("states", "table"), [(Update, UPDATE_TRANSITIONS), (Phase, PHASE_TRANSITIONS)])
 def test_every_state_has_its_row_and_can_be_reached(states, table):
     assert set(table) == set(states) == {state for row in table.values() for state in row.values()}
 
@@ -99,7 +99,7 @@ def test_every_state_has_its_row_and_can_be_reached(states, table):
 @pytest.mark.parametrize("signs", [UPDATE[:2], (Sign.DENY,)])
 def test_nobody_holds_the_gate_for_ever(signs):
     gate, now = gate_after(Sign.DENY), 10.0
-    while gate.opens_at(now) > now:
+    while gate.opens_at(now, 0) > now:
         now += MS / 4
         for sign in signs:
             gate.see(sign, now)
@@ -108,7 +108,7 @@ def test_nobody_holds_the_gate_for_ever(signs):
 
 def fight(period, seconds=20):
     """Returns the backoff, and the repairs made, against a writer that wipes at that period."""
-    backoff, repairs, is_lost = Backoff(), 0, False
+    backoff, repairs, is_lost = RepairPacer(), 0, False
     for tick in range(int(seconds / period)):
         now = 100 + tick * period
         if not is_lost:

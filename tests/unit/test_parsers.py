@@ -9,14 +9,14 @@ import tracemalloc
 import pytest
 
 from reconciler.base.errors import UnreadableError
-from reconciler.base.files import read_text
+from reconciler.base.files import read_edited, read_text
 from reconciler.cgroup import program
 from reconciler.core import record
+from reconciler.core.container import Allocation
 from reconciler.core.devices import CHAR, Device, Driver, Grant, Request
 from reconciler.core.inventory import Gpu
-from reconciler.core.model import Allocation, Node
-from reconciler.sources import bundle, checkpoint
-from reconciler.sources.nvidia import isolation
+from reconciler.core.nodes import DeviceNode
+from reconciler.sources import bundle, checkpoint, nodefiles
 from tests.fuzz.documents import CHECKPOINT, SPEC
 from tests.fuzz.mutate import places
 from tests.workbench import files, shapes
@@ -32,7 +32,7 @@ RECORD = record.Record(
         unproven=frozenset({Device(Driver.CAPS, 511, -1, "/dev/nvidia-caps")}),
         gpus=frozenset({Gpu("0000:1a:00.0", 2, "gpu-a")}),
         allocations=(Allocation("nvidia.com/gpu", ("gpu-a",), ("0",), ("/dev/nvidia2",)),),
-        allotted=frozenset({Node(Driver.GPU, 2)}),
+        allotted=frozenset({DeviceNode(Driver.GPU, 2)}),
         pinned=frozenset({("all", "0000:1a:00.0")}),
     ),
     filter=dict.fromkeys(GRANTS, 2),
@@ -108,7 +108,15 @@ def test_only_regular_files_within_the_limit_are_read(tmp_path):
 )
 def test_a_mistyped_isolation_list_does_not_pass_for_an_empty_one(text):
     with pytest.raises(UnreadableError):
-        isolation.parse(text)
+        nodefiles.parse_isolation(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_file_that_a_person_saved_reads_as_a_clean_one(tmp_path, encoding, ending):
+    text = '# café\n{"index": ["1"]}\n'
+    (tmp_path / "file").write_bytes(text.replace("\n", ending).encode(encoding))
+    assert read_edited(str(tmp_path / "file"), 1024) == text
 
 
 def test_parsing_keeps_nothing_of_containers_that_are_gone():

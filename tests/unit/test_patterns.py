@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reconciler.core.patterns import Patterns
+from reconciler.config import Patterns
 
 
 @settings(max_examples=1000, derandomize=True, deadline=None)

@@ -2,13 +2,12 @@
 
 import pytest
 
-from reconciler.core import devicelist, nodes
+from reconciler.core import devices, nodes
 from reconciler.core.devices import CHAR, READ, Driver, Grant, Request, covered, grants_for, witnesses
-from reconciler.core.goal import Goal
+from reconciler.core.filters import DesiredFilter
 from reconciler.core.inventory import Gpu, Inventory, Registration
-from reconciler.core.policy import ObstacleError, Policy
+from reconciler.prevention.policy import ObstacleError, Policy, Unit
 from reconciler.sources import bundle
-from reconciler.systemd.bus import Unit
 from tests.workbench import files
 
 NAMES = {136: "pts", 195: "nvidia-frontend", 508: "nvidia-uvm"}
@@ -25,7 +24,7 @@ class Listed:
     has_list = True
 
     def __init__(self, text):
-        self.rules = devicelist.parse(text.encode())
+        self.rules = devices.parse_list(text.encode())
 
     def allows(self, request):
         return covered(self.rules, request)
@@ -39,7 +38,7 @@ def policy(allow=LISTED, version=252, host=HOST, kind="strict"):
 
 
 def addition(unit, allowed=ALLOWED, whole_major=False, **spec):
-    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=whole_major), INVENTORY.gpu_devices)
+    goal = DesiredFilter(NEEDED, grants_for(NEEDED, whole_major=whole_major), INVENTORY.gpu_devices)
     return dict(unit.addition(goal, bundle.parse(files.spec(**spec)), Listed(allowed)).entries)
 
 
@@ -98,7 +97,7 @@ def test_nothing_is_told_that_would_change_another_verdict(allowed, spec, messag
 @pytest.mark.parametrize(("prior", "left"), [(0, "m"), (READ, "r")])
 def test_a_withdrawal_only_overwrites_our_stale_entry(prior, left):
     unit = policy((*LISTED, ("/dev/char/510:0", "rwm"), ("/dev/char/510:1", "rwm")))
-    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
+    goal = DesiredFilter(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
     actual = Listed(ALLOWED + "c 510:1 rwm\n")
     ours = {Grant(Driver.UVM, 510, 0): prior}
     change = unit.revision(goal, bundle.parse(files.spec()), actual, ours, adding=False)
@@ -114,7 +113,7 @@ def test_what_is_left_of_an_ended_entry_is_no_obstacle_where_nothing_else_allows
 def test_a_withdrawal_is_refused_where_the_call_would_lift_anothers_denial():
     ours = {Grant(Driver.UVM, 510, 0): 0}
     unit = policy((*LISTED, ("/dev/char/195:0", "rwm"), ("/dev/char/510:0", "rwm")))
-    goal = Goal(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
+    goal = DesiredFilter(NEEDED, grants_for(NEEDED, whole_major=False), majors=INVENTORY.majors)
     spec = bundle.parse(files.spec())
     change = unit.revision(goal, spec, Listed(ALLOWED), ours, adding=True)
     assert dict(change.entries) == {"/dev/char/510:0": "m", "/dev/char/508:0": "rwm"}

@@ -8,15 +8,14 @@ from pathlib import Path
 import pytest
 
 from reconciler.cgroup import program
-from reconciler.cgroup.hierarchy import Hierarchy
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.core import nodes
-from reconciler.core.decision import decide
+from reconciler.core.container import Container, Injection
 from reconciler.core.devices import BLOCK, CHAR, MKNOD, Driver, Grant, Request
-from reconciler.core.evidence import Evidence
 from reconciler.core.inventory import Gpu, Inventory
-from reconciler.core.model import Container, Injection
-from reconciler.sources import bundle, checkpoint, mountinfo, pods, process, tree
-from reconciler.sources.nvidia import procfs
+from reconciler.entitlement.decision import decide
+from reconciler.entitlement.model import Evidence
+from reconciler.sources import bundle, checkpoint, driver, mountinfo, pods, process, tree
 
 SAMPLES = Path(os.environ.get("RECONCILER_SAMPLES") or Path(__file__).parents[3] / "shared/samples")
 
@@ -55,7 +54,7 @@ def test_checkpoints(name, listed, paths):
     ],
 )
 def test_majors(name, majors):
-    inventory = Inventory(registered=procfs.parse_devices(read(f"proc/devices-{name}.txt")))
+    inventory = Inventory(registered=driver.parse_devices(read(f"proc/devices-{name}.txt")))
     assert inventory.majors == {Driver.GPU: 195, Driver.DRM: 226} | majors
 
 
@@ -63,12 +62,12 @@ def test_majors(name, majors):
     ("name", "uuid"), [("l4", "gpu-3291dfa4"), ("k80-blacklisted-key", "gpu-c6398fd0"), ("uuid-unknown", "")]
 )
 def test_information(name, uuid):
-    gpu = procfs.parse_information("0000:00:04.0", read(f"proc/information-{name}.txt"))
+    gpu = driver.parse_information("0000:00:04.0", read(f"proc/information-{name}.txt"))
     assert (gpu.minor, gpu.uuid[:12], gpu.excluded) == (0, uuid, False)
 
 
 def test_capability_minors():
-    table = procfs.parse_mig_minors(read("proc/mig-minors-excerpts.txt"))
+    table = driver.parse_mig_minors(read("proc/mig-minors-excerpts.txt"))
     assert (len(table), table["gpu3/gi3/ci4/access"], table["config"]) == (14, 440, nodes.MIG_CONFIG.minor)
     assert f"DeviceFileMinor: {nodes.MIG_MONITOR.minor}\n" in read("proc/capabilities-mig-monitor.txt")
 
@@ -117,7 +116,7 @@ def test_programs(name):
 def test_whole_nodes(name, minor, tmp_path):
     (tmp_path / "1").symlink_to(SAMPLES / "nodes" / name)
     cgroup = process.cgroup_of(str(tmp_path), 1, Hierarchy(int(name[1]), ""))
-    site = tree.site_at(cgroup, 0, (), nested=False)
+    site = tree.cgroup_at(cgroup, 0, (), nested=False, bundles={})
     spec = bundle.read(str(tmp_path / "1")).spec
     pod = pods.claimed("containerd", spec.annotations)
     assert bundle.places(spec.cgroups_path, cgroup, exactly=True)

@@ -25,12 +25,13 @@ def test_each_piece_of_a_containers_state_has_one_writer():
                     writers[keyword.arg].add(module)
     assert writers == {
         "description": {"reconcile.registry"},
-        "tenants": {"reconcile.registry"},
-        "answers": {"reconcile.enquiries"},
-        "result": {"reconcile.engine"},
-        "unit": {"reconcile.prevent"},
+        "sharers": {"reconcile.registry"},
+        "answers": {"reconcile.lookups"},
+        "is_old_runc": {"reconcile.lookups"},
+        "check": {"reconcile.engine"},
+        "unit": {"prevention.preventer"},
         "fighting": {"daemon.scheduler"},
-        "aftermath": {"reconcile.aftermath"},
+        "affected": {"incidents.processes"},
     }
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from reconciler.base.suggest import similar
+from reconciler.base.text import similar
 
 NAMES = ["ml/job-x/main", "ml/job-y/main", "ml/bert-7d9f8b6c5d-x2x9z/main", "ml/berg/main", "notebook", "/"]
 

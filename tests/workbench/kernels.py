@@ -37,7 +37,8 @@ def before_write(number, action):
     """Runs one line of Python just before the product's `number`th change to the kernel."""
     return f"""
 import itertools, os, signal
-from reconciler.cgroup import bpf, directory
+from reconciler.cgroup import bpf
+from reconciler.cgroup import directory
 counter = itertools.count(1)
 def counted(function):
     def call(*arguments):
@@ -88,13 +89,13 @@ os.setxattr = refuse
 def information_fails(address):
     """One GPU's file gives EIO."""
     return f"""
-from reconciler.sources.nvidia import procfs
-real_read = procfs.read_text
+from reconciler.sources import driver
+real_read = driver.read_text
 def read_text(path, limit):
     if {address!r} in path:
         raise OSError(5, "Input/output error")
     return real_read(path, limit)
-procfs.read_text = read_text
+driver.read_text = read_text
 """
 
 

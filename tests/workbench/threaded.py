@@ -1,12 +1,12 @@
-"""The daemon's keeper in a thread of the test's own process, which starts in a hundredth of the time."""
+"""The daemon's controller in a thread of the test's own process, which starts in a hundredth of the time."""
 
 import asyncio
 import json
 import threading
-from collections import Counter
 
 from reconciler import config
-from reconciler.daemon.keeper import Keeper
+from reconciler.daemon.controller import Controller
+from reconciler.daemon.incidents import StallDetector
 from reconciler.output import report
 
 from .bench import Report
@@ -24,20 +24,20 @@ class ThreadedDaemon:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
 
     async def _start(self):
-        self._keeper = Keeper(config.load(self._path), Counter(), lambda seconds: None)
-        self._task = asyncio.create_task(self._keeper.run())
-        await self._keeper.ready.wait()
+        self._controller = Controller(config.load(self._path), StallDetector())
+        self._task = asyncio.create_task(self._controller.run())
+        await self._controller.ready.wait()
 
     def reload(self):
         async def reload():
-            self._keeper.reconfigure(config.load(self._path))
+            self._controller.apply(config.Settings.of(config.load(self._path)))
 
         self._call(reload())
 
     def report(self):
         async def build():
             assert not self._task.done(), self._task.exception()
-            return report.from_snapshot(self._keeper.engine.snapshot())
+            return report.from_snapshot(self._controller.snapshot())
 
         result = self._call(build())
         return Report(json.loads(result.model_dump_json()), result.exit_status)
@@ -47,8 +47,8 @@ class ThreadedDaemon:
 
         async def ask():
             await asyncio.sleep(0.002)
-            engine, scheduler = self._keeper.engine, self._keeper._scheduler
-            results = [state.result for state in engine.registry.states()]
+            engine, scheduler = self._controller.engine, self._controller._scheduler
+            results = [state.check for state in engine.registry.states()]
             is_busy = scheduler._queue._queued or scheduler._queue._running
             is_held = any(pacing.was_written for pacing in scheduler._pacings.values())
             return not (is_busy or is_held or any(result.unfinished for result in results))

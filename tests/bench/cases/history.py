@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from reconciler import config
-from reconciler.history import writer
+from reconciler.incidents import store
 from tests.support.product import toml
 from tests.unit.incidents import incident
 
@@ -48,7 +48,7 @@ def _fill(directory, size):
                 id=container_id, cgroup=f"/system.slice/docker-{container_id}.scope"
             )
             incidents.append(each._replace(subject=subject))
-    writer.save(config.load(str(path)), sorted(incidents, key=lambda each: each.lost_at))
+    store.save(config.load(str(path)), sorted(incidents, key=lambda each: each.lost_at))
     return path
 
 

@@ -1,0 +1,185 @@
+"""Fits hints to this node, and works out the permanent fix that would make the reconciler needless.
+
+`once` and the daemon do not collect the facts that this needs.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+
+from reconciler.base.cached import cached
+from reconciler.base.errors import UnreadableError
+from reconciler.core.container import Container
+from reconciler.core.findings import Code, Finding
+from reconciler.doctor import cdi, nodefacts
+from reconciler.entitlement import diagnosis
+from reconciler.entitlement.model import is_incidental
+from reconciler.output.snapshot import Snapshot
+from reconciler.prevention.policy import NUMERIC_ENTRIES
+from reconciler.reconcile.state import ContainerState
+from reconciler.sources import runtimes
+from reconciler.sources.host import Host
+from reconciler.sources.toolkit import read_toolkit
+
+_TURN_OFF = "Set no-cgroups = false in the toolkit's config, then recreate the GPU containers."
+_LEAVE_ON = (
+    "Leave no-cgroups on, because a rootless engine on this node needs it. For containers that root "
+    "starts, pass the GPUs through CDI, or name each device node with --device."
+)
+
+_CREATE_LINKS = "nvidia-ctk system create-dev-char-symlinks --create-all"
+_POD, _CONFIGURED = "pod", "config"
+_ENGINES = {"docker", "podman", "containerd"}
+_DOCKER_WITH_CDI, _DOCKER_WITH_CDI_ON, _PODMAN_WITH_CDI = (25, 0), (28, 2), (4, 1)
+
+
+def fitted(host: Host, snapshot: Snapshot) -> Snapshot:
+    """The snapshot, with each finding's hint fitted to this node."""
+    return snapshot._replace(
+        diagnosis=tuple(map(_Advisor(host, snapshot.containers).fit, snapshot.findings()))
+    )
+
+
+class _Advisor:
+    def __init__(self, host: Host, states: Iterable[ContainerState]) -> None:
+        self._host = host
+        self._states = {state.container.id: state for state in states if state.container}
+
+    @cached
+    def _is_rootless(self) -> bool:
+        return nodefacts.has_rootless_engine(self._host)
+
+    def fit(self, finding: Finding) -> Finding:
+        state = self._states.get(finding.container or "")
+        container = state.container if state else None
+        if state and container and finding.code == Code.HOOK_NEVER_RAN.code and not container.spec.hook:
+            return self._explain_missing_hook(finding, state, container)
+        return finding._replace(hint=self._hint(finding, container) or finding.hint)
+
+    def _hint(self, finding: Finding, container: Container | None) -> str:
+        is_configured = bool(container and container.runtime == "config")
+        match finding.code:
+            case Code.NO_CGROUPS.code if finding.hint == Code.NO_CGROUPS.hint:
+                return _LEAVE_ON if self._is_rootless else _TURN_OFF
+            case Code.SHARED_CGROUP.code if is_configured:
+                return (
+                    "Narrow the [[cgroups]] match, so that the matched cgroup is not a slice and holds no "
+                    "other containers."
+                )
+            case Code.SHARED_CGROUP.code if not self._host.config.cgroups:
+                return "Give each container a cgroup of its own."
+            case Code.UNRESOLVED_ID.code if is_configured:
+                return "Compare `gpus` in the [[cgroups]] entry with `nvidia-smi -L`, and correct the entry."
+            case Code.GPU_MISSING.code if is_configured:
+                return "Check `nvidia-smi -L` and `dmesg` on the host."
+            case Code.NOT_PREVENTED.code if is_configured:
+                return (
+                    "A loss of GPU access will still be repaired. For a permanent fix, have the program "
+                    "that manages this cgroup allow the devices."
+                )
+            case Code.UNREADABLE_FILTER.code if all(each.version == 1 for each in self._host.hierarchies):
+                return (
+                    "Make sure that the reconciler has CAP_SYS_ADMIN and CAP_MKNOD, and look for SELinux "
+                    "or AppArmor denials."
+                )
+        return ""
+
+    def _explain_missing_hook(self, finding: Finding, state: ContainerState, container: Container) -> Finding:
+        """Explains why a container has no hook in its OCI spec.
+
+        In CDI mode NVIDIA's runtime adds no hook, so the spec does not show that it refused a request.
+        """
+        runtime = state.description.runtime_binary if state.description else ""
+        is_nvidias = "nvidia" in runtime
+        with suppress(UnreadableError):
+            toolkit = read_toolkit(self._host.config.paths, runtime if runtime.startswith("/") else "")
+            container = container._replace(injection=container.injection._replace(toolkit=toolkit))
+        if is_nvidias and diagnosis.would_be_refused(container):
+            refusal = diagnosis.refusal(
+                container, is_promised=bool(state.entitlement.source or container.requests)
+            )
+            return refusal._replace(message=f"{container.label}: {refusal.message}", container=container.id)
+        if is_nvidias:
+            return finding._replace(hint=diagnosis.DECLINED)
+        if diagnosis.would_be_refused(container) and not container.pod:
+            return finding._replace(hint=diagnosis.refusal(container, is_promised=False).hint)
+        return finding
+
+
+def permanent_fix(
+    host: Host, states: tuple[ContainerState, ...], runtimes: Mapping[str, str], systemd: float | None
+) -> str:
+    """`systemd` is its version if it has, or may get, a unit for a container."""
+    if not host.inventory.loaded:
+        return "none needed without a GPU driver"
+    kinds = {cdi.kind_of(text) for text in cdi.cdi_specs(host.config.paths).values()}
+    holders = [
+        (state, c)
+        for state in states
+        if (c := state.container) and state.entitlement.devices and not is_incidental(c, state.entitlement)
+    ]
+    if holders and all(state.cgroup.manager for state, _ in holders):
+        return "none needed: Slurm, LXC and systemd-nspawn declare their workloads' devices themselves"
+    holders = [(state, container) for state, container in holders if not state.cgroup.manager]
+    if holders:
+        starters = {_starter(c) for state, c in holders if not _has_all_in_spec(state, c)}
+    elif host.files.checkpoint.present:
+        starters = set() if cdi.DEVICE_PLUGIN in kinds else {_POD}
+    else:
+        starters = _ENGINES & runtimes.keys() or {_CONFIGURED if host.config.cgroups else "containerd"}
+
+    steps: list[str] = []
+    if not holders or any(container.runtime != _CONFIGURED for _, container in holders):
+        steps += _for_runc(host, runtimes.get("runc", ""), systemd)
+    if engines := starters - {_POD, _CONFIGURED}:
+        steps += _for_engines(engines, runtimes, has_spec=cdi.GENERATED in kinds)
+    if _POD in starters and cdi.DEVICE_PLUGIN in kinds:
+        steps.append("the device plugin has a CDI spec already, so recreate the pods that do not use it")
+    elif _POD in starters:
+        steps.append("switch the device plugin to CDI (GPU Operator: cdi.enabled=true)")
+    if _CONFIGURED in starters:
+        steps.append(
+            "have the program that manages each [[cgroups]] cgroup allow the GPUs, for example with "
+            "DeviceAllow= in a unit"
+        )
+    if steps:
+        return "; ".join(steps) + ". This helps only containers that are created afterwards."
+    if holders:
+        return "none needed: each GPU container has its devices in its OCI spec"
+    return "none needed: the device plugin has a CDI spec already"
+
+
+def _starter(container: Container) -> str:
+    return _POD if container.pod else container.runtime
+
+
+def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
+    return all(container.spec.allows(device.request) for device in state.entitlement.devices)
+
+
+def _for_runc(host: Host, version: str, systemd: float | None) -> Iterator[str]:
+    if runtimes.runc_rewrites_on_update(version):
+        yield "upgrade runc, because this version rewrites the device rules on every update"
+    if not systemd or nodefacts.has_char_links(host):
+        return
+    # A device without a link in /dev/char is left out by such a systemd under any runc, and by these runcs.
+    if systemd < NUMERIC_ENTRIES:
+        yield f"run `{_CREATE_LINKS}` at each boot, because this systemd ignores a device without such a link"
+    elif runtimes.runc_needs_links(version):
+        yield f"upgrade runc to 1.1.7 or later, or run `{_CREATE_LINKS}`"
+
+
+def _for_engines(engines: Set[str], runtimes: Mapping[str, str], *, has_spec: bool) -> Iterator[str]:
+    def is_before(engine: str, release: tuple[int, int]) -> bool:
+        match = re.match(r"([0-9]+)\.([0-9]+)", runtimes.get(engine, ""))
+        return bool(engine in engines and match and (int(match[1]), int(match[2])) < release)
+
+    if is_before("docker", _DOCKER_WITH_CDI):
+        yield "upgrade Docker to 28.2 or later, because this version lacks CDI"
+    elif is_before("docker", _DOCKER_WITH_CDI_ON):
+        yield "turn on features.cdi in Docker's daemon.json"
+    if is_before("podman", _PODMAN_WITH_CDI):
+        yield "upgrade Podman to 4.1 or later, because this version lacks CDI"
+    if not has_spec:
+        yield "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+    yield "start containers through CDI, with `--device nvidia.com/gpu=ID`"

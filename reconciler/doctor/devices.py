@@ -1,0 +1,171 @@
+"""Finds the devices that a container was meant to have or can see, but may not open, or soon will not.
+
+We grant none of these, and only `explain` and `doctor` report them.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+from reconciler.base.children import run_calls
+from reconciler.base.errors import GoneError, UnreadableError, reason
+from reconciler.base.text import first_of
+from reconciler.core import nodes
+from reconciler.core.container import Container
+from reconciler.core.devices import CHAR, OTHER_MAJOR, OTHER_MINOR, READ, RW, WRITE, Request, witnesses
+from reconciler.core.filters import ActualFilter, DesiredFilter
+from reconciler.core.findings import Code, Finding
+from reconciler.core.inventory import Inventory
+from reconciler.core.nodes import DeviceNode
+from reconciler.entitlement.model import Entitlement
+from reconciler.prevention.preventer import Preventer
+from reconciler.reconcile import lookups
+from reconciler.reconcile.engine import Engine
+from reconciler.reconcile.state import ContainerState, TrackedContainer
+from reconciler.sources.devicenodes import SeenNode, list_nodes
+
+_MAX_NAMED = 8
+_HOW_TO_GIVE = (
+    "A volume or mknod gives no access. If the container should have the device, recreate it with --device, "
+    "--gpus or CDI."
+)
+
+_MAX_CONTAINERS = 5
+
+
+async def closed_devices(engine: Engine, states: Iterable[ContainerState]) -> list[Finding]:
+    host, paths = engine.host, engine.host.config.paths
+    host_devs = _file_systems("/dev", *paths.dev_directories)
+    containers = filter(None, (engine.registry.at(state.cgroup.path) for state in states))
+    subjects = [tracked for tracked in containers if _is_worth_a_look(tracked)]
+    calls = {}
+    for index, tracked in enumerate(subjects):
+        description = tracked.state.description
+        assert description
+        assert description.init
+        volumes = [mount.destination for mount in description.spec.node_mounts]
+        calls[index] = partial(list_nodes, paths.proc, description.init, [*volumes, "/dev"], host_devs)
+    listed = await run_calls(calls, host.config.source_timeout)
+
+    found: dict[TrackedContainer, list[Finding]] = {}
+    for index, tracked in enumerate(subjects):
+        state, nodes = tracked.state, listed[index]
+        assert state.container
+        # The audit has already reported a filter that cannot be read.
+        with suppress(GoneError, UnreadableError, OSError):
+            actual = await engine.filters.use(tracked, lambda opened: opened.read(DesiredFilter()))
+            seen = [] if isinstance(nodes, Exception) else nodes
+            if own := list(_closed(state.container, state.entitlement, host.inventory, actual, seen)):
+                found[tracked] = own
+    if not host.docker.health.is_down:  # the audit did not ask for the name of a container without GPUs
+        await lookups.inspect_all(
+            engine, [t for t in found if lookups.wants_docker(engine, t, regardless=True)]
+        )
+    return [
+        finding._replace(message=f"{container.label}: {finding.message}", container=container.id)
+        for tracked, findings in found.items()
+        if (container := tracked.state.container)
+        for finding in findings
+    ]
+
+
+def _file_systems(*directories: str) -> set[int]:
+    return {os.stat(directory).st_dev for directory in directories if os.path.isdir(directory)}
+
+
+def _is_worth_a_look(tracked: TrackedContainer) -> bool:
+    description = tracked.state.description
+    is_running = bool(description and description.has_bundle and not description.sandbox)
+    return is_running and not tracked.state.entitlement.doubt
+
+
+def _closed(
+    container: Container,
+    entitlement: Entitlement,
+    inventory: Inventory,
+    actual: ActualFilter,
+    seen: Sequence[SeenNode],
+) -> Iterator[Finding]:
+    spec, injection = container.spec, container.injection
+    # Other _closed cover these.
+    known = (*entitlement.devices, *entitlement.released, *entitlement.absent, *entitlement.unproven)
+    known += (*entitlement.unallocated, *inventory.devices(injection.nodes))
+    covered = {device.request for device in known}
+    paths = {device.path for device in known}
+
+    def was_lost(point: Request) -> bool:
+        each_way = (point._replace(access=bit) for bit in (READ, WRITE))
+        return any(spec.allows(each, by_number=True) and not actual.allows(each) for each in each_way)
+
+    in_spec = witnesses(rule for allow, rule in spec.rules if allow and rule.access & RW) - covered
+    lost = {point for point in in_spec if point.major not in (0, OTHER_MAJOR) and was_lost(point)}
+    if lost:
+        labels = {node.request: node.label for node in seen}
+        named = [labels.get(point) or _number(point) for point in sorted(lost)]
+        yield Code.DEVICE_LOST(
+            f"the container has lost {first_of(named, _MAX_NAMED)}, which its OCI spec allows"
+        )
+
+    gpus, others = [], []
+    for node in (each for each in seen if each.request not in covered | lost and each.path not in paths):
+        if _is_for_gpu_work(node.request, inventory):
+            gpus += [] if actual.allows(node.request) else [node.label]
+        elif not (
+            node.is_hosts or any(actual.allows(node.request._replace(access=b)) for b in (READ, WRITE))
+        ):
+            others.append(node.label)
+    if closed := gpus + others:
+        message = f"the container sees {first_of(closed, _MAX_NAMED)}, but may not open it"
+        finding = Code.NODE_NOT_ALLOWED(message if len(closed) == 1 else f"{message[:-2]}them", _HOW_TO_GIVE)
+        # A container that has its own GPUs is meant to be kept from the others.
+        yield finding._replace(severity="info") if entitlement.devices and not others else finding
+
+
+def _is_for_gpu_work(request: Request, inventory: Inventory) -> bool:
+    found = (
+        DeviceNode(d.driver, d.minor) for d in inventory.numbered([request[1:3]]) if request.kind == CHAR
+    )
+    return any(nodes.is_gpu(node) or node in (nodes.CONTROL, nodes.UVM) for node in found)
+
+
+def _number(point: Request) -> str:
+    return f"{point.major}:{'*' if point.minor == OTHER_MINOR else point.minor}"
+
+
+async def others_at_risk(engine: Engine) -> list[Finding]:
+    preventer = Preventer(engine)
+    losses: dict[TrackedContainer, str] = {}
+    with closing(preventer.systemd):
+        for tracked in [tracked for tracked in engine.registry if not tracked.state.is_reported]:
+            try:
+                loss = await _loss(engine, preventer, tracked)
+            except GoneError:
+                continue
+            except (UnreadableError, OSError) as error:
+                loss = f"cannot tell: {reason(error)}"
+            if loss:
+                losses[tracked] = loss
+            if preventer.systemd.health.is_down:  # otherwise every container would wait for its own timeout
+                break
+    if not losses:
+        return []
+    if not engine.host.docker.health.is_down:  # the audit did not ask for these containers' names
+        unnamed = [each for each in losses if lookups.wants_docker(engine, each, regardless=True)]
+        await lookups.inspect_all(engine, unnamed[:_MAX_CONTAINERS])
+    harmed = [f"{_name(tracked)} ({loss})" for tracked, loss in losses.items()]
+    message = "a reload of systemd may take devices from containers that have no GPU"
+    return [Code.OTHER_DEVICES_AT_RISK(f"{message}: {first_of(harmed, _MAX_CONTAINERS)}")]
+
+
+def _name(tracked: TrackedContainer) -> str:
+    container = tracked.state.container
+    return container.label if container else tracked.cgroup.path
+
+
+async def _loss(engine: Engine, preventer: Preventer, tracked: TrackedContainer) -> str:
+    container = tracked.state.container
+    if not container or not (policy := await preventer.policy(tracked)):
+        return ""
+    actual = await engine.filters.use(tracked, lambda opened: opened.read(DesiredFilter()))
+    return first_of([str(rule) for rule in policy.would_end(container.spec, actual)], _MAX_CONTAINERS)

@@ -1,0 +1,1 @@
+"""Decides which devices a container should have, without any I/O. Start at `decision.decide`."""

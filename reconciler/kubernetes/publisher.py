@@ -1,0 +1,88 @@
+"""The task that publishes incidents as Kubernetes Events. Repairs never wait for it."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import NoReturn
+
+from reconciler.base import counters
+from reconciler.base.errors import reason
+from reconciler.base.threads import BlockingCalls
+from reconciler.base.waiting import Backoff, Wakeup
+from reconciler.incidents.incident import Incident
+from reconciler.kubernetes import notices
+from reconciler.kubernetes.outbox import Delivery, Event, Outbox
+from reconciler.sources.host import Host
+
+BATCH, PER_SECOND = 10, 5  # client-go's limits for one client
+RETRY = (1.0, 60.0)  # the first and the longest wait
+STALL = 120.0  # requests have their own timeout; this one is for a hung disk or resolver
+
+log = logging.getLogger(__name__)
+
+
+class EventPublisher:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._health = host.health["kubernetes"]
+        self._outbox = Outbox(counters.DROPPED_EVENTS.inc)
+        self._calls = BlockingCalls[str, Delivery]()
+        self._due = Wakeup()
+        self._reconfigured = Wakeup()
+
+    def note(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
+        config, now = self._host.config, time.monotonic()
+        if not config.kubernetes.events:
+            return
+        lost = (notices.lost(incident, is_dry_run=config.dry_run) for incident in begun)
+        for notice in filter(None, (*lost, *map(notices.restored, ended))):
+            self._outbox.add(notice, now)
+            self._due.set()
+
+    def reconfigure(self) -> None:
+        self._reconfigured.set()
+        self._due.set()
+
+    async def run(self) -> NoReturn:
+        backoff, checked = Backoff(*RETRY), None
+        while True:
+            self._reconfigured.clear()
+            settings = self._host.config.kubernetes
+            if not settings.events:
+                self._outbox, checked = Outbox(counters.DROPPED_EVENTS.inc), None
+                self._health.unused()
+                await self._reconfigured.wait_at_most(None)
+                continue
+
+            events = self._outbox.due(time.monotonic(), BATCH)
+            if not events and self._health.is_up and settings == checked:
+                due_at = self._outbox.next_due_at()
+                await self._due.wait_at_most(None if due_at is None else due_at - time.monotonic())
+                continue
+
+            retry_after, checked = await self._deliver(events), settings
+            if self._health.is_up:
+                backoff.reset()
+                await asyncio.sleep(len(events) / PER_SECOND)
+            else:
+                # The jitter keeps all nodes from retrying at once after an API server outage.
+                wait = max(backoff.next() * random.uniform(0.5, 1), min(retry_after, RETRY[1]))
+                await self._reconfigured.wait_at_most(wait)
+
+    async def _deliver(self, events: Sequence[Event]) -> float:
+        """Sends the Events and updates the source's health. Returns the server's Retry-After, in seconds."""
+        from reconciler.kubernetes.client import deliver
+
+        delivery = await self._calls.run_one("deliver", partial(deliver, self._host.config, events), STALL)
+        if isinstance(delivery, Exception):
+            delivery = Delivery(left=list(events), problem=reason(delivery))
+        self._outbox.settle(delivery, time.monotonic())
+        counters.WRITTEN_EVENTS.inc(len(delivery.written))
+        for event, why in delivery.rejected:
+            pod = f"{event.notice.pod.namespace}/{event.notice.pod.name}"
+            log.warning("a %s Event was dropped: %s", event.notice.reason, why, extra={"pod": pod})
+        self._health.report(delivery.problem)
+        return delivery.retry_after

@@ -1,0 +1,1 @@
+"""Tells systemd about a container's devices, so that its next rewrite leaves them."""

@@ -1,1 +1,0 @@
-"""The driver and the toolkit: which GPUs exist, and how the hook is set up."""

@@ -1,1 +1,0 @@
-"""systemd as the owner of containers' scopes, and as our own supervisor."""
