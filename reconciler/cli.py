@@ -195,11 +195,11 @@ def once(
     config_path: str | None,
     dry_run: bool,
     output: str,
-    names: tuple[str, ...] = (),
-    no_dry_run: bool = False,
-    trust_mounts: bool = False,
-    record: bool = False,
-    is_for_all: bool = False,
+    names: tuple[str, ...],
+    no_dry_run: bool,
+    trust_mounts: bool,
+    record: bool,
+    is_for_all: bool,
 ) -> int:
     """Check and repair all containers, or only the named ones."""
     if trust_mounts and not (names or is_for_all):

@@ -7,7 +7,7 @@ import re
 import resource
 import struct
 from contextlib import AbstractContextManager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 SYS_BPF = {"x86_64": 321, "aarch64": 280}.get(os.uname().machine)
@@ -122,7 +122,7 @@ def opened(program_id: int) -> AbstractContextManager[int]:
 
 
 def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
-    insns = _buffer(len(code)).from_buffer_copy(code)
+    insns = ctypes.create_string_buffer(code)
     fields = (len(code) // 8, ctypes.addressof(insns), ctypes.addressof(_LICENSE), name.encode())
     load = partial(_bpf, BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)
     for _ in range(LOAD_ATTEMPTS - 1):
@@ -131,15 +131,9 @@ def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
     return _Program(load()[0])
 
 
-@lru_cache(maxsize=64)
-def _buffer(size: int) -> "type[ctypes.Array[ctypes.c_char]]":
-    """Cached, because ctypes is slow to make an array type and drops it at each garbage collection."""
-    return ctypes.c_char * size
-
-
 def info(program: int, room: int = 4096) -> Info:
     """A program's name, load time and translated instructions."""
-    insns, record = _buffer(room)(), _Attr()
+    insns, record = ctypes.create_string_buffer(room), _Attr()
     _PROG_INFO.pack_into(record, 0, room, ctypes.addressof(insns), 0, b"")
     _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_INFO.size, ctypes.addressof(record))
     size, pointer, load_time, name = _PROG_INFO.unpack_from(record)

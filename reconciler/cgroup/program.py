@@ -26,7 +26,7 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from reconciler.base.errors import UnreadableError
@@ -109,15 +109,8 @@ def has_systemds_shape(code: bytes) -> bool:
 
 def copy_of(source: Program, grants: Sequence[Grant]) -> bytes:
     """The instructions of `source` behind allow rules. A copy of a copy does not grow."""
-    words = (source.owner, source.origin, source.born, source.born >> 32)
-    return b"".join([_START, *map(_word, words), _granting(tuple(grants)), source.body])
-
-
-@lru_cache(maxsize=64)
-def _granting(grants: tuple[Grant, ...]) -> bytes:
-    """The rest of the mark, and the prefix. A container needs the same ones at each repair."""
-    parts = [_word(word) for word in (len(grants), *(number for grant in grants for number in grant))]
-    return b"".join([*parts, _prefix(grants), _word(MAGIC)])
+    mark = (source.owner, source.origin, source.born, source.born >> 32, len(grants), *chain(*grants))
+    return b"".join([_START, *map(_word, mark), _prefix(grants), _word(MAGIC), source.body])
 
 
 def _prefix(grants: Sequence[Grant]) -> bytes:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
@@ -49,8 +48,6 @@ LONG_LIST = 128  # rules
 
 _READ_SIZE = 16384
 _MAX_NAMED_CHILDREN = 8
-_witnesses = lru_cache(maxsize=64)(witnesses)  # most containers have the same list
-_text = lru_cache(maxsize=256)(Rule.__str__)
 
 
 class DeviceList(NamedTuple):
@@ -178,7 +175,7 @@ class V1Layer:
                 raise
             self._refused |= {request}
 
-    def withdraw(self, targets: Sequence[DeviceList], grant: Grant, prior: int = 0) -> None:
+    def withdraw(self, targets: Sequence[DeviceList], grant: Grant, prior: int) -> None:
         """Leaves the access that the rule had before we added to it."""
         for target in targets:
             self._write(target, "devices.deny", grant.rule._replace(access=RWM & ~prior))
@@ -186,7 +183,7 @@ class V1Layer:
     def _write(self, target: DeviceList, name: str, rule: Rule) -> None:
         self.forget_probe()
         try:
-            target.directory.write(f"{target.child}/{name}", _text(rule))
+            target.directory.write(f"{target.child}/{name}", str(rule))
         except OSError as error:
             if error.errno not in REMOVED:
                 raise
@@ -371,7 +368,7 @@ class V1View:
             return Rules([EVERYTHING])  # the write itself fails if the parent denies the device
 
     def witnesses(self) -> set[Request]:
-        return set(_witnesses(self.own[-1].rules))
+        return witnesses(self.own[-1].rules)
 
     def named_minors(self, major: int) -> set[int]:
         return {rule.minor for rule in self.own[-1].rules if (rule.kind, rule.major) == (CHAR, major)} - {ANY}

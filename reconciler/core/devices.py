@@ -21,8 +21,6 @@ Number = tuple[int, int]  # a character device's major and minor
 # Numbers that no driver uses. They stand for "every number that the filter does not name".
 OTHER_MAJOR, OTHER_MINOR = 4093, 1048571
 
-_LETTERS = {"r": READ, "w": WRITE, "m": MKNOD}
-
 
 # Where the kernel picks dynamic majors from.
 DYNAMIC_MAJORS = frozenset((*range(234, 255), *range(384, 512)))
@@ -32,11 +30,11 @@ _KINDS = {b"a": ANY, b"b": BLOCK, b"c": CHAR}
 
 
 def access_bits(letters: str) -> int:
-    return sum(bit for letter, bit in _LETTERS.items() if letter in letters)
+    return READ * ("r" in letters) | WRITE * ("w" in letters) | MKNOD * ("m" in letters)
 
 
 def access_letters(bits: int) -> str:
-    return "".join(letter for letter, bit in _LETTERS.items() if bits & bit)
+    return "r" * bool(bits & READ) + "w" * bool(bits & WRITE) + "m" * bool(bits & MKNOD)
 
 
 class Driver(IntEnum):
@@ -198,15 +196,9 @@ class Rules(tuple[Rule, ...]):
         return listed[0].access if listed else 0
 
 
-@lru_cache(maxsize=64)
-def shared_rules(rules: tuple[Rule, ...]) -> Rules:
-    """Cached, because most units list the same devices."""
-    return Rules(rules)
-
-
 @lru_cache(maxsize=256)
 def parse_list(data: bytes) -> Rules:
-    """Cached, because every rewrite leaves the same list."""
+    """Reads a v1 devices.list. It is cached, because every rewrite leaves the same list."""
     rules = []
     for line in data.splitlines():
         match = _LINE.fullmatch(line)

@@ -28,9 +28,9 @@ def compare(
     desired: DesiredFilter,
     actual: ActualFilter,
     *,
-    lost: Iterable[Device] = (),
-    tried: bool = False,
-    failure: Finding | None = None,
+    lost: Iterable[Device],
+    tried: bool,
+    failure: Finding | None,
 ) -> Status:
     """`lost` lists the devices that were missing before a repair. `tried` says that a repair was allowed."""
     denied = actual.denials(desired.needed)

@@ -20,7 +20,6 @@ gets back. A child that lacks a device while the container has it was narrowed o
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.core import nodes
@@ -197,7 +196,6 @@ def _added(known: Access, changes: _Changes, look: Look) -> frozenset[Number]:
     return added.difference(device.pair for device in given)
 
 
-@lru_cache(maxsize=256)
 def repair_order(device: Device) -> tuple[bool, bool]:
     """nvidiactl is written last, so that a repair that stops midway does not look like a decision.
 

@@ -134,7 +134,7 @@ def remove_old_damaged(directory: str, before: float) -> None:
 
 
 @contextmanager
-def socket_path(directory: str, name: str = SOCKET) -> Iterator[str]:
+def socket_path(directory: str, name: str) -> Iterator[str]:
     """A short name for the daemon's socket, since a socket's path may have only 107 bytes."""
     fd = os.open(directory, os.O_PATH | os.O_DIRECTORY)
     try:

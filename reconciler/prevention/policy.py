@@ -14,7 +14,6 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.base.cached import cached
@@ -39,7 +38,6 @@ from reconciler.core.devices import (
     access_bits,
     access_letters,
     covered,
-    shared_rules,
     witnesses,
 )
 from reconciler.core.filters import ActualFilter, DesiredFilter
@@ -84,9 +82,8 @@ class Unit(NamedTuple):
         )
 
 
-@lru_cache(maxsize=256)
 def _numbered(entry: Entry) -> Rule | None:
-    """The meaning of an entry such as /dev/char/1:3, which most units share."""
+    """The meaning of an entry such as /dev/char/1:3."""
     match = _BY_NUMBER.fullmatch(entry[0])
     return (
         Rule(_KINDS[match[1]], int(match[2]), int(match[3]), access_bits(entry[1] or "rwm"))
@@ -139,7 +136,7 @@ class Policy:
     @cached
     def rules(self) -> Rules:
         listed = [rule for entry in self.unit.allow for rule in self._meaning(entry)]
-        return shared_rules(tuple(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY))
+        return Rules(listed if self.unit.policy == "strict" else listed + _CLOSED_POLICY)
 
     def _meaning(self, entry: Entry) -> list[Rule]:
         if self.version >= NUMERIC_ENTRIES and (rule := _numbered(entry)):

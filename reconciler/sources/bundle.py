@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.base import clock
@@ -230,7 +229,7 @@ def parse(text: str) -> Spec:
             and 0 < (node.major or 0) < 1 << 12
             and 0 <= (node.minor or 0) < 1 << 20
         ),
-        rules=tuple(_rule(each.allow, each.type, each.major, each.minor, each.access) for each in rules),
+        rules=tuple(map(_rule, rules)),
         node_mounts=_node_mounts(mounts),
         listed_by_mount=tuple(
             device_id
@@ -253,14 +252,14 @@ def _driver_capabilities(variable: str, hook: _Hook | None) -> tuple[str, ...]:
     return tuple(name for name in _DRIVER_CAPABILITIES if name in words)
 
 
-@lru_cache(maxsize=256)
-def _rule(
-    allow: bool, type: str | None, major: int | None, minor: int | None, access: str | None
-) -> tuple[bool, Rule]:
-    """Cached, because most containers have the same rules."""
-    kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(type, BLOCK)
-    major, minor = (ANY if number is None or number < 0 else number for number in (major, minor))
-    return allow, Rule(kind, major, minor, access_bits(access or ("" if allow else "rwm")))
+def _rule(listed: _Device) -> tuple[bool, Rule]:
+    kind = {None: ANY, "": ANY, "a": ANY, "c": CHAR, "u": CHAR}.get(listed.type, BLOCK)
+    major, minor = (
+        ANY if number is None or number < 0 else number for number in (listed.major, listed.minor)
+    )
+    return listed.allow, Rule(
+        kind, major, minor, access_bits(listed.access or ("" if listed.allow else "rwm"))
+    )
 
 
 def _node_mounts(mounts: Sequence[_Mount]) -> tuple[SpecMount, ...]:

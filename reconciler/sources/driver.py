@@ -174,6 +174,7 @@ def inventory_of(
 
 @lru_cache(maxsize=2)
 def parse_devices(text: str) -> tuple[Registration, ...]:
+    """Cached, because each repair reads the file again."""
     kind = 0
     found = []
     for line in text.splitlines():
