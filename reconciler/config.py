@@ -31,20 +31,6 @@ MAX_ITEMS = 4096
 Many = Field(max_length=MAX_ITEMS)
 
 
-class Patterns:
-    def __init__(self, patterns: Iterable[str]) -> None:
-        # A name can match only if it holds each of the pattern's runs of plain text.
-        self._patterns = [(max(_WILDCARDS.split(pattern), key=len), pattern) for pattern in patterns]
-
-    def first_match(self, names: Sequence[str]) -> str | None:
-        joined = "\n".join(names)
-        for pattern in [pattern for longest, pattern in self._patterns if longest in joined]:
-            has_text = all(text in joined for text in _WILDCARDS.split(pattern))
-            if has_text and any(fnmatchcase(name, pattern) for name in names):
-                return pattern
-        return None
-
-
 def _absolute(path: str) -> str:
     if not path.startswith("/") or "\0" in path:
         raise ValueError("must be an absolute path")
@@ -285,6 +271,22 @@ def _line_of(text: str, place: tuple[str | int, ...]) -> int | None:
                 repeat = following if isinstance(following, int) and part == "cgroups" else 0
                 end = matches[min(repeat, len(matches) - 1)].end()
     return None if end is None else text.count("\n", 0, end) + 1
+
+
+class Patterns:
+    """Matches names against thousands of shell patterns without compiling them all."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        # A name can match only if it holds each of the pattern's runs of plain text.
+        self._patterns = [(max(_WILDCARDS.split(pattern), key=len), pattern) for pattern in patterns]
+
+    def first_match(self, names: Sequence[str]) -> str | None:
+        joined = "\n".join(names)
+        for pattern in [pattern for longest, pattern in self._patterns if longest in joined]:
+            has_text = all(text in joined for text in _WILDCARDS.split(pattern))
+            if has_text and any(fnmatchcase(name, pattern) for name in names):
+                return pattern
+        return None
 
 
 class Settings(NamedTuple):

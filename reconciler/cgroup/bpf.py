@@ -137,7 +137,8 @@ def info(program: int, room: int = 4096) -> Info:
     _PROG_INFO.pack_into(record, 0, room, ctypes.addressof(insns), 0, b"")
     _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_INFO.size, ctypes.addressof(record))
     size, pointer, load_time, name = _PROG_INFO.unpack_from(record)
-    # Under bpf_jit_harden=2 the call succeeds, zeroes the pointer and fills in nothing.
+    # Under bpf_jit_harden=2 the call succeeds, zeroes the pointer and fills in nothing
+    # (bpf_prog_get_info_by_fd in kernel/bpf/syscall.c).
     if not size or not pointer:
         raise OSError(errno.EACCES, "the kernel hides the program's instructions")
     if size > MAX_PROGRAM_BYTES:

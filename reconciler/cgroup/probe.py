@@ -1,7 +1,7 @@
 """Asks the kernel for a cgroup's verdicts, from a child process that joins it for a moment.
 
 There is no other way for a v1 cgroup that allows by default, which lists only `a *:* rwm`, or for v2 programs
-whose instructions are hidden. The child calls access(2), which reaches no driver.
+whose instructions are hidden. The child calls access(2), which checks the filter and reaches no driver.
 """
 
 import os

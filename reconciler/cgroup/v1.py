@@ -1,8 +1,14 @@
 """cgroup v1: read `devices.list`, write `devices.allow`.
 
 The kernel consults only a process's own cgroup, but keeps each list within its parent's: a denial
-spreads to the children, a grant does not, and a grant beyond the parent's is refused. So a repair
-writes from the top down, to the container's own cgroups and to the children that shared the loss.
+spreads to the children, a grant does not, and a grant beyond the parent's is refused (propagate_exception and
+devcgroup_update_access in security/device_cgroup.c). So a repair writes from the top down, to the container's
+own cgroups and to the children that shared the loss.
+
+- A list that allows by default shows only `a *:* rwm` (devcgroup_seq_show), so its denials need a probe.
+- A list does not say who wrote a rule. So each grant is recorded before it is made, and forgotten only after
+  it has been withdrawn.
+- What each child had is recorded at every look, because the next denial erases it.
 """
 
 import errno

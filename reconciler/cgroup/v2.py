@@ -1,4 +1,9 @@
-"""cgroup v2: read the attached and inherited device programs, and carry out the planner's changes."""
+"""cgroup v2: read the attached and inherited device programs, and make the changes that `program` plans.
+
+Every program on the cgroup and on its ancestors must allow a device (__cgroup_bpf_check_dev_permission in
+kernel/bpf/cgroup.c). BPF_F_REPLACE swaps one atomically, and fails with ENOENT if its owner was quicker
+(find_attach_entry). We change only the programs on the container's own cgroups.
+"""
 
 import errno
 import time

@@ -107,7 +107,7 @@ EVERYTHING = Rule(ANY, ANY, ANY, RWM)
 
 
 def covered(rules: Iterable[Rule], request: Request) -> bool:
-    """As in the kernel, one rule must hold every bit asked for."""
+    """One rule must hold every bit asked for (match_exception in security/device_cgroup.c)."""
     return any(rule.covers(request) for rule in rules)
 
 

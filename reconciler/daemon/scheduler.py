@@ -131,7 +131,8 @@ class Scheduler:
 
     def _note_settling(self, tracked: TrackedContainer, outcome: Outcome) -> None:
         check = tracked.state.check
-        if tracked in self._settling and not check.unfinished:  # `judging` ends that within seconds
+        is_pending = outcome.unsettled and check.unfinished  # `judging` ends that within seconds
+        if tracked in self._settling and not is_pending:
             self._settling[tracked] -= 1
             if not (self._settling[tracked] and (outcome.unsettled or check.needs_description)):
                 del self._settling[tracked]

@@ -69,15 +69,15 @@ def _selinux(host: Host) -> Iterator[Finding]:
     folder = host.config.paths.on_host("/sys/fs/selinux")
     if small_file(f"{folder}/enforce") != "1":
         return
-    cures = {}
+    fixes = {}
     if not small_file(f"{folder}/booleans/container_use_devices").startswith("1"):
-        cures["deny a GPU that the cgroup allows"] = "run `setsebool -P container_use_devices on`"
+        fixes["deny a GPU that the cgroup allows"] = "run `setsebool -P container_use_devices on`"
     if any(each.version == 2 for each in host.hierarchies):
-        cures["hide a device program"] = "allow `bpf prog_run` for the reconciler's SELinux domain"
-    if cures:
+        fixes["hide a device program"] = "allow `bpf prog_run` for the reconciler's SELinux domain"
+    if fixes:
         yield Code.SELINUX(
-            f"SELinux is enforcing: it can {', or '.join(cures)}",
-            f"If `ausearch -m avc` shows denials, {', or '.join(cures.values())}.",
+            f"SELinux is enforcing: it can {', or '.join(fixes)}",
+            f"If `ausearch -m avc` shows denials, {', or '.join(fixes.values())}.",
         )
 
 

@@ -1,7 +1,7 @@
 """Decides which devices a container is expected to have.
 
 A device was given if the OCI spec allows it, if our record lists it, or if a hook's mount and rule show it
-(see `traces`). The container is expected to have those devices, with its GPUs and MIG instances limited to
+(see `hook`). The container is expected to have those devices, with its GPUs and MIG instances limited to
 the kubelet's allocation, and less those that were released (see `losses`). Asking for a device grants
 nothing.
 """

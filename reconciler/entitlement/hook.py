@@ -1,8 +1,8 @@
 """Works out which devices a hook gave a container.
 
 A hook leaves two traces: it mounts a node from the host's /dev, and it adds a rule for that node's number to
-the device filter. Together they are proof. docs/security.md says what we accept instead if one was already
-gone when we first read the container.
+the device filter (src/nvc_mount.c in libnvidia-container). Together they are proof. docs/security.md says
+what we accept instead if one was already gone when we first read the container.
 """
 
 from collections.abc import Mapping, Set

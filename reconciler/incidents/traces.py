@@ -65,7 +65,7 @@ def _defers_reloads(paths: Paths) -> bool:
 
 
 def property_changes(paths: Paths, cgroup: str) -> list[PropertyChange]:
-    """systemd keeps each property that is set at run time in a drop-in of its own."""
+    """systemd keeps each property that is set at run time in a drop-in of its own (unit_write_setting)."""
     found = []
     for unit in cgroup.split("/"):
         if not unit.endswith((".slice", ".scope", ".service")):

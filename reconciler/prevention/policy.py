@@ -8,6 +8,9 @@ lacks its link. Any other difference comes from another program, and we then lea
 systemd removes an entry only by replacing the whole list, which would erase a change that the owner made at
 the same moment. So every change of ours appends. An entry for a listed path overwrites its permissions, and
 cannot have none, so we end a grant by leaving it only `m`, which opens nothing.
+
+The sources are cgroup_apply_devices in systemd's src/core/cgroup.c, and bus_cgroup_set_property in
+src/core/dbus-cgroup.c.
 """
 
 import re

@@ -1,7 +1,8 @@
 """Reads GPU allocations from the kubelet's device checkpoint.
 
-We do not verify its Checksum, which is a hash of Go values and not of the file's bytes. Its
-AllocResp is protobuf whose fields are all strings, so a little of the wire format is enough to read it.
+We do not verify its Checksum, which is a hash of Go values and not of the file's bytes (VerifyChecksum in
+the kubelet's devicemanager/checkpoint). Its AllocResp is protobuf whose fields are all strings, so a little
+of the wire format is enough to read it.
 """
 
 import base64

@@ -27,7 +27,7 @@ _DEV_MOUNT = re.compile(rb"^([0-9]{1,10}) [0-9]+ [^ ]+ [^ ]+ /dev ", re.MULTILIN
 _ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 _GPU_PATH = re.compile(rb"/(nvidia|dri/|gdrdrv)")
 _DELETED = "//deleted"
-_HOOK_FLAGS = {b"ro", b"nosuid", b"noexec"}
+_HOOK_FLAGS = {b"ro", b"nosuid", b"noexec"}  # mount_device in libnvidia-container's src/nvc_mount.c
 _THREADS_TRIED = 8
 
 

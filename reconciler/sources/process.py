@@ -32,7 +32,7 @@ def read(proc: str, pid: int) -> Process | None:
             head, _, tail = os.read(fd, 1024).rpartition(b") ")
         finally:
             os.close(fd)
-        fields = tail.split(maxsplit=20)
+        fields = tail.split(maxsplit=20)  # from the state on, in the order of proc_pid_stat(5)
         name = head.partition(b"(")[2].decode(errors="replace")
         is_zombie = fields[0] == b"Z" and int(fields[17]) <= 1
         has_executed = not int(fields[6]) & _PF_FORKNOEXEC

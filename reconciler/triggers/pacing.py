@@ -20,8 +20,9 @@ class Sign(Enum):
 class Update(Enum):
     """What the events say about an update by runc rc91 to rc95, which no repair may interrupt.
 
-    That runc opens freezer.state, reads the list, denies what the spec lacks, and reads the list back. Only
-    this exact sequence shows that it has finished. After any other, someone must look for its process.
+    That runc opens freezer.state, reads the list, denies what the spec lacks, and reads the list back (Set
+    in libcontainer/cgroups/fs/devices.go). Only this exact sequence shows that it has finished. After any
+    other, someone must look for its process.
     """
 
     NONE = auto()
@@ -46,8 +47,8 @@ _BETWEEN_READS = (Update.READ_ONCE, Update.READ_BACK_DUE)
 class WriterGate:
     """Holds a v1 repair back until the cgroup's writer has finished.
 
-    systemd, and runc up to rc10, write `a` to devices.deny and then each rule. A repair after the `a` stays,
-    so a single denial needs no wait.
+    systemd, and runc up to rc10, write `a` to devices.deny and then each rule (cgroup_apply_devices in
+    systemd's src/core/cgroup.c). A repair after the `a` stays, so a single denial needs no wait.
     """
 
     QUIET = 0.0005

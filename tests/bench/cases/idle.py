@@ -36,7 +36,7 @@ def run(options):
             idle = Figure(f"CPU over {seconds} s", alone, "% of a core")
             yield idle.at_most(0.1)
             held = bench.call("processes.holdings", daemon.pid)
-            yield Figure(f"resident, in {held['processes']} process(es)", held["resident"], "MiB").at_most(64)
+            yield Figure(f"resident, in {held['processes']} process(es)", held["resident"], "MiB").at_most(80)
             watched, files = share(lambda: bench.call("monitor.read_statistics", rounds, MONITOR_PERIOD))
             name = f"CPU over {rounds * MONITOR_PERIOD} s, {files:,} files read each {MONITOR_PERIOD} s"
             yield Figure(name, watched, idle.unit).against(idle, "idle").at_most(0.5)

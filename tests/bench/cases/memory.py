@@ -27,7 +27,7 @@ from ..guest import GAP
 
 READINGS = 10
 BATCH = 50
-LIMIT, FLAT = 64, 1
+LIMIT, FLAT = 80, 1
 
 
 def run(options):

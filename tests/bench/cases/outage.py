@@ -88,7 +88,7 @@ def _compare(bench, options, name, wipe):
     else:
         factor, plus = (1.5, 0) if name == "reload" else (3, 2)
         yield ours.at_most_times(factor, floor, "the floor", plus)
-    yield ours.at_most_times(1.1, released, "released")
+    yield ours.at_most_times(1.1 if wipe.version == 2 else 1, released, "released")
     yield p99(f"{title}: daemon", outages["daemon"]).at_most_times(5, ours, "its median")
     if name == "update":
         for who in ("floor", "released"):
