@@ -48,18 +48,25 @@ COVERED = {
     ),
 }
 
-# What 0.1.0's alerts, messages, source, unit and manifest point to. Those copies can no longer be changed.
+# What released alerts, messages, source, units and manifests point to. Those copies can no longer be changed.
 RELEASED_LINKS = [
+    "docs/architecture.md",
     "docs/configuration.md",
+    "docs/install.md",
     "docs/kubernetes.md",
     "docs/monitoring.md",
+    "docs/monitoring.md#when-the-check-cannot-run",
     "docs/runbook.md",
     "docs/runbook.md#excess-access",
+    "docs/runbook.md#find-the-cause",
+    "docs/runbook.md#find-the-processes-to-restart",
     "docs/runbook.md#repair-fight",
+    "docs/runbook.md#see-what-happened",
     "docs/runbook.md#source-down",
     "docs/runbook.md#stalled-daemon",
     "docs/runbook.md#unknown-containers",
     "docs/runbook.md#unrepaired-drift",
+    "docs/runbook.md#when-the-history-cannot-be-written",
     "docs/security.md",
 ]
 
