@@ -23,16 +23,18 @@ _START = 10.0  # seconds for Python to start on a busy node
 _EXIT = 0.5
 
 
-async def output(command: Sequence[str], seconds: float, env: Mapping[str, str] | None = None) -> bytes:
+async def output(
+    command: Sequence[str], seconds: float, env: Mapping[str, str] | None = None, stdin: bytes = b""
+) -> bytes:
     try:
         child = await asyncio.create_subprocess_exec(
-            *command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, env=env
+            *command, stdin=PIPE if stdin else DEVNULL, stdout=PIPE, stderr=DEVNULL, env=env
         )
     except OSError as error:
         raise UnreadableError(f"cannot start {command[0]}: {reason(error)}") from error
     try:
         async with asyncio.timeout(seconds):
-            stdout, _ = await child.communicate()
+            stdout, _ = await child.communicate(stdin or None)
     except TimeoutError as error:
         raise UnreadableError(f"no answer in {seconds:g} s") from error
     finally:
