@@ -1,1 +1,1 @@
-"""Kubernetes Events for pods that lose their GPUs. The client is imported only if Events are enabled."""
+"""Kubernetes Events for pods that lose their GPUs. Only a child process imports the client library."""

@@ -1,21 +1,26 @@
-"""Writes a batch of Events to the API server. It blocks, so it belongs in a thread."""
+"""The requests to the API server, made with lightkube. Only child.py imports this."""
 
-import os
-import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import signal
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
+from typing import Any, NoReturn
 
-from reconciler.base.errors import UnreadableError
-from reconciler.config import Config
-from reconciler.kubernetes import credentials
-from reconciler.kubernetes.connection import Answer, Connection
-from reconciler.kubernetes.notices import LOST, PodReference
-from reconciler.kubernetes.outbox import Delivery, Event
+import httpx2
+import msgspec
+from lightkube import ApiError, Client, KubeConfig
+from lightkube.config.client_adapter import verify_cluster
+from lightkube.models.authorization_v1 import ResourceAttributes, SelfSubjectAccessReviewSpec
+from lightkube.resources.authorization_v1 import SelfSubjectAccessReview
+from lightkube.resources.core_v1 import Event
+from lightkube.types import PatchType
 
-COMPONENT = "gpu-cgroup-reconciler"
+from reconciler import __version__
+from reconciler.base.errors import UnreadableError, reason
+from reconciler.kubernetes.kubeconfig import Context
 
-_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 # These statuses may concern only one Event, for example if its namespace is gone or over its quota.
 _REJECTIONS = (
     HTTPStatus.BAD_REQUEST,
@@ -25,109 +30,112 @@ _REJECTIONS = (
 )
 
 
-class _RefusedError(UnreadableError):
-    def __init__(self, answer: Answer) -> None:
-        message = str(answer.body.get("message", ""))[:300] or "no reason is given"
-        super().__init__(f"the API server answers {answer.status}: {message}")
-        self.retry_after = answer.retry_after
+class RefusedError(UnreadableError):
+    def __init__(self, error: ApiError) -> None:
+        self.status = error.response.status_code
+        # Only a Status is quoted, because a proxy's error page might repeat our token.
+        message = error.status.message if error.status.status == "Failure" else ""
+        super().__init__(f"the API server answers {self.status}: {(message or 'no reason is given')[:300]}")
+        retry_after = error.response.headers.get("Retry-After", "")
+        self.retry_after = float(retry_after) if retry_after.isdecimal() else 0.0
 
 
-def deliver(config: Config, events: Sequence[Event]) -> Delivery:
-    """Writes the Events. If there are none, it only checks the connection and the permissions."""
-    delivery, listed = Delivery(left=list(events)), _listed_pods(config.paths.pod_logs)
+class _Transport(httpx2.HTTPTransport):
+    """Adds `tls-server-name`, and a limit on the whole request. httpx2's own limit is on each read."""
+
+    def __init__(self, tls: ssl.SSLContext, server_name: str | None, seconds: float) -> None:
+        super().__init__(verify=tls)
+        self._server_name, self._seconds = server_name, seconds
+
+    def handle_request(self, request: httpx2.Request) -> httpx2.Response:
+        server = request.url.netloc.decode()
+
+        def give_up(*_: object) -> NoReturn:
+            raise UnreadableError(f"cannot reach the API server at {server}: no answer in time")
+
+        request.extensions["sni_hostname"] = self._server_name
+        request.headers["User-Agent"] = f"gpu-cgroup-reconciler/{__version__}"
+        signal.signal(signal.SIGALRM, give_up)
+        signal.setitimer(signal.ITIMER_REAL, self._seconds)
+        try:
+            response = super().handle_request(request)
+            response.read()
+        except httpx2.ProtocolError:
+            raise UnreadableError(f"the answer from {server} is cut short, or is not HTTP") from None
+        except httpx2.RequestError as error:
+            raise UnreadableError(f"cannot reach the API server at {server}: {reason(error)}") from error
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        return response
+
+
+def connect(context: Context, seconds: float) -> Client:
+    """The client follows no redirect and uses no proxy, so the token goes only to the named server."""
+    # lightkube hands keys to OpenSSL in temporary files. This place is on no disk, and a pod can write there.
+    tempfile.tempdir = "/dev/shm"
+    config = KubeConfig.from_one(cluster=context.cluster, user=context.user)
     try:
-        access = credentials.load(config.kubernetes.kubeconfig)
-        with closing(Connection(access, config.source_timeout)) as connection:
-            if not events:
-                _check_permissions(connection)
-            for event in events:
-                if listed and event.notice.pod not in listed:
-                    why = f"{config.paths.pod_logs} has no pod with that name and UID"
-                else:
-                    why = _write(connection, event)
-                delivery.left.remove(event)
-                if why:
-                    delivery.rejected.append((event, why))
-                else:
-                    delivery.written.append(event)
-    except UnreadableError as error:
-        delivery.problem = str(error)
-        delivery.retry_after = error.retry_after if isinstance(error, _RefusedError) else 0.0
-    return delivery
+        tls = verify_cluster(context.cluster, context.user, str)
+    except ssl.SSLError:
+        raise UnreadableError(
+            "the CA is not in PEM, or the client certificate and key are not a pair in PEM"
+        ) from None
+    # From Python 3.13 the default is stricter than Go, and rejects the CA of older clusters.
+    tls.verify_flags = tls.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    transport = _Transport(tls, context.server_name, seconds)
+    return Client(config, timeout=httpx2.Timeout(None), trust_env=False, transport=transport)
 
 
-def _listed_pods(pod_logs: str) -> set[PodReference]:
-    """The pods that have a NAMESPACE_NAME_UID log directory, which confirms the names from the runtime."""
-    with suppress(OSError):
-        parts = (entry.split("_") for entry in os.listdir(pod_logs))
-        return {PodReference(*each) for each in parts if len(each) == len(PodReference._fields)}
-    return set()
+@contextmanager
+def _request() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        raise RefusedError(error) from error
+    except (msgspec.DecodeError, RecursionError):
+        raise UnreadableError("the answer is not from a Kubernetes API server") from None
 
 
-def _check_permissions(connection: Connection) -> None:
+def check_permissions(api: Client) -> None:
     """Uses SelfSubjectAccessReview, which needs no permission and stores nothing."""
     for verb in ("create", "patch"):
-        review = {
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": {"resource": "events", "verb": verb}},
-        }
-        answer = connection.ask("POST", _REVIEWS, review)
-        if not _is_success(answer):
-            raise _RefusedError(answer)
-        if not isinstance(status := answer.body.get("status"), dict) or not status.get("allowed"):
+        spec = SelfSubjectAccessReviewSpec(
+            resourceAttributes=ResourceAttributes(resource="events", verb=verb)
+        )
+        with _request():
+            status = api.create(SelfSubjectAccessReview(spec=spec)).status
+        if not (status and status.allowed):
             raise UnreadableError(f"the credentials may not {verb} events in every namespace")
 
 
-def _write(connection: Connection, event: Event) -> str:
+def write(api: Client, body: dict[str, Any], *, is_created: bool) -> str:
     """Returns why this Event was rejected, or "". Raises UnreadableError if every Event would fail."""
-    path, answer = f"/api/v1/namespaces/{event.notice.pod.namespace}/events", None
-    if event.is_created:
-        answer = connection.ask("PATCH", f"{path}/{event.name}", _patch_body(event))
-    if not answer or answer.status == HTTPStatus.NOT_FOUND:  # Events expire
-        answer = connection.ask("POST", path, _create_body(event))
-    if answer.status == HTTPStatus.CONFLICT:  # an earlier POST succeeded, but its response was lost
-        answer = connection.ask("PATCH", f"{path}/{event.name}", _patch_body(event))
-    if _is_success(answer):
-        return ""
-    if answer.status not in _REJECTIONS:
-        raise _RefusedError(answer)
     try:
-        _check_permissions(connection)
-    except UnreadableError:
-        raise _RefusedError(answer) from None
-    return str(_RefusedError(answer))
+        _create_or_update(api, body, is_created=is_created)
+    except RefusedError as refusal:
+        if refusal.status in _REJECTIONS:
+            with suppress(UnreadableError):
+                check_permissions(api)
+                return str(refusal)
+        raise
+    return ""
 
 
-def _is_success(answer: Answer) -> bool:
-    return answer.status in (HTTPStatus.OK, HTTPStatus.CREATED, HTTPStatus.ACCEPTED)
+def _create_or_update(api: Client, body: dict[str, Any], *, is_created: bool) -> None:
+    def create() -> None:
+        api.create(msgspec.convert(body, Event))
 
+    def update() -> None:
+        name, namespace = body["metadata"]["name"], body["metadata"]["namespace"]
+        changes = {key: body[key] for key in ("count", "lastTimestamp", "message")}
+        api.patch(Event, name, changes, namespace=namespace, patch_type=PatchType.MERGE)
 
-def _patch_body(event: Event) -> dict[str, object]:
-    prefix = "(combined from similar events): " if event.is_combined else ""
-    return {
-        "count": event.times,
-        "lastTimestamp": _timestamp(event.notice.at),
-        "message": prefix + event.notice.message,
-    }
-
-
-def _create_body(event: Event) -> dict[str, object]:
-    pod, node = event.notice.pod, os.environ.get("NODE_NAME") or os.uname().nodename.lower()
-    return {
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {"namespace": pod.namespace, "name": event.name},
-        "involvedObject": {"apiVersion": "v1", "kind": "Pod", **pod._asdict()},
-        "type": "Warning" if event.notice.reason == LOST else "Normal",
-        "reason": event.notice.reason,
-        "source": {"component": COMPONENT, "host": node},
-        "reportingComponent": COMPONENT,
-        "reportingInstance": node,
-        "firstTimestamp": _timestamp(event.first_at),
-        **_patch_body(event),
-    }
-
-
-def _timestamp(unix_time: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time))
+    first, second = (update, create) if is_created else (create, update)
+    with _request():
+        try:
+            first()
+        except ApiError as error:
+            # An Event may have expired, or have been created by a request whose answer was lost.
+            if error.response.status_code != (HTTPStatus.NOT_FOUND if is_created else HTTPStatus.CONFLICT):
+                raise
+            second()

@@ -5,21 +5,18 @@ import logging
 import random
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import NoReturn
 
 from reconciler.base import counters
-from reconciler.base.errors import reason
-from reconciler.base.threads import BlockingCalls
 from reconciler.base.waiting import Backoff, Wakeup
 from reconciler.incidents.incident import Incident
 from reconciler.kubernetes import notices
-from reconciler.kubernetes.outbox import Delivery, Event, Outbox
+from reconciler.kubernetes.delivery import deliver
+from reconciler.kubernetes.outbox import Event, Outbox
 from reconciler.sources.host import Host
 
 BATCH, PER_SECOND = 10, 5  # client-go's limits for one client
 RETRY = (1.0, 60.0)  # the first and the longest wait
-STALL = 120.0  # requests have their own timeout; this one is for a hung disk or resolver
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +26,6 @@ class EventPublisher:
         self._host = host
         self._health = host.health["kubernetes"]
         self._outbox = Outbox(counters.DROPPED_EVENTS.inc)
-        self._calls = BlockingCalls[str, Delivery]()
         self._due = Wakeup()
         self._reconfigured = Wakeup()
 
@@ -74,11 +70,7 @@ class EventPublisher:
 
     async def _deliver(self, events: Sequence[Event]) -> float:
         """Sends the Events and updates the source's health. Returns the server's Retry-After, in seconds."""
-        from reconciler.kubernetes.client import deliver
-
-        delivery = await self._calls.run_one("deliver", partial(deliver, self._host.config, events), STALL)
-        if isinstance(delivery, Exception):
-            delivery = Delivery(left=list(events), problem=reason(delivery))
+        delivery = await deliver(self._host.config, events)
         self._outbox.settle(delivery, time.monotonic())
         counters.WRITTEN_EVENTS.inc(len(delivery.written))
         for event, why in delivery.rejected:

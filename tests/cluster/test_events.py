@@ -3,8 +3,8 @@
 import base64
 import json
 import re
-import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -183,18 +183,23 @@ def test_a_namespace_that_takes_no_events_does_not_hold_up_another(node):
     assert "source kubernetes is down" not in daemon.log
 
 
-def test_in_a_pod_it_follows_the_rotation_of_its_token(node):
+def test_in_a_pod_it_follows_the_rotation_of_its_token(node, monkeypatch):
     cluster, mounted = node.cluster, node.bench.root / "serviceaccount"
     mounted.mkdir()
     (mounted / "ca.crt").write_bytes(cluster.ca_file.read_bytes())
     (mounted / "token").write_text(cluster.token(ACCOUNT, ACCOUNT))
-    variables = {"KUBERNETES_SERVICE_HOST": cluster.address, "KUBERNETES_SERVICE_PORT": str(cluster.port)}
-    as_in_a_pod = (
-        f"import os; os.environ.update({variables}, NODE_NAME='gpu-7')\n"
-        f"from reconciler.kubernetes import credentials; credentials.SERVICE_ACCOUNT = {str(mounted)!r}"
-    )
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", cluster.address)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.port))
+    monkeypatch.setenv("NODE_NAME", "gpu-7")
+    place, command = "/var/run/secrets/kubernetes.io", node.bench.command
+    script = f'mount -t tmpfs none /var/run; mkdir -p {place}; ln -s "$0" {place}; exec "$@"'
+
+    def as_in_a_pod(*arguments, **options):
+        return ["unshare", "--mount", "sh", "-ec", script, mounted, *command(*arguments, **options)]
+
+    monkeypatch.setattr(node.bench, "command", as_in_a_pod)
     node.configure(in_cluster=True)
-    container, daemon = node.pod("train"), node.bench.daemon(patch=as_in_a_pod)
+    container, daemon = node.pod("train"), node.bench.daemon()
     daemon.wait_for(HEALTH, 1)
 
     (mounted / "token").write_text("expired")
@@ -216,11 +221,17 @@ def test_each_kind_of_kubeconfig_works_and_each_untrusted_server_is_refused(node
     def encoded(file):
         return base64.b64encode(file.read_bytes()).decode()
 
-    plugin = {
-        "apiVersion": "client.authentication.k8s.io/v1",
-        "command": sys.executable,
-        "args": ["-c", "import json, os; print(json.dumps({'status': {'token': os.environ['SECRET']}}))"],
-        "env": [{"name": "SECRET", "value": token}],
+    def issuing(**status):
+        return {
+            "apiVersion": "client.authentication.k8s.io/v1",
+            "command": "printenv",
+            "args": ["ISSUED"],
+            "env": [{"name": "ISSUED", "value": json.dumps({"status": status})}],
+        }
+
+    pair = {
+        "clientCertificateData": kubelet.certificate.read_text(),
+        "clientKeyData": kubelet.key.read_text(),
     }
     inline = {
         "client-certificate-data": encoded(kubelet.certificate),
@@ -229,10 +240,15 @@ def test_each_kind_of_kubeconfig_works_and_each_untrusted_server_is_refused(node
     stranger = {"certificate-authority": str(Authority(tmp_path / "stranger").file)}
     # Each user that works is followed by a server that must not be trusted.
     steps = [
-        ({"client-certificate": "kubelet.pem", "client-key": "kubelet.pem"}, stranger, "is not trusted"),
+        (
+            {"client-certificate": "kubelet.pem", "client-key": "kubelet.pem"},
+            stranger,
+            "certificate verify failed",
+        ),
         (inline, trusted | {"tls-server-name": "another.invalid"}, "Hostname mismatch"),
         ({"tokenFile": "token"}, {"insecure-skip-tls-verify": True}, "TLS is always verified"),
-        ({"exec": plugin}, {}, "is not trusted"),
+        ({"exec": issuing(token=token)}, {}, "certificate verify failed"),
+        ({"exec": issuing(**pair)}, stranger, "certificate verify failed"),
     ]
     container, daemon = node.pod("train"), node.bench.daemon()
     for count, (user, untrusted, complaint) in enumerate(steps, 1):
@@ -248,27 +264,24 @@ def test_each_kind_of_kubeconfig_works_and_each_untrusted_server_is_refused(node
     assert token not in daemon.log
 
 
-def test_the_nodes_own_authorities_count(node):
+def test_the_nodes_own_authorities_count(node, monkeypatch):
     edit_kubeconfig(node, cluster={})
-    with_authority = f"import os; os.environ['SSL_CERT_FILE'] = {str(node.cluster.ca_file)!r}\n"
-    node.bench.daemon(patch=with_authority).wait_for(HEALTH, 1)
+    monkeypatch.setenv("SSL_CERT_FILE", str(node.cluster.ca_file))
+    node.bench.daemon().wait_for(HEALTH, 1)
 
 
-def test_while_events_are_off_there_is_no_client_and_a_reload_turns_them_on(node):
-    tell = "import signal, sys; signal.signal(10, lambda *_: print('modules', *sys.modules, file=sys.stderr))"
+def test_a_reload_turns_events_on_and_off_and_the_daemon_never_loads_the_client(node):
     node.configure(events=False)
-    container, daemon = node.pod("train"), node.bench.daemon(patch=tell)
+    container, daemon = node.pod("train"), node.bench.daemon()
     lose(container, daemon)
     daemon.wait_for("incidents_total", 1)
-    daemon.send_signal(10)
-    [modules] = wait_until(lambda: re.findall(r"^modules (.*)\n", daemon.log, re.M), "the modules")
-    assert not {"reconciler.kubernetes.client", "yaml"} & set(modules.split())
     assert (daemon.metric(HEALTH), node.events()) == (None, [])
 
     node.configure()
     daemon.reload()
     lose(container, daemon)
     node.wait_for(RESTORED)
+    assert not re.search("msgspec|yaml", Path(f"/proc/{daemon.process.pid}/maps").read_text())
     node.configure(events=False)
     daemon.reload()
     daemon.wait_for(HEALTH, None)

@@ -1,5 +1,7 @@
 """Kubeconfigs as people write them, and answers that no sound API server gives."""
 
+import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -11,10 +13,11 @@ import pytest
 import yaml
 
 from reconciler.config import Config
-from reconciler.kubernetes import client
+from reconciler.kubernetes import delivery
 
 SECRET = "s3cret"
-ALLOWED = b'{"status": {"allowed": true}}'
+ALLOWED = b'{"spec": {}, "status": {"allowed": true}}'
+ENCRYPTED = base64.b64encode(b"-----BEGIN ENCRYPTED PRIVATE KEY-----").decode()
 KUBECONFIG = """\
 apiVersion: v1
 kind: Config
@@ -36,15 +39,20 @@ def kubeconfig(server="https://127.0.0.1:1", cluster="", user=f"token: {SECRET}"
     return KUBECONFIG.format(server=server, cluster=cluster, user=user)
 
 
+def deliver(config):
+    result = asyncio.run(delivery.deliver(config, []))
+    assert SECRET not in result.problem
+    assert "unexpected" not in result.problem
+    return result
+
+
 @pytest.fixture
 def check(tmp_path):
-    def check(text, encoding="utf-8"):
+    def check(text, encoding="utf-8", seconds=10):
         file = tmp_path / "kubeconfig"
         if text is not None:
             file.write_text(text, encoding)
-        delivery = client.deliver(Config(source_timeout=0.3, kubernetes={"kubeconfig": str(file)}), [])
-        assert SECRET not in delivery.problem
-        return delivery
+        return deliver(Config(source_timeout=seconds, kubernetes={"kubeconfig": str(file)}))
 
     return check
 
@@ -59,7 +67,7 @@ def server(*pieces, pause=0.0):
             while True:
                 with listener.accept()[0] as peer:
                     request = b""
-                    while not request.endswith(b"}}}") and (chunk := peer.recv(65536)):
+                    while not request.endswith(b"}") and (chunk := peer.recv(65536)):
                         request += chunk
                     requests.append(request)
                     for piece in pieces:
@@ -116,6 +124,43 @@ def test_a_plugin_gets_a_home_and_the_cluster_if_it_asks(check, tmp_path, monkey
     assert told == {"server": url, "config": {"audience": "gpu"}}
 
 
+@pytest.mark.kernel
+def test_another_users_files_are_read_and_a_plugin_has_no_capabilities(tmp_path):
+    private = tmp_path / "private"
+    private.mkdir(0o700)
+    plugin = tmp_path / "plugin"
+    plugin.write_text(
+        "#!/bin/sh\necho $(grep -hE '^(CapPrm|NoNewPrivs)' /proc/$PPID/status /proc/$$/status) >&2; exit 1"
+    )
+    plugin.chmod(0o700)
+    (private / "token").write_text(SECRET, "utf-16")
+    os.chown(private, 65534, 65534)
+    config = Config(kubernetes={"kubeconfig": str(private / "kubeconfig")})
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED) as (url, requests):
+        (private / "kubeconfig").write_text(kubeconfig(url, user="tokenFile: token"))
+        assert deliver(config).problem == ""
+    assert f"Bearer {SECRET}\r\n".encode() in requests[0]
+
+    (private / "kubeconfig").write_text(kubeconfig(user=f"exec: {{apiVersion: v1, command: {plugin}}}"))
+    assert deliver(config).problem.count("CapPrm: 0000000000000000 NoNewPrivs: 1") == 2
+
+
+def test_a_plugin_may_lie_beside_the_kubeconfig_and_no_proxy_is_used(check, tmp_path, monkeypatch):
+    (tmp_path / "plugin").write_text("""#!/bin/sh\necho '{"status": {"token": "issued"}}'""")
+    (tmp_path / "plugin").chmod(0o700)
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED) as (url, requests), server() as (proxy, proxied):
+        monkeypatch.setenv("http_proxy", proxy)
+        assert check(kubeconfig(url, user="exec: {apiVersion: v1, command: ./plugin}")).problem == ""
+    assert (b"Bearer issued\r\n" in requests[0], proxied) == (True, [])
+
+
+def test_a_delivery_that_hangs_is_ended(check, monkeypatch):
+    monkeypatch.setattr(delivery, "STALL", 0.01)
+    assert "no answer in 0.01 s" in check(kubeconfig()).problem
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
@@ -123,21 +168,27 @@ def test_a_plugin_gets_a_home_and_the_cluster_if_it_asks(check, tmp_path, monkey
         ("", "kubectl config use-context"),
         (f"a: 1\ntoken: [{SECRET}\n", "line 3 is not valid YAML"),
         ("[" * 5000, "not valid YAML"),
-        ("kind: Config", "kubectl config use-context"),
+        (SECRET, "Expected `object`"),
         (kubeconfig().replace("context: gpu", "context: other"), "no cluster named missing"),
         (kubeconfig().replace("user: node", "user: nobody"), "no user named nobody"),
-        (kubeconfig(user=f"token: [{SECRET}]"), "users.0.user.token"),
+        (kubeconfig(user=f"token: [{SECRET}]"), "$.token"),
         (kubeconfig(user=f'token: "{SECRET}\\nHost: x"'), "the token has spaces"),
         (kubeconfig(user="tokenFile: gone"), "/gone: No such file"),
         (kubeconfig(user="client-certificate-data: YQ=="), "not a pair"),
         (kubeconfig(user="client-certificate-data: Y"), "not base64"),
+        (kubeconfig(user=f"client-certificate-data: {ENCRYPTED}"), "key is encrypted"),
+        (kubeconfig(user=f"username: me, password: {SECRET}"), "`username` is not supported"),
+        (kubeconfig(user="as: admin"), "`as` is not supported"),
+        (kubeconfig(cluster="insecure-skip-tls-verify: true"), "TLS is always verified"),
         (kubeconfig(user="auth-provider: {name: gcp}"), "`auth-provider` is not supported"),
         (kubeconfig(user="exec: {apiVersion: v1, command: no-such-plugin}"), "no-such-plugin: No such file"),
         (kubeconfig(user="exec: {apiVersion: v1, command: 'false'}"), "false ended with status 1"),
         (kubeconfig(user=f"exec: {{apiVersion: v1, command: echo, args: [{SECRET}]}}"), "no ExecCredential"),
-        (kubeconfig(cluster="certificate-authority: /dev/null"), "not a PEM certificate"),
-        (kubeconfig(cluster="proxy-url: 'http://127.0.0.1:1'"), "proxy-url is not supported"),
-        (kubeconfig("http://cluster.invalid"), "needs https"),
+        (kubeconfig(cluster="certificate-authority: /dev/null"), "the CA is not in PEM"),
+        (kubeconfig(cluster="proxy-url: 'http://127.0.0.1:1'"), "`proxy-url` is not supported"),
+        (kubeconfig("http://cluster.invalid"), "https://HOST:PORT"),
+        (kubeconfig(f"https://me:{SECRET}@127.0.0.1:1"), "https://HOST:PORT"),
+        (kubeconfig().replace('"https://127.0.0.1:1"', "6443"), "$.server"),
         (kubeconfig("ftp://127.0.0.1"), "https://HOST:PORT"),
         (kubeconfig("https://127.0.0.1:port"), "https://HOST:PORT"),
     ],
@@ -149,19 +200,20 @@ def test_a_kubeconfig_that_cannot_be_used_says_why_and_quotes_no_secret(check, t
 
 def test_outside_a_pod_it_asks_for_a_kubeconfig(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    assert "set kubeconfig in [kubernetes]" in client.deliver(Config(), []).problem
+    assert "set kubeconfig in [kubernetes]" in deliver(Config()).problem
 
 
 @pytest.mark.parametrize(
     ("answer", "complaint"),
     [
-        (b"", "cannot reach"),
+        (b"", "is cut short"),
         (b"SSH-2.0\r\n", "is not HTTP"),
-        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "may not create"),
-        (b"HTTP/1.0 502 Bad Gateway\r\n\r\n" + b"[" * 100_000, "answers 502"),
+        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "not from a Kubernetes API server"),
+        (b"HTTP/1.0 502 Bad Gateway\r\n\r\n" + b"[" * 100_000, "not from a Kubernetes API server"),
+        (b"HTTP/1.0 502 Bad Gateway\r\n\r\nBearer " + SECRET.encode(), "answers 502"),
         (b"HTTP/1.0 307 Moved\r\nLocation: /elsewhere\r\n\r\n", "answers 307"),
     ],
-    ids=["closed", "not HTTP", "not JSON", "deep", "redirect"],
+    ids=["closed", "not HTTP", "not JSON", "deep", "echo", "redirect"],
 )
 def test_a_strange_answer_is_a_problem(check, answer, complaint):
     with server(answer) as (url, requests):
@@ -171,7 +223,7 @@ def test_a_strange_answer_is_a_problem(check, answer, complaint):
 
 def test_an_answer_that_trickles_is_cut_off(check):
     with server(b"HTTP/1.0 201 Created\r\n\r\n", *[b" "] * 600, ALLOWED, pause=0.05) as (url, _):
-        assert "no answer in time" in check(kubeconfig(url)).problem
+        assert "no answer in time" in check(kubeconfig(url), seconds=0.3).problem
 
 
 def test_a_server_that_asks_for_a_pause_is_heard(check):
