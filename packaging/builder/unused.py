@@ -21,8 +21,8 @@ SITE_PACKAGES = (
     *("bin", "**/*.c", "**/*.h", "**/*.pxd", "**/*.pxi", "**/*.pyi", "**/*.pyx"),
     # These name the build machine, or list files that are gone.
     *("*.dist-info/direct_url.json", "*.dist-info/RECORD"),
-    # The daemon turns the C parts of aiohttp and its helpers off. One of them would need libstdc++.
-    *(f"{library}/**/*.so" for library in ("aiohttp", "frozenlist", "multidict", "propcache", "yarl")),
+    # It would need libstdc++, and frozenlist falls back to Python without it.
+    "frozenlist/*.so",
 )
 
 

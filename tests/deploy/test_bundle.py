@@ -134,9 +134,12 @@ def test_the_daemons_children_ignore_them_too(bundle, foreign):
         "import asyncio, sys\n"
         "from functools import partial\n"
         "from reconciler.base import children, errors\n"
+        "from reconciler.config import Config\n"
+        "from reconciler.kubernetes.delivery import deliver\n"
         "from reconciler.sources import nvml\n"
         "seen = partial(eval, '(s := __import__(\"sys\")).path, s.pycache_prefix', {})\n"
         "assert asyncio.run(children.run_calls({0: seen}, 30)) == {0: (sys.path, None)}\n"
+        "assert 'this is not a pod' in asyncio.run(deliver(Config(), [])).problem\n"
         "try: asyncio.run(nvml.query('/absent.so', 30))\n"
         "except errors.UnreadableError as error: print(error)"
     )
@@ -147,7 +150,7 @@ def test_tls_trusts_what_the_node_trusts(bundle):
     store = Path("/etc/ssl/certs/ca-certificates.crt")
     if not store.exists():
         pytest.skip(f"needs {store}")
-    program = "import ssl; print(len(ssl.create_default_context().get_ca_certs()))"
+    program = "import httpx2; print(len(httpx2.create_ssl_context().get_ca_certs()))"
     trusted = ssl.create_default_context(cafile=store).get_ca_certs()
     assert int(started(bundle, program)) == len(trusted) > 0
 
