@@ -9,7 +9,7 @@ from builder import archive, layout
 from builder.bundle import Bundle
 from builder.project import DESCRIPTION, GLIBC, NAME, PACKAGING, SUMMARY
 
-SCRIPTS = {"preinst": "preinstall", "postinst": "postinstall", "prerm": "preremove", "postrm": "postremove"}
+SCRIPTS = {"postinst": "postinstall", "prerm": "preremove", "postrm": "postremove"}
 
 
 def build(bundle: Bundle, release: str, date: int, scratch: Path) -> Path:

@@ -8,7 +8,7 @@ from builder import archive, layout, tools
 from builder.bundle import Bundle
 from builder.project import DESCRIPTION, GLIBC, NAME, PACKAGING, SUMMARY, BuildError
 
-SCRIPTS = ("preinstall", "postinstall", "preremove", "posttrans")
+SCRIPTS = ("postinstall", "preremove", "posttrans")
 
 MACROS = {
     # What rpm 4.11 reads.

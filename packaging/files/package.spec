@@ -15,8 +15,6 @@ $description
 %install
 cp -al %{staged}/. %{buildroot}
 
-%pre
-$preinstall
 %post
 $postinstall
 %preun

@@ -1,6 +1,6 @@
 """Installs packages on a node as an operator would, with dpkg or rpm, and counts systemd's reloads."""
 
-from .support import NAME, UNIT
+from .support import NAME, UNIT, assert_no_crash
 
 # On Debian, rpm's database does not know that glibc is there.
 INSTALL = {"deb": "dpkg --force-confold --install", "rpm": "rpm --upgrade --replacepkgs --nodeps"}
@@ -68,4 +68,5 @@ class Installer:
         said = self._sh(f"{command} 2>&1; systemctl show --property=Version >/dev/null")
         print(f"$ {command}\n{said}")
         assert "scriptlet failed" not in said
+        assert_no_crash(said)
         return said

@@ -8,12 +8,14 @@ import contextlib
 import pytest
 
 import reconciler
+from builder.bundle import SITE_PACKAGES
+from tests import released
 from tests.rig import GPUS, devices_of, wait_until
 from tests.support import packages, size
 
 from . import first_release, triggers
 from .installer import Installer
-from .support import CONFIG, HISTORY, HOME, NAME, UNIT, service_can_write, unit_property
+from .support import CONFIG, HISTORY, HOME, NAME, UNIT, assert_no_crash, run, service_can_write, unit_property
 
 pytestmark = pytest.mark.kernel
 
@@ -167,33 +169,61 @@ def test_under_dry_run_the_first_releases_rpm_goes_without_a_reload_if_triggers_
     assert service_can_write(rig, HISTORY)
 
 
-def test_an_upgrade_with_a_typo_keeps_the_first_releases_daemon_until_the_config_is_right(node):
+def test_an_upgrade_with_a_typo_leaves_the_last_releases_daemon_repairing(node, tmp_path):
+    """That release has the same layout and scripts, so only its modules are put in place."""
     rig, installer = node(12)
     rig.write(CONFIG, "prevent = false\n")
-    installer.install_first_release()
-    old_pid, reloads = unit_property(rig, "MainPID"), installer.reloads
+    installer.install()
+    released.unpack(tmp_path, commit=released.LATEST)
+    run("tar", "-C", tmp_path, "-cf", tmp_path / "old.tar", "reconciler")
+    rig.copy_in(tmp_path / "old.tar", "/old.tar")
+    site = f"{HOME}/python/{SITE_PACKAGES}"
+    rig.sh(f"rm -r {site}/reconciler; tar -C {site} -xf /old.tar; systemctl restart {UNIT}")
+    old_pid = unit_property(rig, "MainPID")
 
     rig.write(CONFIG, "prevnt = false\n")
+    rig.run("rm", "-r", f"{site}/reconciler")
     said = installer.install()
     assert "did you mean prevent?" in said
     assert "because the new version refuses the config" in said
-    assert installer.reloads == reloads
+    assert installer.reloads == 0
 
-    # Docker starts only now, so the old daemon meets it with its own files gone.
+    # The old daemon meets Docker, and is asked for its status, only after its modules have gone.
     container = gpu_container(rig)
+    status = rig.run("reconciler", "status", "--config=/dev/null", check=False)
+    assert_no_crash(status.stderr)
     rig.systemctl("daemon-reload")
     wait_until(lambda: container.allowed() == OWN, "a repair by the old daemon")
     assert (unit_property(rig, "MainPID"), unit_property(rig, "NRestarts")) == (old_pid, "0")
 
     rig.write(CONFIG, "prevent = false\n")
+    with undisturbed(container):
+        configure_again(rig)
+    assert unit_property(rig, "MainPID") not in (old_pid, "0")
+    rig.run("reconciler", "status")
+
+
+def test_an_upgrade_from_the_first_release_with_a_typo_takes_no_gpu(node):
+    rig, installer = node(12)
+    rig.write(CONFIG, "prevent = false\n")
+    installer.install_first_release()
+    container, reloads = gpu_container(rig), installer.reloads
+    rig.write(CONFIG, "prevnt = false\n")
+    with undisturbed(container):
+        said = installer.install()
+    assert "because the new version refuses the config" in said
+    assert installer.reloads == reloads
+
+    rig.write(CONFIG, "prevent = false\n")
     follow_advice(rig, said)
-    assert unit_property(rig, "MainPID") != old_pid
+    assert (installer.state, container.allowed()) == (RUNNING, OWN)
     assert service_can_write(rig, HISTORY)
 
 
 def configure_again(rig):
     """The script of an upgrade, without the unpacking."""
     said = rig.sh(f"/var/lib/dpkg/info/{NAME}.postinst configure 0 2>&1")
+    assert_no_crash(said)
     rig.settle()
     return said
 
