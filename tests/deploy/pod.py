@@ -3,6 +3,8 @@
 from tests.rig import wait_until
 from tests.support.metrics import Metrics
 
+from .support import assert_no_crash
+
 PROPAGATION = {None: "rprivate", "HostToContainer": "rslave"}
 CAP_SYS_RESOURCE = 24
 # A real driver shows in every /proc. The stand-in has to be mounted into the pod's.
@@ -13,15 +15,16 @@ for name in devices driver; do mount --bind /run/rig/$name /opt/rig/proc/$name; 
 
 
 class DaemonPod(Metrics):
-    """The rig must have the built packages in /packages. There is no API server, and no token."""
+    """The rig must have the built packages in /packages. `cluster` is on the rig's loopback."""
 
-    def __init__(self, rig, rendered):
+    def __init__(self, rig, rendered, cluster=None, token=None):
         self._rig, self._rendered = rig, rendered
-        rig.write("/run/configmap/reconciler.toml", rendered.toml)
+        rig.write("/run/configmap/reconciler.toml", rendered.toml.replace("0.0.0.0", "127.0.0.1"))
         rig.run("mkdir", "-p", "/var/log/pods")
         (archive,) = rig.path("/packages").glob("*.image.tar")
         self._image = rig.docker("load", "--quiet", f"--input=/packages/{archive.name}").split()[-1]
         self._options = [*self._security(), *self._mounts(), *self._environment()]
+        self._options += self._service_account(cluster, token) if cluster else ["--network=none"]
 
     def start(self):
         """Returns once every probe succeeds."""
@@ -41,7 +44,9 @@ class DaemonPod(Metrics):
 
     def exec(self, *arguments):
         """The output of a command in the running pod, whatever its exit status."""
-        return self._rig.run("docker", "exec", "daemon", "reconciler", *arguments, check=False).stdout
+        done = self._rig.run("docker", "exec", "daemon", "reconciler", *arguments, check=False)
+        assert_no_crash(done.stderr)
+        return done.stdout
 
     def run_another(self, *arguments):
         """The output of a command in a new pod."""
@@ -63,6 +68,16 @@ class DaemonPod(Metrics):
     def _environment(self):
         for variable in self._rendered.container["env"]:
             yield f"--env={variable['name']}={variable.get('value', 'rig')}"
+
+    def _service_account(self, cluster, token):
+        self._rig.write("/run/serviceaccount/ca.crt", cluster.ca_file.read_text())
+        self._rig.write("/run/serviceaccount/token", token, 0o600)
+        return [
+            "--network=host",
+            "--volume=/run/serviceaccount:/var/run/secrets/kubernetes.io/serviceaccount:ro",
+            f"--env=KUBERNETES_SERVICE_HOST={cluster.address}",
+            f"--env=KUBERNETES_SERVICE_PORT={cluster.port}",
+        ]
 
     def _mounts(self):
         yield "--mount=type=bind,src=/run/configmap,dst=/etc/gpu-cgroup-reconciler,readonly"
@@ -96,6 +111,4 @@ class DaemonPod(Metrics):
             *(f"--cap-drop={name}" for name in context["capabilities"]["drop"]),
             *(f"--cap-add={name}" for name in capabilities),
             *(["--pid=host"] if pod.get("hostPID") else []),
-            # With no network but its own loopback, the config's 0.0.0.0 is loopback too.
-            "--network=none",
         ]

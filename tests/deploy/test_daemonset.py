@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from tests.cluster import tools
+from tests.cluster.beside import cluster_beside
 from tests.cluster.variants import variant
 from tests.rig import GPUS, Pod, devices_of, wait_until
 from tests.support import packages
 
 from .pod import DaemonPod
-from .support import HISTORY, UNIT
+from .support import HISTORY, NAME, UNIT
 
 pytestmark = pytest.mark.kernel
 
@@ -43,6 +45,7 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, share):
 
     assert "early" in daemon.exec("explain", "default/early")
     assert "early" in daemon.exec("status")
+    daemon.wait_for('source_up{source="kubernetes"}', 0)
     samples = daemon.samples()
     assert daemon.metric("containers") == 3, "the daemon's own container must not count as a GPU container"
     down = {s.labels["source"] for s in samples if s.name == "gpu_cgroup_source_up" and not s.value}
@@ -60,6 +63,20 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, share):
     # The kubelet makes the directory with mode 0755.
     as_nobody = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
     assert "Permission denied" in rig.run(*as_nobody, "wc", f"{HISTORY}/history.db", check=False).stderr
+
+
+def test_it_writes_events_with_its_service_account(boot, share, tmp_path):
+    rig = boot(product=False, share=share)
+    rendered = variant("default")
+    with cluster_beside(rig, tmp_path) as cluster:
+        cluster.helm("install", NAME, tools.CHART, f"--namespace={NAME}", "--create-namespace")
+        cluster.create_namespace("ml")
+        pod = Pod("train", GPUS[:1], "ml")
+        rig.kubelet.allocate(pod)
+        rig.kubelet.run_cri(pod)
+        rig.systemctl("daemon-reload")
+        daemon = DaemonPod(rig, rendered, cluster, cluster.token(NAME, NAME)).start()
+        wait_until(lambda: len(cluster.get("/api/v1/namespaces/ml/events")["items"]) == 2, daemon.log)
 
 
 @pytest.mark.cgroup_v1

@@ -6,6 +6,8 @@ import contextlib
 import json
 import os
 import socket
+import ssl
+import subprocess
 import threading
 import time
 
@@ -58,14 +60,15 @@ def check(tmp_path):
 
 
 @contextlib.contextmanager
-def server(*pieces, pause=0.0):
+def server(*pieces, pause=0.0, tls=None):
     """Answers each connection with these bytes. Yields its URL and the requests."""
     requests = []
 
     def serve(listener):
         with contextlib.suppress(OSError):
             while True:
-                with listener.accept()[0] as peer:
+                plain = listener.accept()[0]
+                with tls.wrap_socket(plain, server_side=True) if tls else plain as peer:
                     request = b""
                     while not request.endswith(b"}") and (chunk := peer.recv(65536)):
                         request += chunk
@@ -78,7 +81,7 @@ def server(*pieces, pause=0.0):
         thread = threading.Thread(target=serve, args=(listener,))
         thread.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", requests
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{listener.getsockname()[1]}", requests
         finally:
             listener.shutdown(socket.SHUT_RDWR)
             thread.join()
@@ -154,6 +157,25 @@ def test_a_plugin_may_lie_beside_the_kubeconfig_and_no_proxy_is_used(check, tmp_
         monkeypatch.setenv("http_proxy", proxy)
         assert check(kubeconfig(url, user="exec: {apiVersion: v1, command: ./plugin}")).problem == ""
     assert (b"Bearer issued\r\n" in requests[0], proxied) == (True, [])
+
+
+def test_an_older_clusters_ca_is_trusted_under_the_name_in_the_kubeconfig(check, tmp_path):
+    """It has no key usage, which Python 3.13 demands by default and Go does not."""
+    (tmp_path / "empty.cnf").write_text("[req]\ndistinguished_name = names\n[names]\n")
+    script = """
+        new='openssl req -config empty.cnf -newkey rsa:2048 -nodes'
+        $new -x509 -subj /CN=ca -addext basicConstraints=CA:TRUE -keyout ca.key -out ca.crt
+        echo subjectAltName=DNS:api.test >names
+        $new -subj /CN=api -keyout key | openssl x509 -req -CA ca.crt -CAkey ca.key -set_serial 1 \\
+            -extfile names -out crt
+    """
+    subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "crt", tmp_path / "key")
+    with server(b"HTTP/1.0 201 Created\r\n\r\n" + ALLOWED, tls=tls) as (url, _):
+        assert (
+            check(kubeconfig(url, "certificate-authority: ca.crt, tls-server-name: api.test")).problem == ""
+        )
 
 
 def test_a_delivery_that_hangs_is_ended(check, monkeypatch):
