@@ -82,7 +82,8 @@ def test_kubectl_describe_tells_of_the_loss_its_length_and_the_process_to_restar
 
     described = node.cluster.kubectl("describe", "pod", "train", f"--namespace={node.namespace}")
     assert re.search(rf"Warning +{LOST} .*gpu-cgroup-reconciler.*\n +Normal +{RESTORED} ", described)
-    assert (len(node.events()), daemon.metric("events_total", result="written")) == (2, 2)
+    daemon.wait_for("events_total", 2, result="written")
+    assert len(node.events()) == 2
 
 
 def test_repeats_are_folded_and_an_event_that_has_expired_is_made_again(node):
