@@ -6,8 +6,8 @@ and on with the API server stopped by SIGSTOP. Each turn has another pod, so tha
 daemon from writing.
 
 Memory is read twice, each time after ten wipes of each of the 63 GPU pods: before Events are first on, and
-after the turns, once all that the limits allow has been written. The daemon has a kubeconfig, which costs
-more than a pod's token.
+after the turns, once all that the limits allow has been written. The child that writes them is gone by then,
+so its peak is read apart.
 """
 
 import itertools
@@ -53,6 +53,7 @@ def run(options):
                 cluster.resume()
 
             _wipe_all(bench, pods)
+            child = bench.call("processes.peak_of_child", daemon.pid, "reconciler.kubernetes.child", QUIET)
             written = _wait_for_writes(bench)
             on = Figure("resident, Events on", _resident(bench, daemon), "MiB")
 
@@ -62,6 +63,7 @@ def run(options):
     yield Figure("writes to the API server", written)
     yield off
     yield on.against(off, "off").at_most(LIMIT)
+    yield Figure("peak of the child that writes a batch", child, "MiB")
 
 
 def _wipe_all(bench, pods):

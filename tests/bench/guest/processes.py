@@ -51,6 +51,20 @@ def holdings(pid):
     return {key: sum(held[key] for held in each) for key in each[0]} | {"processes": len(each)}
 
 
+def peak_of_child(pid, module, seconds):
+    """The most resident memory, in MiB, of any child that runs this Python module in that time."""
+
+    def peak(member):
+        return _holdings(member)["peak"] if module.encode() in _read(f"/proc/{member}/cmdline") else 0
+
+    peaks, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        peaks += _of_each(pid, peak)
+        time.sleep(0.01)
+    assert max(peaks), f"no child ran {module}"
+    return max(peaks)
+
+
 def _of_each(pid, measure):
     """A child may end while it is read. The process itself must not."""
     results = []
