@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import patches
+
 COMMIT = "7699800"  # 0.1.0
 LATEST = "e27c282"  # 0.2.0
 
@@ -21,3 +23,9 @@ def unpack(folder, part="reconciler", commit=COMMIT):
         pytest.skip(f"this checkout's history lacks commit {commit}")
     Path(folder).mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
+def running(folder, commit):
+    """The patch that makes a command run that release, which it puts in the folder."""
+    unpack(folder, commit=commit)
+    return patches.from_folder(folder)

@@ -165,12 +165,12 @@ class Bench:
         return [*environment, "reconciler"]
 
     @contextlib.contextmanager
-    def daemon(self, label="daemon", who="daemon", patch="", **settings):
+    def daemon(self, label="daemon", who="daemon", patch=(), **settings):
         """`reconciler run`, after its first pass. `label` names its profile, and `patch` runs before it."""
         self.configure(**settings)
         command = self.reconciler(who)
         if patch:
-            command[-1:] = PYTHON, "-c", f"{patch}\nfrom reconciler.cli import main\nmain()"
+            command[-1:] = self.rig.reconciler.command(patch)
         with self.running(*command, "run") as process:
             self.call("client.wait_until_ready", process.pid)
             if who == "released" or not (spy := self.spy(label)):

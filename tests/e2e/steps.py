@@ -54,7 +54,7 @@ def start_greedy_pod(rig, gpu):
     return pod, rig.kubelet.run_cri(pod, "--env=NVIDIA_VISIBLE_DEVICES=all")
 
 
-def start_daemon(rig, *options, patch="", **settings):
+def start_daemon(rig, *options, patch=(), **settings):
     """Unless told otherwise, with no sweep to hide a missed event and no prevention to hide a repair."""
     rig.reconciler.configure(**{"prevent": False, "sweep_interval": 3600, **settings})
     return rig.reconciler.start(*options, patch=patch)

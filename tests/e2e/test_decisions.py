@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.patches import timing
 from tests.rig import CONTROL, GPUS, devices_of, paused, wait_until
-from tests.support.product import VENV
 
 from . import steps
 from .steps import NULL, SPARE, start_daemon
@@ -80,19 +80,7 @@ def test_an_undo_outlasts_an_edit_that_comes_before_our_entry_is_back(rig):
     rig.reconciler("release", "trainer", TAKEN.uuid)
     # The owner edits the unit just after the repair, and before the command has read the unit.
     edit = ["systemctl", "set-property", "--runtime", container.unit, f"DeviceAllow=/dev/char/{SPARE} r"]
-    script = f"""
-import subprocess, sys
-from reconciler import cli
-from reconciler.prevention.preventer import Preventer
-protect = Preventer.protect
-def edit_and_protect(*arguments):
-    Preventer.protect = protect
-    subprocess.check_call({edit!r})
-    return protect(*arguments)
-Preventer.protect, sys.argv[1:] = edit_and_protect, ["release", "trainer", "--undo"]
-cli.main()
-"""
-    rig.run(f"{VENV}/bin/python3", "-c", script, check=False)
+    rig.reconciler("release", "trainer", "--undo", patch=timing.runs_before_reading_units(*edit))
     assert f"/dev/char/{SPARE} r" in container.unit_property("DeviceAllow")
     assert (rig.reconciler.once().of(container)["released"], container.allowed()) == ([], BOTH)
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from tests.patches import timing
 from tests.rig import GPUS, devices_of
-from tests.workbench.kernels import SLOW_WRITES
 
 from .steps import LONG, docker_update, replay_systemd, start_daemon, wait_for_access, wait_for_prevention
 
@@ -55,7 +55,7 @@ def test_updates_in_a_row_succeed_on_a_container_with_hundreds_of_devices(boot):
     asks = ("--env=NVIDIA_VISIBLE_DEVICES=all", "--env=NVIDIA_MIG_MONITOR_DEVICES=all")
     container = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks)
     given = container.allowed()
-    start_daemon(rig, prevent=True, patch=SLOW_WRITES)
+    start_daemon(rig, prevent=True, patch=timing.slow_writes())
     for number in range(4):
         rig.docker("update", f"--cpu-shares={100 + number}", container.id)
         container.wait_until(container.allowed, "the repair to begin")
@@ -70,8 +70,7 @@ def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
     containers = rig.docker.run("--runtime=nvidia", "--cap-add=SYS_ADMIN", *asks), rig.docker.run("--gpus=1")
     given = [container.allowed() for container in containers]
     # It shares one CPU with three busy loops, and never backs off.
-    patch = "import os; from reconciler.triggers.pacing import RepairPacer; RepairPacer.FIGHT = 10**9\n"
-    start_daemon(rig, patch=patch + "os.sched_setaffinity(0, {0}); os.setpriority(os.PRIO_PROCESS, 0, 0)")
+    start_daemon(rig, patch=timing.never_backs_off() + timing.on_the_first_cpu())
     for _ in range(3):
         rig.spawn("taskset", "1", "sh", "-c", "while :; do :; done")
     rounds = 1500 if LONG else 10
@@ -87,7 +86,7 @@ def test_updates_in_a_row_succeed_beside_a_daemon_that_is_starved_of_cpu(boot):
 def test_a_denial_by_hand_counts_although_an_update_follows(rig_rc93):
     rig = rig_rc93
     container = rig.docker.run('--gpus="device=0,1"')
-    start_daemon(rig, patch="from reconciler.reconcile import judging\njudging.STILL = 5")
+    start_daemon(rig, patch=timing.still_for(5))
     rig.sh(
         f"cd {container.directory}; cat devices.list; echo 'c {GPUS[1].number} rwm' >devices.deny; sleep 1"
     )

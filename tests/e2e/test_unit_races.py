@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.patches import timing
 from tests.rig import GPUS, NVIDIA_DEVICES, devices_of
-from tests.support.product import VENV
 
 from . import steps
 from .steps import NULL, SPARE, ZERO, listed_devices
@@ -12,30 +12,12 @@ pytestmark = pytest.mark.kernel
 
 GPU = GPUS[0]
 DEVICES = devices_of(GPU)
-# `reconciler once`, which runs its arguments as a command just after it has made its first plan.
-INTERRUPTED_ONCE = """
-import subprocess, sys
-from reconciler import cli
-from reconciler.prevention import unitplan
-
-plan, commands = unitplan.plan, [sys.argv[1:]]
-
-def plan_and_interrupt(*arguments, **options):
-    planned = plan(*arguments, **options)
-    while commands:
-        assert planned.change
-        subprocess.run(commands.pop(), check=True)
-    return planned
-
-unitplan.plan, sys.argv[1:] = plan_and_interrupt, ["once"]
-status = cli.main()
-sys.exit("it made no plan" if commands else status)
-"""
 
 
 def once_with_a_change_by_the_owner(rig, container, *assignments):
     change = "systemctl", "set-property", "--runtime", container.unit, *assignments
-    rig.run(f"{VENV}/bin/python3", "-c", INTERRUPTED_ONCE, *change)
+    done = rig.reconciler("once", patch=timing.runs_after_planning_a_change(*change))
+    assert done.returncode == 0, done.stdout + done.stderr
     steps.reload(rig)
 
 
@@ -77,24 +59,6 @@ def test_an_entry_that_the_owner_adds_first_does_not_become_ours(rig):
     assert listed_devices(container) & NVIDIA_DEVICES == {owners, *DEVICES}
 
 
-# `reconciler once`, which runs its arguments as a command when its first change is about to reach systemd.
-CROSSED_ONCE = """
-import subprocess, sys
-from reconciler import cli
-from reconciler.prevention.systemd import Systemd
-
-allow, commands = Systemd.allow, [sys.argv[1:]]
-
-async def interrupt_and_allow(*arguments, **options):
-    while commands:
-        subprocess.run(commands.pop(), check=True)
-    await allow(*arguments, **options)
-
-Systemd.allow, sys.argv[1:] = interrupt_and_allow, ["once"]
-cli.main()
-"""
-
-
 @pytest.mark.parametrize(
     ("assignments", "left"),
     [
@@ -107,7 +71,7 @@ cli.main()
 def test_our_change_is_taken_back_if_the_owners_crosses_it(rig, assignments, left):
     container = rig.docker.run(f"--gpus=device={GPU.uuid}", f"--device-cgroup-rule=c {SPARE} rwm")
     change = "systemctl", "set-property", "--runtime", container.unit, *assignments
-    done = rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *change, check=False)
+    done = rig.reconciler("once", patch=timing.runs_before_sending_a_change(*change))
     assert done.returncode == (0 if left else 1), done.stderr
     assert container.allowed([NULL, ZERO, SPARE, *DEVICES]) == (left and left | DEVICES)
     assert bool(container.unit_property("DeviceAllow")) == (left == {NULL})
@@ -126,7 +90,8 @@ def test_a_withdrawal_keeps_the_owners_change_that_crosses_it(systemd_rig, chang
         "lifted": (["DevicePolicy=auto", "DeviceAllow="], {NULL, ZERO, SPARE}),
     }[change]
     command = "systemctl", "set-property", "--runtime", container.unit, *assignments
-    rig.run(f"{VENV}/bin/python3", "-c", CROSSED_ONCE, *command)
+    done = rig.reconciler("once", patch=timing.runs_before_sending_a_change(*command))
+    assert done.returncode == 0, done.stdout + done.stderr
 
     listed = listed_devices(container)
     assert listed & {NULL, ZERO, SPARE} == (set() if change == "lifted" else left)

@@ -6,12 +6,11 @@ import time
 
 import pytest
 
+from tests.patches import kernels
 from tests.rig import GPUS, devices_of
 from tests.support.guest import syscalls
 from tests.support.history import pids
-from tests.support.product import VENV
 from tests.workbench import shapes
-from tests.workbench.kernels import clock_set_by
 
 from . import steps
 from .steps import start_daemon
@@ -106,8 +105,7 @@ def test_the_clock_is_set_back_after_a_reload(rig):
     lost_at = time.monotonic()
     steps.wipe(rig, container)
     stuck = start_process(rig, container, 1000)
-    program = f"{clock_set_by(-3600)}\nfrom reconciler.cli import main\nmain()"
-    rig.run(f"{VENV}/bin/python3", "-c", program, "once")
+    assert rig.reconciler("once", patch=kernels.clock_set_by(-3600)).returncode == 0
     [incident] = rig.reconciler.history()
     assert (incident["trigger"]["kind"], pids(incident["processes"])) == ("daemon-reload", {stuck})
     assert 0 < incident["outage_seconds"] < time.monotonic() - lost_at

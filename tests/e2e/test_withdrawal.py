@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests import released
+from tests import patches, released
 from tests.rig import GPUS, NVIDIA_DEVICES, UVM, UVM_TOOLS, Pod, devices_of, wait_until
 from tests.rig.engines import HOOK
 
@@ -93,7 +93,7 @@ def test_the_first_releases_entries_are_no_evidence_and_are_never_withdrawn(rig)
     rig.kubelet.allocate(unserved)
     without_hook = rig.kubelet.run_cri(unserved, "--runc-binary=/usr/sbin/runc")
     steps.wipe(rig, container, greedy, without_hook)
-    rig.run("env", "PYTHONPATH=/opt/released", "reconciler", "once")
+    assert rig.reconciler("once", patch=patches.from_folder("/opt/released")).returncode == 0
     assert GPUS[0].number in listed_devices(without_hook) & without_hook.allowed()
     entries = set(greedy.unit_property("DeviceAllow"))
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from reconciler.cgroup.directory import Directory
+from tests.patches import kernels
 from tests.support.waiting import wait_until
 from tests.workbench import shapes
 from tests.workbench.cgroup import BASE
@@ -62,17 +63,8 @@ def test_the_daemon_goes_on_trying_under_a_hidden_denial(v1):
     wait_until(lambda: container.allowed() == with_companions(0), "the repair")
 
 
-WITHOUT_SYS_ADMIN = """
-import ctypes
-header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-ctypes.CDLL(None).capget(header, sets)
-sets[0] &= ~(1 << 21)
-assert ctypes.CDLL(None).capset(header, sets) == 0
-"""
-
-
 def test_our_own_lack_of_privilege_is_not_blamed_on_the_parent(v1):
     v1.gpu_container(0)
-    report = json.loads(v1.cli("once", "-o", "json", patch=WITHOUT_SYS_ADMIN).stdout)
+    report = json.loads(v1.cli("once", "-o", "json", patch=kernels.without_sys_admin()).stdout)
     codes = {finding["code"] for finding in report["findings"]}
     assert codes & {"repair-failed", "parent-denies"} == {"repair-failed"}

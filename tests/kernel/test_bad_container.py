@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.patches import faults
 from tests.rig.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
@@ -17,7 +18,7 @@ UNKNOWN, CHECK_FAILED = 'containers{state="unknown"}', 'findings{code="check-fai
 FAILURES = "check_failures_total"
 
 
-def once(bench, patch=""):
+def once(bench, patch=()):
     command = bench.command("once", "--output", "json", patch=patch)
     done = subprocess.run(command, stdout=subprocess.PIPE, timeout=PATIENCE)
     assert done.stdout, f"no report, and exit status {done.returncode}"
@@ -60,25 +61,11 @@ def test_json_inside_a_variable_does_not_count_against_the_specs_limits(v2, valu
     assert with_gpu.allowed() == with_companions(0)
 
 
-def reading_raises(container, flag):
-    """While the file `flag` exists, reading that container's filter meets a bug."""
-    return f"""
-import os
-from reconciler.cgroup.filter import DeviceFilter
-real_read = DeviceFilter.read
-def read(self, *arguments, **options):
-    if os.path.exists({str(flag)!r}) and any(d.cgroup == {container.name!r} for _, d in self.own):
-        raise ZeroDivisionError("a bug")
-    return real_read(self, *arguments, **options)
-DeviceFilter.read = read
-"""
-
-
 def test_an_unexpected_exception_makes_only_that_container_unknown_in_once(v2):
     flag = v2.root / "bug"
     unlucky, neighbour = v2.gpu_container(1), v2.gpu_container(0)
     flag.touch()
-    report = once(v2, reading_raises(unlucky, flag))
+    report = once(v2, faults.bug_in_reading(unlucky.name, flag))
     assert (report.status, report.state(unlucky), report.state(neighbour)) == (2, "unknown", "repaired")
     assert "check-failed" in report.messages(unlucky)
     assert (unlucky.allowed(), neighbour.allowed()) == (set(), with_companions(0))
@@ -90,7 +77,7 @@ def test_an_unexpected_exception_is_counted_and_retried_until_it_ends(bench, whe
     unlucky, neighbour = bench.gpu_container(1), bench.gpu_container(0)
     if when == "at first sight":
         flag.touch()
-    with launched(bench, patch=reading_raises(unlucky, flag)) as daemon:
+    with launched(bench, patch=faults.bug_in_reading(unlucky.name, flag)) as daemon:
         daemon.ready()
         if when == "after a wipe":
             unlucky.wait_for(with_companions(1))

@@ -10,6 +10,7 @@ import pytest
 
 from reconciler.reconcile import judging, updates
 from reconciler.sources import runtimes
+from tests.patches import kernels, timing
 from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import about, see_repair
 from tests.workbench.files import CONTROL, UVM, UVM_TOOLS, with_companions
@@ -17,19 +18,7 @@ from tests.workbench.files import CONTROL, UVM, UVM_TOOLS, with_companions
 pytestmark = pytest.mark.kernel
 
 STALLED_UPDATE = 'cat "$1" >/dev/null; echo; read line; cat "$1"'
-NEVER_STUCK = "from reconciler.reconcile import updates; updates.STUCK = 3600"
-# The daemon stops before each write to a cgroup for as long as the file `hold` exists.
-HELD_WRITES = """
-import os, sys, time
-from reconciler.cgroup.directory import Directory
-real_write = Directory.write
-def write(*arguments):
-    while os.path.exists({hold!r}):
-        print("held", file=sys.stderr, flush=True)
-        time.sleep(0.01)
-    real_write(*arguments)
-Directory.write = write
-"""
+NEVER_STUCK = timing.stuck_after(3600)
 
 
 @pytest.fixture
@@ -119,7 +108,7 @@ def test_once_repairs_the_others_before_it_waits(v1, container, stalled_runc, mo
 @pytest.mark.parametrize("lost", [with_companions(0), {"195:0"}], ids=["after its denials", "between them"])
 def test_a_stuck_update_is_reported_and_still_not_disturbed(v1, container, stalled_runc, monkeypatch, lost):
     monkeypatch.setattr(updates, "STUCK", 0)
-    daemon = v1.daemon(patch="from reconciler.reconcile import updates; updates.STUCK = 0")
+    daemon = v1.daemon(patch=timing.stuck_after(0))
     with stalled_runc(container) as runc:
         container.deny(*lost)
         daemon.wait_for('containers{state="failed"}', 1)
@@ -160,7 +149,7 @@ def test_a_reader_that_never_stops_does_not_prevent_the_repair(v1, container, re
 @pytest.mark.parametrize("is_killed", [False, True], ids=["repaired", "killed"])
 def test_an_update_that_begins_during_a_repair_waits_for_its_end(v1, container, tmp_path, is_killed):
     hold = tmp_path / "hold"
-    daemon = v1.daemon(patch=HELD_WRITES.format(hold=str(hold)))
+    daemon = v1.daemon(patch=timing.held_writes(hold))
     hold.touch()
     container.wipe()
     wait_until(lambda: "held\n" in daemon.log, "the repair to begin")
@@ -178,8 +167,7 @@ def test_an_update_that_begins_during_a_repair_waits_for_its_end(v1, container, 
 
 
 def test_without_fanotify_it_warns_once_and_repairs(v1, container):
-    patch = "from reconciler.reconcile import updates; updates.FAN_CLASS_CONTENT = 0xC"  # an invalid class
-    daemon = v1.daemon(patch=patch)
+    daemon = v1.daemon(patch=kernels.without_fanotify())
     for _ in range(2):
         see_repair(container, 0)
     assert daemon.log.count("cannot lock a device list") == 1

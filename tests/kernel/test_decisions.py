@@ -10,6 +10,7 @@ import pytest
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.cgroup.v1 import V1Layer
 from reconciler.reconcile import repair
+from tests.patches import timing
 from tests.support.guest import syscalls
 from tests.support.report import Report
 from tests.support.waiting import wait_until
@@ -83,7 +84,7 @@ class TestOneGpuIsClosed:
 
     def test_a_rewrite_that_follows_the_denial_at_once(self, v1):
         container = v1.healthy(0, 1)
-        daemon = v1.daemon(patch="from reconciler.reconcile import judging\njudging.STILL = 5")
+        daemon = v1.daemon(patch=timing.still_for(5))
         container.take("195:1")
         time.sleep(1)
         container.wipe().wait_for(FIRST)
@@ -91,14 +92,7 @@ class TestOneGpuIsClosed:
 
     def test_a_rewrite_whose_events_are_read_after_the_list(self, v1, tmp_path):
         container, deaf = v1.healthy(0, 1), tmp_path / "deaf"
-        patch = f"""
-import os
-from reconciler.reconcile import judging
-from reconciler.triggers.cgroups import CgroupWatcher
-judging.STILL, judging.LONGEST_WAIT, read = 30, 30, CgroupWatcher.read
-CgroupWatcher.read = lambda self: [] if os.path.exists("{deaf}") else read(self)
-"""
-        daemon = v1.daemon(patch=patch)
+        daemon = v1.daemon(patch=timing.still_for(30, at_most=30) + timing.deaf(deaf))
         container.take("195:1")
         time.sleep(1)
         deaf.touch()
@@ -364,8 +358,7 @@ class TestLending:
         """A runtime's program is whole, so its repair does not wait for stillness."""
         container = v2.healthy(0)
         v2.configure(sweep_interval=0.5)
-        patch = "from reconciler.reconcile import judging\njudging.STILL = judging.LONGEST_WAIT = 3600"
-        daemon = v2.daemon(patch=patch)
+        daemon = v2.daemon(patch=timing.still_for(3600, at_most=3600))
         container.as_root("mknod /dev/nvidia1 c 195 1").set_access(BOTH)
         wait_until(lambda: b'"made":[[' in os.getxattr(container.path, RECORD), "the record to have it")
         container.set_access(set()).wait_for(BOTH)

@@ -10,9 +10,9 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.patches import kernels
 from tests.workbench import files
 from tests.workbench.files import UUIDS, with_companions
-from tests.workbench.kernels import HIDDEN_PROGRAMS
 
 pytestmark = pytest.mark.kernel
 
@@ -219,6 +219,6 @@ def test_doctor_on_a_sound_node_and_on_this_fault(bench):
 
 def test_doctor_asks_nvml_and_the_kernel_themselves(v2, nvml):
     v2.configure(paths={"nvml_library": nvml})
-    node, hints = diagnose(v2, patch=HIDDEN_PROGRAMS, STANDIN_NVML="mismatch")
+    node, hints = diagnose(v2, patch=kernels.hidden_programs(), STANDIN_NVML="mismatch")
     assert set(hints) == {"driver-mismatch", "hardened-bpf"}
     assert node["repair"].startswith("cannot work")

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from tests.patches import faults, kernels
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import BUSES, UUIDS, with_companions
-from tests.workbench.kernels import descriptors_limited, information_fails
 
 pytestmark = pytest.mark.kernel
 
@@ -99,7 +99,7 @@ def test_a_gpu_that_cannot_be_read_is_the_only_one_in_doubt(bench, fault):
     )
     if fault == "empty":
         files.write(bench.proc / f"driver/nvidia/gpus/{BUSES[FIRST]}/information", "")
-    patch = information_fails(BUSES[FIRST]) if fault == "EIO" else ""
+    patch = faults.information_fails(BUSES[FIRST]) if fault == "EIO" else ()
     daemon = bench.daemon(patch=patch)
     other.wait_for(with_companions(0))
     assert (daemon.metric('containers{state="unknown"}'), daemon.metric('findings{code="gpu-missing"}')) == (
@@ -178,16 +178,14 @@ def test_a_first_process_whose_main_thread_has_exited(bench):
 
 def test_a_job_that_ends_while_it_is_read_is_no_error(bench):
     container = bench.healthy(0)
-    exiting = "from reconciler.sources import mountinfo\n"
-    exiting += "def refuse(*_): raise OSError(22, 'Invalid argument')\nmountinfo.read_bytes = refuse"
-    result = bench.cli("once", "--output", "json", patch=exiting)
+    result = bench.cli("once", "--output", "json", patch=faults.processes_exit_while_read())
     assert (result.returncode, container.id in result.stdout) == (0, False)
 
 
 def test_more_containers_than_descriptors(bench):
     count, limit = size((100, 64), (1500, 1024))
     containers = [bench.sleeper(devices={"/dev/nvidia0": "195:0"}) for _ in range(count)]
-    patch = descriptors_limited(limit)
+    patch = kernels.descriptors_limited(limit)
     report = json.loads(bench.cli("once", "--output", "json", patch=patch).stdout)
     assert [entry["state"] for entry in report["containers"]] == ["repaired"] * count
 

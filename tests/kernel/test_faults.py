@@ -14,11 +14,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.patches import faults, kernels
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions
-from tests.workbench.kernels import WITHOUT_REPLACE, before_write, watches_limited
 
 pytestmark = pytest.mark.kernel
 
@@ -93,9 +93,7 @@ def test_an_unreadable_gpu_shows_as_a_source_that_is_down(v2):
 def test_a_driver_that_hangs_holds_up_no_command(v2):
     v2.configure(source_timeout=0.2)
     container = v2.gpu_container(0)
-    patch = "import time\nfrom reconciler.sources import driver\n"
-    patch += "driver.parse_information = lambda *_: time.sleep(9000)"
-    result = v2.cli("once", patch=patch)
+    result = v2.cli("once", patch=faults.driver_hangs())
     assert (result.returncode, "files timed out" in result.stdout, container.allowed()) == (2, True, set())
 
 
@@ -117,7 +115,7 @@ def test_inotify_overflow(bench):
 
 def test_exhausted_watches(bench, tmp_path):
     flag = tmp_path / "exhausted"
-    daemon = bench.daemon(patch=watches_limited(flag))
+    daemon = bench.daemon(patch=faults.watches_limited(flag))
     flag.touch()
     container = bench.gpu_container(0)
     daemon.wait_for('source_up{source="inotify"}', 0)
@@ -133,9 +131,7 @@ def test_a_cgroup_recreated_in_mid_repair_gets_nothing(bench):
     other.remove()
     daemon = bench.daemon("--dry-run")
     daemon.kill()
-    process = subprocess.Popen(
-        bench.command("run", patch=before_write(1, "os.kill(os.getpid(), signal.SIGSTOP)"))
-    )
+    process = subprocess.Popen(bench.command("run", patch=faults.signal_before_write(1, signal.SIGSTOP)))
     try:
         wait_until(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text(), "the first write")
         container.remove()
@@ -170,7 +166,9 @@ def test_a_container_replaced_under_the_same_id_gets_its_own_gpu(bench, keeps_cg
 
 
 @pytest.mark.parametrize(
-    ("version", "kernel"), [("v1", ""), ("v2", ""), ("v2", WITHOUT_REPLACE)], ids=["v1", "v2", "no-replace"]
+    ("version", "kernel"),
+    [("v1", ()), ("v2", ()), ("v2", kernels.without_replace())],
+    ids=["v1", "v2", "no-replace"],
 )
 def test_sigkill_before_every_write(request, version, kernel):
     bench = request.getfixturevalue(version)
@@ -189,7 +187,7 @@ def test_sigkill_before_every_write(request, version, kernel):
             container.deny(*with_companions(0))
         before, wanted = judged.allowed(every), {"1:3", "1:9", *with_companions(0)}
 
-        result = bench.cli("once", patch=kernel + before_write(step, "os.kill(os.getpid(), signal.SIGKILL)"))
+        result = bench.cli("once", patch=kernel + faults.signal_before_write(step, signal.SIGKILL))
         assert before <= judged.allowed(every) <= wanted
         assert bench.once().status == 0
         assert judged.allowed(every) == wanted
@@ -202,7 +200,7 @@ def test_sigkill_before_every_write(request, version, kernel):
     assert step > 5
 
 
-@pytest.mark.parametrize("kernel", ["", WITHOUT_REPLACE], ids=["replace", "no-replace"])
+@pytest.mark.parametrize("kernel", [(), kernels.without_replace()], ids=["replace", "no-replace"])
 def test_two_daemons_and_once_do_not_fight(bench, kernel):
     container = bench.gpu_container(0)
     witness = bench.cgroup(container.name).start()

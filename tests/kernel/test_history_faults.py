@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from reconciler.incidents import store
+from tests.patches import faults, timing
 from tests.support import size
 from tests.support.waiting import wait_until
 from tests.workbench import files
@@ -110,8 +111,7 @@ def test_once_repairs_and_says_that_it_could_not_record_it(node, fault):
 def test_a_disk_that_hangs_holds_up_neither_a_repair_nor_a_stop(v2):
     container = v2.healthy(0)
     v2.configure(source_timeout=0.2)
-    hang = "import sqlite3, time; sqlite3.connect = lambda *_, **__: time.sleep(3600)"
-    daemon = v2.daemon(patch=hang)
+    daemon = v2.daemon(patch=faults.history_hangs())
     assert daemon.metric(UP) == 0
     lose_and_regain(container)
     daemon.wait_for("incidents_total", 1)
@@ -156,24 +156,13 @@ def test_a_damaged_file_is_set_aside_and_said_to_be(v2, damage):
     assert daemon.metric(UP) == 1
 
 
-KILLED_IN_MID_WRITE = """
-import os, signal
-from reconciler.incidents import store
-def fold(database, container_id):
-    # More than SQLite's cache holds, so that the file itself is half written.
-    database.execute("UPDATE incidents SET trigger_detail = hex(zeroblob(1000000))")
-    os.kill(os.getpid(), signal.SIGKILL)
-store.fold = fold
-"""
-
-
 @pytest.mark.parametrize("next_comes", ["history", "the daemon"])
 def test_sigkill_in_mid_write_loses_no_earlier_incident(v2, next_comes):
     container = v2.healthy(0)
     container.wipe()
     v2.once()
     earlier = v2.history()
-    daemon = v2.daemon(patch=KILLED_IN_MID_WRITE)
+    daemon = v2.daemon(patch=faults.killed_while_writing_the_history())
     lose_and_regain(container)
     assert daemon.process.wait(30) == -9
     journal = v2.history_file.with_name("history.db-journal")
@@ -194,7 +183,7 @@ def test_a_fight_does_not_push_out_the_rest(v2):
     earlier = v2.history()
     v2.configure(history_megabytes=1)
     # Without this the daemon would back off, and most wipes would find nothing to take.
-    daemon = v2.daemon(patch="from reconciler.triggers.pacing import RepairPacer; RepairPacer.FIGHT = 10**9")
+    daemon = v2.daemon(patch=timing.never_backs_off())
 
     wipes = size(store.PER_CONTAINER * 2, 10_000)
     for _ in range(wipes):

@@ -6,6 +6,7 @@ import pytest
 
 from reconciler.cgroup.directory import Hierarchy
 from reconciler.sources import tree
+from tests.patches import timing
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
 from tests.trouble.switch import HANG, Switch
@@ -19,28 +20,14 @@ BEFORE_CHECK, AFTER_CHECK = "/dev/./null", "/dev/../dev/null"
 MANY_RULES = [*BASE, *shapes.allow(*(f"240:{minor}" for minor in range(300)))]
 
 
-def pause_in_last_check(container):
-    """Opens one file before the check that precedes that container's writes, and another after it."""
-    return f"""
-import os
-from reconciler.reconcile.engine import Engine
-real_check = Engine.still_holds
-def still_holds(self, tracked, inputs):
-    is_chosen = tracked.cgroup.path == {container.name!r}
-    is_chosen and os.close(os.open({BEFORE_CHECK!r}, os.O_RDONLY))
-    holds = real_check(self, tracked, inputs)
-    is_chosen and os.close(os.open({AFTER_CHECK!r}, os.O_RDONLY))
-    return holds
-Engine.still_holds = still_holds
-"""
-
-
 @pytest.fixture
 def held(request, bench):
     """A daemon whose look at a large container, which has lost its GPU, hangs until the switch is off."""
     switch = Switch(bench.root)
     large, neighbour = bench.gpu_container(1).wipe(MANY_RULES), bench.gpu_container(0)
-    daemon = bench.daemon(patch=switch.patch + pause_in_last_check(large))
+    daemon = bench.daemon(
+        patch=switch.patch + timing.opens_around_last_check(large.name, BEFORE_CHECK, AFTER_CHECK)
+    )
     large.wait_for(with_companions(1))
     switch.on(HANG, getattr(request, "param", BEFORE_CHECK))
     large.wipe(MANY_RULES)
@@ -86,7 +73,7 @@ def test_an_edited_config_entry_is_not_applied_once_more_as_it_was(bench):
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["nvidia1"]')
     neighbour = bench.gpu_container(0)
     # The sweep that follows a reload is what replaces the entry.
-    daemon = bench.daemon(patch="from reconciler.daemon import controller\ncontroller.SWEEP_GAP = 3000")
+    daemon = bench.daemon(patch=timing.no_second_sweep())
     job.wait_for(with_companions(1))
     bench.configure('[[cgroups]]\nmatch = "/job"\ngpus = ["nvidia2"]')
     daemon.reload()

@@ -1,44 +1,28 @@
 """No incident is lost or misdated: not by a kill, a crowd, another repairer or a wrong clock."""
 
 import signal
-import subprocess
 import time
 
 import pytest
 
 from reconciler.incidents import recorder
-from reconciler.incidents import recorder as backlog
 from tests import released
+from tests.patches import faults, kernels
 from tests.support.daemon import paused
 from tests.support.history import pids, printed_by, unix_time
 from tests.workbench import files
 from tests.workbench.files import with_companions
-from tests.workbench.kernels import clock_set_by
 
 pytestmark = pytest.mark.kernel
 
 GIVEN = with_companions(0)
 HOUR, YEAR = 3600, 365 * 86400
-KILLED_AFTER_THE_WRITES = """
-import os, signal
-from reconciler.reconcile import repair
-write = repair._first_failure
-def write_and_die(steps):
-    write(steps)
-    os.kill(os.getpid(), signal.SIGKILL)
-repair._first_failure = write_and_die
-"""
-KILLED_BEFORE_THE_HISTORY = """
-import os, signal
-from reconciler.incidents import store
-store.save = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-"""
 
 
 @pytest.mark.parametrize("next_comes", ["once", "daemon"])
 def test_a_kill_just_after_the_repair(bench, next_comes):
     container = bench.healthy(0)
-    daemon = bench.daemon(patch=KILLED_AFTER_THE_WRITES)
+    daemon = bench.daemon(patch=faults.killed_after_the_writes())
     with paused(daemon):
         container.wipe()
         lost_by = time.time()
@@ -63,7 +47,7 @@ def test_a_kill_just_after_the_repair(bench, next_comes):
 
 def test_a_second_loss_before_the_next_look_is_a_second_incident(bench):
     container = bench.healthy(0).wipe()
-    bench.cli("once", patch=KILLED_BEFORE_THE_HISTORY)
+    bench.cli("once", patch=faults.killed_before_the_history())
     time.sleep(0.05)
     container.wipe()
     bench.once()
@@ -73,7 +57,7 @@ def test_a_second_loss_before_the_next_look_is_a_second_incident(bench):
 
 def test_a_kill_between_the_note_and_the_repair_leaves_one_incident(bench):
     container = bench.healthy(0).wipe()
-    bench.cli("once", patch=KILLED_AFTER_THE_WRITES.replace("    write(steps)\n", ""))
+    bench.cli("once", patch=faults.killed_before_the_writes())
     assert "trusted.gpu-cgroup-reconciler.repairing" in container.attributes()
     bench.daemon("--dry-run").stop()
     assert [incident["state"] for incident in bench.history()] == ["ongoing"]
@@ -93,7 +77,7 @@ def test_a_repair_that_fails_leaves_no_note(v1):
 def test_more_losses_at_once_than_the_backlog_holds(v2, monkeypatch):
     assert recorder.BATCH < recorder.MAX_INCIDENTS
     monkeypatch.setattr(recorder, "BATCH", 5)
-    monkeypatch.setattr(backlog, "MAX_INCIDENTS", 20)
+    monkeypatch.setattr(recorder, "MAX_INCIDENTS", 20)
     for _ in range(25):
         v2.sleeper(devices={"/dev/nvidia0": "195:0"})
     v2.once()
@@ -121,7 +105,7 @@ def test_the_clock_is_set_between_a_loss_and_our_first_look(bench, step):
     container.wipe()
     time.sleep(0.3)
     stuck = bench.processes.start(container)
-    bench.cli("once", patch=clock_set_by(step))
+    bench.cli("once", patch=kernels.clock_set_by(step))
     [incident] = bench.history()
     assert 0.3 < incident["outage_seconds"] < time.monotonic() - lost_at + 0.3
     assert (incident["trigger"]["kind"], pids(incident["processes"])) == ("unit-change", {stuck.pid})
@@ -129,12 +113,11 @@ def test_the_clock_is_set_between_a_loss_and_our_first_look(bench, step):
 
 
 def test_one_start_with_a_wrong_clock_deletes_nothing_from_the_releases_history(v2, tmp_path):
-    released.unpack(tmp_path, commit=released.LATEST)
+    latest = released.running(tmp_path, released.LATEST)
     container = v2.healthy(0).wipe()
-    subprocess.run(v2.command("once"), cwd=tmp_path, check=True, capture_output=True)
-    run = subprocess.run(v2.command("history", "-ojson"), cwd=tmp_path, capture_output=True, text=True)
-    [earlier] = printed_by(run)
+    assert v2.cli("once", patch=latest).returncode == 0
+    [earlier] = printed_by(v2.cli("history", "-ojson", patch=latest))
     for step in (YEAR, -YEAR, 0):
         container.wipe()
-        v2.cli("once", patch=clock_set_by(step))
+        v2.cli("once", patch=kernels.clock_set_by(step))
     assert (len(v2.history()), earlier in v2.history()) == (4, True)

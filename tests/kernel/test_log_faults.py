@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from tests.patches import faults
 from tests.rig.waiting import wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
@@ -14,22 +15,6 @@ from tests.trouble.launch import launched
 pytestmark = pytest.mark.kernel
 
 DROPPED = "log_lines_dropped_total"
-
-
-def chatter(flag):
-    """Logs for as long as the file `flag` exists. Repairs would take minutes to fill the daemon's queue."""
-    return f"""
-import logging, os, threading, time
-def chatter():
-    while not os.path.exists({str(flag)!r}):
-        time.sleep(0.01)
-    while os.path.exists({str(flag)!r}):
-        for _ in range(100):
-            logging.getLogger("reconciler.chatter").warning("chatter " * 20)
-        time.sleep(0.005)
-    open({str(flag)!r} + ".ended", "w").close()
-threading.Thread(target=chatter, daemon=True).start()
-"""
 
 
 @pytest.fixture
@@ -65,7 +50,7 @@ def read_until(reader, words):
 def test_lines_that_nobody_reads_are_dropped_counted_and_then_announced(v2, pipe):
     (reader, writer), flag = pipe, v2.root / "chatter"
     container = v2.gpu_container(0)
-    with launched(v2, stderr=writer, patch=chatter(flag)) as daemon:
+    with launched(v2, stderr=writer, patch=faults.chatter(flag)) as daemon:
         daemon.ready()
         fill(writer)
         see_it_work(daemon, container)

@@ -9,12 +9,12 @@ import pytest
 from reconciler.cgroup import bpf
 from reconciler.cgroup.directory import Hierarchy
 from reconciler.triggers.cgroups import CgroupWatcher
+from tests.patches import kernels, timing
 from tests.support.alerts import assert_firing
 from tests.support.report import Report
 from tests.support.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.files import CONTROL, UUIDS, with_companions
-from tests.workbench.kernels import EVENTS_FOR_O_PATH, HIDDEN_PROGRAMS
 
 pytestmark = pytest.mark.kernel
 
@@ -29,22 +29,10 @@ def run_by(bench, container, runtime):
 
 
 def test_the_daemon_does_not_wake_itself_where_o_path_raises_events(v2):
-    counted = f"""{EVENTS_FOR_O_PATH}
-from reconciler.triggers import cgroups
-from reconciler.triggers import rules
-def counted(method):
-    def call(self):
-        with open("{v2.root}/wakeups", "a") as file:
-            file.write(".")
-        method(self)
-    return call
-cgroups.CgroupListener._on_readable = counted(cgroups.CgroupListener._on_readable)
-rules.RuleListener._on_readable = counted(rules.RuleListener._on_readable)
-"""
     container, _ = v2.healthy(0), v2.container(granted=())
     container.child("inner").start()
     denied = v2.healthy(1, name="/denied/{id}")
-    daemon = v2.daemon(patch=counted)
+    daemon = v2.daemon(patch=kernels.events_for_o_path() + timing.wakeups_counted(v2.root / "wakeups"))
     v2.cgroup("/denied").wipe()
     container.wipe().wait_for(GIVEN)
     daemon.wait_for("containers", 1, state="failed")
@@ -105,14 +93,14 @@ class TestHiddenPrograms:
         v2.use_runc("1.1.5")
         by_cdi, hooked = v2.pod(**IN_SPEC), v2.pod([UUIDS[1]], granted=with_companions(1))
         v2.set_toolkit()  # so that the mounts alone prove nothing
-        daemon = v2.daemon(patch=HIDDEN_PROGRAMS)
+        daemon = v2.daemon(patch=kernels.hidden_programs())
         assert (daemon.metric("containers", state="ok"), daemon.metric("containers_at_risk")) == (2, 0)
         assert_firing(daemon.scrape())
 
         before = hooked.wipe().programs()
         daemon.wait_for("containers", 1, state="unknown")
         assert_firing(daemon.scrape(), "UnrepairedDrift", "UnknownContainers")
-        report = Report.printed_by(v2.cli("once", "--output=json", patch=HIDDEN_PROGRAMS))
+        report = Report.printed_by(v2.cli("once", "--output=json", patch=kernels.hidden_programs()))
         assert (report.state(by_cdi), set(report.of(hooked)["missing"])) == ("ok", with_companions(1))
         assert hooked.programs() == before
 
@@ -120,7 +108,8 @@ class TestHiddenPrograms:
         container = v2.healthy(0, granted=())
         v2.set_toolkit()
         assert (
-            Report.printed_by(v2.cli("once", "-ojson", patch=HIDDEN_PROGRAMS)).state(container) == "unknown"
+            Report.printed_by(v2.cli("once", "-ojson", patch=kernels.hidden_programs())).state(container)
+            == "unknown"
         )
         assert (v2.once().state(container), container.allowed()) == ("ignored", set())
 

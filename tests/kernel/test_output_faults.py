@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.patches import faults
 from tests.rig.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work, see_repair
 from tests.trouble.switch import NOISE
@@ -142,23 +143,11 @@ def test_a_notification_socket_in_trouble_stops_nothing(v2, monkeypatch, begin, 
         see_clean_exit(daemon)
 
 
-def attributes_refused(flag):
-    return f"""
-import errno, os
-real_setxattr = os.setxattr
-def setxattr(*arguments):
-    if os.path.exists({str(flag)!r}):
-        raise OSError(errno.ENOSPC, "No space left on device")
-    return real_setxattr(*arguments)
-os.setxattr = setxattr
-"""
-
-
 def test_a_record_that_cannot_be_saved_is_reported_and_saved_later(bench):
     flag, not_kept = bench.root / "refused", 'findings{code="record-not-kept"}'
     neighbour = bench.gpu_container(0)
     bench.configure(sweep_interval=0.2)
-    daemon = bench.daemon(patch=attributes_refused(flag))
+    daemon = bench.daemon(patch=faults.attributes_full(flag))
     flag.touch()
     newcomer = bench.healthy(1)
     daemon.wait_for(not_kept, 1)

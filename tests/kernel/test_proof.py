@@ -9,6 +9,7 @@ import pytest
 from reconciler.base import clock
 from reconciler.sources import process
 from reconciler.sources import process as descriptors
+from tests.patches import timing
 from tests.support.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.bench import TOOLKIT
@@ -271,9 +272,10 @@ class TestADeviceThatIsAddedLater:
     @pytest.mark.parametrize("by", ["daemon", "once"])
     def test_a_node_that_is_found_only_at_the_wipe(self, bench, by):
         container = bench.healthy(0)
-        bench.daemon(
-            patch="from reconciler.daemon import scheduler\nscheduler.FOLLOW_UPS = ()"
-        ) if by == "daemon" else bench.once()
+        if by == "daemon":
+            bench.daemon(patch=timing.no_follow_ups())
+        else:
+            bench.once()
         self.add(container, node=False)
         bench.once()
         time.sleep(0.3)

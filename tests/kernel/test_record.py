@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from tests.patches import kernels
 from tests.workbench import files
 from tests.workbench.files import UUIDS, with_companions
-from tests.workbench.kernels import REFUSED_ATTRIBUTES
 
 pytestmark = pytest.mark.kernel
 
@@ -98,7 +98,7 @@ def test_one_that_cannot_be_read_is_not_believed(bench, data, is_kept):
 
 def test_where_the_kernel_refuses_it_memory_serves(bench):
     pod = bench.healthy(0, 1, variable="all", make=bench.pod, ids=[UUIDS[1]])
-    daemon = bench.daemon(patch=REFUSED_ATTRIBUTES)
+    daemon = bench.daemon(patch=kernels.refused_attributes())
     assert daemon.metric('findings{code="record-not-kept"}') == 1
     bench.set_toolkit(no_cgroups=True)
     bench.entries.clear()

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
+from tests.patches import faults, kernels, timing
 from tests.rig.waiting import wait_until
 from tests.workbench import files, shapes, size, syscalls
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions
-from tests.workbench.kernels import HIDDEN_PROGRAMS, REFUSED_PROGRAMS, WITHOUT_REPLACE
 
 pytestmark = pytest.mark.kernel
 
@@ -125,9 +125,7 @@ def test_a_prober_never_opens_a_forbidden_device(bench):
     container = bench.gpu_container(0)
     witness = bench.cgroup(container.name).start()
     # Each wipe comes as soon as the last is repaired, which would otherwise count as a fight.
-    daemon = bench.daemon(
-        patch="from reconciler.triggers.pacing import RepairPacer\nRepairPacer.SHORT_LIFE = -1e9"
-    )
+    daemon = bench.daemon(patch=timing.no_repair_is_short_lived())
     repairs = size(200, 10_000)
     with witness.watching(["195:1", "195:2", "195:3", "195:254", "511:1", "1:9"]) as seen:
         for number in range(repairs):
@@ -165,7 +163,7 @@ class TestV1:
     def test_without_mknod_the_hosts_nodes_serve_the_probe(self, v1):
         container = v1.gpu_container(0, wipe=False)
         container.deny(*with_companions(0))
-        patch = "import os\ndef refuse(*_): raise PermissionError(1, 'no CAP_MKNOD')\nos.mknod = refuse"
+        patch = kernels.without_mknod()
         assert v1.cli("once", "--dry-run", patch=patch).returncode == 1
         (v1.dev / "nvidia0").unlink()
         assert v1.cli("once", "--dry-run", patch=patch).returncode == 2
@@ -183,16 +181,7 @@ class TestV1:
         container = v1.healthy(0)
         child = container.child("a").start()
         v1.once()
-        patch = f"""
-from pathlib import Path
-from reconciler.cgroup import v1
-real_children, wipes = v1._children, {[f"c {number} rwm" for number in with_companions(0)]}
-def children(*arguments):
-    while wipes:
-        Path({str(container.path / "devices.deny")!r}).write_text(wipes.pop())
-    return real_children(*arguments)
-v1._children = children
-"""
+        patch = timing.denies_before_reading_children(container.path, sorted(with_companions(0)))
         v1.cli("once", patch=patch)
         v1.once()
         assert container.allowed() == child.allowed() == with_companions(0)
@@ -250,7 +239,7 @@ class TestV2:
         container.detach()  # as on a reload, up to systemd 249
         assert container.allowed(["1:8", "1:9", "195:0", "195:1"]) == {"1:9", "195:0"}
 
-    @pytest.mark.parametrize("patch", ["", WITHOUT_REPLACE], ids=["replace", "no-replace"])
+    @pytest.mark.parametrize("patch", [(), kernels.without_replace()], ids=["replace", "no-replace"])
     def test_a_cgroup_that_a_runtime_has_filled_is_repaired(self, v2, patch):
         container = v2.gpu_container(0, wipe=False)
         for _ in range(64):
@@ -291,7 +280,9 @@ class TestV2:
         assert (report.status, report.state(container), container.programs()) == (2, "unknown", before)
         assert other.allowed() == with_companions(1)
 
-    @pytest.mark.parametrize("patch", [HIDDEN_PROGRAMS, REFUSED_PROGRAMS], ids=["hardened", "selinux"])
+    @pytest.mark.parametrize(
+        "patch", [kernels.hidden_programs(), kernels.refused_programs()], ids=["hardened", "selinux"]
+    )
     def test_an_unreadable_program_leaves_it_unknown(self, v2, patch):
         container = v2.gpu_container(0)
         before = container.programs()
@@ -344,8 +335,7 @@ def test_selftest_passes_and_leaves_nothing(bench):
 
 
 def test_selftest_fails_when_the_repair_does_nothing(bench):
-    patch = "from reconciler.cgroup import filter\nfilter.ActualFilter.plan = lambda self: []"
-    result = bench.cli("selftest", patch=patch)
+    result = bench.cli("selftest", patch=faults.repairs_do_nothing())
     assert (result.returncode, "FAILED" in result.stdout) == (2, True)
 
 

@@ -13,20 +13,11 @@ from tests.workbench.files import with_companions
 
 pytestmark = pytest.mark.kernel
 
-HOLDER = """
-import sys
-from reconciler.prevention.shield import Shields
-
-with Shields().over(sys.argv[1]):
-    print("up", flush=True)
-    sys.stdin.read()
-"""
-
 
 @pytest.fixture
 def shielded(v1):
     container = v1.healthy(0)
-    command = [sys.executable, "-c", HOLDER, container.path]
+    command = [sys.executable, Path(__file__).with_name("shield_holder.py"), container.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"up\n"
         janitor = int(Path(f"/proc/{holder.pid}/task/{holder.pid}/children").read_text())

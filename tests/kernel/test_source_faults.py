@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.patches import timing
 from tests.trouble import sources
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
@@ -29,16 +30,6 @@ SOURCES = [
 IMPATIENT = {"sweep_interval": 0.2, "source_timeout": 0.5}
 # It outlasts the test, so whatever waits for the source never happens.
 PATIENT = {"sweep_interval": 0.2, "source_timeout": 3600}
-# This only saves time: a source that is down is otherwise left alone for seconds.
-QUICK_RETRIES = """
-import importlib, pkgutil, sys, reconciler.daemon
-for found in pkgutil.iter_modules(reconciler.daemon.__path__, "reconciler.daemon."):
-    importlib.import_module(found.name)
-for module in [module for name, module in sys.modules.items() if name.startswith("reconciler.")]:
-    for name, wait in list(vars(module).items()):
-        if name.endswith("RETRY") and isinstance(wait, float | tuple):
-            setattr(module, name, wait / 20 if isinstance(wait, float) else tuple(w / 20 for w in wait))
-"""
 
 
 @pytest.fixture
@@ -50,7 +41,7 @@ def source(request, v2):
 
 def start(bench, source, settings):
     bench.configure(paths=source.paths, **settings)
-    return bench.daemon(patch=source.patch + QUICK_RETRIES)
+    return bench.daemon(patch=source.patch + timing.quick_retries())
 
 
 def known_pod(bench):

@@ -12,11 +12,11 @@ AS_POD = "[kubernetes]\ndefer_to_host = true"
 RECORD = "trusted.gpu-cgroup-reconciler.record"
 
 
-def start(bench, name, tables="", patch="", **keys):
+def start(bench, name, tables="", **keys):
     """A daemon with a config file of its own."""
     bench.config = bench.root / f"{name}.toml"
     bench.configure(tables, **keys)
-    return bench.daemon(patch=patch)
+    return bench.daemon()
 
 
 def answering(bench, asker):

@@ -14,12 +14,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.patches import kernels
 from tests.rig.waiting import wait_until
 from tests.support.needs import on
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import NVIDIA
-from tests.workbench.kernels import WITHOUT_REPLACE
 
 pytestmark = pytest.mark.kernel
 
@@ -30,12 +30,12 @@ choices = st.integers(0, 5)
 
 # The version, how the owner applies a policy, the programs that others have attached, and the kernel.
 WORLDS = {
-    "v1": (1, "systemd", 0, ""),
-    "systemd": (2, "systemd", 0, ""),
-    "systemd-249": (2, "nameless", 0, ""),
-    "stacking-runtime": (2, "stacking", 0, ""),
-    "no-replace": (2, "nameless", 0, WITHOUT_REPLACE),
-    "near-64": (2, "systemd", 62, ""),
+    "v1": (1, "systemd", 0, ()),
+    "systemd": (2, "systemd", 0, ()),
+    "systemd-249": (2, "nameless", 0, ()),
+    "stacking-runtime": (2, "stacking", 0, ()),
+    "no-replace": (2, "nameless", 0, kernels.without_replace()),
+    "near-64": (2, "systemd", 62, ()),
 }
 
 

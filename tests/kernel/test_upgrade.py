@@ -17,22 +17,14 @@ NOTES, RECORD = "trusted.gpu-cgroup-reconciler", "trusted.gpu-cgroup-reconciler.
 ALL = (0, 1, 2, 3)
 
 
-def running(commit, tmp_path_factory):
-    """A patch that makes a command run that release."""
-    folder = tmp_path_factory.mktemp("released")
-    released.unpack(folder, commit=commit)
-    check = f"assert '{folder}' in reconciler.__file__"
-    return f"import sys\nsys.path.insert(0, '{folder}')\nimport reconciler\n{check}"
-
-
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    return running(released.COMMIT, tmp_path_factory)
+    return released.running(tmp_path_factory.mktemp("released"), released.COMMIT)
 
 
 @pytest.fixture(scope="module")
 def latest(tmp_path_factory):
-    return running(released.LATEST, tmp_path_factory)
+    return released.running(tmp_path_factory.mktemp("released"), released.LATEST)
 
 
 def test_a_record_of_the_latest_release_opens_whole(bench, latest):

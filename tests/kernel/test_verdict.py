@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.patches import timing
 from tests.support.alerts import assert_firing
 from tests.support.report import Report
 from tests.support.waiting import wait_until
@@ -186,7 +187,7 @@ class TestDevicesThatArriveLater:
 
     def test_a_node_that_is_found_only_at_the_wipe(self, bench):
         container = without_gpu(bench)
-        daemon = bench.daemon(patch="from reconciler.daemon import scheduler\nscheduler.LATE_FOLLOW_UPS = ()")
+        daemon = bench.daemon(patch=timing.no_late_follow_ups())
         container.set_access({"195:1"})
         daemon.wait_for("container_excess_devices", 1)
         time.sleep(0.3)

@@ -2,11 +2,13 @@
 
 import contextlib
 import http.client
+import shutil
 
+from tests import patches
 from tests.support import daemon
 from tests.support.daemon import paused
 from tests.support.guest.loopback import PORT
-from tests.support.images import SITE_PACKAGES
+from tests.support.images import SITE_PACKAGES, VENV
 from tests.support.metrics import Metrics
 from tests.support.product import CONFIG, LAUNCHER, UNIT, Installed, copy_package
 from tests.support.report import Report
@@ -44,13 +46,19 @@ class Reconciler(Installed, Metrics):
             (package / name).write_bytes(code)
         self._rig.write("/usr/local/bin/reconciler", LAUNCHER, 0o755)
 
-    def __call__(self, *arguments):
-        return self._rig.run("reconciler", *arguments, check=False)
+    def command(self, patch=()):
+        if not patch:
+            return ["reconciler"]
+        if not (copy := self._rig.path(f"{SITE_PACKAGES}/tests/patches")).exists():
+            shutil.copytree(patches.__path__[0], copy, ignore=shutil.ignore_patterns("__pycache__"))
+        return patches.launcher(f"{VENV}/bin/python3", patch)
 
-    def start(self, *options, patch=""):
-        """`reconciler run`, once it has finished its first pass. `patch` is Python that runs before it."""
-        program = ("/opt/reconciler/bin/python3", "-c", f"{patch}\nfrom reconciler.cli import main\nmain()")
-        process = Daemon(self._rig, (*(program if patch else ["reconciler"]), "run", *options))
+    def __call__(self, *arguments, patch=()):
+        return self._rig.run(*self.command(patch), *arguments, check=False)
+
+    def start(self, *options, patch=()):
+        """`reconciler run`, once it has finished its first pass."""
+        process = Daemon(self._rig, (*self.command(patch), "run", *options))
 
         def ready():
             assert process.running, f"the daemon exited:\n{process.log}"

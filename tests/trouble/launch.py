@@ -30,7 +30,7 @@ class _Launched(Daemon):
 
 
 @contextlib.contextmanager
-def launched(bench, *, stderr=None, patch="", **settings):
+def launched(bench, *, stderr=None, patch=(), **settings):
     """It does not wait for the daemon to be ready."""
     port = free_port()
     bench.configure(listen=f"127.0.0.1:{port}", **settings)

@@ -7,6 +7,7 @@ import time
 import uuid
 from pathlib import Path
 
+from tests import patches
 from tests.rig.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.bench import CONTAINERD, TOOLKIT
@@ -270,7 +271,7 @@ esac
 
     def set_up(self):
         self._install("bin/runc", "#!/bin/sh\necho runc version 1.1.5\n")
-        self.patch = f"import os\nos.environ['PATH'] = '{self.bench.root}/bin:' + os.environ['PATH']"
+        self.patch = patches.first_on_path(self.bench.root / "bin")
 
     def _install(self, name, script):
         files.write(self.bench.root / name, script)

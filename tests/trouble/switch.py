@@ -2,37 +2,12 @@
 
 import secrets
 
+from tests.patches import faults
 from tests.rig.waiting import wait_until
 from tests.workbench import files
 
 HANG, FAIL, GARBAGE = FAULTS = "hang", "fail", "garbage"
 NOISE = bytes(range(256)) * 9
-
-_PATCH = """
-def install(switch):
-    import errno, os, pathlib, time
-    real_open = os.open
-
-    def fault_at(path):
-        try:
-            fault, _, target = pathlib.Path(switch).read_text().partition(" ")
-        except FileNotFoundError:
-            return None
-        return fault if target == str(path) else None
-
-    def faulty_open(path, *arguments, **options):
-        if fault := fault_at(path):
-            open(switch + ".reached", "w").close()
-        while fault == "hang":
-            time.sleep(0.01)
-            fault = fault_at(path)
-        if fault == "fail":
-            raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return real_open(switch + ".noise" if fault else path, *arguments, **options)
-
-    os.open = faulty_open
-install({!r})
-"""
 
 
 class Switch:
@@ -40,7 +15,7 @@ class Switch:
 
     def __init__(self, folder):
         self.path = folder / f"switch-{secrets.token_hex(4)}"
-        self.patch = _PATCH.format(str(self.path))
+        self.patch = faults.files_follow(self.path)
         self._reached = self.path.with_suffix(".reached")
         self.path.with_suffix(".noise").write_bytes(NOISE)
 

@@ -8,17 +8,12 @@ import pytest
 
 from reconciler import __version__
 from reconciler.cli import cli
+from tests import patches
+from tests.patches import faults, kernels
 
-NOT_ROOT = "import os; os.geteuid = lambda: 1000"
 
-
-def run(*arguments, patch="", **env):
-    command = [
-        sys.executable,
-        "-c",
-        f"{patch}\nfrom reconciler.cli import main\nmain()",
-        *map(str, arguments),
-    ]
+def run(*arguments, patch=(), **env):
+    command = [*patches.launcher(sys.executable, patch), *map(str, arguments)]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"RECONCILER_TRACEBACK": ""} | env
     )
@@ -41,7 +36,7 @@ def test_every_command_has_examples_and_takes_a_config(name):
     "arguments", [["run"], ["once", "--dry-run"], ["selftest"], ["doctor"], ["explain", "x"]]
 )
 def test_without_root_it_says_what_is_needed(arguments):
-    status, text = run(*arguments, "--config", "/dev/null", patch=NOT_ROOT)
+    status, text = run(*arguments, "--config", "/dev/null", patch=kernels.not_root())
     assert (status, "needs root" in text, "sudo" in text) == (2, True, True)
 
 
@@ -60,15 +55,13 @@ def test_bad_usage_exits_2(arguments):
 
 
 def test_a_crash_is_never_1():
-    status, text = run(
-        "check-config", patch="from reconciler import config; config.load = lambda path: 1 / 0"
-    )
+    status, text = run("check-config", patch=faults.bug_in("reconciler.config.load"))
     assert (status, "unexpected ZeroDivisionError" in text) == (2, True)
 
 
 def test_check_config_shows_what_is_set(tmp_path):
     (tmp_path / "good.toml").write_text("prevent = false\n")
-    status, text = run("check-config", "--config", tmp_path / "good.toml", patch=NOT_ROOT)
+    status, text = run("check-config", "--config", tmp_path / "good.toml", patch=kernels.not_root())
     assert (status, "is valid" in text, '"prevent": false' in text) == (0, True, True)
 
 

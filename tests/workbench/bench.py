@@ -19,6 +19,7 @@ from reconciler.commands.history import history
 from reconciler.commands.once import once
 from reconciler.commands.release import release
 from reconciler.reconcile.engine import Engine
+from tests import patches
 from tests.support import checkpoint, hierarchies
 from tests.support.history import History
 from tests.support.probed import Nodes
@@ -201,12 +202,10 @@ class Bench:
     def _incidents(self, name=None):
         return json.loads(history(config.load(str(self.config)), name).report.model_dump_json())["incidents"]
 
-    def command(self, *arguments, patch=""):
-        """`patch` is Python that runs before the command line does, to stand in for another kernel."""
-        program = f"{patch}\nfrom reconciler.cli import main\nmain()"
-        return [sys.executable, "-c", program, *arguments, "--config", str(self.config)]
+    def command(self, *arguments, patch=()):
+        return [*patches.launcher(sys.executable, patch), *arguments, "--config", str(self.config)]
 
-    def cli(self, *arguments, patch="", **env):
+    def cli(self, *arguments, patch=(), **env):
         env = os.environ | {"COLUMNS": "80"} | env
         result = subprocess.run(
             self.command(*arguments, patch=patch), capture_output=True, text=True, env=env
@@ -214,6 +213,6 @@ class Bench:
         assert "Traceback" not in result.stderr
         return result
 
-    def daemon(self, *arguments, patch=""):
+    def daemon(self, *arguments, patch=()):
         self._daemons.append(Daemon(self.command("run", *arguments, patch=patch), self.root))
         return self._daemons[-1].ready()

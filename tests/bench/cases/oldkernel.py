@@ -7,7 +7,7 @@ after a reload, which hold one sweep.
 
 import time
 
-from tests.workbench.kernels import EVENTS_FOR_O_PATH
+from tests.patches import kernels
 
 from ..bench import Bench
 from ..figures import Figure
@@ -19,7 +19,7 @@ def run(options):
     with Bench(options) as bench:
         Fleet(bench)
         for who in ("released", "daemon"):
-            new, old = (_idle(bench, who, patch, seconds) for patch in ("", EVENTS_FOR_O_PATH))
+            new, old = (_idle(bench, who, patch, seconds) for patch in ((), kernels.events_for_o_path()))
             yield (new := Figure(f"{who}, this kernel", new, "% of a core"))
             old = Figure(f"{who}, an old kernel", old, new.unit)
             yield (
