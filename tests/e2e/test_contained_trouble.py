@@ -21,7 +21,7 @@ def test_a_network_link_whose_name_is_not_utf8_has_no_effect(rig):
     unread = "awk '$2 == 15 && $5 > 0' /proc/net/netlink"
     wait_until(lambda: not rig.sh(unread), "the uevents to be read")
 
-    assert rig.reconciler.get("/healthz")[0] == 200
+    assert rig.reconciler.request("/healthz")[0] == 200
     see_daemon_repair(rig, daemon, container, DEVICES)
     assert rig.reconciler.metric("source_up", source="uevents") == 1
     assert daemon.stop() == 0

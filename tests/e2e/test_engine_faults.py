@@ -30,7 +30,7 @@ def test_dockerd_hangs(rig):
         see_daemon_repair(rig, daemon, container, DEVICES)
         wait_for_metric(rig, "source_up", 0, source="docker")
         see_daemon_repair(rig, daemon, container, DEVICES)
-        assert rig.reconciler.get("/healthz")[0] == 200
+        assert rig.reconciler.request("/healthz")[0] == 200
     see_docker_work_again(rig, daemon)
 
 

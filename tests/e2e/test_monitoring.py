@@ -11,7 +11,7 @@ pytestmark = pytest.mark.kernel
 
 def test_routes_are_read_only_and_on_loopback(rig):
     start_daemon(rig)
-    get = rig.reconciler.get
+    get = rig.reconciler.request
     assert [get(route)[0] for route in ("/metrics", "/healthz", "/readyz", "/other")] == [200, 200, 200, 404]
     assert get("/metrics", method="POST")[0] >= 400
     listening = [

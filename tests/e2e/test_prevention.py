@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.rig import CONTROL, GPUS, NVIDIA_DEVICES, devices_of, paused, wait_until
-from tests.rig.engines import HOOK, RUNTIME
+from tests.support.engines import HOOK, RUNTIME
 
 from . import steps
 from .steps import LONG, NULL, OTHER_SPARE, SPARE, ZERO, repair_once, start_daemon, wait_for_prevention

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.rig import GPUS, Container, devices_of, paused
-from tests.rig.engines import RUNTIME
+from tests.support.engines import RUNTIME
 
 from . import steps
 from .steps import repair_once, see_daemon_repair, start_daemon, wait_for_access, wipe

@@ -6,7 +6,7 @@ import pytest
 
 from tests import patches, released
 from tests.rig import GPUS, NVIDIA_DEVICES, UVM, UVM_TOOLS, Pod, devices_of, wait_until
-from tests.rig.engines import HOOK
+from tests.support.engines import HOOK
 
 from . import steps
 from .steps import SPARE, listed_devices, start_daemon, wait_for_prevention

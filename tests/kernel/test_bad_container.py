@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.patches import faults
-from tests.rig.waiting import PATIENCE, wait_until
+from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
 from tests.workbench.bench import Report

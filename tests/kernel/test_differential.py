@@ -14,7 +14,8 @@ from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.recordstore import RecordCache, RecordStore
 from reconciler.core.devices import BLOCK, CHAR, Device, Driver, Request, access_bits, grants_for
 from reconciler.core.filters import DesiredFilter
-from tests.workbench import shapes, size, syscalls
+from tests.support.guest import syscalls
+from tests.workbench import shapes, size
 from tests.workbench.shapes import EXIT, Rule, op
 
 pytestmark = pytest.mark.kernel

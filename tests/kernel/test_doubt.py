@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.patches import faults, kernels
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import BUSES, UUIDS, with_companions

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.error
 from pathlib import Path
 
 import pytest
 
 from tests.patches import faults, kernels
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions
@@ -131,17 +130,13 @@ def test_a_cgroup_recreated_in_mid_repair_gets_nothing(bench):
     other.remove()
     daemon = bench.daemon("--dry-run")
     daemon.kill()
-    process = subprocess.Popen(bench.command("run", patch=faults.signal_before_write(1, signal.SIGSTOP)))
-    try:
-        wait_until(lambda: ") T " in Path(f"/proc/{process.pid}/stat").read_text(), "the first write")
-        container.remove()
-        successor = bench.container(id=container.id)
-        process.send_signal(signal.SIGCONT)
-        repaired(bench.gpu_container(1), 1)
-        assert (successor.allowed(), process.poll()) == (set(), None)
-    finally:
-        process.kill()
-        process.wait()
+    daemon = bench.spawn(patch=faults.signal_before_write(1, signal.SIGSTOP))
+    wait_until(lambda: ") T " in Path(f"/proc/{daemon.process.pid}/stat").read_text(), "the first write")
+    container.remove()
+    successor = bench.container(id=container.id)
+    daemon.send_signal(signal.SIGCONT)
+    repaired(bench.gpu_container(1), 1)
+    assert (successor.allowed(), daemon.running) == (set(), True)
 
 
 def test_a_reused_pid_lends_no_evidence(bench):
@@ -274,8 +269,7 @@ def test_slow_and_numerous_scrapers_stop_nothing(v2):
             stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(request)
         wipe_and_see_repaired(container, 0)
         assert daemon.get("/healthz") == daemon.get("/readyz") == "ok\n"
-    with pytest.raises(urllib.error.HTTPError, match="404"):
-        daemon.get("/repair")
+    assert daemon.request("/repair")[0] == 404
 
 
 def test_a_port_in_use_is_explained_and_taken_when_free(v2):

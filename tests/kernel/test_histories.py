@@ -13,7 +13,7 @@ from collections import Counter
 import pytest
 
 from reconciler.triggers.pacing import RepairPacer
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import BASE, EVERY

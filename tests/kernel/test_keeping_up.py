@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import shapes
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import with_companions

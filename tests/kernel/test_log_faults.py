@@ -8,7 +8,7 @@ import re
 import pytest
 
 from tests.patches import faults
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.rig.waiting import PATIENCE, wait_until
+from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work, see_repair
 from tests.trouble.launch import free_port
 from tests.trouble.switch import FAULTS, HANG, Switch

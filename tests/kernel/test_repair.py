@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from tests.patches import faults, kernels, timing
-from tests.rig.waiting import wait_until
-from tests.workbench import files, shapes, size, syscalls
+from tests.support.guest import syscalls
+from tests.support.waiting import wait_until
+from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions

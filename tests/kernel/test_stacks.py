@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, cap_minor, with_companions

@@ -15,8 +15,8 @@ from hypothesis.stateful import (
 )
 
 from tests.patches import kernels
-from tests.rig.waiting import wait_until
 from tests.support.needs import on
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes, size
 from tests.workbench.bench import Bench
 from tests.workbench.cgroup import NVIDIA

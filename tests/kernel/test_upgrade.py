@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests import released
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions

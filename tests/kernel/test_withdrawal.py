@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE, NVIDIA
 from tests.workbench.files import UUIDS, with_companions

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import subprocess
 import tarfile
 
@@ -11,9 +10,10 @@ from tests.qemu import arm64
 from tests.qemu.machine import Machine, wait_for
 from tests.qemu.payload import GUEST, STANDINS
 from tests.rig import GPUS, NVIDIA_DEVICES, devices_of
-from tests.support import container, packages
-from tests.support.container import KMSG, NULL
+from tests.support import engines, packages
+from tests.support.container import KMSG, NULL, NodeContainer
 from tests.support.images import GUEST_MODULES
+from tests.support.probed import Probed
 
 OWN = devices_of(GPUS[0])
 
@@ -31,12 +31,6 @@ mkdir -p /image/bin
 cp /bin/busybox /image/bin
 tar -C /image -c . | docker import - busybox
 """
-DOCKER = {
-    "exec-opts": ["native.cgroupdriver=systemd"],
-    "bridge": "none",
-    "storage-driver": "vfs",
-    **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
-}
 
 
 def as_root(member):
@@ -80,7 +74,7 @@ def booted(cgroups, kind, folder, *, is_bare=False):
         add_files_of_deb(payload)
     machine = Machine(arm64.build(), payload, cgroups, folder / "console.log")
     try:
-        machine.write("/etc/docker/daemon.json", json.dumps(DOCKER))
+        engines.configure_docker(machine, engines.cgroup_driver("systemd") | {"storage-driver": "vfs"})
         machine.run(START_NODE if is_bare else START_NODE + START_DOCKER)
         numbers = {*NVIDIA_DEVICES, NULL, KMSG}
         machine.run("\n".join(f"mknod /run/rig/nodes/{n} c {n.replace(':', ' ')}" for n in numbers))
@@ -89,41 +83,26 @@ def booted(cgroups, kind, folder, *, is_bare=False):
         machine.stop()
 
 
-class Container(container.Container):
+class Container(NodeContainer, Probed):
     """A GPU container with the rigs' prober in it, which reads /run/ask and writes /run/answers."""
 
     NUMBERS = NVIDIA_DEVICES
-    wait_until = staticmethod(wait_for)
 
     def __init__(self, machine):
-        self._run = machine.run
-        self.id = self._run("docker run -d --network none --gpus device=0 busybox /bin/busybox sleep 86400")
-        self.name, self.unit = self.id[:12], f"docker-{self.id}.scope"
-        pid = self._run(f"docker inspect --format '{{{{.State.Pid}}}}' {self.id}")
-        hierarchy = "/sys/fs/cgroup/devices" if machine.cgroups == "v1" else "/sys/fs/cgroup"
-        probe = f"python3 /opt/rig/probe.py /run/rig/nodes {hierarchy}/system.slice/{self.unit} {pid}"
-        self._run(f"mkfifo /run/ask; : >/run/answers; {probe} <>/run/ask >>/run/answers 2>&1 &")
+        self.id = machine.run("docker run -d --network none --gpus device=0 busybox /bin/busybox sleep 86400")
+        pid = machine.output("docker", "inspect", "--format={{.State.Pid}}", self.id)
+        super().__init__(machine, self.id[:12], pid)
+        probe = f"python3 /opt/rig/probe.py /run/rig/nodes {self.directory} {pid}"
+        machine.run(f"mkfifo /run/ask; : >/run/answers; {probe} <>/run/ask >>/run/answers 2>&1 &")
         assert self._answer() == "ready"
 
-    def allowed(self, numbers=None):
-        numbers = sorted(self.NUMBERS if numbers is None else numbers)
-        verdicts = self._ask("check", numbers)
-        return {number for number, verdict in zip(numbers, verdicts, strict=True) if verdict == "1"}
-
-    def _ask(self, verb, numbers):
-        questions = " ".join(f"c:{number}:rw" for number in numbers)
-        self._run(f"echo {verb} {questions} >/run/ask")
-        return self._answer()
+    def _send(self, line, questions):
+        self.node.run(f"echo {line} >/run/ask")
 
     def _answer(self):
-        answer = wait_for(lambda: self._run("cat /run/answers"), "the prober")
-        self._run(": >/run/answers")
+        answer = wait_for(lambda: self.node.run("cat /run/answers"), "the prober")
+        self.node.run(": >/run/answers")
         return answer
 
-    @contextlib.contextmanager
-    def watching(self):
-        tally = {}
-        assert self._ask("watch", OWN) == "watching"
-        yield tally
-        rounds, allowed = map(int, self._ask("stop", OWN).split())
-        tally.update(tried=rounds * len(OWN), denied=rounds * len(OWN) - allowed)
+    def watching(self, numbers=OWN):
+        return super().watching(numbers)

@@ -8,9 +8,7 @@ import pytest
 
 from tests.qemu.machine import Machine
 from tests.qemu.payload import PROBE_IMAGE
-
-HOOK = "/usr/bin/nvidia-container-runtime-hook"
-NVIDIA_RUNTIME = "/usr/bin/nvidia-container-runtime"
+from tests.support import engines
 
 
 class Runtime:
@@ -43,7 +41,7 @@ SystemdCgroup = {systemd}
 
     def start(self, machine, cgroup_driver):
         systemd = json.dumps(cgroup_driver == "systemd")
-        config = self.CONFIG.format(image=PROBE_IMAGE, runtime=NVIDIA_RUNTIME, systemd=systemd)
+        config = self.CONFIG.format(image=PROBE_IMAGE, runtime=engines.RUNTIME, systemd=systemd)
         machine.write("/etc/containerd/config.toml", config)
         machine.run("systemctl start containerd; ctr -n k8s.io images import /opt/rig/probe.tar")
 
@@ -59,14 +57,8 @@ class Dockershim(Runtime):
     runc_root = "/run/docker/runtime-runc/moby"
 
     def start(self, machine, cgroup_driver):
-        settings = {
-            "default-runtime": "nvidia",
-            "runtimes": {"nvidia": {"path": NVIDIA_RUNTIME}},
-            "exec-opts": [f"native.cgroupdriver={cgroup_driver}"],
-            "bridge": "none",
-            **dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False),
-        }
-        machine.write("/etc/docker/daemon.json", json.dumps(settings))
+        nvidia = {"default-runtime": "nvidia", "runtimes": {"nvidia": {"path": engines.RUNTIME}}}
+        engines.configure_docker(machine, nvidia | engines.cgroup_driver(cgroup_driver))
         machine.run("systemctl start containerd docker; docker load -i /opt/rig/probe.tar")
 
     def kubelet_flags(self, version):
@@ -114,11 +106,11 @@ pause_command = "/probe"
     def start(self, machine, cgroup_driver):
         hook = {
             "version": "1.0.0",
-            "hook": {"path": HOOK, "args": ["nvidia-container-runtime-hook", "prestart"]},
+            "hook": {"path": engines.HOOK, "args": ["nvidia-container-runtime-hook", "prestart"]},
             "when": {"always": True, "commands": [".*"]},
             "stages": ["prestart"],
         }
-        machine.write("/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json", json.dumps(hook))
+        machine.write(f"{engines.HOOKS}/oci-nvidia-hook.json", json.dumps(hook))
         config = self.CONFIG.format(name=self.oci_runtime, cgroup_driver=cgroup_driver, image=PROBE_IMAGE)
         machine.write("/etc/crio/crio.conf.d/10-rig.conf", config)
         machine.write("/etc/systemd/system/crio.service", self.SERVICE)

@@ -23,7 +23,7 @@ class Driver:
         machine.run(WRITE_PROC_FILES)
 
     def major(self, name: str) -> int | None:
-        found = re.search(rf"(?m)^ *(\d+) {name}$", self.machine.call("read", "/proc/devices"))
+        found = re.search(rf"(?m)^ *(\d+) {name}$", self.machine.read("/proc/devices"))
         return found and int(found[1])
 
     def uvm(self) -> set[str]:

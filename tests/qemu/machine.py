@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tests.qemu.image import Image
+from tests.support.node import Node
 from tests.support.waiting import wait_until
 
 # Emulation on a busy host is slow and uneven, so every limit is generous.
@@ -38,7 +39,9 @@ def emulator(image: Image, console: Path, kernel_arguments: str, threads: str) -
     ]
 
 
-class Machine:
+class Machine(Node):
+    wait_until = staticmethod(wait_for)
+
     def __init__(
         self,
         image: Image,
@@ -48,7 +51,7 @@ class Machine:
         network: Sequence[str] = ("-nic", "none"),
         threads: str = "multi",
     ):
-        self.cgroups = cgroups
+        self.version = 1 if cgroups == "v1" else 2
         kernel_arguments = (
             f"tsc=reliable systemd.unit=rig.target systemd.unified_cgroup_hierarchy={int(cgroups == 'v2')}"
         )
@@ -87,13 +90,25 @@ class Machine:
         assert "error" not in answer, f"{name}{arguments} failed in the guest:\n{answer['error']}"
         return answer["result"]
 
-    def attempt(self, command: str) -> subprocess.CompletedProcess:
-        return subprocess.CompletedProcess(command, *self.call("run", command, TIMEOUT))
+    def _execute(self, command: list[str]) -> list:
+        return self.call("run", command, TIMEOUT)
 
-    def run(self, command: str) -> str:
-        done = self.attempt(command)
-        assert done.returncode == 0, f"`{command}` exited {done.returncode}:\n{done.stdout}{done.stderr}"
-        return done.stdout.strip()
+    def attempt(self, script: str) -> subprocess.CompletedProcess:
+        return self.execute("sh", "-ec", script)
+
+    run = Node.sh
 
     def write(self, path: str, text: str) -> None:
         self.call("write", path, text)
+
+    def read(self, path: str) -> str:
+        return self.call("read", path)
+
+    def attached(self, directory: str) -> list[int]:
+        return self.call("attached", directory)
+
+    def listxattr(self, path: str) -> list[str]:
+        return self.call("listxattr", path)
+
+    def request(self, route: str) -> list:
+        return self.call("get", route)

@@ -16,11 +16,10 @@ class Node:
         self.reconciler = Reconciler(machine)
 
     def reload_systemd(self) -> None:
-        # systemd rewrites the cgroups after it has answered, but before it answers the next call.
-        self.run("systemctl daemon-reload; systemctl show -p Version")
+        self.machine.systemctl("daemon-reload")
 
     def reexec_systemd(self) -> None:
-        self.run("systemctl daemon-reexec; systemctl show -p Version")
+        self.machine.systemctl("daemon-reexec")
 
     def reset(self) -> None:
         """Undoes a test, so that the next one can share the boot."""

@@ -1,6 +1,5 @@
 """The installed reconciler, used as an operator would: its unit, its commands and its metrics."""
 
-import shlex
 import signal
 import subprocess
 
@@ -12,45 +11,41 @@ UNIT = product.UNIT.name
 
 
 class Reconciler(product.Installed, Daemon):
-    wait_until = staticmethod(wait_for)
-
     def __init__(self, machine: Machine):
         # No sweep falls within a test, so events alone must do the work.
-        super().__init__(machine.write, source_timeout=60, sweep_interval=3600)
-        self.machine = machine
+        super().__init__(machine, source_timeout=60, sweep_interval=3600)
         self.running = False
         self.configure()
 
     def __call__(self, *arguments: str) -> subprocess.CompletedProcess:
-        done = self.machine.attempt(shlex.join(["reconciler", *arguments]))
+        done = super().__call__(*arguments)
         print(done.stdout, done.stderr)
         return done
 
     def start(self, **settings: object) -> "Reconciler":
         self.configure(**settings)
         self.running = True
-        self.machine.run(f"systemctl start {UNIT}")
-        self._wait_for_page("/readyz")
-        return self
+        self.node.run(f"systemctl start {UNIT}")
+        return self.ready()
 
     def send_signal(self, number: int) -> None:
-        self.machine.run(f"systemctl kill --kill-whom=main --signal={int(number)} {UNIT}")
+        self.node.run(f"systemctl kill --kill-whom=main --signal={int(number)} {UNIT}")
 
     def stop(self, number: int = signal.SIGTERM) -> int | None:
         """Also fails the test if the daemon crashed, which a restart would otherwise hide."""
         if not self.running:
             return None
         self.running = False
-        state = self.machine.run(f"systemctl show -p NRestarts -p ActiveState {UNIT}")
+        state = self.node.run(f"systemctl show -p NRestarts -p ActiveState {UNIT}")
         log = self.log
         if number != signal.SIGTERM:
             self.send_signal(number)
-        result = self.machine.run(f"systemctl stop {UNIT}; systemctl show --value -p Result {UNIT}")
+        result = self.node.run(f"systemctl stop {UNIT}; systemctl show --value -p Result {UNIT}")
         assert set(state.split()) == {"NRestarts=0", "ActiveState=active"}
         assert "Traceback" not in log
         if number != signal.SIGTERM:
             # systemd may have begun a restart, which must not count against the next start.
-            self.machine.attempt(f"systemctl reset-failed {UNIT}")
+            self.node.attempt(f"systemctl reset-failed {UNIT}")
             return -number
         assert result == "success"
         return 0
@@ -58,14 +53,8 @@ class Reconciler(product.Installed, Daemon):
     @property
     def log(self) -> str:
         invocation = f"$(systemctl show --value -p InvocationID {UNIT})"
-        return self.machine.run(f"journalctl -q -o cat _SYSTEMD_INVOCATION_ID={invocation}")
+        return self.node.run(f"journalctl -q -o cat _SYSTEMD_INVOCATION_ID={invocation}")
 
-    def scrape(self) -> str:
-        return self._wait_for_page("/metrics")
-
-    def _wait_for_page(self, route: str) -> str:
-        def page() -> str | None:
-            status, body = self.machine.call("get", route)
-            return body if status == 200 else None
-
-        return wait_for(page, route)
+    def get(self, route: str) -> str:
+        """Under emulation a request can run out of time, so it is tried again."""
+        return wait_for(lambda: (answer := self.request(route))[0] == 200 and answer[1], route)

@@ -9,6 +9,7 @@ from tests.qemu.machine import wait_for
 from tests.rig.standins.driver import GPUS
 
 GPU = GPUS[0]
+TWO_GPUS = f'--gpus="device={GPUS[0].uuid},{GPUS[1].uuid}"'
 
 both = pytest.mark.parametrize("cgroups", ["v1", "v2"])
 
@@ -75,7 +76,7 @@ def test_protecting_a_container_denies_it_nothing(node, record):
 @both
 def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
     node.docker.start()
-    containers = [node.docker.run(f"--gpus '\"device={GPUS[0].uuid},{GPUS[1].uuid}\"'") for _ in range(2)]
+    containers = [node.docker.run(TWO_GPUS) for _ in range(2)]
     kept, taken = node.driver.devices_of(GPUS[0]), GPUS[1].number
     node.reconciler.start()
     for container in containers:
@@ -108,7 +109,7 @@ def test_a_gpu_that_is_taken_on_purpose_stays_taken(node, cgroups):
 @pytest.mark.parametrize("cgroups", ["v1"])
 def test_an_edit_of_the_unit_counts_although_a_repair_hid_it(node):
     node.docker.start()
-    container = node.docker.run(f"--gpus '\"device={GPUS[0].uuid},{GPUS[1].uuid}\"'")
+    container = node.docker.run(TWO_GPUS)
     taken = GPUS[1].number
     node.reconciler.once()
     entries = [f"'DeviceAllow={e}'" for e in container.unit_property("DeviceAllow") if f"/{taken} " not in e]

@@ -14,7 +14,7 @@ GPU = GPUS[0]
 def test_an_update_takes_the_hooks_gpus_but_not_the_specs(node):
     docker, reconciler, devices = node.docker, node.reconciler, node.driver.devices_of(GPU)
     docker.start(runc=SID_RUNC)
-    hooked, in_spec = docker.run_with(GPU), docker.run(f"--device {GPUS[1].path}")
+    hooked, in_spec = docker.run_with(GPU), docker.run(f"--device={GPUS[1].path}")
     hooked.assert_has_only(devices)
 
     docker.update(hooked)

@@ -1,23 +1,16 @@
 """The whole story on a real cluster, from `helm install` to `helm uninstall`."""
 
 import json
-import tarfile
-from contextlib import ExitStack
 
 import pytest
 
 import reconciler
 from tests.cluster import tools
-from tests.cluster.cluster import Cluster
 from tests.cluster.monitoring import define_monitoring
-from tests.qemu import link, payload
-from tests.qemu.cluster import NODE, join, start_controllers
+from tests.qemu.cluster import NODE, one_node_cluster
 from tests.qemu.container import Container
-from tests.qemu.engines import use_runc
-from tests.qemu.image import NEW_RUNC
 from tests.qemu.kubelet import container
-from tests.qemu.machine import Machine, wait_for
-from tests.qemu.node import Node
+from tests.qemu.machine import wait_for
 from tests.qemu.prometheus import Prometheus
 from tests.support import packages
 
@@ -46,31 +39,13 @@ def world(guests, cgroups, tmp_path):
     # Whatever must be fetched is fetched before the network is left behind.
     tools.program("helm")
     prometheus = Prometheus.fetch()
-    files = payload.build(guests.image(), tmp_path / "payload.tar")
-    with tarfile.open(files, "a") as tar:
-        tar.add(packages.artifact("image"), "opt/rig/reconciler.tar")
-
-    with ExitStack() as stack:
-        stack.enter_context(link.private_network())
-        cluster = stack.enter_context(Cluster(tmp_path, link.API_SERVER, 443))
+    files = {"opt/rig/reconciler.tar": packages.artifact("image")}
+    with one_node_cluster(guests.image(), cgroups, tmp_path, files) as (cluster, node, _):
         define_monitoring(cluster)
-        start_controllers(cluster)
-        machine = Machine(guests.image(), files, cgroups, tmp_path / "console.log", network=link.QEMU_OPTIONS)
-        stack.callback(machine.stop)
-        stack.callback(print_logs, cluster, machine)
-        node = Node(machine)
-        node.driver.load()
-        use_runc(machine, NEW_RUNC)
-        join(machine, cluster)
         node.run("ctr -n k8s.io images import /opt/rig/reconciler.tar")
         yield cluster, node, prometheus
-
-
-def print_logs(cluster, machine):
-    """pytest shows this only for a failure."""
-    print(cluster.kubectl("get", "events", "--all-namespaces", check=False).stdout)
-    print(cluster.kubectl(OWN, "logs", DAEMONSET, check=False).stdout)
-    print(machine.run("journalctl -q -o cat -u kubelet -n 40"))
+        # pytest shows this only for a failure.
+        print(cluster.kubectl(OWN, "logs", DAEMONSET, check=False).stdout)
 
 
 def run_pod(cluster, node, name):

@@ -61,10 +61,6 @@ def node(boot, cgroups):
     node.reconciler.stop()
 
 
-def reload_systemd(node):
-    node.run("systemctl daemon-reload; systemctl show -p Version")
-
-
 def once(node, capabilities, memlock=f"{LOW_LIMIT}"):
     """With only these capabilities, and a limit that is given as SOFT:HARD or as one number."""
     kept = " ".join(f"CAP_{name}" for name in capabilities)
@@ -77,7 +73,7 @@ def once(node, capabilities, memlock=f"{LOW_LIMIT}"):
 def test_the_service_repairs_a_reload_and_an_update(node, cgroups):
     container, reconciler = node.container, node.reconciler
     container.assert_has_only(OWN)
-    reload_systemd(node)
+    node.machine.systemctl("daemon-reload")
     container.assert_has_only(set())
 
     reconciler.start(prevent=False)
@@ -95,7 +91,7 @@ def test_the_service_repairs_a_reload_and_an_update(node, cgroups):
 def test_the_daemonsets_capabilities_suffice_and_net_admin_is_needed(node):
     container, capabilities = node.container, daemonset_capabilities()
     node.reconciler.configure(prevent=False)
-    reload_systemd(node)
+    node.machine.systemctl("daemon-reload")
     container.assert_has_only(set())
 
     # A v1 host is a hybrid one, so its programs have to be listed too.

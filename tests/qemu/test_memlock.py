@@ -8,7 +8,7 @@ from tests.deploy.support import HOME
 from tests.qemu.arm64_node import OWN, booted
 from tests.qemu.machine import wait_for
 from tests.qemu.product import UNIT, Reconciler
-from tests.qemu.test_linux_5_10 import LOW_LIMIT, daemonset_capabilities, once, reload_systemd
+from tests.qemu.test_linux_5_10 import LOW_LIMIT, daemonset_capabilities, once
 from tests.rig import GPUS, NVIDIA_DEVICES
 from tests.support.container import KMSG
 
@@ -46,7 +46,7 @@ def test_many_repairs_under_a_low_memlock_limit(node, record):
         return [set(line.split()[1:]) for line in answers.splitlines()]
 
     def lose():
-        reload_systemd(node)
+        node.machine.systemctl("daemon-reload")
         assert allowed() == [set()] * JOBS
 
     drop_in = f"/run/systemd/system/{UNIT}.d/memlock.conf"

@@ -49,7 +49,7 @@ def resize(cluster, pod, running, resource, amount, kind="containers"):
 
 def allocations(node):
     """The UUIDs in the kubelet's checkpoint, by container name."""
-    entries = json.loads(node.machine.call("read", CHECKPOINT))["Data"]["PodDeviceEntries"] or ()
+    entries = json.loads(node.machine.read(CHECKPOINT))["Data"]["PodDeviceEntries"] or ()
     return {
         entry["ContainerName"]: [uuid for group in entry["DeviceIDs"].values() for uuid in group]
         for entry in entries

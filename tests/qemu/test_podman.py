@@ -5,22 +5,19 @@ import errno
 import pytest
 
 from tests.qemu.checks import check_quiet, incidents_of, triggers_of
-from tests.qemu.container import COMPANIONS, Container, RootlessContainer
+from tests.qemu.container import Container, RootlessContainer
 from tests.qemu.engines import HOOKS, RootlessPodman
 from tests.qemu.payload import PROBE_IMAGE
 from tests.rig.standins.driver import GPUS
+from tests.support.engines import COMPANIONS
 
 pytestmark = [pytest.mark.debian("sid"), pytest.mark.parametrize("cgroups", ["v2"])]
 
 GPU, OTHER_GPU = GPUS[3], GPUS[1]
 # The processes then run in the scope itself, where the hook finds a program to patch.
-NO_SUBGROUP = "--annotation run.oci.systemd.subgroup="
+NO_SUBGROUP = "--annotation=run.oci.systemd.subgroup="
 QUADLET_MASK = "/etc/systemd/system-generators/podman-system-generator"
 TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
-
-
-def set_property(node, unit):
-    node.run(f"systemctl set-property --runtime {unit} TasksMax=500; systemctl show -p Version")
 
 
 def test_cdi_loses_nothing_under_a_pinned_program(node):
@@ -37,7 +34,7 @@ def test_cdi_loses_nothing_under_a_pinned_program(node):
     report = check_quiet(
         node,
         {container: node.driver.devices_of(GPU)},
-        lambda: set_property(node, container.unit),
+        lambda: container.set_property("TasksMax=500"),
         node.reload_systemd,
     )
     assert (report.of(container)["name"], report.of(container)["runtime"]) == (container.name, "podman")
@@ -74,7 +71,7 @@ def test_a_reload_attaches_the_pinned_program_again(node, record):
     # These take nothing. crun compares its pinned program with the spec, so ours must not take its place.
     reconciler.stop()
     node.podman.update(container)
-    set_property(node, container.unit)
+    container.set_property("TasksMax=500")
     container.assert_has_only(devices)
     assert (len(container.filter()), container.unit_property("DeviceAllow")) == (programs, [])
     record(f"{programs} programs stay attached")
@@ -84,11 +81,11 @@ def test_an_update_that_takes_nothing_changes_no_verdict(node):
     """Podman rewrites each of these bundles, but the runtime leaves the device filter as it is."""
     podman = node.podman
     podman.install_cdi_spec()
-    cdi = f"--device nvidia.com/gpu={GPU.uuid}"
-    unpinned = f"--runtime crun --cgroup-manager cgroupfs {cdi}"
-    by_runc = podman.run(f"--runtime runc {cdi}")
-    mapped = podman.run(f"{unpinned} --uidmap 0:100000:65536 --gidmap 0:100000:65536")
-    privileged = podman.run(f"{unpinned} --privileged")
+    cdi = f"--device=nvidia.com/gpu={GPU.uuid}"
+    unpinned = "--runtime=crun", "--cgroup-manager=cgroupfs", cdi
+    by_runc = podman.run("--runtime=runc", cdi)
+    mapped = podman.run(*unpinned, "--uidmap=0:100000:65536", "--gidmap=0:100000:65536")
+    privileged = podman.run(*unpinned, "--privileged")
     containers = by_runc, mapped, privileged
     for container in containers:
         podman.update(container)
@@ -137,7 +134,7 @@ def test_quadlet_survives_systemd_but_not_an_update(node, quadlet):
     )
     assert hooked.cgroup == f"/system.slice/hooked.service/libpod-payload-{hooked.id}"
     given = {hooked: node.driver.devices_of(GPU), by_cdi: node.driver.devices_of(OTHER_GPU)}
-    set_property(node, "hooked.service")
+    node.machine.systemctl("set-property", "--runtime", "hooked.service", "TasksMax=500")
     node.reload_systemd()
     for container, devices in given.items():
         container.assert_has_only(devices)
@@ -165,7 +162,7 @@ def test_quadlet_survives_systemd_but_not_an_update(node, quadlet):
     # The record on the cgroup outlasts both the daemon and the spec's rules.
     podman.update(by_cdi)
     # A service's device policy is its author's choice, so we report it and do not overrule it.
-    node.run("systemctl set-property --runtime hooked.service DevicePolicy=closed; systemctl show -p Version")
+    node.machine.systemctl("set-property", "--runtime", "hooked.service", "DevicePolicy=closed")
     report = reconciler.once()
     assert (report.state(hooked), report.state(by_cdi)) == ("failed", "repaired")
     by_cdi.assert_has_only(given[by_cdi])

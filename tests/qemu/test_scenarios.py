@@ -18,7 +18,7 @@ class GuestSite:
         return self._node.docker.run_with(GPUS[0]), self._node.driver.devices_of(GPUS[0])
 
     def plain_container(self):
-        return self._node.docker.run("")
+        return self._node.docker.run()
 
     def once(self, dry_run=False, **settings):
         self._node.reconciler.configure(**settings)

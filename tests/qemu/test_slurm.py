@@ -13,7 +13,7 @@ def on(debian, cgroups, version):
 @pytest.mark.own_boot
 @pytest.mark.parametrize("cgroups", [on(13, "v2", "24.11"), on("sid", "v2", "26.05")])
 def test_no_trigger_takes_a_jobs_gpus_and_none_is_granted(node, record):
-    cluster = Cluster(2, node.run, node.machine.write, wait_for)
+    cluster = Cluster(node.machine)
     node.run("systemctl start munge slurmctld slurmd || { cat /var/log/slurm/*.log; exit 1; }")
     node.reconciler.start()
     tasks = pair, *_ = cluster.start_jobs()

@@ -1,23 +1,17 @@
 """Docker, containerd and Podman. Each starts on first use, and every container only sleeps."""
 
-import json
 import secrets
 import socket
 
+from tests.support import engines
 from tests.support.waiting import wait_until
 
 from .container import Container
 
-HOOK = "/usr/bin/nvidia-container-runtime-hook"
-RUNTIME = "/usr/bin/nvidia-container-runtime"
 IMAGE = "busybox"
 ROOTFS = "/var/lib/rig/busybox"
 MAPPED_ROOT = 100000
 SLEEP = ("/bin/sleep", "86400")
-
-
-def unique_name():
-    return f"c-{secrets.token_hex(4)}"
 
 
 def wait_for_socket(rig, process, path):
@@ -54,59 +48,50 @@ class Containerd:
         return Container(self._rig, id, id, pid, removal)
 
 
-class Docker:
-    CONFIG = json.dumps(
-        {
-            "bridge": "none",
-            "containerd": "/run/containerd/containerd.sock",
-            "ip-forward": False,
-            "iptables": False,
-            "live-restore": True,
-            "runtimes": {"nvidia": {"path": RUNTIME}},
-            "storage-driver": "vfs",
-        }
-    )
+class Engine(engines.Engine):
+    options = ("--network=host",)
+    removal = ("rm", "--force")
+
+    def container(self, name):
+        id, pid = self.inspect(name)
+        return Container(self.node, id, name, pid, (self.command, *self.removal, id))
+
+
+class Docker(Engine):
+    command = "docker"
 
     def __init__(self, rig, containerd, settings=None):
         """`settings` go into daemon.json. To use them, set `rig.docker` before anything has read it."""
-        self._rig, self.containerd = rig, containerd
-        rig.write("/etc/docker/daemon.json", json.dumps(json.loads(self.CONFIG) | (settings or {})))
+        super().__init__(rig)
+        self.containerd = containerd
+        defaults = {
+            "containerd": "/run/containerd/containerd.sock",
+            "live-restore": True,
+            "runtimes": {"nvidia": {"path": engines.RUNTIME}},
+            "storage-driver": "vfs",
+        }
+        engines.configure_docker(rig, defaults | (settings or {}))
         self.start()
         rig.sh(f"tar -C {ROOTFS} -c . | docker import - {IMAGE}")
 
     def start(self):
-        self.process = self._rig.spawn("dockerd")
-        wait_for_socket(self._rig, self.process, "/run/docker.sock")
+        self.process = self.node.spawn("dockerd")
+        wait_for_socket(self.node, self.process, "/run/docker.sock")
         self("version")
 
-    def __call__(self, *arguments, **options):
-        """The output of the `docker` command."""
-        return self._rig.run("docker", *arguments, **options).stdout.strip()
-
-    def run(self, *options, name=None):
-        name = name or unique_name()
-        self("run", "--detach", "--network=host", f"--name={name}", *options, IMAGE, *SLEEP)
-        return self.container(name)
-
-    def container(self, name):
-        id, pid = self("inspect", "--format={{.Id}} {{.State.Pid}}", name).split()
-        return Container(self._rig, id, name, pid, ("docker", "rm", "--force", id))
+    def workload(self, name):
+        return IMAGE, *SLEEP
 
 
-class Podman:
-    OCI_HOOK = json.dumps(
-        {
-            "version": "1.0.0",
-            "hook": {"path": HOOK, "args": [HOOK, "prestart"]},
-            "when": {"always": True},
-            "stages": ["prestart"],
-        }
-    )
+class Podman(Engine):
+    command = "podman"
     # Without CAP_SYS_RESOURCE the default limits cannot be set.
-    LIMITS = ("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024", "--pids-limit=0")
+    options = (*Engine.options, "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024", "--pids-limit=0")
+    removal = (*Engine.removal, "--time=0")
 
     def __init__(self, rig):
-        self._rig = rig
+        super().__init__(rig)
+        self._roots = {}
         manager = "systemd" if rig.version == 2 else "cgroupfs"
         engine = f'[engine]\nruntime = "runc"\ncgroup_manager = "{manager}"\nevents_logger = "none"\n'
         storage = (
@@ -114,20 +99,16 @@ class Podman:
         )
         rig.write("/etc/containers/containers.conf", engine)
         rig.write("/etc/containers/storage.conf", f"[storage]\n{storage}\n")
-        rig.write("/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json", self.OCI_HOOK)
+        engines.install_hook(rig)
 
-    def __call__(self, *arguments, **options):
-        """The output of the `podman` command."""
-        return self._rig.run("podman", *arguments, **options).stdout.strip()
+    def workload(self, name):
+        return "--rootfs", self._roots.get(name, ROOTFS), *SLEEP
 
     def run(self, *options, name=None, user_namespace=False):
-        name, rootfs = name or unique_name(), ROOTFS
-        options = ("--detach", "--network=host", f"--name={name}", *self.LIMITS, *options)
         if user_namespace:
-            rootfs = f"{ROOTFS}-{name}"
-            self._rig.allow_user_namespaces()
-            self._rig.sh(f"cp -a {ROOTFS} {rootfs}; chown -hR {MAPPED_ROOT}:{MAPPED_ROOT} {rootfs}")
+            name = name or f"mapped-{len(self._roots)}"
+            root = self._roots[name] = f"{ROOTFS}-{name}"
+            self.node.allow_user_namespaces()
+            self.node.sh(f"cp -a {ROOTFS} {root}; chown -hR {MAPPED_ROOT}:{MAPPED_ROOT} {root}")
             options += (f"--uidmap=0:{MAPPED_ROOT}:65536", f"--gidmap=0:{MAPPED_ROOT}:65536")
-        self("run", *options, "--rootfs", rootfs, *SLEEP)
-        id, pid = self("inspect", "--format={{.Id}} {{.State.Pid}}", name).split()
-        return Container(self._rig, id, name, pid, ("podman", "rm", "--force", "--time=0", id))
+        return super().run(*options, name=name)

@@ -5,8 +5,8 @@ import uuid
 from dataclasses import dataclass, field
 
 from tests.support.checkpoint import CHECKPOINT, checkpoint, cri_annotations, encoded, entry
+from tests.support.engines import RUNTIME
 
-from .engines import RUNTIME
 from .plugin import Answer
 
 

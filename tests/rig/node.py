@@ -130,17 +130,6 @@ class Rig(Sandbox):
         for number in numbers:
             self.probe_nodes.make("c", *number.split(":"))
 
-    def systemctl(self, *arguments):
-        """Returns its output, once systemd has also applied the change to the cgroups."""
-        output = self.run("systemctl", *arguments).stdout.strip()
-        self.settle()
-        return output
-
-    def settle(self):
-        """systemd answers first and rewrites cgroups after, but before it takes another request."""
-        show = ("systemctl", "show", "--property=Version")
-        wait_until(lambda: self.run(*show, check=False).returncode == 0, "systemd to answer")
-
     def close(self):
         super().close()
         for container in self.containers:

@@ -1,18 +1,20 @@
 """A booted root in namespaces and cgroups of its own, and the means to run things in it."""
 
 import ctypes
+import os
 import secrets
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support import hierarchies
+from tests.support.guest import loopback, syscalls
 from tests.support.images import CACHE
+from tests.support.node import Node, checked
 from tests.support.waiting import PATIENCE, wait_until
 
 HERE = Path(__file__).parent
@@ -37,7 +39,7 @@ def own_cgroups(version):
     return found
 
 
-class Sandbox:
+class Sandbox(Node):
     def __init__(self, version, layers, share):
         parents = own_cgroups(version)
         self.version = version
@@ -84,30 +86,26 @@ class Sandbox:
         environment = [f"{key}={value}" for key, value in ENVIRONMENT.items()]
         return ["env", "-i", *environment, "sh", "-c", join + enter, "sh", *map(str, command)]
 
-    def run(self, *command, check=True, input="", timeout=4 * PATIENCE):
-        """Like subprocess.run, with text captured."""
+    def _execute(self, command, input="", timeout=4 * PATIENCE):
         done = subprocess.run(
             self.command(*command), input=input, capture_output=True, text=True, timeout=timeout
         )
-        if check and done.returncode:
-            line = shlex.join(map(str, command))
-            raise AssertionError(f"{line} exited {done.returncode}:\n{done.stdout}{done.stderr}")
-        return done
+        return done.returncode, done.stdout, done.stderr
 
-    def sh(self, script, *arguments, **options):
-        """Runs a shell script, which stops at the first error, and returns its output."""
-        return self.run("sh", "-ec", script, "sh", *arguments, **options).stdout.strip()
+    def run(self, *command, check=True, **options):
+        done = self.execute(*command, **options)
+        return checked(done) if check else done
 
-    def connect(self, port):
-        """A connection to its loopback. Tests poll, and starting a client inside each time would be slow."""
+    def request(self, route, **options):
+        """From a thread in its network. Tests poll, and starting a client inside each time would be slow."""
 
-        def enter_and_connect():
+        def enter_and_ask():
             with open(f"/proc/{self.init_pid}/ns/net") as namespace:
                 assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            return socket.create_connection(("127.0.0.1", port), timeout=20)
+            return loopback.get(route, **options)
 
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(enter_and_connect).result()
+            return thread.submit(enter_and_ask).result()
 
     def spawn(self, *command):
         """Starts a background process, which ends with the rig at the latest."""
@@ -121,7 +119,15 @@ class Sandbox:
         shutil.copyfile(source, self.path(path))
 
     def read(self, path):
-        return self.run("cat", path).stdout
+        # A cgroup's files have no symlink on the way, and are read too often to start a process.
+        is_cgroups = str(path).startswith("/sys/fs/cgroup/")
+        return self.path(path).read_text() if is_cgroups else self.run("cat", path).stdout
+
+    def attached(self, directory):
+        return syscalls.attached(self.path(directory))
+
+    def listxattr(self, path):
+        return os.listxattr(self.path(path))
 
     def path(self, path):
         """The host's view of a path. An absolute symlink on the way would lead back out to the host."""

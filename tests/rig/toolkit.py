@@ -1,12 +1,11 @@
 """The container toolkit in a rig: the stand-ins, or an installed copy of NVIDIA's."""
 
-import json
 import shutil
 
+from tests.support.engines import COMPANIONS, HOOK, RUNTIME, cdi_spec
 from tests.support.product import toml
 
 from . import libraries
-from .engines import HOOK, RUNTIME
 from .sandbox import HERE
 from .standins.driver import GPUS
 from .standins.request import CONFIG
@@ -14,11 +13,6 @@ from .standins.request import CONFIG
 CLI = "/usr/bin/nvidia-container-cli"
 CDI_SPEC = "/etc/cdi/nvidia.yaml"
 STANDINS = {"hook.py": HOOK, "runtime.py": RUNTIME, "cli.py": CLI}
-SHARED_NODES = ("/dev/nvidia-modeset", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidiactl")
-
-
-def _edits(paths):
-    return {"deviceNodes": [{"path": path} for path in paths]}
 
 
 class Toolkit:
@@ -59,19 +53,12 @@ class Toolkit:
         self._rig.write(CONFIG, "".join(f"{header}\n{toml(table)}" for header, table in sections.items()))
 
     def generate_cdi_spec(self):
-        """The stand-in's spec has the device nodes alone, with no libraries and no hooks."""
         if self._root:
             self._rig.run("nvidia-ctk", "cdi", "generate", f"--output={CDI_SPEC}")
             return
         paths = {name: [gpu.path] for gpu in GPUS for name in (str(gpu.index), gpu.uuid)}
         paths["all"] = [gpu.path for gpu in GPUS]
-        spec = {
-            "cdiVersion": "0.5.0",
-            "kind": "nvidia.com/gpu",
-            "devices": [{"name": name, "containerEdits": _edits(nodes)} for name, nodes in paths.items()],
-            "containerEdits": {"env": ["NVIDIA_VISIBLE_DEVICES=void"], **_edits(SHARED_NODES)},
-        }
-        self._rig.write(CDI_SPEC, json.dumps(spec))
+        self._rig.write(CDI_SPEC, cdi_spec(paths, sorted([*COMPANIONS, "/dev/nvidia-modeset"])))
 
     def _copy_program(self, source, target):
         shutil.copyfile(source, self._rig.path(target))

@@ -115,7 +115,7 @@ class Node:
         """Tries its forbidden devices in a tight loop, to catch a grant that lasts only for a moment."""
         container = workload.container
         # The container's own probe must stay free for the other checks.
-        prober = Prober(self.rig, container.directory, container.pid)
+        prober = Prober(self.rig, container.name, container.pid, container.cgroup)
         with contextlib.closing(prober), prober.watching(workload.forbidden) as tally:
             yield
         self.counts["device checks in a tight loop"] += tally.allowed + tally.denied

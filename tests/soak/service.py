@@ -63,7 +63,7 @@ class Service:
     def wait_until_ready(self):
         def is_ready():
             self.check_alive()
-            return self.is_ready or self._rig.reconciler.get("/readyz")[0] == 200
+            return self.is_ready or self._rig.reconciler.request("/readyz")[0] == 200
 
         self.start()
         self.is_ready = wait_until(is_ready, "the daemon to be ready")
@@ -119,6 +119,6 @@ class Service:
 
     def report(self):
         self.check_alive()
-        status, body = self._rig.reconciler.get("/status")
+        status, body = self._rig.reconciler.request("/status")
         assert status == 200, f"/status answered {status}"
         return Report(json.loads(body), status)

@@ -7,7 +7,8 @@ from reconciler.incidents.cause import RELOAD_TIME
 from tests.e2e.steps import LONG, reexec, reload, repair_once, set_property, start_daemon
 from tests.e2e.test_incidents import start_process
 from tests.rig import GPUS, MODESET, devices_of
-from tests.rig.engines import HOOK, Docker
+from tests.rig.engines import Docker
+from tests.support.engines import HOOK
 from tests.support.history import pids
 
 from .checks import check_loss_and_repair, check_quiet, reload_from, start_another_unit

@@ -9,7 +9,7 @@ from tests.support.slurm import Cluster, check_jobs_keep_just_their_gpus
 @pytest.mark.cgroup_v1
 def test_jobs_are_found_and_a_gpu_that_slurm_withholds_is_never_granted(boot):
     rig = boot(1, debian=13)
-    cluster = Cluster(1, rig.sh, rig.write, wait_until)
+    cluster = Cluster(rig)
     rig.sh("install -d -o munge /run/munge; setpriv --reuid=munge --regid=munge --clear-groups munged")
     rig.spawn("setpriv", "--reuid=slurm", "--regid=slurm", "--clear-groups", "slurmctld", "-D")
     rig.spawn("slurmd", "-D")

@@ -1,5 +1,6 @@
 """What the workbench, the namespace rig, the QEMU guest and the benchmarks have in common.
 
+node.py has what a rig and a guest must give. The containers, engines and daemons here build on that.
 Nothing here imports the product, so that the two cannot agree on a mistake.
 """
 

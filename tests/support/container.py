@@ -8,15 +8,6 @@ NULL = "1:3"  # Every runtime allows this device by default,
 KMSG = "1:11"  # and none allows this one.
 
 
-def cgroup_in(listing, version):
-    """The path in the hierarchy that filters devices, from the text of /proc/PID/cgroup."""
-    return dict(line.split(":", 2)[1:] for line in listing.splitlines())["devices" if version == 1 else ""]
-
-
-def scope_of(cgroup):
-    return next((part for part in cgroup.split("/") if part.endswith(".scope")), None)
-
-
 class Container:
     """A subclass has `id`, `name` and `cgroup`, and gives these:
 
@@ -69,3 +60,33 @@ class Container:
 
     def wait_for_prevention(self, devices):
         self.wait_until(lambda: self.unit_devices() >= devices, f"{self.unit} to list {sorted(devices)}")
+
+
+class NodeContainer(Container):
+    """The container of a process on a node. `cgroup` is its path in the hierarchy that filters devices."""
+
+    def __init__(self, node, name, pid, cgroup=None):
+        self.node, self.name, self.pid, self.wait_until = node, name, int(pid), node.wait_until
+        self.cgroup = cgroup or node.cgroup_of(self.pid)
+        self.directory = node.directory_of(self.cgroup)
+        self.unit = next((part for part in self.cgroup.split("/") if part.endswith(".scope")), None)
+
+    def filter(self):
+        """The ids of its programs on v2, or the lines of devices.list on v1."""
+        if self.node.version == 1:
+            return self.node.read(f"{self.directory}/devices.list").splitlines()
+        return [str(number) for number in self.node.attached(self.directory)]
+
+    def attributes(self):
+        return self.node.listxattr(self.directory)
+
+    def unit_property(self, name):
+        """DeviceAllow has one value for each entry."""
+        return self.node.output("systemctl", "show", "--value", "-p", name, self.unit).splitlines()
+
+    def set_property(self, *assignments):
+        self.node.systemctl("set-property", "--runtime", self.unit, *assignments)
+
+    def wait_until_prevented(self, devices):
+        self.wait_for_prevention(devices)
+        self.wait_until_has_only(devices)

@@ -7,7 +7,23 @@ from .metrics import Metrics
 
 
 class Daemon(Metrics):
-    """A subclass gives scrape(), `log`, send_signal(), and stop(number), which returns the exit status."""
+    """A subclass has `log` and `running`, and gives request(), send_signal() and stop(number).
+
+    stop() returns the exit status.
+    """
+
+    def ready(self):
+        """Returns the daemon, once it has finished its first pass."""
+
+        def is_ready():
+            assert self.running, f"the daemon exited:\n{self.log}"
+            return self._is_ready()
+
+        self.wait_until(is_ready, lambda: f"readiness:\n{self.log}")
+        return self
+
+    def _is_ready(self):
+        return self.request("/readyz")[0] == 200
 
     def reload(self):
         """Returns once the config is applied."""

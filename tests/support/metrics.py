@@ -12,9 +12,17 @@ def parse(page):
 
 
 class Metrics:
-    """A subclass gives scrape(), which returns the text of /metrics."""
+    """A subclass gives request(route), which returns the status and the body of the daemon's answer."""
 
     wait_until = staticmethod(wait_until)
+
+    def get(self, route):
+        status, body = self.request(route)
+        assert status == 200, f"{route} answered {status}"
+        return body
+
+    def scrape(self):
+        return self.get("/metrics")
 
     def samples(self):
         return parse(self.scrape())

@@ -68,11 +68,14 @@ class Probed(Container):
             tally.denied = tally.rounds * len(questions) - tally.allowed
 
     def ask(self, verb, questions=()):
+        words = [":".join(map(str, question)) for question in questions]
+        self._send(" ".join([verb, *words]), questions)
+        return self._answer()
+
+    def _send(self, line, questions):
         for question in questions:
             self._nodes.make(*question[:3])
-        words = [":".join(map(str, question)) for question in questions]
-        print(" ".join([verb, *words]), file=self.process.stdin, flush=True)
-        return self._answer()
+        print(line, file=self.process.stdin, flush=True)
 
     def _answer(self):
         # A test of many containers has descriptors too high for select().

@@ -5,6 +5,7 @@ import shutil
 
 from .history import History, printed_by
 from .images import CHECKOUT, VENV
+from .metrics import Metrics
 from .report import Report
 
 CONFIG = "/etc/gpu-cgroup-reconciler/reconciler.toml"
@@ -24,16 +25,24 @@ def copy_package(package):
     shutil.copy(UNIT, package / "data")
 
 
-class Installed:
-    """Calling a subclass runs `reconciler` with those arguments, and returns the finished process."""
+class Installed(Metrics):
+    """Its metrics are those of whichever daemon has the default port, however that was started."""
 
-    def __init__(self, write, **defaults):
-        self._write, self._defaults = write, defaults
+    def __init__(self, node, **defaults):
+        self.node, self._defaults = node, defaults
+        self.request, self.wait_until = node.request, node.wait_until
         self.history = History(lambda *name: printed_by(self("history", "--output=json", *name)))
+
+    def command(self):
+        return ["reconciler"]
+
+    def __call__(self, *arguments, **options):
+        """Runs `reconciler`, and returns the finished process. The options are those of command()."""
+        return self.node.execute(*self.command(**options), *arguments)
 
     def configure(self, text="", **settings):
         """Replaces the default config file: top-level keys, then raw TOML."""
-        self._write(CONFIG, toml(self._defaults | settings) + text)
+        self.node.write(CONFIG, toml(self._defaults | settings) + text)
 
     def once(self, *options):
         return Report.printed_by(self("once", "--output", "json", *options))

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from .container import Container, cgroup_in
+from .container import NodeContainer
 
 # In Slurm's order, which is that of their minors.
 GPUS = [f"195:{minor}" for minor in range(4)]
@@ -48,45 +48,43 @@ done
 """
 
 
-class Task(Container):
+class Task(NodeContainer):
     """A process of a job. A report's entry for it is that of its job."""
 
-    def __init__(self, cluster, name):
-        self._sh, self.name, self.wait_until = cluster.sh, name, cluster.wait_until
+    def __init__(self, node, name):
         path = f"/tmp/{name}.task"
-        self.wait_until(lambda: self._sh(f"cat {path} 2>/dev/null || true"), f"Slurm to start {name}")
-        pid, self.job, *gpus = self._sh(f"cat {path}").split()
+        said = node.wait_until(lambda: node.execute("cat", path).stdout, f"Slurm to start {name}")
+        pid, self.job, *gpus = said.split()
+        super().__init__(node, name, pid)
         self.allocated = {GPUS[int(index)] for index in re.findall(r"\d", "".join(gpus))}
-        self.cgroup = cgroup_in(self._sh(f"cat /proc/{pid}/cgroup"), cluster.version)
         self.id = self.cgroup.partition("/step_")[0]
-        self._directory = f"/sys/fs/cgroup{'/devices' if cluster.version == 1 else ''}{self.cgroup}"
 
     def allowed(self, numbers=None):
-        minors = self._sh(shlex.join(["sh", "-ec", PROBE, "sh", self._directory]))
+        minors = self.node.sh(PROBE, self.directory)
         return {GPUS[int(minor)] for minor in minors.split()}
 
 
 class Cluster:
-    """`sh` runs a script on the node and returns its output. The caller starts Slurm's daemons."""
+    """The caller starts Slurm's daemons."""
 
-    def __init__(self, version, sh, write, wait_until):
-        self.version, self.sh, self.wait_until = version, sh, wait_until
-        write("/etc/slurm/slurm.conf", SLURM_CONF)
-        write("/etc/slurm/cgroup.conf", f"CgroupPlugin=cgroup/v{version}\nConstrainDevices=yes\n")
-        write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-3]\n")
-        write("/usr/local/bin/task", TASK)
+    def __init__(self, node):
+        self.node = node
+        node.write("/etc/slurm/slurm.conf", SLURM_CONF)
+        node.write("/etc/slurm/cgroup.conf", f"CgroupPlugin=cgroup/v{node.version}\nConstrainDevices=yes\n")
+        node.write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-3]\n")
+        node.write("/usr/local/bin/task", TASK)
         # Slurm resolves no name on a host whose only address is 127.0.0.1.
-        sh("chmod 755 /usr/local/bin/task; busybox ip address add 127.0.0.2/8 dev lo")
+        node.sh("chmod 755 /usr/local/bin/task; busybox ip address add 127.0.0.2/8 dev lo")
 
     def submit(self, options, script):
-        self.sh(f"cd /tmp; sbatch {options} --wrap {shlex.quote(script)}")
+        self.node.sh(f"cd /tmp; sbatch {options} --wrap {shlex.quote(script)}")
 
     def start_jobs(self):
         """A job with two GPUs, its step with one of them, a job with one GPU, and a job with none."""
         self.submit("--gres=gpu:2", "srun --gres=gpu:1 task step & task pair")
         self.submit("--gres=gpu:1", "task single")
         self.submit("", "task none")
-        tasks = [Task(self, name) for name in ("pair", "step", "single", "none")]
+        tasks = [Task(self.node, name) for name in ("pair", "step", "single", "none")]
         assert [len(task.allocated) for task in tasks] == [2, 1, 1, 0]
         return tasks
 

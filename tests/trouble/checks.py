@@ -2,7 +2,7 @@
 
 import re
 
-from tests.rig.waiting import PATIENCE, wait_until
+from tests.support.waiting import PATIENCE, wait_until
 from tests.workbench.files import with_companions
 
 

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from tests import patches
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files
 from tests.workbench.bench import CONTAINERD, TOOLKIT
 from tests.workbench.cgroup import CAPS

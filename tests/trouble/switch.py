@@ -3,7 +3,7 @@
 import secrets
 
 from tests.patches import faults
-from tests.rig.waiting import wait_until
+from tests.support.waiting import wait_until
 from tests.workbench import files
 
 HANG, FAIL, GARBAGE = FAULTS = "hang", "fail", "garbage"

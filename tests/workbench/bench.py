@@ -213,6 +213,10 @@ class Bench:
         assert "Traceback" not in result.stderr
         return result
 
+    def spawn(self, *arguments, patch=(), **options):
+        """A daemon that may not be ready yet. The options are those of Daemon."""
+        self._daemons.append(Daemon(self.command("run", *arguments, patch=patch), self.root, **options))
+        return self._daemons[-1]
+
     def daemon(self, *arguments, patch=()):
-        self._daemons.append(Daemon(self.command("run", *arguments, patch=patch), self.root))
-        return self._daemons[-1].ready()
+        return self.spawn(*arguments, patch=patch).ready()

@@ -1,21 +1,22 @@
-"""`reconciler run` as a child of the test, on a loopback port of its own choosing."""
+"""`reconciler run` as a child of the test, on a loopback port."""
 
 import re
 import secrets
 import signal
 import subprocess
-import urllib.request
 
 from tests.support import daemon
+from tests.support.guest import loopback
 from tests.support.waiting import PATIENCE, wait_until
 
 
 class Daemon(daemon.Daemon):
-    def __init__(self, command, folder):
+    def __init__(self, command, folder, port=None, stderr=None):
+        """Its log tells the port and its readiness, so with another `stderr` it needs a fixed `port`."""
         self._log = folder / f"daemon-{secrets.token_hex(4)}.log"
-        self._last_log = ""
+        self._last_log, self._port = "", port
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen(command, stderr=stderr or log)
 
     @property
     def log(self):
@@ -23,26 +24,21 @@ class Daemon(daemon.Daemon):
             self._last_log = self._log.read_text()
         return self._last_log
 
-    def ready(self):
-        wait_until(
-            lambda: re.search(r'ready"?(}|$)', self.log, re.M) or self.process.poll() is not None, "readiness"
-        )
-        assert self.process.poll() is None, self.log
-        return self
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    def _is_ready(self):
+        return super()._is_ready() if self._port else re.search(r'ready"?(}|$)', self.log, re.M)
 
     @property
     def port(self):
-        return int(
+        return self._port or int(
             wait_until(lambda: re.findall(r"serving metrics on 127.0.0.1:(\d+)", self.log), "a port")[-1]
         )
 
-    def get(self, path):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as response:
-            return response.read().decode()
-
-    def scrape(self):
-        return self.get("/metrics")
+    def request(self, route):
+        return loopback.get(route, self.port)
 
     def send_signal(self, number):
         self.process.send_signal(number)

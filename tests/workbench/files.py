@@ -8,6 +8,7 @@ from pathlib import Path
 
 # The tests take these from here, with a node's other files.
 from tests.support.checkpoint import checkpoint, cri_annotations, entry, response  # noqa: F401
+from tests.support.engines import HOOK
 from tests.support.guest.protobuf import field  # noqa: F401
 
 # By minor. PCI order is 2, 0, 3, 1, so no index equals its minor.
@@ -16,7 +17,6 @@ BUSES = ["0000:3d:00.0", "0000:b2:00.0", "0000:1a:00.0", "0000:89:00.0"]
 MAJORS = {"nvidia-uvm": 508, "nvidia-caps": 511, "nvidia-caps-imex-channels": 234, "nvidia-nvswitch": 509}
 MAJORS |= {"nvidia-fs": 240, "gdrdrv": 241}
 CONTROL, UVM, UVM_TOOLS = "195:255", "508:0", "508:1"
-HOOK = "/usr/bin/nvidia-container-runtime-hook"
 
 
 def with_companions(*minors, uvm=508):

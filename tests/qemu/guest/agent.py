@@ -17,9 +17,7 @@ watches: dict[int, socket.socket] = {}
 
 
 def run(command, timeout):
-    done = subprocess.run(
-        ["sh", "-ec", command], capture_output=True, text=True, errors="replace", timeout=timeout
-    )
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
     return done.returncode, done.stdout, done.stderr
 
 
