@@ -5,6 +5,7 @@ import pytest
 from tests.deploy.support import HISTORY, service_can_write
 from tests.rig import GPUS, Pod, devices_of, wait_until
 from tests.rig.product import UNIT
+from tests.support.crashes import assert_no_crash
 from tests.support.product import toml
 
 from .steps import reload, wait_for_access, wait_for_metric, wait_for_prevention, wait_for_repairs, wipe
@@ -19,6 +20,7 @@ def rig(rig):
     rig.write(f"/etc/systemd/system/{UNIT.name}", UNIT.read_text())
     yield rig
     print(journal(rig))
+    assert_no_crash(rig.sh(f"journalctl --no-pager --output=cat --unit={UNIT.name}"))
 
 
 def journal(rig):
@@ -120,6 +122,7 @@ def test_an_installed_unit_follows_the_config_that_it_was_given(rig, history):
     rig.reconciler.configure()
     rig.write(config, "dry_rum = true\n")
     assert rig.run("systemctl", "reload", UNIT.name, check=False).returncode != 0
+    wait_until(lambda: "did you mean dry_run?" in journal(rig), "the reason in the journal")
     assert show(rig, "ActiveState") == "active"
 
 

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from tests.patches import faults
+from tests.support.report import Report
 from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work
 from tests.trouble.launch import launched
-from tests.workbench.bench import Report
 from tests.workbench.files import with_companions
 
 pytestmark = pytest.mark.kernel
@@ -20,9 +20,8 @@ FAILURES = "check_failures_total"
 
 def once(bench, patch=()):
     command = bench.command("once", "--output", "json", patch=patch)
-    done = subprocess.run(command, stdout=subprocess.PIPE, timeout=PATIENCE)
-    assert done.stdout, f"no report, and exit status {done.returncode}"
-    return Report(json.loads(done.stdout), done.returncode)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    return Report.printed_by(done, bench.expected_crash)
 
 
 def with_a_nul_in_its_subgroup(bench):
@@ -62,7 +61,7 @@ def test_json_inside_a_variable_does_not_count_against_the_specs_limits(v2, valu
 
 
 def test_an_unexpected_exception_makes_only_that_container_unknown_in_once(v2):
-    flag = v2.root / "bug"
+    flag, v2.expected_crash = v2.root / "bug", "a bug"
     unlucky, neighbour = v2.gpu_container(1), v2.gpu_container(0)
     flag.touch()
     report = once(v2, faults.bug_in_reading(unlucky.name, flag))
@@ -73,7 +72,7 @@ def test_an_unexpected_exception_makes_only_that_container_unknown_in_once(v2):
 
 @pytest.mark.parametrize("when", ["at first sight", "after a wipe"])
 def test_an_unexpected_exception_is_counted_and_retried_until_it_ends(bench, when):
-    flag = bench.root / "bug"
+    flag, bench.expected_crash = bench.root / "bug", "a bug"
     unlucky, neighbour = bench.gpu_container(1), bench.gpu_container(0)
     if when == "at first sight":
         flag.touch()

@@ -11,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.patches import kernels
+from tests.support.crashes import assert_no_crash
 from tests.workbench import files
 from tests.workbench.files import UUIDS, with_companions
 
@@ -29,6 +30,7 @@ def on_a_terminal(bench, *arguments, **env):
             while chunk := os.read(leader, 65536):
                 output += chunk
     os.close(leader)
+    assert_no_crash(output.decode())
     return output.decode()
 
 

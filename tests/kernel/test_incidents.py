@@ -5,11 +5,13 @@ import re
 import shutil
 import signal
 import stat
+import subprocess
 import sys
 import time
 
 import pytest
 
+from tests.support.crashes import assert_no_crash
 from tests.support.daemon import paused
 from tests.support.history import pids, printed_by, unix_time
 from tests.support.waiting import wait_until
@@ -290,9 +292,13 @@ def test_the_daemon_and_once_tell_of_one_loss_once(bench):
         with paused(daemon):
             container.wipe()
             racer = bench.processes.start(
-                bench.cgroup("/racer"), *bench.command("once")[1:], program=sys.executable
+                bench.cgroup("/racer"),
+                *bench.command("once")[1:],
+                program=sys.executable,
+                stderr=subprocess.PIPE,
             )
             time.sleep(0.5)
+        assert_no_crash(racer.stderr.read().decode())
         racer.wait()
         container.wait_for_access(GIVEN)
     daemon.stop()

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from tests.patches import faults
+from tests.support.crashes import uncrashed
 from tests.support.waiting import PATIENCE, wait_until
 from tests.trouble.checks import see_clean_exit, see_it_work, see_repair
 from tests.trouble.switch import NOISE
@@ -172,4 +173,5 @@ def test_a_report_that_cannot_be_written_is_an_error_with_its_cause(v2, output):
         done = subprocess.run(
             v2.command("once", "-o", output), stdout=full, stderr=subprocess.PIPE, text=True
         )
+    uncrashed(done)
     assert (done.returncode, "cannot write the output: No space left" in done.stderr) == (2, True)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -344,6 +343,6 @@ def test_a_node_without_a_driver_is_normal(bench):
     container = bench.gpu_container(0)
     files.unload_driver(bench.proc)
     shutil.rmtree(container.bundle)
-    result = subprocess.run(bench.command("once"), capture_output=True, text=True)
+    result = bench.cli("once")
     assert (result.returncode, "no NVIDIA driver" in result.stdout) == (0, True)
     assert container.allowed() == set()

@@ -133,8 +133,7 @@ def node(request, guests, cgroups, record_property):
     yield node
     try:
         # What is new since the last test. pytest shows it only for a failure.
-        journal = node.run("journalctl -q --no-hostname -o short-monotonic --cursor-file /run/rig/cursor")
-        print(*(line for line in journal.splitlines() if "level=info" not in line), sep="\n")
+        print(node.run("journalctl -q --no-hostname -o short-monotonic --cursor-file /run/rig/cursor"))
         node.reconciler.stop()
         node.reset()
     except BaseException:

@@ -5,6 +5,7 @@ import subprocess
 
 from tests.qemu.machine import Machine, wait_for
 from tests.support import product
+from tests.support.crashes import assert_no_crash
 from tests.support.daemon import Daemon
 
 UNIT = product.UNIT.name
@@ -42,7 +43,7 @@ class Reconciler(product.Installed, Daemon):
             self.send_signal(number)
         result = self.node.run(f"systemctl stop {UNIT}; systemctl show --value -p Result {UNIT}")
         assert set(state.split()) == {"NRestarts=0", "ActiveState=active"}
-        assert "Traceback" not in log
+        assert_no_crash(log, expected=self.expected_crash)
         if number != signal.SIGTERM:
             # systemd may have begun a restart, which must not count against the next start.
             self.node.attempt(f"systemctl reset-failed {UNIT}")

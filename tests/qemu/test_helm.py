@@ -13,6 +13,7 @@ from tests.qemu.kubelet import container
 from tests.qemu.machine import wait_for
 from tests.qemu.prometheus import Prometheus
 from tests.support import packages
+from tests.support.crashes import assert_no_crash
 
 # Not the chart's name, which the job label must not depend on.
 RELEASE, NAMESPACE = "gpus", "monitoring"
@@ -98,6 +99,7 @@ def test_from_install_to_uninstall(world, record, tmp_path):
     assert node.run("find /etc | sort") == etc_before
     report = json.loads(cluster.kubectl(OWN, "exec", first, "--", "reconciler", "status", "--output=json"))
     assert report["daemon"]["version"] == reconciler.__version__
+    assert_no_crash(cluster.kubectl(OWN, "logs", first))
 
     # Without prevention a reload does harm while the daemon runs. The changed config replaces the pod.
     upgrade = ("upgrade", RELEASE, tools.CHART, "--reuse-values", "--set=config.prevent=false")
@@ -122,6 +124,7 @@ def test_from_install_to_uninstall(world, record, tmp_path):
     assert prometheus.query("gpu_cgroup_source_up == 0") == []
     history = cluster.kubectl(OWN, "exec", second, "--", "reconciler", "history", "--output=json")
     assert {incident["pod"] for incident in json.loads(history)["incidents"]} == {"early", "late"}
+    assert_no_crash(cluster.kubectl(OWN, "logs", second))
 
     # What the defaults have protected stays protected without the daemon.
     roll_out(cluster, "rollback", RELEASE)

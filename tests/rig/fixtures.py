@@ -7,17 +7,20 @@ import contextlib
 
 import pytest
 
+from tests.support.crashes import assert_no_crash
+
 from .node import Rig
 from .sandbox import Unsupported
 
 __all__ = ["boot", "rig", "rig_rc93", "rig_v1"]
 
 
-def _print_logs(rig):
-    """pytest shows this only for a test that failed."""
-    for process in rig.processes:
-        if process.name.startswith("reconciler"):
-            print(f"--- {process.name}\n{process.log[-8000:]}")
+def _check_logs(rig):
+    logs = {process: process.log for process in rig.processes if "reconciler" in process.name}
+    for process, log in logs.items():
+        # pytest shows this only for a test that failed.
+        print(f"--- {process.name}\n{log[-8000:]}")
+    assert_no_crash(*logs.values(), expected=rig.reconciler.expected_crash)
 
 
 @pytest.fixture
@@ -33,7 +36,7 @@ def boot():
                 rig = stack.enter_context(Rig(*arguments, **options))
             except Unsupported as reason:
                 pytest.skip(str(reason))
-            stack.callback(_print_logs, rig)
+            stack.callback(_check_logs, rig)
             return rig
 
         yield boot

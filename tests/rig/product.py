@@ -42,4 +42,6 @@ class Reconciler(Installed):
 
     def start(self, *options, patch=()):
         """`reconciler run`, once it has finished its first pass."""
-        return Daemon(self.node, (*self.command(patch), "run", *options)).ready()
+        process = Daemon(self.node, (*self.command(patch), "run", *options))
+        process.expected_crash = self.expected_crash
+        return process.ready()

@@ -38,7 +38,10 @@ def test_attaching_a_gpu_is_no_loss_and_a_service_of_any_name_is_found(boot):
         machine.set_property("DeviceAllow=", *listed)
         machine.set_property(f"DeviceAllow={OTHER_GPU.path} rw")
     machine.wait_until(lambda: rig.reconciler.status().state(machine) == "ok", "the daemon to notice")
-    assert not rig.reconciler.history("my-box") and "container=my-box code=repair-failed" not in daemon.log
+    assert not rig.reconciler.history("my-box")
+    assert not [
+        line for line in daemon.log.splitlines() if "=my-box" in line and "code=repair-failed" in line
+    ]
 
     report = rig.reconciler.once()
     assert (report.of(denied)["name"], report.state(denied), denied.allowed()) == ("jail", "failed", set())

@@ -2,6 +2,7 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from .crashes import assert_no_crash
 from .waiting import wait_until
 
 PREFIX = "gpu_cgroup_"
@@ -15,6 +16,7 @@ class Metrics:
     """A subclass gives request(route), which returns the status and the body of the daemon's answer."""
 
     wait_until = staticmethod(wait_until)
+    expected_crash = None
 
     def get(self, route):
         status, body = self.request(route)
@@ -22,7 +24,10 @@ class Metrics:
         return body
 
     def scrape(self):
-        return self.get("/metrics")
+        page = self.get("/metrics")
+        if not self.expected_crash:  # the counter does not tell which one it was
+            assert_no_crash(page)
+        return page
 
     def samples(self):
         return parse(self.scrape())

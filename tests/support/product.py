@@ -3,6 +3,7 @@
 import json
 import shutil
 
+from .crashes import uncrashed
 from .history import History, printed_by
 from .images import CHECKOUT, VENV
 from .metrics import Metrics
@@ -38,17 +39,17 @@ class Installed(Metrics):
 
     def __call__(self, *arguments, **options):
         """Runs `reconciler`, and returns the finished process. The options are those of command()."""
-        return self.node.execute(*self.command(**options), *arguments)
+        return uncrashed(self.node.execute(*self.command(**options), *arguments), self.expected_crash)
 
     def configure(self, text="", **settings):
         """Replaces the default config file: top-level keys, then raw TOML."""
         self.node.write(CONFIG, toml(self._defaults | settings) + text)
 
     def once(self, *options):
-        return Report.printed_by(self("once", "--output", "json", *options))
+        return Report.printed_by(self("once", "--output", "json", *options), self.expected_crash)
 
     def audit(self):
         return self.once("--dry-run")
 
     def status(self):
-        return Report.printed_by(self("status", "--output", "json"))
+        return Report.printed_by(self("status", "--output", "json"), self.expected_crash)

@@ -2,6 +2,8 @@
 
 import json
 
+from .crashes import uncrashed
+
 
 class Codes(set):
     """The codes of all findings. Called with a container, it gives that container's alone."""
@@ -24,8 +26,9 @@ class Report(dict):
         self.codes = Codes(self.findings)
 
     @classmethod
-    def printed_by(cls, done):
+    def printed_by(cls, done, expected_crash=None):
         """From a finished `once --output json`."""
+        uncrashed(done, expected_crash)
         assert done.stdout, f"no report, and exit status {done.returncode}:\n{done.stderr}"
         return cls(json.loads(done.stdout), done.returncode, done.stderr)
 

@@ -10,14 +10,15 @@ from reconciler import __version__
 from reconciler.cli import cli
 from tests import patches
 from tests.patches import faults, kernels
+from tests.support.crashes import uncrashed
 
 
-def run(*arguments, patch=(), **env):
+def run(*arguments, patch=(), crash=None, **env):
     command = [*patches.launcher(sys.executable, patch), *map(str, arguments)]
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | {"RECONCILER_TRACEBACK": ""} | env
     )
-    assert "Traceback" not in result.stderr
+    uncrashed(result, crash)
     return result.returncode, result.stdout + result.stderr
 
 
@@ -55,7 +56,7 @@ def test_bad_usage_exits_2(arguments):
 
 
 def test_a_crash_is_never_1():
-    status, text = run("check-config", patch=faults.bug_in("reconciler.config.load"))
+    status, text = run("check-config", patch=faults.bug_in("reconciler.config.load"), crash="a bug")
     assert (status, "unexpected ZeroDivisionError" in text) == (2, True)
 
 

@@ -1,7 +1,9 @@
 """A node whose every path points at things that the test made."""
 
 import asyncio
+import io
 import json
+import logging
 import os
 import secrets
 import subprocess
@@ -21,6 +23,7 @@ from reconciler.commands.release import release
 from reconciler.reconcile.engine import Engine
 from tests import patches
 from tests.support import checkpoint, hierarchies
+from tests.support.crashes import assert_no_crash, uncrashed
 from tests.support.history import History
 from tests.support.probed import Nodes
 from tests.support.product import toml
@@ -41,6 +44,8 @@ def _mount_point(version):
 
 
 class Bench:
+    """A crash fails the test, unless `expected_crash` is set to a pattern that matches the lines about it."""
+
     def __init__(self, *versions):
         points = {version: _mount_point(version) for version in versions}
         self._folder = tempfile.TemporaryDirectory(prefix="workbench-")
@@ -67,11 +72,17 @@ class Bench:
         for name, number in names.items():
             files.make_node(self.dev / name, number)
         self.configure()
+        self.expected_crash = None
+        # The log of what runs in the test's own process.
+        self._log = logging.StreamHandler(io.StringIO())
+        self._log.setLevel(logging.ERROR)
+        logging.getLogger().addHandler(self._log)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        logging.getLogger().removeHandler(self._log)
         for daemon in self._daemons:
             daemon.kill()
             print(daemon.log[-4000:])
@@ -83,7 +94,8 @@ class Bench:
         for top in self.tops.values():
             remove_tree(top)
         self._folder.cleanup()
-        assert not any("Traceback" in daemon.log for daemon in self._daemons)
+        logs = self._log.stream.getvalue(), *(daemon.log for daemon in self._daemons)
+        assert_no_crash(*logs, expected=self.expected_crash)
 
     def configure(self, tables="", paths=None, **keys):
         """The sweep is out of the way unless a test asks for it, so that events must do the work."""
@@ -194,7 +206,9 @@ class Bench:
 
     def _report(self, command, *, dry_run):
         result = self._run(command, dry_run=dry_run)
-        return Report(json.loads(result.model_dump_json()), result.exit_status)
+        text = result.model_dump_json(indent=1)
+        assert_no_crash(text, expected=self.expected_crash)
+        return Report(json.loads(text), result.exit_status)
 
     def release(self, name, *gpus, undo=False):
         self._run(lambda engine: release(engine, name, gpus, undo=undo))
@@ -210,12 +224,12 @@ class Bench:
         result = subprocess.run(
             self.command(*arguments, patch=patch), capture_output=True, text=True, env=env
         )
-        assert "Traceback" not in result.stderr
-        return result
+        return uncrashed(result, self.expected_crash)
 
     def spawn(self, *arguments, patch=(), **options):
         """A daemon that may not be ready yet. The options are those of Daemon."""
         self._daemons.append(Daemon(self.command("run", *arguments, patch=patch), self.root, **options))
+        self._daemons[-1].expected_crash = self.expected_crash
         return self._daemons[-1]
 
     def daemon(self, *arguments, patch=()):
