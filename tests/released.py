@@ -1,5 +1,6 @@
 """The code of earlier releases, for the tests of upgrading and for the benchmarks."""
 
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests import patches
+from tests.support.images import cached, install_wheels
 
 COMMIT = "7699800"  # 0.1.0
 LATEST = "e27c282"  # 0.2.0
+# It asks Docker with this library, which the checkout does not install.
+ONLY_IN_LATEST = ["h11"]
 
 
 def unpack(folder, part="reconciler", commit=COMMIT):
@@ -23,6 +27,12 @@ def unpack(folder, part="reconciler", commit=COMMIT):
         pytest.skip(f"this checkout's history lacks commit {commit}")
     Path(folder).mkdir(parents=True, exist_ok=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    if (commit, part) == (LATEST, "reconciler"):
+        shutil.copytree(cached("libraries", ONLY_IN_LATEST, _install), folder, dirs_exist_ok=True)
+
+
+def _install(target):
+    install_wheels(target, ONLY_IN_LATEST, "3.11", platform.machine())
 
 
 def running(folder, commit):
