@@ -1,6 +1,8 @@
 """Installs packages on a node as an operator would, with dpkg or rpm, and counts systemd's reloads."""
 
-from .support import NAME, UNIT, assert_no_crash
+from tests.support.crashes import assert_no_crash
+
+from .support import NAME, UNIT
 
 # On Debian, rpm's database does not know that glibc is there.
 INSTALL = {"deb": "dpkg --force-confold --install", "rpm": "rpm --upgrade --replacepkgs --nodeps"}

@@ -1,9 +1,8 @@
 """Runs the image in a rig, under Docker, with what a rendered chart asks of a kubelet."""
 
 from tests.rig import wait_until
+from tests.support.crashes import assert_no_crash
 from tests.support.metrics import Metrics
-
-from .support import assert_no_crash
 
 PROPAGATION = {None: "rprivate", "HostToContainer": "rslave"}
 CAP_SYS_RESOURCE = 24

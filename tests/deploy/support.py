@@ -28,12 +28,6 @@ def run(*command, **options):
     return done.stdout
 
 
-def assert_no_crash(said):
-    """A command reports its own crash in one line. Only a crash before `main` prints a traceback."""
-    assert "error: unexpected" not in said, said
-    assert "Traceback" not in said, said
-
-
 def need(program, debian_package):
     if not shutil.which(program):
         (pytest.fail if IN_CI else pytest.skip)(f"needs {program}: apt-get install {debian_package}")

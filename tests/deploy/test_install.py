@@ -12,10 +12,11 @@ from builder.bundle import SITE_PACKAGES
 from tests import released
 from tests.rig import GPUS, devices_of, wait_until
 from tests.support import packages, size
+from tests.support.crashes import assert_no_crash
 
 from . import first_release, triggers
 from .installer import Installer
-from .support import CONFIG, HISTORY, HOME, NAME, UNIT, assert_no_crash, run, service_can_write, unit_property
+from .support import CONFIG, HISTORY, HOME, NAME, UNIT, run, service_can_write, unit_property
 
 pytestmark = pytest.mark.kernel
 

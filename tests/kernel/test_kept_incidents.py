@@ -52,7 +52,9 @@ def test_a_second_loss_before_the_next_look_is_a_second_incident(bench):
     container.wipe()
     bench.once()
     first, second = bench.history()
-    assert first["restored_at"] <= second["lost_after"] and second["state"] == "repaired"
+    # Each incident reads the clock for its own dates, so one moment can be printed a little apart.
+    assert unix_time(first["restored_at"]) < unix_time(second["lost_after"]) + 0.02
+    assert second["state"] == "repaired"
 
 
 def test_a_kill_between_the_note_and_the_repair_leaves_one_incident(bench):
