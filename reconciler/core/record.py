@@ -127,6 +127,8 @@ def encode(record: Record) -> bytes:
         "filter": _runs((g.driver, g.major, prior, g.minor) for g, prior in record.filter.items()),
         "unit": _runs((g.driver, g.major, prior, g.minor) for g, prior in record.unit.items()),
         "following": alike.get(None, []),
+        # Format 1 requires "narrowed" and "repairing". During an upgrade the old daemon still runs, and would
+        # replace a record that lacked them.
         "narrowed": sorted(inode for inode, child in record.children.items() if child),
         "children": [(inodes, *map(_runs, child)) for child, inodes in alike.items() if child],
         "repairing": bool(record.restoring),
