@@ -33,7 +33,7 @@ BIND_RETRY = 2.0
 SOCKET_RETRY = (1.0, 30.0)  # the first and the longest wait
 RENDER_SHARE = 0.02  # of one CPU, for each page
 
-_HEAD = re.compile(rb".*?\n\r?\n", re.DOTALL)
+_HEAD = re.compile(rb"\s*\S.*?\n\r?\n", re.DOTALL)  # empty lines may come first (RFC 9112, 2.2)
 
 Answer = Callable[[str], Awaitable[web.Response]]
 

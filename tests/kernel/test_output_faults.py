@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -59,15 +60,16 @@ def connect(stack, port):
     return client
 
 
-def descriptors(daemon):
-    return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
+def sockets(daemon):
+    """Other descriptors may grow by one for each ancestor cgroup, when something first lists that."""
+    return sum(path.is_socket() for path in Path(f"/proc/{daemon.process.pid}/fd").iterdir())
 
 
 def test_bad_http_clients_stop_nothing_and_leave_nothing_behind(v2):
     container = v2.gpu_container(0)
     daemon = v2.daemon()
     see_it_work(daemon, container)
-    before = descriptors(daemon)
+    before = sockets(daemon)
     manners = never_read, drip, send_garbage, reset
     for misbehave in manners:
         print(misbehave.__name__)
@@ -78,13 +80,19 @@ def test_bad_http_clients_stop_nothing_and_leave_nothing_behind(v2):
                     with contextlib.suppress(OSError):  # either side may have hung up by now
                         misbehave(client, step + number)
                 see_it_work(daemon, container)
-        wait_until(lambda: descriptors(daemon) <= before, "the clients' sockets to be closed")
+        wait_until(lambda: sockets(daemon) <= before, "the clients' sockets to be closed")
 
     with contextlib.ExitStack() as stack:
         for misbehave in manners:
             misbehave(connect(stack, daemon.port), 0)
         see_it_work(daemon, container)
         see_clean_exit(daemon)
+
+
+def test_empty_lines_before_a_request_are_skipped(v2):
+    with socket.create_connection(("127.0.0.1", v2.daemon().port), PATIENCE) as client:
+        client.sendall(b"\r\n\r\n" + REQUEST)
+        assert client.recv(15) == b"HTTP/1.1 200 OK"
 
 
 class NotifySocket:
