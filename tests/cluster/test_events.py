@@ -118,9 +118,9 @@ def test_a_tenant_cannot_put_an_event_on_another_pod(node):
     for container in (*forgers, honest):
         lose(container, daemon)
     wait_until(lambda: node.events(RESTORED, other), "the honest pod's Event")
+    wait_until(lambda: "has no pod with that name and UID" in daemon.log, "a forged Event to be dropped")
     assert {event["involvedObject"]["name"] for event in node.events(namespace=other)} == {"honest"}
     assert node.events() == []
-    assert "has no pod with that name and UID" in daemon.log
 
 
 def test_an_api_server_that_hangs_or_is_down_holds_up_only_the_events(node):

@@ -44,7 +44,7 @@ def test_each_engine_runs_it_and_it_loads_the_nodes_nvml(boot):
     )
 
     rig.podman("load", f"--input={archive}")
-    assert rig.podman("run", "--rm", "--network=none", *rig.podman.LIMITS, TAG, "--version") == version
+    assert rig.podman("run", "--rm", *rig.podman.options, TAG, "--version") == version
 
     rig.run("ctr", "images", "import", "--snapshotter=native", archive)
     (name,) = rig.run("ctr", "images", "list", "--quiet").stdout.split()
