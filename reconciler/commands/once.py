@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 
+from reconciler.base.errors import GoneError
 from reconciler.base.health import Health
 from reconciler.core.findings import Code
 from reconciler.daemon.scheduler import Scheduler
@@ -37,7 +38,8 @@ async def once(engine: Engine, targets: Sequence[str] = (), *, trust_mounts: boo
 
     def choose() -> Containers:
         # Every name is checked before anything is written.
-        chosen = list(dict.fromkeys(tracked for target in targets for tracked in names.find(engine, target)))
+        found = (names.find(engine, target, is_order=trust_mounts) for target in targets)
+        chosen = list(dict.fromkeys(tracked for each in found for tracked in each))
         if trust_mounts:
             engine.vouched = set(chosen)
         return chosen
@@ -76,6 +78,8 @@ class Audit:
         """
         registry = self._registry
         await self._find_containers()
+        if choose:
+            self._read_records()
         await self._ask_docker(registry, regardless=bool(choose))
         chosen = list(choose() if choose else registry)
         await self._survey(chosen)
@@ -107,6 +111,12 @@ class Audit:
             # A cgroup that is only named like a container may have hidden the real one's bundle.
             await engine.describe(await registry.read_unmatched_bundles())
         await self._host.read_files()  # only a checkpoint that is read after a pod was found counts for it
+
+    def _read_records(self) -> None:
+        """They have the names that Docker gave last, in case it does not answer now."""
+        for tracked in self._registry:
+            with suppress(GoneError, OSError), self._engine.filters.of(tracked) as device_filter:
+                device_filter.store.read()
 
     async def _ask_docker(self, containers: Iterable[TrackedContainer], *, regardless: bool = False) -> None:
         engine, unasked = self._engine, (t for t in containers if not t.state.answers.has_asked_docker)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, ReconcilerError
 from reconciler.base.text import first_of
@@ -20,6 +21,12 @@ from reconciler.sources import process
 _MAX_NAMED = 8
 
 
+class _GpuResult(NamedTuple):
+    key: str  # the container's
+    line: str
+    is_kept_and_open: bool
+
+
 async def release(
     engine: Engine, target: str, gpu_ids: Sequence[str], *, undo: bool
 ) -> tuple[report.Report, list[str], int]:
@@ -36,14 +43,13 @@ async def release(
                 raise ReconcilerError(f"nothing was changed: {error}", Code.RECORD_NOT_KEPT.hint)
         return list(picked)
 
-    snapshot = await Audit(engine).run(lambda: names.find(engine, target), amend)
-    said = [(t.cgroup.key, line) for t, gpus in picked.items() for line in _outcomes(engine, t, gpus)]
+    snapshot = await Audit(engine).run(lambda: names.find(engine, target, is_order=True), amend)
+    said = [each for tracked, gpus in picked.items() for each in _results(engine, tracked, gpus)]
     hint = "`reconciler explain` shows the container's devices."
-    more = [Code.RELEASED(line, hint)._replace(container=key) for key, line in said if not undo]
+    more = [Code.RELEASED(each.line, hint)._replace(container=each.key) for each in said if not undo]
     found = report.from_snapshot(snapshot.with_findings(more))
-    is_left_out = any(gpu in t.state.entitlement.released for t, gpus in picked.items() for gpu in gpus)
-    has_failed = undo and (is_left_out or any(container.missing for container in found.containers))
-    return found, [line for _, line in said], int(has_failed)
+    is_back = all(each.is_kept_and_open for each in said) and not any(c.missing for c in found.containers)
+    return found, [each.line for each in said], int(undo and not is_back)
 
 
 def _devices(state: ContainerState) -> list[Device]:
@@ -112,7 +118,7 @@ def _instances_on(gpus: Sequence[Device], state: ContainerState, inventory: Inve
     return [device for device in caps if DeviceNode(device.driver, device.minor) in on_them]
 
 
-def _outcomes(engine: Engine, tracked: TrackedContainer, gpus: Sequence[Device]) -> Iterator[str]:
+def _results(engine: Engine, tracked: TrackedContainer, gpus: Sequence[Device]) -> Iterator[_GpuResult]:
     state, proc = tracked.state, engine.host.config.paths.proc
     assert state.container
     with suppress(GoneError):
@@ -126,8 +132,9 @@ def _outcomes(engine: Engine, tracked: TrackedContainer, gpus: Sequence[Device])
                 process.read(proc, pid) for pid in sorted({d.pid for d in opened if d.path == gpu.path})
             )
             held = first_of([f"{each.pid} ({each.name})" for each in holders if each], _MAX_NAMED)
-            yield (
+            line = (
                 f"{state.container.label}: {gpu.path} is {'released' if is_released else 'kept'}, and the "
                 f"container {access}. "
                 + (f"It is held by PID {held}." if held else "No process there holds it.")
             )
+            yield _GpuResult(tracked.cgroup.key, line, is_open and not is_released)

@@ -19,7 +19,7 @@ from reconciler.sources.runtimes import runc_rewrites_on_update
 def wants_docker(engine: Engine, tracked: TrackedContainer, *, regardless: bool = False) -> bool:
     """Docker is asked only about containers that may have to do with GPUs."""
     state = tracked.state
-    container = state.description and state.description
+    container = state.description
     if not container or container.runtime != "docker" or state.answers.docker:
         return False
     is_of_interest = regardless or state.awaits or state.is_reported or container.spec.env

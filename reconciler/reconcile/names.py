@@ -10,10 +10,14 @@ from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import TrackedContainer
 
 _LONGEST_NAME = 384  # more than Kubernetes allows for NAMESPACE/POD/CONTAINER
+_SHORT_ID = 12
 
 
-def find(engine: Engine, target: str) -> list[TrackedContainer]:
-    """Returns one container, or all containers of one pod. Raises ReconcilerError."""
+def find(engine: Engine, target: str, *, is_order: bool = False) -> list[TrackedContainer]:
+    """Returns one container, or all containers of one pod. Raises ReconcilerError.
+
+    `is_order` says that the command changes what they should have, so it must not meet the wrong one.
+    """
     target = target.strip()
 
     def matching(test: Callable[[Container], object]) -> list[TrackedContainer]:
@@ -21,11 +25,18 @@ def find(engine: Engine, target: str) -> list[TrackedContainer]:
 
     if in_pod := matching(lambda c: c.pod and pod_of(c) == target):
         return in_pod
+    named = matching(lambda c: target in (c.name, f"/{c.name}", c.id, c.label, c.cgroup))
     found = (
-        matching(lambda c: target in (c.name, f"/{c.name}", c.id, c.label, c.cgroup))
+        named
         or _holding(engine, target)
         or matching(lambda c: target and c.id.startswith(target.lower().rpartition("://")[2]))
     )
+    is_guess = found and not named and len(target) < _SHORT_ID
+    if is_order and is_guess and any(map(_lacks_name, engine.registry)):
+        raise ReconcilerError(
+            f"Docker has not named every container, so {target!r} may be the name of another one",
+            f"Give at least {_SHORT_ID} characters of the id, or the cgroup path.",
+        )
     if len(found) > 1:
         containers = [c for t in found[:5] if (c := t.state.container)]
         has_ids = all(is_generated_id(c.id) for c in containers)
@@ -43,6 +54,11 @@ def find(engine: Engine, target: str) -> list[TrackedContainer]:
             "running GPU containers, and `reconciler history NAME` finds containers that have exited.",
         )
     return found
+
+
+def _lacks_name(tracked: TrackedContainer) -> bool:
+    state = tracked.state
+    return bool(state.description and state.description.runtime == "docker" and not state.answers.docker)
 
 
 def pod_of(container: Container) -> str:

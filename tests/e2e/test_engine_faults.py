@@ -175,3 +175,20 @@ def test_a_restarted_container_is_followed_into_its_new_cgroup(any_rig):
         container = rig.docker.container(container.name)
     for _ in range(2):
         see_daemon_repair(rig, daemon, container, DEVICES)
+
+
+def test_with_dockerd_down_a_name_is_never_taken_for_another_containers_id(rig):
+    other = rig.docker.run("--gpus=device=0")
+    recorded = rig.docker.run("--gpus=device=1", name=other.id[:8])
+    steps.repair_once(rig)
+    rig.docker.run("--gpus=device=2", name=other.id[:9])  # it has no record
+    rig.docker.process.stop()
+
+    for command in (["release", other.id[:9]], ["once", other.id[:9], "--trust-mounts"]):
+        done = rig.run("reconciler", *command, check=False)
+        assert (done.returncode, "may be the name of another one" in done.stderr) == (2, True)
+    rig.run("reconciler", "release", other.id[:8])
+    steps.wipe(rig, other, recorded)
+    steps.repair_once(rig)
+    assert other.allowed() == DEVICES
+    assert recorded.allowed() == devices_of(GPUS[1]) & DEVICES

@@ -480,6 +480,15 @@ class TestTheCommand:
         assert (bench.once().of(container)["released"], container.allowed()) == ([], BOTH)
         assert bench.history() == []
 
+    def test_an_undo_that_leaves_the_gpu_closed_fails(self, bench):
+        container = bench.healthy(0)
+        bench.release(container.id)
+        container.wipe()
+        bench.configure(exclude=[container.id])
+        done = bench.cli("release", container.id, "--undo")
+        assert (done.returncode, container.allowed()) == (1, set())
+        assert "is kept, and the container cannot open it" in done.stdout
+
     def test_undo_gives_each_child_what_it_had(self, v1):
         container = v1.healthy(0, 1)
         children = [container.child(str(minor)).start().deny(f"195:{1 - minor}") for minor in (0, 1)]
