@@ -55,7 +55,9 @@ def test_stale_nodes_are_reported(node):
 
     report = node.reconciler.once()
     assert stale(report) == {None, container.id}
-    assert set(report.of(container)["restored"]) == node.driver.uvm()
+    # The filter allows both new numbers, but CUDA cannot use a uvm node that has the old one.
+    entry, (uvm, tools) = report.of(container), sorted(node.driver.uvm())
+    assert (entry["state"], entry["missing"], entry["restored"]) == ("failed", [uvm], [tools])
     assert not old & container.unit_devices()
     container.assert_has_only(node.driver.devices_of(GPU))
 
