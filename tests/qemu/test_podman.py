@@ -192,7 +192,7 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
             entry = report.of(container)
             assert (entry["state"], set(entry["expected"])) == (state, node.driver.devices_of(gpu))
             assert {f["code"] for f in report.findings if f["container"] == entry["id"]} == codes
-            assert container.marks() == []
+            assert set(container.marks()) == {"trusted.gpu-cgroup-reconciler.worked"}
 
     def set_policy(policy):
         node.run(f"systemctl set-property --runtime user.slice DevicePolicy={policy}")
@@ -205,7 +205,7 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
 
     set_policy("closed")
     reconciler.wait_for("containers", 2, state="failed")
-    check(errno.EPERM, "ignored", {"parent-denies"})  # only the daemon has seen that it had the GPU
+    check(errno.EPERM, "failed", {"parent-denies"})
     set_policy("auto")
     # Lifting a policy raises no event, but the daemon looks again at a container that has failed.
     reconciler.wait_for("containers", 0, state="failed")
@@ -214,4 +214,4 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
     reconciler.stop()
 
     node.run("chgrp video /dev/nvidia*; chmod 660 /dev/nvidia*")
-    check(errno.EACCES, "ignored", {"node-permissions"})
+    check(errno.EACCES, "unknown", {"node-permissions"})
