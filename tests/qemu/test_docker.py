@@ -68,7 +68,8 @@ def test_protecting_a_container_denies_it_nothing(node, record):
     assert not any(container.outages("/dev/null", change_its_unit, times=3))
     container.assert_has_only(devices)
     # The same probe does see systemd's own denial, so nothing of ours is left to stand in its way.
-    outages = container.outages("/dev/null", node.reload_systemd, times=3)
+    # It lasts a few milliseconds, so the probe misses some when two guests share the host's CPUs.
+    outages = container.outages("/dev/null", node.reload_systemd, times=10)
     record(f"/dev/null at a reload: {summary(outages)}")
     assert any(outages)
 
