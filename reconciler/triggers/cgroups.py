@@ -312,8 +312,6 @@ class CgroupListener:
         if watcher := self._watcher:
             watcher.finish_scan()
             self._health.report(watcher.error)
-            for place in [place for place in self._programs if not watcher.below(place)]:
-                self._programs.pop(place).close()
 
     def enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         if self._watcher:
@@ -334,8 +332,10 @@ class CgroupListener:
             self._check_watches(self._watcher)
 
     def unwatch(self, tracked: TrackedContainer) -> None:
-        if self._watcher:
-            self._watcher.unwatch(tracked)
+        if watcher := self._watcher:
+            watcher.unwatch(tracked)
+            for place in [place for place in self._programs if not watcher.below(place)]:
+                self._programs.pop(place).close()
 
     def _check_watches(self, watcher: CgroupWatcher) -> None:
         if watcher.error and not self._health.is_down:

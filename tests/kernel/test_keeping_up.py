@@ -1,12 +1,14 @@
 """With the sweep out of the way, the daemon notices changes at once, and keeps nothing of what is gone."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import pytest
 
+from tests.patches import timing
 from tests.support.waiting import wait_until
-from tests.workbench import shapes
+from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE
 from tests.workbench.files import with_companions
 
@@ -54,3 +56,20 @@ def test_nested_containers_that_come_and_go_leave_no_watches(bench):
         for container in nested:
             container.remove()
     wait_until(lambda: watches(daemon) <= before, lambda: f"{before} watches, not {watches(daemon)}")
+
+
+def test_an_ancestor_is_closed_with_its_last_container(v2):
+    container = v2.pod([files.UUIDS[0]])
+    pod, daemon = container.path.parent, v2.daemon(patch=timing.no_second_sweep())
+
+    def holds_the_pod():
+        for path in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if path.readlink() == pod:
+                    return True
+        return False
+
+    os.listdir(pod)  # as a monitoring agent does
+    wait_until(holds_the_pod, "the daemon to look at the pod's programs")
+    container.remove()
+    wait_until(lambda: not holds_the_pod(), "the pod's cgroup to be closed")
