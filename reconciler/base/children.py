@@ -49,13 +49,23 @@ async def output(
     return stdout
 
 
+async def python_output(arguments: Sequence[str], seconds: float, stdin: bytes = b"") -> bytes:
+    command, env = _python(*arguments)
+    return await output(command, seconds, env, stdin)
+
+
+def _python(*arguments: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment for a Python that finds our modules, and none in the current directory."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return [sys.executable, "-P", *arguments], env
+
+
 async def run_calls(calls: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Exception]:
     """Like `BlockingCalls.run`. The keys, the calls and their results must be picklable."""
     if not calls:
         return {}
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
-        command = [sys.executable, "-P", "-m", __name__]
+        command, env = _python("-m", __name__)
         child = await in_thread(lambda: Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env))
     except OSError as error:
         return dict.fromkeys(calls, UnreadableError(f"cannot start {sys.executable}: {reason(error)}"))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import time
 from collections.abc import Sequence
 
@@ -34,10 +33,9 @@ async def deliver(config: Config, events: Sequence[Event]) -> Delivery:
         "seconds": config.source_timeout,
         "events": [(_body(event), event.is_created) for event in events],
     }
-    command = [sys.executable, "-P", "-m", "reconciler.kubernetes.child"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    arguments = ["-m", "reconciler.kubernetes.child"]
     try:
-        output = await children.output(command, STALL, env, json.dumps(batch).encode())
+        output = await children.python_output(arguments, STALL, json.dumps(batch).encode())
         answer = parse_json(_Answer, output.decode(errors="replace"))
     except UnreadableError as error:
         return Delivery(left=list(events), problem=f"the process that writes Events failed: {error}")

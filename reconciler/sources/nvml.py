@@ -1,7 +1,6 @@
 """Queries NVML in a child process, so that a hung driver cannot block us and we hold no GPU open."""
 
 import os
-import sys
 
 from reconciler.base import children
 from reconciler.base.errors import UnreadableError
@@ -42,9 +41,8 @@ def is_out_of_reach(paths: Paths) -> bool:
 
 
 async def query(library: str, seconds: float) -> NvmlFacts:
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
-        output = await children.output([sys.executable, "-P", _CHILD, library], seconds, env)
+        output = await children.python_output([_CHILD, library], seconds)
         answer = parse_json(_Answer, output.rpartition(b"\n")[2].decode(errors="replace"))
     except UnreadableError as error:
         raise UnreadableError(f"NVML: {error}") from error
