@@ -102,7 +102,7 @@ class Engine:
         is_current = host.files.read_at >= tracked.found_at
         allocations = host.files.checkpoint.value
         node, pod, init = host.facts, container.pod, container.init
-        is_unnamed = container.runtime == "docker" and not state.answers.docker
+        is_unnamed = state.lacks_dockers_answer
         can_ask_docker = is_unnamed and (host.docker.is_installed or bool(tracked.record_cache.record.docker))
         uid = pods.uid_in(container.cgroup) if can_ask_docker else None
         may_be_in_gpu_pod = uid is not None and (

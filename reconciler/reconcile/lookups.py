@@ -20,7 +20,7 @@ def wants_docker(engine: Engine, tracked: TrackedContainer, *, regardless: bool 
     """Docker is asked only about containers that may have to do with GPUs."""
     state = tracked.state
     container = state.description
-    if not container or container.runtime != "docker" or state.answers.docker:
+    if not container or not state.lacks_dockers_answer:
         return False
     is_of_interest = regardless or state.awaits or state.is_reported or container.spec.env
     return bool(is_of_interest) and (

@@ -32,7 +32,7 @@ def find(engine: Engine, target: str, *, is_order: bool = False) -> list[Tracked
         or matching(lambda c: target and c.id.startswith(target.lower().rpartition("://")[2]))
     )
     is_guess = found and not named and len(target) < _SHORT_ID
-    if is_order and is_guess and any(map(_lacks_name, engine.registry)):
+    if is_order and is_guess and any(tracked.state.lacks_dockers_answer for tracked in engine.registry):
         raise ReconcilerError(
             f"Docker has not named every container, so {target!r} may be the name of another one",
             f"Give at least {_SHORT_ID} characters of the id, or the cgroup path.",
@@ -54,11 +54,6 @@ def find(engine: Engine, target: str, *, is_order: bool = False) -> list[Tracked
             "running GPU containers, and `reconciler history NAME` finds containers that have exited.",
         )
     return found
-
-
-def _lacks_name(tracked: TrackedContainer) -> bool:
-    state = tracked.state
-    return bool(state.description and state.description.runtime == "docker" and not state.answers.docker)
 
 
 def pod_of(container: Container) -> str:

@@ -169,6 +169,11 @@ class ContainerState(NamedTuple):
         return self.check.status
 
     @property
+    def lacks_dockers_answer(self) -> bool:
+        """Its name, labels and device requests are then unknown."""
+        return bool(self.description and self.description.runtime == "docker" and not self.answers.docker)
+
+    @property
     def is_described(self) -> bool:
         return self.description is not None and not self.description.problem
 
