@@ -168,9 +168,10 @@ def test_a_record_that_cannot_be_saved_is_reported_and_saved_later(bench):
     daemon.wait_for(not_kept, 0)
     assert RECORD in os.listxattr(newcomer.path)
 
+    # The newcomer's loss is recorded a moment after its repair, so it too may have the finding again.
     flag.touch()
-    bench.healthy(2)
-    daemon.wait_for(not_kept, 1)
+    latest = bench.healthy(2)
+    wait_until(lambda: f"id={latest.id[:12]} code=record-not-kept" in daemon.log, "the finding to return")
     see_clean_exit(daemon)
 
 
