@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import struct
+from array import array
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
@@ -122,8 +123,8 @@ def opened(program_id: int) -> AbstractContextManager[int]:
 
 
 def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
-    insns = ctypes.create_string_buffer(code)
-    fields = (len(code) // 8, ctypes.addressof(insns), ctypes.addressof(_LICENSE), name.encode())
+    insns = array("B", code)
+    fields = (len(code) // 8, insns.buffer_info()[0], ctypes.addressof(_LICENSE), name.encode())
     load = partial(_bpf, BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)
     for _ in range(LOAD_ATTEMPTS - 1):
         with suppress(BlockingIOError):  # the verifier gives up if a signal is pending (commit c3494801cd17)
@@ -133,8 +134,8 @@ def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
 
 def info(program: int, room: int = 4096) -> Info:
     """A program's name, load time and translated instructions."""
-    insns, record = ctypes.create_string_buffer(room), _Attr()
-    _PROG_INFO.pack_into(record, 0, room, ctypes.addressof(insns), 0, b"")
+    insns, record = array("B", bytes(room)), _Attr()
+    _PROG_INFO.pack_into(record, 0, room, insns.buffer_info()[0], 0, b"")
     _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_INFO.size, ctypes.addressof(record))
     size, pointer, load_time, name = _PROG_INFO.unpack_from(record)
     # Under bpf_jit_harden=2 the call succeeds, zeroes the pointer and fills in nothing
@@ -145,7 +146,7 @@ def info(program: int, room: int = 4096) -> Info:
         raise OSError(errno.E2BIG, f"the program has more than {MAX_PROGRAM_BYTES // 8} instructions")
     if size > room:
         return info(program, size)
-    return Info(name.rstrip(b"\0").decode("ascii", "replace"), load_time, insns.raw[:size])
+    return Info(name.rstrip(b"\0").decode("ascii", "replace"), load_time, insns[:size].tobytes())
 
 
 def attach(cgroup: int, program: int, flags: int = BPF_F_ALLOW_MULTI, replace: int = 0) -> None:

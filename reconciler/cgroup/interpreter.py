@@ -120,7 +120,7 @@ class Logic:
 
         None for a program that computes with the minor, or compares it with a range.
         """
-        request = request._replace(minor=OTHER_MINOR)
+        request = Request(request.kind, request.major, OTHER_MINOR, request.access)
         if request not in self._tables:
             forks = _Forks()
             table = {OTHER_MINOR: _run(self.code, request, None, forks=forks)}

@@ -26,7 +26,8 @@ OTHER_MAJOR, OTHER_MINOR = 4093, 1048571
 DYNAMIC_MAJORS = frozenset((*range(234, 255), *range(384, 512)))
 
 _LINE = re.compile(rb"([abc]) (\*|\d{1,10}):(\*|\d{1,10}) ([rwm]{0,3})")
-_KINDS = {b"a": ANY, b"b": BLOCK, b"c": CHAR}
+_LETTERS = {ANY: "a", BLOCK: "b", CHAR: "c"}
+_KINDS = {letter.encode(): kind for kind, letter in _LETTERS.items()}
 
 
 def access_bits(letters: str) -> int:
@@ -98,9 +99,9 @@ class Rule(NamedTuple):
         return not request.access & ~self.access and self.names(request)
 
     def __str__(self) -> str:
-        kind = {BLOCK: "b", CHAR: "c", ANY: "a"}[self.kind]
-        major, minor = ("*" if number == ANY else number for number in (self.major, self.minor))
-        return f"{kind} {major}:{minor} {access_letters(self.access)}"
+        kind, major, minor, access = self
+        numbers = f"{'*' if major == ANY else major}:{'*' if minor == ANY else minor}"
+        return f"{_LETTERS[kind]} {numbers} {access_letters(access)}"
 
 
 EVERYTHING = Rule(ANY, ANY, ANY, RWM)
