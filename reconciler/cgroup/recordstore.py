@@ -57,8 +57,7 @@ class Repair(NamedTuple):
     programs: Sequence[ProgramLoad] = ()
 
 
-class _Line(RootModel[Repair]):
-    pass
+_Line = RootModel[Repair]
 
 
 class RepairNotes:
