@@ -127,6 +127,10 @@ class Code(Enum):
         "info",
         "`reconciler history` lists the processes to restart. The container itself needs no restart.",
     )
+    NOT_RESTARTED = (
+        "warning",
+        "Repairs continue. Restart any process that `restart-application` names yourself.",
+    )
     UNREADABLE_FILTER = "error", "Run `reconciler doctor`: hardened BPF and SELinux are the usual causes."
     PARENT_DENIES = (
         "error",
