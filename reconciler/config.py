@@ -161,6 +161,9 @@ class Config(_Table):
     exclude: Annotated[tuple[str, ...], Many] = ()
     repair_isolated: Flag = True
     repair_lxc: Flag = False
+    observer: Flag = True
+    restart_processes: Flag = True
+    restart_grace: Seconds = 30
     source_timeout: Seconds = 5
     history_days: Annotated[float, BeforeValidator(_not_a_boolean), Field(gt=0, le=36500)] = 90
     history_megabytes: Annotated[float, BeforeValidator(_not_a_boolean), Field(ge=1, le=100_000)] = 128

@@ -48,7 +48,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, NET_ADMIN, DAC_READ_SEARCH, SYS_PTRACE, SYS_RESOURCE]
+              add: [SYS_ADMIN, NET_ADMIN, DAC_READ_SEARCH, SYS_PTRACE, SYS_RESOURCE, KILL]
             seccompProfile:
               type: RuntimeDefault
             # The runtimes' default profile forbids D-Bus, and looking at unconfined processes.

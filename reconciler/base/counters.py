@@ -35,6 +35,9 @@ INCIDENTS = _counter("incidents", "Incidents, by trigger.", "trigger")
 DROPPED_INCIDENTS = _counter(
     "incidents_dropped", "Incidents that were dropped while the history could not be written."
 )
+REFUSALS = _counter("refusals", "Opens of a GPU device that the observer saw refused. Repeats are left out.")
+DROPPED_REFUSALS = _counter("refusals_dropped", "Refusals that the observer had no room to note.")
+SIGNALS = _counter("signals", "Signals sent to processes that were refused a GPU.", "signal")
 WRITTEN_EVENTS, DROPPED_EVENTS = _by_result(
     "events", "Kubernetes Events, by whether they were written or dropped.", "written", "dropped"
 )

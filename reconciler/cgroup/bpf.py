@@ -11,14 +11,27 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import NamedTuple
 
+from reconciler.base import capabilities
+
 SYS_BPF = {"x86_64": 321, "aarch64": 280}.get(os.uname().machine)
 
+BPF_MAP_CREATE = 0
+BPF_MAP_LOOKUP_ELEM = 1
+BPF_MAP_UPDATE_ELEM = 2
+BPF_MAP_DELETE_ELEM = 3
 BPF_PROG_LOAD = 5
 BPF_PROG_ATTACH = 8
 BPF_PROG_DETACH = 9
 BPF_PROG_GET_FD_BY_ID = 13
 BPF_OBJ_GET_INFO_BY_FD = 15
 BPF_PROG_QUERY = 16
+BPF_LINK_CREATE = 28
+
+BPF_MAP_TYPE_HASH = 1
+BPF_MAP_TYPE_ARRAY = 2
+BPF_MAP_TYPE_LRU_HASH = 9
+BPF_MAP_TYPE_RINGBUF = 27
+BPF_F_NO_PREALLOC = 1
 
 BPF_PROG_TYPE_CGROUP_DEVICE = 15
 BPF_CGROUP_DEVICE = 6
@@ -30,7 +43,6 @@ BPF_CGROUP_MAX_PROGS = 64
 MAX_PROGRAM_BYTES = 8 * 65536
 LOAD_ATTEMPTS = 5  # as in libbpf
 
-_CAPABILITIES = {"CAP_SYS_ADMIN": 21, "CAP_NET_ADMIN": 12}
 _LAST_KERNEL_WITH_MEMLOCK = (5, 10)
 
 # Kernels 6.17 to 7.1 write past a bpf_attr shorter than 64 bytes.
@@ -38,12 +50,16 @@ _ATTR_SIZE = 128
 
 # The members of union bpf_attr, with the kernel's field names.
 _QUERY = struct.Struct("=IIIIQI")  # target_fd attach_type query_flags attach_flags prog_ids prog_cnt
-_LOAD = struct.Struct("=IIQQ24x16s")  # prog_type insn_cnt insns license ... prog_name
+_LOAD = struct.Struct("=IIQQ24x16s4xI")  # prog_type insn_cnt insns license ... prog_name expected_attach_type
+_MAP_CREATE = struct.Struct("=IIIII")  # map_type key_size value_size max_entries map_flags
+_ELEMENT = struct.Struct("=I4xQQ")  # map_fd key value
+_LINK_CREATE = struct.Struct("=III")  # prog_fd target_fd attach_type
 _ATTACH = struct.Struct("=IIIII")  # target_fd attach_bpf_fd attach_type attach_flags replace_bpf_fd
 _GET_ID = struct.Struct("=I")  # prog_id
 _GET_INFO = struct.Struct("=IIQ")  # bpf_fd info_len info
 # struct bpf_prog_info: ... xlated_prog_len ... xlated_prog_insns load_time ... name
 _PROG_INFO = struct.Struct("=20xI8xQQ16x16s")
+_PROG_TAG = struct.Struct("=8x8s")
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.restype = ctypes.c_long
@@ -76,7 +92,7 @@ def _bpf(
 
 def _why_refused(command: int) -> str:
     """The kernel answers EPERM both for a missing capability and for too little locked memory."""
-    if missing := _missing_capabilities():
+    if missing := capabilities.lacking("CAP_SYS_ADMIN", "CAP_NET_ADMIN"):
         return f"the reconciler runs without {' and '.join(missing)}"
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     kernel = tuple(map(int, re.findall(r"[0-9]+", os.uname().release)[:2]))
@@ -88,17 +104,8 @@ def _why_refused(command: int) -> str:
     return ""
 
 
-def _missing_capabilities() -> list[str]:
-    with suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith(b"CapEff:"):
-                held = int(line.split()[1], 16)
-                return [name for name, bit in _CAPABILITIES.items() if not held >> bit & 1]
-    return []
-
-
-class _Program(int):
-    """A program's descriptor, which a `with` block closes."""
+class _Descriptor(int):
+    """A descriptor that a `with` block closes."""
 
     def __enter__(self) -> int:
         return self
@@ -119,17 +126,19 @@ def query(cgroup: int, *, effective: bool = False) -> tuple[tuple[int, ...], int
 
 
 def opened(program_id: int) -> AbstractContextManager[int]:
-    return _Program(_bpf(BPF_PROG_GET_FD_BY_ID, _GET_ID, program_id)[0])
+    return _Descriptor(_bpf(BPF_PROG_GET_FD_BY_ID, _GET_ID, program_id)[0])
 
 
-def loaded(code: bytes, name: str) -> AbstractContextManager[int]:
+def loaded(code: bytes, name: str, *, reads_verdict: bool = False) -> AbstractContextManager[int]:
+    """Only a program that declares its attach type may call bpf_get_retval (cgroup_common_func_proto)."""
     insns = array("B", code)
     fields = (len(code) // 8, insns.buffer_info()[0], ctypes.addressof(_LICENSE), name.encode())
-    load = partial(_bpf, BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields)
+    attach_type = BPF_CGROUP_DEVICE if reads_verdict else 0
+    load = partial(_bpf, BPF_PROG_LOAD, _LOAD, BPF_PROG_TYPE_CGROUP_DEVICE, *fields, attach_type)
     for _ in range(LOAD_ATTEMPTS - 1):
         with suppress(BlockingIOError):  # the verifier gives up if a signal is pending (commit c3494801cd17)
-            return _Program(load()[0])
-    return _Program(load()[0])
+            return _Descriptor(load()[0])
+    return _Descriptor(load()[0])
 
 
 def info(program: int, room: int = 4096) -> Info:
@@ -147,6 +156,41 @@ def info(program: int, room: int = 4096) -> Info:
     if size > room:
         return info(program, size)
     return Info(name.rstrip(b"\0").decode("ascii", "replace"), load_time, insns[:size].tobytes())
+
+
+def tag(program: int) -> bytes:
+    """The kernel's hash of the instructions as they were loaded. It is shown even where they are hidden."""
+    record = _Attr()
+    _bpf(BPF_OBJ_GET_INFO_BY_FD, _GET_INFO, program, _PROG_TAG.size, ctypes.addressof(record))
+    return bytes(_PROG_TAG.unpack_from(record)[0])
+
+
+def linked(cgroup: int, program: int) -> AbstractContextManager[int]:
+    """Attaches the program beside any others, until the link's descriptor is closed."""
+    return _Descriptor(_bpf(BPF_LINK_CREATE, _LINK_CREATE, program, cgroup, BPF_CGROUP_DEVICE)[0])
+
+
+def new_map(kind: int, key: int, value: int, entries: int, flags: int = 0) -> AbstractContextManager[int]:
+    """`key` and `value` are sizes in bytes."""
+    return _Descriptor(_bpf(BPF_MAP_CREATE, _MAP_CREATE, kind, key, value, entries, flags)[0])
+
+
+def lookup(table: int, key: bytes, size: int) -> bytes:
+    return _element(BPF_MAP_LOOKUP_ELEM, table, key, bytes(size))
+
+
+def update(table: int, key: bytes, value: bytes) -> None:
+    _element(BPF_MAP_UPDATE_ELEM, table, key, value)
+
+
+def delete(table: int, key: bytes) -> None:
+    _element(BPF_MAP_DELETE_ELEM, table, key, b"")
+
+
+def _element(command: int, table: int, key: bytes, value: bytes) -> bytes:
+    buffers = array("B", key), array("B", value)
+    _bpf(command, _ELEMENT, table, *(each.buffer_info()[0] for each in buffers))  # an empty one is at 0
+    return buffers[1].tobytes()
 
 
 def attach(cgroup: int, program: int, flags: int = BPF_F_ALLOW_MULTI, replace: int = 0) -> None:

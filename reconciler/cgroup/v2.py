@@ -18,6 +18,7 @@ from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.cgroup import bpf, probe
 from reconciler.cgroup.directory import Directory
 from reconciler.cgroup.interpreter import LONG_PROGRAM, Logic, logic_of
+from reconciler.cgroup.observer import is_observer
 from reconciler.cgroup.program import (
     COPY_NAME,
     DENY_ALL,
@@ -59,7 +60,7 @@ class V2Layer:
         """`chain` lists the container's cgroups, from the top one to the one that holds its processes."""
         self._leaf = chain[-1]
         self._own = chain if own else ()
-        self._known: dict[int, Program] = {}  # a loaded program never changes
+        self._known: dict[int, Program | None] = {}  # a loaded program never changes
         self._last_ids: object = None
         self._probed: tuple[object, frozenset[Request]] = (None, frozenset())
 
@@ -72,7 +73,7 @@ class V2Layer:
                 has_changed = (effective, attached) != self._last_ids
                 if effective and has_changed and bpf.query(self._leaf.fd, effective=True)[0] != effective:
                     continue
-                known = self._known = {i: self._known.get(i) or _read_program(i) for i in effective}
+                self._known = {i: self._known[i] if i in self._known else _read_program(i) for i in effective}
             except OSError as error:
                 if not self._leaf.exists():
                     raise GoneError from error
@@ -80,6 +81,8 @@ class V2Layer:
                     continue
                 raise UnreadableError(f"cannot list the device programs: {reason(error)}") from error
             self._last_ids = effective, attached
+            known = {i: program for i, program in self._known.items() if program}
+            effective = tuple(i for i in effective if i in known)
             attachments = [
                 Attachment(directory, flags, [known[i] for i in ids if i in known])
                 for directory, (ids, flags) in zip(self._own, attached, strict=True)
@@ -111,13 +114,17 @@ class V2Layer:
         self._known.clear()
 
 
-def _read_program(program_id: int) -> Program:
+def _read_program(program_id: int) -> Program | None:
+    """None for an observer, which has no part in any verdict."""
     try:
         with bpf.opened(program_id) as fd:
             return recognise(program_id, *bpf.info(fd))
     except FileNotFoundError:
         raise
     except (OSError, UnreadableError) as error:
+        with suppress(OSError):
+            if is_observer(program_id):
+                return None
         kind = HiddenError if isinstance(error, PermissionError) else UnreadableError
         raise kind(f"cannot read device program {program_id}: {reason(error)}") from error
 
@@ -132,7 +139,7 @@ def children_without_gpus(directory: Directory, subgroup: str, first_pid: int) -
     for path in (each for each in directory.descendants() if each != subgroup):
         with suppress(GoneError, FileNotFoundError), closing(directory.child(path)) as child:
             try:
-                programs = [_read_program(each).logic for each in bpf.query(child.fd)[0]]
+                programs = [each.logic for each in map(_read_program, bpf.query(child.fd)[0]) if each]
             except UnreadableError:
                 found += [path] if child.pids() else []
                 continue

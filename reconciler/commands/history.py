@@ -72,7 +72,7 @@ def history(config: Config, target: str | None, since: float = -inf) -> Answer:
     found = [incident for incident in found if incident.booted_at + incident.ended_at >= since]
     found.sort(key=lambda incident: (incident.booted_at + incident.lost_at, incident.number))
     now = clock.since_boot()
-    reports = [incident_report(incident, processes.running(paths.proc, incident), now) for incident in found]
+    reports = [incident_report(incident, now) for incident in found]
     return Answer(HistoryReport(incidents=reports), notes)
 
 

@@ -13,6 +13,8 @@ from reconciler.core.findings import Finding
 from reconciler.core.nodes import DeviceNode
 
 OPT_OUT = "gpu-cgroup-reconciler/ignore"
+RESTART = "gpu-cgroup-reconciler/restart"
+RESTART_VARIABLE = "GPU_CGROUP_RECONCILER_RESTART"
 ROOTLESS = "rootless"  # the `runtime` of a container that a user runs without root
 
 _NEED_UVM = {"all", "compute", "video"}  # of NVIDIA_DRIVER_CAPABILITIES
@@ -25,6 +27,11 @@ _RUNTIME_SECONDS = 5
 def is_generated_id(container_id: str) -> bool:
     """Engines generate ids of 64 hex digits and never reuse them. `ctr` accepts any name as an id."""
     return bool(_GENERATED_ID.fullmatch(container_id))
+
+
+def is_true(value: str) -> bool:
+    """Reads a label or a variable. Quotes survive in an env file, and in a Compose list."""
+    return value.strip().strip("\"'").lower() == "true"
 
 
 def short_id(container_id: str) -> str:
@@ -66,6 +73,7 @@ class Spec:
     other_hook: bool = False  # it has a hook that is not NVIDIA's
     hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
     node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
+    has_restart_variable: bool = False
     # The tenant controls these too. They are used only for diagnosis.
     driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
     library_path: str = ""
@@ -191,20 +199,6 @@ class Process(NamedTuple):
         return not self.has_executed or clock.since_boot() - self.started_at < _RUNTIME_SECONDS
 
 
-class AffectedProcess(NamedTuple):
-    """A process that started during an outage, or may have. The start time guards against PID reuse."""
-
-    pid: int
-    started_at: float
-    command: str
-    has_gpu_open: bool = False
-    is_certain: bool = False  # it follows from the incident's times, and is not stored
-
-    @property
-    def key(self) -> tuple[int, float]:
-        return self.pid, self.started_at
-
-
 class Container(NamedTuple):
     """A running container, as its bundle, its mounts, its first process and Docker describe it."""
 
@@ -217,6 +211,7 @@ class Container(NamedTuple):
     requests: tuple[DeviceRequest, ...] = ()
     pod: Pod | None = None
     opted_out: bool = False
+    has_restart_label: bool = False
     sandbox: bool = False
     notes: tuple[Finding, ...] = ()
     # Each reading of the paths in DeviceAllow= when its systemd scope started. Empty if it has no scope.
@@ -240,6 +235,11 @@ class Container(NamedTuple):
     @property
     def has_bundle(self) -> bool:
         return bool(self.init) and not (self.problem or self.manager) and self.runtime != ROOTLESS
+
+    @property
+    def asks_for_restart(self) -> bool:
+        """Whether it has opted in to having its refused processes ended after a repair."""
+        return self.has_restart_label or self.spec.has_restart_variable
 
     @property
     def may_have_devices(self) -> bool:

@@ -6,9 +6,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from reconciler.base.text import first_of
-from reconciler.core.container import AffectedProcess
 from reconciler.core.devices import Device
 from reconciler.core.findings import Code, Finding
+from reconciler.core.processes import AffectedProcess
 
 _MAX_NAMED = 10
 EMPTIED = "the unit's owner has emptied its DeviceAllow= list"
@@ -51,30 +51,35 @@ class Risk(NamedTuple):
 LOST_BEFORE = Risk(True, "the cgroup's owner has taken the devices away before")
 
 
-def _process_names(processes: Sequence[AffectedProcess]) -> str:
-    return first_of([f"PID {each.pid} ({each.command})" for each in processes], _MAX_NAMED)
+# By whether the kernel saw the refusal, and whether the process is known to need a restart.
+_RESTART_ADVICE = {
+    (True, True): (
+        "were refused a GPU",
+        "Restart each of these processes, because it has failed or fallen back to the CPU.",
+    ),
+    (False, True): (
+        "started or called CUDA while the container had no GPUs",
+        "Restart each of these processes that uses a GPU, because it has failed or fallen back to the CPU.",
+    ),
+    (True, False): (
+        "were refused a GPU, have opened it since",
+        "Restart each of these processes that still reports an error: the CUDA runtime keeps its first one.",
+    ),
+    (False, False): (
+        "may have started while the container had no GPUs",
+        "Restart each of these processes that should use a GPU and that `nvidia-smi` on the host does not "
+        "list.",
+    ),
+}
 
 
 def restart_findings(affected: Sequence[AffectedProcess]) -> list[Finding]:
     found = []
-    if certain := [process for process in affected if process.is_certain]:
-        message = (
-            "these processes started while the container had no GPUs, and are still running: "
-            f"{_process_names(certain)}"
-        )
-        hint = (
-            "Restart each of these processes that uses a GPU, because it has failed or fallen back to the "
-            "CPU. The PIDs are host PIDs."
-        )
-        found.append(Code.RESTART_APPLICATION(message, hint)._replace(severity="warning"))
-    if possible := [process for process in affected if not process.is_certain]:
-        message = (
-            "these processes may have started while the container had no GPUs, and are still running: "
-            f"{_process_names(possible)}"
-        )
-        hint = (
-            "Restart each of these processes that should use a GPU and that `nvidia-smi` on the host does "
-            "not list."
-        )
-        found.append(Code.RESTART_APPLICATION(message, hint))
+    for (was_seen, is_certain), (what, hint) in _RESTART_ADVICE.items() if affected else ():
+        running = (each for each in affected if each.is_running)
+        names = [p.label for p in running if (bool(p.refused_at), p.is_certain) == (was_seen, is_certain)]
+        if names:
+            message = f"these processes {what}, and are still running: {first_of(names, _MAX_NAMED)}"
+            finding = Code.RESTART_APPLICATION(message, hint)
+            found.append(finding._replace(severity="warning") if is_certain else finding)
     return found

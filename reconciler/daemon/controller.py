@@ -18,6 +18,7 @@ from reconciler.daemon.driver import DriverFollower
 from reconciler.daemon.files import BundleFollower, FileFollower
 from reconciler.daemon.incidents import IncidentFollower, StallDetector
 from reconciler.daemon.queue import Priority
+from reconciler.daemon.recovery import Recovery
 from reconciler.daemon.scheduler import Scheduler
 from reconciler.daemon.standby import Standby
 from reconciler.daemon.units import UnitFollower
@@ -27,6 +28,7 @@ from reconciler.output.snapshot import Snapshot
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import TrackedContainer
+from reconciler.triggers.refusals import RefusalListener
 
 BLIND_INTERVAL = 1.0  # between sweeps while inotify is down
 SWEEP_GAP = 0.1  # between sweeps that events ask for
@@ -54,10 +56,12 @@ class Controller:
             on_drop=self._forget,
         )
         self.host = engine.host
+        self.refusals = RefusalListener(self.host, self._check_now)
         scheduler = self._scheduler = Scheduler(
             engine,
             self.host.health["inotify"],
             self._after_check,
+            before_check=self.refusals.watch,
             on_missed_events=self._sweep_due.set,
             on_unnamed=self._look_for_bundles,
         )
@@ -67,7 +71,8 @@ class Controller:
         self._driver = DriverFollower(engine, self._sweep_due.set, scheduler.request)
         self._units = UnitFollower(engine, scheduler, self._changes)
         self._events = EventPublisher(self.host)
-        self._incidents = IncidentFollower(engine, stalls, self._events.note)
+        self.recovery = Recovery(engine, self.refusals, scheduler.request)
+        self._incidents = IncidentFollower(engine, stalls, self.recovery, self._events)
         self.standby = Standby(self.host, self._change_role, self._check_drifted)
 
     def snapshot(self) -> Snapshot:
@@ -76,6 +81,9 @@ class Controller:
     def _enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         self._scheduler.listener.enter(hierarchy, cgroup)
 
+    def _check_now(self, tracked: TrackedContainer) -> None:
+        self._scheduler.request(tracked, Priority.URGENT)
+
     def _look_for_bundles(self) -> None:
         self._bundles.due.set()
 
@@ -83,10 +91,12 @@ class Controller:
         """After this returns, no write starts under the old settings."""
         self.host.configure(settings)
         self.standby.check()
+        self.refusals.configure()
         self._events.reconfigure()
         self._sweep_due.set()
 
     def _change_role(self) -> None:
+        self.refusals.configure()
         self._incidents.note_role_change()
         self._sweep_due.set()
 
@@ -108,6 +118,7 @@ class Controller:
                         tasks.create_task(self._keep_running(job))
 
                 self.standby.check()
+                self.refusals.configure()
                 start(self.standby.run, self._files.answer, self._follow_host, self._bundles.answer)
                 # The first pass queries each slow source in turn, so that "ready" means every container was
                 # checked.
@@ -122,7 +133,7 @@ class Controller:
                 start(self._driver.poll, self._sweeps)
                 start(self._driver.listen, self._docker.listen)
                 await self._incidents.catch_up()
-                start(self._incidents.answer, self._incidents.watch_affected, self._events.run)
+                start(self._incidents.answer, self._incidents.affected.run, self._events.run)
                 self.ready.set()
         finally:
             await self._units.finish()
@@ -131,6 +142,7 @@ class Controller:
             self._files.close()
             self._bundles.close()
             await self._incidents.finish()
+            self.refusals.detach()
             await self.engine.close()
             await self.finish_writes()
             self.standby.close()
@@ -149,6 +161,8 @@ class Controller:
             await asyncio.sleep(RETRY)
 
     def _after_check(self, tracked: TrackedContainer, outcome: Outcome) -> None:
+        self.refusals.after_check(tracked, was_denied=bool(outcome.denied))
+        self.recovery.consider(tracked)
         state = tracked.state
         if not self.host.standing_by_for:  # or the other daemon counts both
             if outcome.lost:
@@ -168,6 +182,7 @@ class Controller:
             follower.consider(tracked)
 
     def _forget(self, tracked: TrackedContainer) -> None:
+        self.refusals.unwatch(tracked)
         self._scheduler.forget(tracked)
         self._changes.note_exit(tracked.cgroup.path)
         self._incidents.forget(tracked)
@@ -211,7 +226,9 @@ class Controller:
         _, from_bundles = await asyncio.gather(self._files.catch_up(rearm=True), self._bundles.catch_up())
         found = list(dict.fromkeys(found + from_bundles))
         # Children come before their parents, so that a shared cgroup is known as such.
-        await self._scheduler.check_all(t for t in reversed(found) if is_thorough or _needs_every_sweep(t))
+        await self._scheduler.check_all(
+            t for t in reversed(found) if is_thorough or _needs_every_sweep(t) or self.refusals.lacks(t)
+        )
         guarded = [tracked for tracked in found if tracked.places and tracked.state.is_guarded]
         self._units.backlog.add(*(t for t in guarded if is_thorough or t.state.unit.is_unsettled))
         snapshot = self.snapshot()

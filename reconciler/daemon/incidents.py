@@ -1,26 +1,24 @@
-"""Writes incidents to the history shortly after each repair, and tracks the processes to restart."""
+"""Writes incidents to the history shortly after each repair."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from math import inf
 from typing import NoReturn
 
 from reconciler.base import clock, counters
-from reconciler.base.threads import BlockingCalls
-from reconciler.base.waiting import Backoff, Wakeup, in_slices
-from reconciler.core.container import AffectedProcess
+from reconciler.base.waiting import Backoff, Wakeup
+from reconciler.daemon.affected import AffectedFollower
+from reconciler.daemon.recovery import Recovery
 from reconciler.incidents.incident import Incident
-from reconciler.incidents.processes import drop_affected
 from reconciler.incidents.recorder import Recorder
+from reconciler.kubernetes.publisher import EventPublisher
 from reconciler.output.changes import log_incidents
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import TrackedContainer
-from reconciler.sources import process
 
 HEARTBEAT = 2.0
 LATE = 0.25
@@ -29,7 +27,6 @@ DELAY = 0.25  # lets a systemd reload finish, so that its repairs run first and 
 GAP = 0.75  # the pause after a write, so that constant losses cost only one write a second
 RETRY = (1.0, 30.0)  # the first and the longest wait while the history cannot be written
 UPKEEP = 3600.0  # old incidents expire this often
-PROCESS_POLL = 2.0
 STOP_TIME = 0.8
 
 log = logging.getLogger(__name__)
@@ -76,15 +73,15 @@ class IncidentFollower:
         self,
         engine: Engine,
         stalls: StallDetector,
-        on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None],
+        recovery: Recovery,
+        events: EventPublisher,
     ) -> None:
-        """`on_incidents` takes the incidents that have begun and those that have ended."""
         self._engine = engine
         self._stalls = stalls
-        self._on_incidents = on_incidents
-        self._recorder = Recorder(engine, self._publish)
+        self._events = events
+        self.affected = AffectedFollower(engine, recovery, self._amend, events.note_signals)
+        self._recorder = Recorder(engine, self._publish, self.affected.add)
         self._due = Wakeup()
-        self._affected_changed = Wakeup()
         self._is_loaded = self._has_recalled = False
 
     def note(self, tracked: TrackedContainer, outcome: Outcome) -> Incident | None:
@@ -96,7 +93,12 @@ class IncidentFollower:
             self._due.set()
         return incident
 
+    def _amend(self, incident: Incident) -> None:
+        self._recorder.amend(incident)
+        self._due.set()
+
     def forget(self, tracked: TrackedContainer) -> None:
+        self.affected.forget(tracked)
         is_listening = self._has_events and not self._stalls.stalled_since(time.monotonic())
         if self._recorder.note_exit(tracked, is_exact=is_listening):
             self._due.set()
@@ -130,7 +132,6 @@ class IncidentFollower:
         if not self._is_loaded and self._recorder.health.is_up and await self._recorder.load() is not None:
             self._is_loaded = True
             self.after_sweep()
-        self._affected_changed.set()
 
     async def answer(self) -> NoReturn:
         backoff = Backoff(*RETRY)
@@ -142,20 +143,6 @@ class IncidentFollower:
                 self._due.clear()
             await self.catch_up()
             await asyncio.sleep(GAP)
-
-    async def watch_affected(self) -> NoReturn:
-        proc, calls = self._engine.host.config.paths.proc, BlockingCalls[str, set[AffectedProcess]]()
-        while True:
-            await self._affected_changed.wait_at_most(None)
-            affected = [t async for t in in_slices(self._engine.registry) if t.state.affected]
-            while affected and not self._affected_changed.is_set():
-                await asyncio.sleep(PROCESS_POLL)
-                check = partial(_ended, proc, [tracked.state.affected for tracked in affected])
-                ended = await calls.run_one("processes", check, PROCESS_POLL)
-                if ended and not isinstance(ended, Exception):
-                    async for tracked in in_slices(affected):
-                        drop_affected(tracked, ended)
-                affected = [tracked for tracked in affected if tracked.state.affected]
 
     async def finish(self) -> None:
         """Stores the pending incidents at shutdown, for at most STOP_TIME."""
@@ -174,8 +161,4 @@ class IncidentFollower:
         for incident in ended:
             counters.OUTAGE_SECONDS.observe(incident.shortest)
         log_incidents(begun, ended)
-        self._on_incidents(begun, ended)
-
-
-def _ended(proc: str, groups: Iterable[Iterable[AffectedProcess]]) -> set[AffectedProcess]:
-    return {each for group in groups for each in group if process.has_exited(proc, each.pid, each.started_at)}
+        self._events.note(begun, ended)

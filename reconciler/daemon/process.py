@@ -22,7 +22,7 @@ from reconciler.base.threads import BlockingCalls
 from reconciler.base.waiting import Wakeup
 from reconciler.cgroup.directory import cgroup_mode
 from reconciler.config import Config, Settings
-from reconciler.daemon import server
+from reconciler.daemon import refusals, server
 from reconciler.daemon.controller import Controller
 from reconciler.daemon.incidents import StallDetector
 from reconciler.daemon.server import Page
@@ -210,7 +210,13 @@ class Daemon:
 
     def _snapshot(self) -> Snapshot:
         controller = self._controller
-        facts = DaemonFacts(self._started_at, controller.swept_at, controller.ready.is_set())
+        facts = DaemonFacts(
+            self._started_at,
+            controller.swept_at,
+            controller.ready.is_set(),
+            controller.refusals.obstacle,
+            controller.recovery.obstacle,
+        )
         return controller.snapshot()._replace(daemon=facts)
 
     def _prepare_status(self, is_full: bool) -> Callable[[], bytes]:
@@ -222,6 +228,9 @@ class Daemon:
         if path == "/status":
             page = self._status[is_root or self._config.public_status == "full"]
             return Response(body=await page.render(), content_type="application/json")
+        if is_root and path.startswith(refusals.ROUTE) and not self._controller.refusals.obstacle:
+            found = await refusals.answer(self._controller.engine, path)
+            return Response(text=found.model_dump_json(), content_type="application/json")
         if path == "/metrics":
             return Response(body=await self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if path == "/healthz":

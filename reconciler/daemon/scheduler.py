@@ -91,6 +91,7 @@ class Scheduler:
         on_check: Callable[[TrackedContainer, Outcome], None],
         *,
         write: bool = True,
+        before_check: Callable[[TrackedContainer], None] = lambda tracked: None,
         on_missed_events: Callable[[], None] = lambda: None,
         on_unnamed: Callable[[], None] = lambda: None,
     ) -> None:
@@ -101,6 +102,7 @@ class Scheduler:
         """
         self._engine = engine
         self._registry = engine.registry
+        self._before_check = before_check
         self._on_check = on_check
         self._write = write
         self._on_missed_events = on_missed_events
@@ -249,6 +251,7 @@ class Scheduler:
         engine = self._engine
         if engine.filters.is_lent(tracked):
             return self._check_after(tracked, partial(engine.filters.wait_until_free, tracked))
+        self._before_check(tracked)
         pacing = self._watch(tracked)
         if not pacing:
             self._watch_for_rules(tracked)

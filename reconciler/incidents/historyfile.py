@@ -83,7 +83,7 @@ def opened(path: str, mode: Literal["ro", "rw"]) -> Iterator[sqlite3.Connection]
                     f"{schema.VERSION}",
                     "Upgrade again, or move the file away to start a new history.",
                 )
-            if version != schema.VERSION:
+            if version < 1:
                 raise DamagedError("the file is empty, or is another program's database")
             database.execute("PRAGMA cache_size = -256")  # KiB
             database.execute("PRAGMA temp_store = MEMORY")

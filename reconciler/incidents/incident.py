@@ -9,7 +9,7 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
-from reconciler.core.container import AffectedProcess
+from reconciler.core.processes import AffectedProcess, distinct
 
 TICK = 0.01  # the kernel rounds a process's start time down to this
 MAX_PROCESSES = 1000
@@ -77,6 +77,7 @@ class Incident(NamedTuple):
     processes: tuple[AffectedProcess, ...] = ()
     unlisted: int = 0  # how many processes did not fit in the list
     repeats: int = 0  # how many other losses were merged into this one
+    observed_until: float = 0.0  # the observer missed no refusal from its start until then
     number: int = 0  # 0 until it is stored
 
     @property
@@ -109,29 +110,44 @@ class Incident(NamedTuple):
         is_bounded = self.earliest_start and (self.is_end_exact or self.ended_at > self.seen_at)
         return self.ended_at - self.earliest_start if is_bounded else inf
 
+    @property
+    def is_observed(self) -> bool:
+        """Whether the kernel has named every process that it hurt, so that none has to be inferred."""
+        return self.observed_until >= (self.seen_at if self.is_open else self.ended_at)
+
     def is_certain(self, process: AffectedProcess) -> bool:
-        return self.lost_at <= process.started_at <= self.earliest_end - TICK
+        if process.refused_at:
+            return not process.has_gpu_open
+        began_during = self._surely_covers(process.started_at) and process.has_gpu_open is not None
+        return began_during or self._surely_covers(process.cuda_thread_at)
 
     def may_have_affected(self, process: AffectedProcess) -> bool:
-        """Whether the process may have started during the outage.
-
-        If its start time is inconclusive and it has a GPU open, it must have started outside the outage.
-        """
-        overlaps = self.earliest_start - TICK < process.started_at <= self.ended_at
+        """Whether the process was refused or, where the observer cannot say, may have been."""
+        if process.refused_at or self.is_observed:
+            return bool(process.refused_at)
+        if self._surely_covers(process.cuda_thread_at):
+            return True
         is_init = process.key == (self.subject.init_pid, self.subject.init_started_at)
-        return self.is_certain(process) or (overlaps and not process.has_gpu_open and not is_init)
+        may_be_new = self._may_cover(process.started_at) and (not is_init or self.is_certain(process))
+        return not process.has_gpu_open and (may_be_new or self._may_cover(process.cuda_thread_at))
+
+    def _surely_covers(self, tick: float) -> bool:
+        return bool(tick) and self.lost_at <= tick <= self.earliest_end - TICK
+
+    def _may_cover(self, tick: float) -> bool:
+        return bool(tick) and self.earliest_start - TICK < tick <= self.ended_at
 
     def with_processes(self, processes: Iterable[AffectedProcess]) -> "Incident":
-        """Lists the affected processes, with the certain ones first.
+        """Lists the affected processes, with those that still ran first, and of them the certain ones.
 
         The list takes one process of each command in turn, so that many shells cannot crowd out one job.
         """
-        found = {each.key: each for each in processes if self.may_have_affected(each)}
-        turns, ranks = Counter[tuple[bool, str]](), {}
-        for each in sorted(found.values(), key=lambda each: (each.started_at, each.pid)):
-            group = not self.is_certain(each), each.command
+        found = distinct(filter(self.may_have_affected, processes))
+        turns, ranks = Counter[tuple[bool, bool, str]](), {}
+        for each in sorted(found, key=lambda each: (each.started_at, each.pid)):
+            group = each.has_ended_unseen, not self.is_certain(each), each.command
             turns[group] += 1
-            ranks[each] = group[0], turns[group]
+            ranks[each] = *group[:2], turns[group]
         ranked = sorted(ranks, key=ranks.__getitem__)
         unlisted = max(self.unlisted, len(ranked) - MAX_PROCESSES)
         return self._replace(processes=tuple(ranked[:MAX_PROCESSES]), unlisted=unlisted)
@@ -143,7 +159,7 @@ class Incident(NamedTuple):
         """The second loss, for an observer that did not see the devices come back in between."""
         seen = self.seen_at
         again = self._replace(good_at=after, lost_at=seen, found_at=seen, is_exact=False, trigger=Trigger())
-        return again.with_processes(self.processes)
+        return again.with_processes(each for each in self.processes if not 0 < each.refused_at <= after)
 
 
 def is_same_loss(one: Incident, other: Incident) -> bool:
@@ -175,6 +191,7 @@ def merged(first: Incident, second: Incident) -> Incident:
         found_at=min(first.found_at, second.found_at),
         seen_at=min(max(first.seen_at, second.seen_at), end.ended_at),
         trigger=triggers[0] if triggers else Trigger(),
+        observed_until=max(first.observed_until, second.observed_until),
         unlisted=max(first.unlisted, second.unlisted),
         repeats=max(first.repeats, second.repeats),
         number=first.number,

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from math import inf
 from typing import Any
 
 from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.threads import BlockingCalls, in_thread
+from reconciler.cgroup.directory import Hierarchy
 from reconciler.incidents import cause, processes
 from reconciler.incidents.cause import Reload, Traces, Verdict
 from reconciler.incidents.incident import ContainerRef, Ending, Incident, Trigger, TriggerKind
 from reconciler.incidents.outages import IncidentUpdate
+from reconciler.incidents.search import Search, unseen
 from reconciler.incidents.traces import (
     caller_of,
     last_reload,
@@ -40,15 +41,13 @@ class Investigator:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._calls = BlockingCalls[str, Any]()
+        self._searches = BlockingCalls[ContainerRef, list[Incident | None]]()
 
     async def complete(self, updates: Sequence[IncidentUpdate], *, may_wait: bool) -> list[IncidentUpdate]:
         """Returns the updates in order, except those that report an exit that has not happened."""
         if not updates:
             return []
-        found = await self._calls.run_one("processes", partial(self._with_processes, updates), self._seconds)
-        if isinstance(found, Exception):
-            log.warning("cannot list the processes that started during an outage: %s", reason(found))
-            found = [update for update in updates if update.incident.ending != Ending.EXITED]
+        found = await self._with_processes(updates)
         new = [update for update in found if update.circumstances]
         verdicts = iter(await self._verdicts(new, may_wait=may_wait))
         return [_with_verdict(each, next(verdicts)) if each.circumstances else each for each in found]
@@ -57,20 +56,21 @@ class Investigator:
     def _seconds(self) -> float:
         return self._host.config.source_timeout
 
-    def _with_processes(self, updates: Sequence[IncidentUpdate]) -> list[IncidentUpdate]:
-        proc, within = self._host.config.paths.proc, self._host.hierarchies
-        since: dict[ContainerRef, float] = {}
-        for incident in (update.incident for update in updates if update.incident.is_restored):
-            since[incident.subject] = min(since.get(incident.subject, inf), incident.earliest_start)
-        running = {each: processes.started_since(proc, within, each, since[each]) for each in since}
-        found = []
+    async def _with_processes(self, updates: Sequence[IncidentUpdate]) -> list[IncidentUpdate]:
+        """Each container is searched apart, so that a crowded one cannot hide a neighbour's processes."""
+        groups: dict[ContainerRef, list[IncidentUpdate]] = {}
         for update in updates:
-            incident, subject = update.incident, update.incident.subject
-            if incident.is_restored:
-                found.append(update._replace(incident=incident.with_processes(running[subject])))
-            elif incident.ending != Ending.EXITED or processes.has_exited(proc, within, subject):
-                found.append(update)
-        return found
+            groups.setdefault(update.incident.subject, []).append(update)
+        proc, within = self._host.config.paths.proc, self._host.hierarchies
+        calls = {subject: partial(_search, proc, within, subject, own) for subject, own in groups.items()}
+        results = {}
+        for subject, found in (await self._searches.run(calls, self._seconds)).items():
+            if isinstance(found, Exception):
+                log.warning("cannot look for the processes of %s: %s", subject.label, reason(found))
+                found = [_without_search(update) for update in groups[subject]]
+            results[subject] = iter(found)
+        completed = ((update, next(results[update.incident.subject])) for update in updates)
+        return [_with_later_opens(update, incident) for update, incident in completed if incident]
 
     async def _verdicts(self, updates: Sequence[IncidentUpdate], *, may_wait: bool) -> list[Verdict]:
         if not updates:
@@ -151,6 +151,38 @@ class Investigator:
         with suppress(UnreadableError):
             caller = await caller_of(self._host.config.paths, reload, self._seconds)
         return cause.reload_trigger(reload, *caller or ())
+
+
+def _search(
+    proc: str, within: tuple[Hierarchy, ...], subject: ContainerRef, updates: Sequence[IncidentUpdate]
+) -> list[Incident | None]:
+    """Each incident with its processes, or None for one that reports an exit that has not happened."""
+    search, incidents = Search(proc, within, subject), [update.incident for update in updates]
+    starts = [each.earliest_start for each in incidents if each.is_restored and not each.is_observed]
+    inferred = list(search.active_since(min(starts))) if starts else []
+    return [
+        None
+        if incident.ending == Ending.EXITED and not processes.has_exited(proc, within, subject)
+        else incident.with_processes(
+            chain(
+                incident.processes,
+                inferred if incident.is_restored else (),
+                map(search.refused, update.refusals),
+            )
+        )
+        for update, incident in zip(updates, incidents, strict=True)
+    ]
+
+
+def _without_search(update: IncidentUpdate) -> Incident | None:
+    incident = update.incident
+    return None if incident.ending == Ending.EXITED else incident.with_processes(map(unseen, update.refusals))
+
+
+def _with_later_opens(update: IncidentUpdate, incident: Incident) -> IncidentUpdate:
+    if update.log:
+        incident = incident._replace(processes=tuple(map(update.log.with_later_opens, incident.processes)))
+    return update._replace(incident=incident)
 
 
 def _is_recent(unix_time: float) -> bool:

@@ -4,6 +4,7 @@
   ends with the first that finds none missing, or with the container's exit.
 - A loss lies between `good_at` and `lost_at`. It is exact only if an event showed it, we had seen the
   container with its devices before, and the daemon had not stalled. A denying program's load time narrows it.
+- A refusal bounds the loss too. If the devices are back before we look, it is the only sign of the incident.
 - A check that is abandoned passes its event's time on to the next.
 - A container's filter is torn down when it exits, which is neither a loss nor a recovery.
 - Rewrites up to `rewritten_at` are explained, so no trace from before then is taken for a cause.
@@ -18,6 +19,7 @@ from reconciler.cgroup.recordstore import Repair
 from reconciler.core.container import Process
 from reconciler.core.devices import Device, Driver
 from reconciler.core.filters import ProgramLoad
+from reconciler.core.processes import Refusal, RefusalLog
 from reconciler.core.status import State
 from reconciler.incidents import processes
 from reconciler.incidents.cause import Circumstances
@@ -41,6 +43,20 @@ class IncidentUpdate(NamedTuple):
     tracked: TrackedContainer | None
     incident: Incident
     circumstances: Circumstances | None = None  # set only in an incident's first update, to find its trigger
+    log: RefusalLog | None = None  # it outlives the container
+    refusals: tuple[Refusal, ...] = ()
+
+    def with_refusals(self) -> "IncidentUpdate":
+        """Takes the incident's refusals from the log. The last may be noted a moment after the repair."""
+        incident, log = self.incident, self.log
+        if not log:
+            return self
+        until = incident.seen_at if incident.is_open else incident.ended_at
+        taken = (each for each in log.take(until + TICK) if each.pid or each.container_pid)
+        own = (r for r in taken if r.at >= incident.good_at and "{}:{}".format(*r.device) in incident.devices)
+        if log.complete_since <= incident.earliest_start:
+            incident = incident._replace(observed_until=until if incident.is_open else clock.since_boot())
+        return self._replace(incident=incident, refusals=(*self.refusals, *own))
 
     def after(self, restored_at: float) -> "IncidentUpdate":
         """Returns a copy that reflects that the container had its devices at `restored_at`."""
@@ -48,9 +64,8 @@ class IncidentUpdate(NamedTuple):
         if restored_at <= incident.good_at:
             return self
         incident = incident._replace(good_at=restored_at, lost_at=max(incident.lost_at, restored_at))
-        return IncidentUpdate(
-            self.tracked, incident, known and known._replace(since=max(known.since, restored_at))
-        )
+        known = known and known._replace(since=max(known.since, restored_at))
+        return self._replace(incident=incident, circumstances=known)
 
 
 @dataclass(slots=True)
@@ -61,6 +76,7 @@ class _Observed:
     started_at: float
     rewritten_at: float  # rewrites until then are already explained: repaired, or harmless
     lost_at: float = 0.0  # when its last outage began
+    ended_at: float = 0.0  # and when it ended
     good_at: float | None = None
     held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
     touched_at: float | None = None  # the time of an event whose check was abandoned
@@ -102,6 +118,8 @@ class Outages:
             update = _begin(
                 tracked, run, outcome, read_at, touched_at, stalled_since, had_entries=had_entries
             )
+        elif not (run.incident or status.missing) and (refusals := _unexplained(tracked, run, read_at)):
+            update = _begin_by_refusals(tracked, run, refusals)
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
         run.rewritten_at = max([run.rewritten_at, *(program.loaded_at for program in outcome.programs)])
@@ -113,7 +131,9 @@ class Outages:
                 run.rewritten_at = read_at
             run.good_at = read_at + outcome.seconds if outcome.denied else read_at
             run.held = state.desired.needed
-        return update
+        if update and not update.incident.is_open:
+            run.ended_at = update.incident.ended_at
+        return update and update._replace(log=tracked.refusals)
 
     def recall(self, tracked: TrackedContainer, repairs: Sequence[Repair]) -> Iterator[IncidentUpdate]:
         """The incidents of repairs that an earlier process made, and was killed too soon to store."""
@@ -135,7 +155,8 @@ class Outages:
         run = self._runs.pop(tracked, None)
         if not run or not run.incident:
             return None
-        return IncidentUpdate(None, run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact))
+        ended = run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact)
+        return IncidentUpdate(None, ended, log=tracked.refusals)
 
     def ongoing(self, at: float) -> list[IncidentUpdate]:
         """The ongoing incidents at shutdown.
@@ -144,7 +165,8 @@ class Outages:
         """
         lasting = [(tracked, run.incident) for tracked, run in self._runs.items() if run.incident]
         return [
-            IncidentUpdate(tracked, each._replace(seen_at=max(each.seen_at, at))) for tracked, each in lasting
+            IncidentUpdate(tracked, each._replace(seen_at=max(each.seen_at, at)), log=tracked.refusals)
+            for tracked, each in lasting
         ]
 
     def close_stale(
@@ -199,6 +221,30 @@ def _has_exited(tracked: TrackedContainer, run: _Observed) -> bool:
     )
 
 
+def _refusals(tracked: TrackedContainer, run: _Observed, devices: Iterable[Device]) -> list[Refusal]:
+    """The refusals of these devices since the container last had them, that only a loss can explain."""
+    if not tracked.refusals.pending:
+        return []
+    after, numbers = max(run.good_at or run.started_at, run.ended_at + TICK), {each.pair for each in devices}
+    return [r for r in tracked.refusals.pending if r.at > after and r.device in numbers and not r.is_in_child]
+
+
+def _unexplained(tracked: TrackedContainer, run: _Observed, read_at: float) -> list[Refusal]:
+    """The refusals between two checks that both found the devices allowed."""
+    kept = (device for device in run.held if device in tracked.state.entitlement.devices)
+    return [each for each in _refusals(tracked, run, kept) if each.at < read_at]
+
+
+def _begin_by_refusals(
+    tracked: TrackedContainer, run: _Observed, refusals: Sequence[Refusal]
+) -> IncidentUpdate:
+    numbers, times = {each.device for each in refusals}, [each.at for each in refusals]
+    outcome = Outcome(denied=tuple(device for device in run.held if device.pair in numbers))
+    update = _begin(tracked, run, outcome, min(times), had_entries=tracked.state.check.has_unit_grants)
+    run.incident = update.incident._replace(seen_at=max(times))
+    return update
+
+
 def _begin(
     tracked: TrackedContainer,
     run: _Observed,
@@ -224,8 +270,11 @@ def _begin(
         min((each.loaded_at for each in programs), default=None) if no_trigger != _NEW_NUMBERS else None
     )
     event_at = touched_at if run.good_at and not no_trigger else None
-    lost_at = max(min(filter(None, (loaded_at, event_at, read_at))), good_at)
+    refused_at = min((each.at for each in _refusals(tracked, run, outcome.denied)), default=None)
+    lost_at = max(min(filter(None, (loaded_at, event_at, refused_at, read_at))), good_at)
     is_exact = bool(event_at and event_at - lost_at < MAX_EVENT_DELAY and stalled_since is None)
+    if refused_at and loaded_at and run.good_at and not no_trigger:
+        is_exact |= refused_at - loaded_at < MAX_EVENT_DELAY  # the refusal may wake us before the event
     if event_at and stalled_since:
         good_at = max(good_at, min(clock.since_boot(stalled_since), lost_at))
 
@@ -301,7 +350,7 @@ def _continue_incident(
         incident = incident._replace(devices=devices, seen_at=read_at)
     if state.status.missing:
         run.incident = incident
-        is_same = (incident.devices, incident.subject) == known
+        is_same = (incident.devices, incident.subject) == known and not tracked.refusals.pending
         if is_same and read_at - run.reported_at < (EVENT_GAP if is_prompt else SWEEP_GAP):
             return None
         run.reported_at = read_at

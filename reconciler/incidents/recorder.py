@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,10 +13,9 @@ from reconciler.base.errors import GoneError, UnreadableError
 from reconciler.base.threads import BlockingCalls
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.recordstore import Repair
-from reconciler.core.container import AffectedProcess
 from reconciler.core.status import Status
 from reconciler.incidents import historyfile, processes, store
-from reconciler.incidents.incident import ContainerRef, Ending, Incident, affected_processes, merged
+from reconciler.incidents.incident import Ending, Incident, affected_processes, merged
 from reconciler.incidents.investigation import Investigator
 from reconciler.incidents.outages import IncidentUpdate, Outages, is_run_of
 from reconciler.incidents.processes import add_affected
@@ -53,21 +52,21 @@ class Backlog:
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, incident: Incident) -> bool:
-        """Returns whether there was room."""
+    def add(self, incident: Incident) -> Incident | None:
+        """Returns it with what was known of it before, or None if there is no room."""
         key, container = key_of(incident), incident.subject.key
         if earlier := self._waiting.get(key):
             self._waiting[key] = merged(earlier, incident)
-            return True
+            return self._waiting[key]
         if len(self._waiting) >= MAX_INCIDENTS:
-            return False
+            return None
         self._waiting[key] = incident
         self._counts[container] += 1
         last, self._last[container] = self._last.get(container), key
         if last and self._counts[container] > PER_CONTAINER:
             # Over the limit, the new incident replaces the previous one and counts it as a repeat.
             self._waiting[key] = incident._replace(repeats=self._waiting.pop(last).repeats + 1)
-        return True
+        return self._waiting[key]
 
     def waiting(self) -> list[Incident]:
         return list(self._waiting.values())
@@ -80,7 +79,7 @@ class Backlog:
 
 class _Stored(NamedTuple):
     still_open: list[Incident]
-    affected: Mapping[ContainerRef, list[AffectedProcess]]
+    with_running: list[Incident]  # those of which a process still runs
     last: list[Incident]  # of the named containers
     obstacle: str  # why the history cannot be written, if so
 
@@ -89,9 +88,16 @@ class Recorder:
     """No method raises when the history fails. The failure is reported through `health`."""
 
     def __init__(
-        self, engine: Engine, on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None]
+        self,
+        engine: Engine,
+        on_incidents: Callable[[Sequence[Incident], Sequence[Incident]], None],
+        on_affected: Callable[[TrackedContainer, Incident], None] = lambda tracked, incident: None,
     ) -> None:
-        """`on_incidents` takes the incidents that have begun and those that have ended, stored or not."""
+        """`on_incidents` takes the incidents that have begun and those that have ended, stored or not.
+
+        `on_affected` takes each incident that has ended, and has left a process that still runs.
+        """
+        self._on_affected = on_affected
         self._on_incidents = on_incidents
         self.health = engine.host.health["history"]
         self._engine = engine
@@ -99,6 +105,7 @@ class Recorder:
         self._investigator = Investigator(engine.host)
         self._calls = BlockingCalls[str, Any]()
         self._noted: list[IncidentUpdate] = []
+        self._amended: list[Incident] = []
         self._backlog = Backlog()
         self._open: dict[int, Incident] = {}  # those that the history has as open, by number
         self._is_verified = False
@@ -121,6 +128,10 @@ class Recorder:
             self._noted.append(update)
         return update and update.incident
 
+    def amend(self, incident: Incident) -> None:
+        """Takes news of an incident's processes, to store with the next write."""
+        self._amended.append(incident)
+
     def note_stop(self, listened_until: float) -> None:
         self._noted += self._outages.ongoing(listened_until)
 
@@ -135,7 +146,7 @@ class Recorder:
     @property
     def unsaved(self) -> int:
         """The number of updates that are not stored yet."""
-        return len(self._noted) + len(self._backlog)
+        return len(self._noted) + len(self._amended) + len(self._backlog)
 
     async def load(
         self, named: Sequence[TrackedContainer] = (), *, may_recover: bool = False
@@ -147,7 +158,7 @@ class Recorder:
         if not (found := await self._call(partial(self._read, named, may_recover=may_recover))):
             return None
         self._open = {incident.number: incident for incident in found.still_open}
-        self._add_affected(found.affected)
+        self._add_affected(found.with_running)
         if found.obstacle and named:
             self.health.down(found.obstacle)
         # An incident that has ended is shown as ended, even by a command that may not write the history.
@@ -160,21 +171,22 @@ class Recorder:
     def _read(self, named: Sequence[TrackedContainer], *, may_recover: bool) -> _Stored:
         paths, within = self._engine.host.config.paths, self._engine.host.hierarchies
         with store.reading(paths.history, may_recover=may_recover) as reader:
-            affected: dict[ContainerRef, list[AffectedProcess]] = {}
-            for incident in reader.with_processes(processes.boot_id()):
-                if running := processes.running(paths.proc, incident):
-                    affected.setdefault(incident.subject, []).extend(running)
+            hurt = (
+                processes.with_exits(paths.proc, each) for each in reader.with_processes(processes.boot_id())
+            )
+            with_running = [each for each in hurt if any(process.is_running for process in each.processes)]
             stored = (
                 each for tracked in named for each in reader.last_of(tracked.cgroup.key, LAST_INCIDENTS)
             )
             last = [processes.as_it_stands(paths.proc, within, each) for each in stored]
-            return _Stored(reader.still_open(), affected, last, historyfile.obstacle(paths.history))
+            return _Stored(reader.still_open(), with_running, last, historyfile.obstacle(paths.history))
 
     async def record(self, *, may_wait: bool = True, verify: bool = False) -> None:
         """Completes and stores the pending updates.
 
         With `verify`, the first call checks the file for damage.
         """
+        self._noted = [update.with_refusals() for update in self._noted]
         batches = [self._noted[start : start + BATCH] for start in range(0, len(self._noted), BATCH)]
         for batch in batches or [[]]:
             await self._record(batch, may_wait=may_wait, verify=verify)
@@ -201,30 +213,39 @@ class Recorder:
         noted = await self._after_earlier_repairs(batch)
         updates = await self._investigator.complete(noted, may_wait=may_wait)
         del self._noted[: len(batch)]  # only now, so that a cancelled call loses nothing
-        changed: dict[object, Incident] = {}
+        changed: dict[_Key, Incident] = {}
         dropped = 0
         for update in updates:
             key = key_of(update.incident)
-            changed[key] = merged(changed[key], update.incident) if key in changed else update.incident
-            dropped += not self._backlog.add(update.incident) and bool(update.circumstances)
+            waiting = self._backlog.add(update.incident)
+            changed[key] = waiting or update.incident
+            dropped += not waiting and bool(update.circumstances)
         if dropped:
             counters.DROPPED_INCIDENTS.inc(dropped)
             log.error("%d incidents were dropped, because too many are waiting to be written", dropped)
         begun = [key_of(update.incident) for update in updates if update.circumstances]
 
+        while self._amended:
+            self._backlog.add(self._amended.pop())
         stored = await self._store(verify=verify)
         latest = {key: stored.get(key, own) for key, own in changed.items()}
         # Two updates may belong to one stored incident, and another process may already have reported its
         # start.
-        ended = {each.number or key: each for key, each in latest.items() if not each.is_open}.values()
-        affected: dict[ContainerRef, list[AffectedProcess]] = {}
-        for incident in ended:
-            affected.setdefault(incident.subject, []).extend(affected_processes(incident))
-        self._add_affected(affected)
+        closed = {each.number or key: each for key, each in latest.items() if not each.is_open}
+        ended = await self._with_exits(list(closed.values()))
+        self._add_affected(ended)
         self._on_incidents(
-            [latest[key] for key in begun if latest[key].found_at >= changed[key].found_at], list(ended)
+            [latest[key] for key in begun if latest[key].found_at >= changed[key].found_at], ended
         )
         await self._mark_stored(stored.values())
+
+    async def _with_exits(self, incidents: list[Incident]) -> list[Incident]:
+        if not any(each.processes for each in incidents):
+            return incidents
+        config = self._engine.host.config
+        marked = map(partial(processes.with_exits, config.paths.proc), incidents)
+        found = await self._calls.run_one("processes", partial(list, marked), config.source_timeout)
+        return incidents if isinstance(found, Exception) else found
 
     async def _mark_stored(self, incidents: Iterable[Incident]) -> None:
         ends = {each.subject: each.ended_at for each in incidents if each.ending == Ending.REPAIRED}
@@ -284,11 +305,17 @@ class Recorder:
             return found  # type: ignore[no-any-return]
         return None
 
-    def _add_affected(self, affected: Mapping[ContainerRef, list[AffectedProcess]]) -> None:
-        for subject, found in affected.items():
-            tracked = self._engine.registry.at(subject.cgroup) if found else None
-            if tracked and is_run_of(subject, tracked):
-                add_affected(tracked, found)
+    def _add_affected(self, incidents: Iterable[Incident]) -> None:
+        """A process needs no restart before its container has the devices again."""
+        found: dict[TrackedContainer, list[Incident]] = {}
+        for incident in (each for each in incidents if each.processes and each.is_restored):
+            if (tracked := self._engine.registry.at(incident.subject.cgroup)) and is_run_of(
+                incident.subject, tracked
+            ):
+                found.setdefault(tracked, []).append(incident)
+                self._on_affected(tracked, incident)
+        for tracked, own in found.items():
+            add_affected(tracked, (each for incident in own for each in affected_processes(incident)))
 
 
 def _unstored(status: Status | None, device_filter: DeviceFilter) -> list[Repair]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reconciler.base.text import encodable
-from reconciler.core.container import AffectedProcess
+from reconciler.core.processes import AffectedProcess, SentSignal
 from reconciler.incidents.incident import (
     ContainerRef,
     Ending,
@@ -15,7 +15,9 @@ from reconciler.incidents.incident import (
     TriggerKind,
 )
 
-VERSION = 1  # SQLite's user_version
+VERSION = 2  # SQLite's user_version
+
+_OBSERVED_UNTIL = "observed_until REAL NOT NULL DEFAULT 0"  # new in format 2
 
 CREATE = f"""
 PRAGMA auto_vacuum = FULL;
@@ -31,7 +33,7 @@ CREATE TABLE incidents (
     ending TEXT NOT NULL, ended_at REAL NOT NULL, is_end_exact INTEGER NOT NULL, repair_seconds REAL,
     trigger_kind TEXT NOT NULL, trigger_detail TEXT NOT NULL, trigger_at REAL, trigger_caller TEXT,
     processes TEXT, unlisted INTEGER NOT NULL, repeats INTEGER NOT NULL,
-    until REAL NOT NULL
+    until REAL NOT NULL, {_OBSERVED_UNTIL}
 );
 CREATE INDEX by_id ON incidents (id, ended_at);
 CREATE INDEX by_name ON incidents (name);
@@ -41,11 +43,18 @@ CREATE INDEX with_processes ON incidents (boot) WHERE processes IS NOT NULL;
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
-_PUT = f"INSERT OR REPLACE INTO incidents VALUES ({', '.join('?' * 30)})"
+_PUT = f"INSERT OR REPLACE INTO incidents VALUES ({', '.join('?' * 31)})"
 
 
 class DamagedError(Exception):
     """The file is not a valid history database."""
+
+
+def migrate(database: sqlite3.Connection) -> None:
+    """Brings a file of format 1 up to date. Call it in a write transaction. Readers take either format."""
+    if database.execute("PRAGMA user_version").fetchone()[0] == 1:
+        database.execute(f"ALTER TABLE incidents ADD COLUMN {_OBSERVED_UNTIL}")
+        database.execute(f"PRAGMA user_version = {VERSION}")
 
 
 def put(database: sqlite3.Connection, incident: Incident) -> Incident:
@@ -75,18 +84,24 @@ def put(database: sqlite3.Connection, incident: Incident) -> Incident:
         encodable(trigger.detail),
         trigger.at,
         trigger.caller,
-        json.dumps([each[:4] for each in incident.processes], separators=(",", ":"))
+        json.dumps([each[:8] for each in incident.processes], separators=(",", ":"))
         if incident.processes
         else None,
         incident.unlisted,
         incident.repeats,
         incident.booted_at + incident.ended_at,
+        incident.observed_until,
     )
     return incident._replace(number=database.execute(_PUT, row).lastrowid or 0)
 
 
 def select(database: sqlite3.Connection, clause: str, *values: object) -> Iterator[Incident]:
     return map(_incident, database.execute(f"SELECT * FROM incidents {clause}", values))
+
+
+def _process(fields: Sequence[Any]) -> AffectedProcess:
+    process = AffectedProcess(*fields)
+    return process._replace(signals=tuple(SentSignal(*each) for each in process.signals))
 
 
 def _incident(row: Sequence[Any]) -> Incident:
@@ -110,9 +125,10 @@ def _incident(row: Sequence[Any]) -> Incident:
             is_end_exact=bool(is_end_exact),
             repair_seconds=repair_seconds,
             trigger=Trigger(TriggerKind(kind), detail, at, caller),
-            processes=tuple(AffectedProcess(*each) for each in json.loads(processes)) if processes else (),
+            processes=tuple(map(_process, json.loads(processes))) if processes else (),
             unlisted=int(unlisted),
             repeats=int(repeats),
+            observed_until=float(row[30]) if row[30:] else 0.0,
             number=number,
         )
     except (ValueError, TypeError, AttributeError) as error:

@@ -72,6 +72,18 @@ class Reader:
     def with_processes(self, boot: str) -> Iterator[Incident]:
         return self._select("WHERE boot = ? AND processes IS NOT NULL", boot)
 
+    def signalled_at(self, subject: ContainerRef, name: str) -> set[float]:
+        """When that signal was sent in this boot, to any run of the container."""
+        clause = "WHERE name = ? AND boot = ? AND processes IS NOT NULL"
+        found = self._select(clause, encodable(subject.name), subject.boot)
+        own = (
+            each
+            for incident in found
+            if incident.subject.label == subject.label
+            for each in incident.processes
+        )
+        return {sent.at for each in own for sent in each.signals if sent.name == name}
+
     def labels(self) -> set[str]:
         return {each.subject.label for each in self._select("ORDER BY number DESC LIMIT ?", _NAMES_COMPARED)}
 
@@ -157,6 +169,7 @@ def _save(config: Config, incidents: Sequence[Incident], *, verify: bool) -> lis
             _verify(database)
         with database:
             database.execute("BEGIN IMMEDIATE")
+            schema.migrate(database)
             stored = [_add(database, incident) for incident in incidents]
             for container_id in {incident.subject.id for incident in stored}:
                 fold(database, container_id)

@@ -10,7 +10,7 @@ from reconciler.base.errors import UnreadableError
 from reconciler.base.files import Document, parse_json
 from reconciler.base.text import printable
 from reconciler.config import Config
-from reconciler.kubernetes.notices import LOST
+from reconciler.kubernetes.notices import RESTORED
 from reconciler.kubernetes.outbox import Delivery, Event
 
 COMPONENT = "gpu-cgroup-reconciler"
@@ -55,7 +55,7 @@ def _body(event: Event) -> dict[str, object]:
     return {
         "metadata": {"namespace": pod.namespace, "name": event.name},
         "involvedObject": {"apiVersion": "v1", "kind": "Pod", **pod._asdict()},
-        "type": "Warning" if event.notice.reason == LOST else "Normal",
+        "type": "Normal" if event.notice.reason == RESTORED else "Warning",
         "reason": event.notice.reason,
         "message": prefix + event.notice.message,
         "source": {"component": COMPONENT, "host": node},

@@ -1,15 +1,24 @@
 """The wording of the Events about an incident."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from reconciler.base import clock
 from reconciler.base.text import first_of, printable
-from reconciler.core.container import AffectedProcess
+from reconciler.core.processes import AffectedProcess
 from reconciler.incidents.incident import Incident, TriggerKind, affected_processes
 from reconciler.sources import pods
 
 LOST, RESTORED = "GPUAccessLost", "GPUAccessRestored"
+_BY_SIGNAL = {"SIGTERM": "GPUProcessTerminated", "SIGKILL": "GPUProcessKilled"}
+# By whether the kernel saw the refusal, and whether the process is known to need a restart.
+_ADVICE = {
+    (True, True): "Restart these processes, which were refused a GPU",
+    (False, True): "Restart these processes, which started without a GPU",
+    (True, False): "These processes were refused a GPU and have opened it since, so they may need no restart",
+    (False, False): "These processes may have started without a GPU, and need a restart if they did",
+}
 
 _MAX_NAMED = 5
 _LONGEST_CAUSE = 300
@@ -55,16 +64,26 @@ def restored(incident: Incident) -> Notice | None:
         *([f"Access was lost{_cause(incident)}."] if incident.trigger.detail else []),
     ]
     affected = affected_processes(incident)
-    if certain := [each for each in affected if each.is_certain]:
-        sentences.append(f"Restart these processes, which started without a GPU: {_named(certain)}.")
-    if possible := [each for each in affected if not each.is_certain]:
-        sentences.append(
-            "These processes may have started without a GPU, and need a restart if they did: "
-            f"{_named(possible)}."
-        )
-    if not affected:
+    running = [each for each in affected if each.is_running]
+    for (was_seen, is_certain), start in _ADVICE.items():
+        if found := [p for p in running if (bool(p.refused_at), p.is_certain) == (was_seen, is_certain)]:
+            sentences.append(f"{start}: {_named(found)}.")
+    if ended := [each for each in affected if each.refused_at and not each.is_running]:
+        sentences.append(f"These processes were refused a GPU, and have ended: {_named(ended)}.")
+    if not running:
         sentences.append("No process was found that needs a restart.")
-    return _notice(incident, RESTORED, sentences, incident.ended_at, asks_for_restart=bool(affected))
+    return _notice(incident, RESTORED, sentences, incident.ended_at, asks_for_restart=bool(running))
+
+
+def signalled(incident: Incident) -> Iterator[Notice | None]:
+    """The notices of the last signal that each of its processes got."""
+    for sent in sorted({each.signals[-1] for each in incident.processes}):
+        named = _named([each for each in incident.processes if each.signals[-1] == sent])
+        sentence = (
+            f"Container {incident.subject.container} asks for its processes to be restarted if they are "
+            f"refused a GPU, so {sent.name} was sent to {named}."
+        )
+        yield _notice(incident, _BY_SIGNAL[sent.name], [sentence], sent.at)
 
 
 def _cause(incident: Incident) -> str:
@@ -75,7 +94,7 @@ def _cause(incident: Incident) -> str:
 
 
 def _named(processes: list[AffectedProcess]) -> str:
-    return first_of([f"{each.command} (PID {each.pid} on the node)" for each in processes], _MAX_NAMED)
+    return first_of([each.label_in_container for each in processes], _MAX_NAMED)
 
 
 def _notice(

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NoReturn
 
 from reconciler.base import counters
@@ -30,12 +31,15 @@ class EventPublisher:
         self._reconfigured = Wakeup()
 
     def note(self, begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
-        config, now = self._host.config, time.monotonic()
-        if not config.kubernetes.events:
-            return
-        lost = (notices.lost(incident, is_dry_run=config.dry_run) for incident in begun)
-        for notice in filter(None, (*lost, *map(notices.restored, ended))):
-            self._outbox.add(notice, now)
+        lost = (notices.lost(incident, is_dry_run=self._host.config.dry_run) for incident in begun)
+        self._add(chain(lost, map(notices.restored, ended)))
+
+    def note_signals(self, incident: Incident) -> None:
+        self._add(notices.signalled(incident))
+
+    def _add(self, found: Iterable[notices.Notice | None]) -> None:
+        for notice in filter(None, found if self._host.config.kubernetes.events else ()):
+            self._outbox.add(notice, time.monotonic())
             self._due.set()
 
     def reconfigure(self) -> None:

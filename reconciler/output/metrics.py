@@ -95,7 +95,7 @@ def _gauges(snapshot: Snapshot) -> Iterator[Metric]:
     )
     yield _gauge(
         "processes_needing_restart",
-        "Running processes that started while their container had no GPU access.",
+        "Running processes that were refused a GPU, or are inferred to have been.",
         sum(len(state.needs_restart) for state in reported),
     )
     yield _gauge(
@@ -136,7 +136,7 @@ def _gauges(snapshot: Snapshot) -> Iterator[Metric]:
     )
     yield _per_container(
         "container_processes_needing_restart",
-        "Running processes that started while this container had no GPU access.",
+        "The container's running processes that were refused a GPU, or are inferred to have been.",
         ((labels, len(state.needs_restart)) for labels, state, _ in checked),
     )
     yield _labelled(
@@ -176,6 +176,8 @@ def prepare_counters() -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     for kind in TriggerKind:
         counters.INCIDENTS.labels(kind.value)
+    for name in ("SIGTERM", "SIGKILL"):
+        counters.SIGNALS.labels(name)
 
 
 def prepare_page(snapshot: Snapshot) -> Callable[[], bytes]:
@@ -186,8 +188,12 @@ def prepare_page(snapshot: Snapshot) -> Callable[[], bytes]:
         setting = _gauge(
             "sweep_interval_seconds", "Configured time between checks of all containers.", interval
         )
+        is_attached = bool(snapshot.daemon and not snapshot.daemon.observer_obstacle)
+        observer = _gauge(
+            "observer_attached", "Whether the kernel tells the daemon of each refusal.", is_attached
+        )
         return generate_latest(
-            _Families([*_gauges(snapshot), setting, *counted, *PROCESS_COLLECTOR.collect()])
+            _Families([*_gauges(snapshot), setting, observer, *counted, *PROCESS_COLLECTOR.collect()])
         )
 
     return render

@@ -12,10 +12,11 @@ from reconciler.base import clock
 from reconciler.base.clock import rfc3339
 from reconciler.base.text import encodable
 from reconciler.config import Config
-from reconciler.core.container import AffectedProcess, short_id
+from reconciler.core.container import short_id
 from reconciler.core.devices import Device, Driver
 from reconciler.core.findings import Finding, Severity
 from reconciler.core.inventory import Inventory
+from reconciler.core.processes import AffectedProcess
 from reconciler.core.status import State
 from reconciler.incidents.incident import Ending, Incident, TriggerKind, affected_processes
 from reconciler.output.snapshot import Snapshot
@@ -73,11 +74,29 @@ def with_flags(hint: str, config: Config, name: str | None = None) -> str:
     )
 
 
+class SignalReport(BaseModel):
+    signal: str
+    at: str
+
+
 class ProcessReport(BaseModel):
-    pid: int
+    pid: int | None
+    container_pid: int | None = None
     command: Text
     started_at: str
     is_running: bool
+    refused_at: str | None = None
+    signals: list[SignalReport] = []
+
+
+class RefusalReport(BaseModel):
+    at: str
+    number: str
+    path: Text | None
+    is_expected: bool  # it is one of the container's own devices
+    pid: int | None
+    container_pid: int | None
+    command: Text
 
 
 class TriggerReport(BaseModel):
@@ -106,6 +125,7 @@ class IncidentReport(Labelled, BaseModel):
     outage_seconds_at_most: float | None
     repair_seconds: float | None
     trigger: TriggerReport
+    named_by: Literal["observer", "inference"]
     processes: list[ProcessReport]
     possible_processes: list[ProcessReport]
     unlisted_processes: int
@@ -117,22 +137,23 @@ class HistoryReport(BaseModel):
     incidents: list[IncidentReport]
 
 
-def process_report(process: AffectedProcess, booted_at: float, *, is_running: bool = True) -> ProcessReport:
-    started_at = rfc3339(booted_at + process.started_at)
+def process_report(process: AffectedProcess, booted_at: float) -> ProcessReport:
     return ProcessReport(
-        pid=process.pid, command=process.command, started_at=started_at, is_running=is_running
+        pid=process.pid or None,
+        container_pid=process.container_pid or None,
+        command=process.command,
+        started_at=rfc3339(booted_at + process.started_at),
+        is_running=process.is_running,
+        refused_at=rfc3339(booted_at + process.refused_at) if process.refused_at else None,
+        signals=[SignalReport(signal=each.name, at=rfc3339(booted_at + each.at)) for each in process.signals],
     )
 
 
-def incident_report(incident: Incident, running: Iterable[AffectedProcess], now: float) -> IncidentReport:
-    """`running` lists the affected processes that are still running. `now` is seconds since boot."""
+def incident_report(incident: Incident, now: float) -> IncidentReport:
+    """`now` is seconds since boot."""
     subject, trigger, booted_at = incident.subject, incident.trigger, incident.booted_at
     ended_at = None if incident.is_open else rfc3339(booted_at + incident.ended_at)
-    alive = {process.key for process in running}
-    processes = [
-        (each.is_certain, process_report(each, booted_at, is_running=each.key in alive))
-        for each in affected_processes(incident)
-    ]
+    processes = [(each.is_certain, process_report(each, booted_at)) for each in affected_processes(incident)]
     return IncidentReport(
         number=incident.number,
         id=subject.id,
@@ -157,6 +178,7 @@ def incident_report(incident: Incident, running: Iterable[AffectedProcess], now:
             at=rfc3339(trigger.at) if trigger.at else None,
             caller=trigger.caller,
         ),
+        named_by="observer" if incident.is_observed else "inference",
         processes=[process for is_certain, process in processes if is_certain],
         possible_processes=[process for is_certain, process in processes if not is_certain],
         unlisted_processes=incident.unlisted,
@@ -198,6 +220,8 @@ class ContainerReport(Labelled, BaseModel):
     needs_reconciler: bool | None = None
     needs_restart: list[ProcessReport] = []
     may_need_restart: list[ProcessReport] = []
+    asks_for_restart: bool = False
+    refusals: list[RefusalReport] | None = None  # only `explain` asks the daemon for them
 
 
 class FindingReport(BaseModel):
@@ -250,8 +274,8 @@ def _finding(finding: Finding, config: Config, *, is_named: bool) -> FindingRepo
 
 
 def _incidents(snapshot: Snapshot) -> list[IncidentReport]:
-    now, running = clock.since_boot(), [each for state in snapshot.containers for each in state.affected]
-    return [incident_report(incident, running, now) for incident in snapshot.incidents or ()]
+    now = clock.since_boot()
+    return [incident_report(incident, now) for incident in snapshot.incidents or ()]
 
 
 def _container(state: ContainerState, inventory: Inventory, isolated: list[Device]) -> ContainerReport:
@@ -301,6 +325,7 @@ def _container(state: ContainerState, inventory: Inventory, isolated: list[Devic
         ],
         needs_reconciler=state.needs_reconciler,
         needs_restart=[process_report(each, booted_at) for each in state.needs_restart],
+        asks_for_restart=container.asks_for_restart,
         may_need_restart=[process_report(each, booted_at) for each in state.may_need_restart],
     )
 

@@ -30,6 +30,8 @@ class DaemonFacts(NamedTuple):
     started_at: float
     swept_at: float  # 0 before the first sweep has ended
     is_ready: bool
+    observer_obstacle: str = ""  # why no observer is attached
+    restart_obstacle: str = ""  # why no process is restarted
 
 
 class Snapshot(NamedTuple):

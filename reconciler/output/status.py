@@ -23,6 +23,10 @@ class DaemonReport(BaseModel):
     swept_at: str | None
     is_ready: bool
     runs_in: Literal["host", "pod"] = "host"
+    observer: bool = False
+    no_observer_because: Text | None = None
+    restarts: bool = False  # outside a dry run, it restarts the processes of containers that ask for that
+    no_restarts_because: Text | None = None
 
 
 class Totals(BaseModel):
@@ -87,6 +91,10 @@ def from_snapshot(snapshot: Snapshot, *, is_full: bool) -> StatusReport:
         swept_at=rfc3339(facts.swept_at) if facts.swept_at else None,
         is_ready=facts.is_ready,
         runs_in="pod" if config.kubernetes.defer_to_host else "host",
+        observer=not facts.observer_obstacle,
+        no_observer_because=facts.observer_obstacle or None,
+        restarts=not facts.restart_obstacle,
+        no_restarts_because=facts.restart_obstacle or None,
     )
     whole = report.from_snapshot(
         snapshot if is_full else snapshot._replace(containers=_with_metrics(reported))

@@ -127,6 +127,7 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
             "needs reconciler": _NEEDS[container.needs_reconciler] if container.expected else None,
             "ignored": container.ignored_because,
             "released": " ".join(container.released),
+            "restarts": "it asks for its refused processes to be restarted" * container.asks_for_restart,
         }
         gpus = (device for device in container.devices if device.pci_address)
         named = [("GPU", f"{gpu.path} is {gpu.uuid or 'the GPU'} at {gpu.pci_address}") for gpu in gpus]
@@ -134,6 +135,7 @@ def explanation(report: Report, protect: str = PROTECT) -> None:
         console.show(pairs(rows), 2, whole_rows=True)
         console.print()
         _devices(console, container)
+        _refusals(console, container)
         last_incidents(console, [each for each in report.incidents or () if each.id == container.id])
     _findings(console, report.findings)
     if all(finding.code in _ABSENT for finding in report.findings):
@@ -164,6 +166,24 @@ def _devices(console: Screen, container: ContainerReport) -> None:
         console.print()
 
 
+def _refusals(console: Screen, container: ContainerReport) -> None:
+    if not container.refusals:
+        return
+    table = grid("REFUSED", "DEVICE", "PID", "INSIDE", "COMMAND")
+    for each in container.refusals:
+        device = (each.path or each.number) + " (not its own)" * (not each.is_expected)
+        cells = (
+            local_time(each.at),
+            device,
+            str(each.pid or "-"),
+            str(each.container_pid or "-"),
+            each.command,
+        )
+        table.add_row(*map(plain, cells))
+    console.show(table, 2, whole_rows=True)
+    console.print()
+
+
 def diagnosis(report: Report) -> None:
     console = Screen()
     console.show(
@@ -184,6 +204,10 @@ def status(report: "StatusReport") -> None:
         "mode": "dry run: losses are reported, but not repaired" if daemon.dry_run else mode,
         "last sweep": local_time(daemon.swept_at) if daemon.swept_at else "not finished yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",
+        "observer": observer_support(daemon.no_observer_because, "attached")
+        if daemon.observer or daemon.no_observer_because
+        else "none",
+        "restarts": _restarts(report),
         "safe to uninstall": _uninstall_answer(report),
     }
     console.show(pairs((plain(key, "bold"), plain(value)) for key, value in facts.items()), whole_rows=True)
@@ -208,6 +232,17 @@ def status(report: "StatusReport") -> None:
     console.print(_count(totals.states))
     if report.detail == "summary":
         console.print("This is only a summary. Full details need root, and a writable paths.history.")
+
+
+def observer_support(obstacle: str | None, otherwise: str) -> str:
+    return f"none, because {obstacle}; the processes that a loss hurt are inferred" if obstacle else otherwise
+
+
+def _restarts(report: "StatusReport") -> str:
+    daemon = report.daemon
+    if not daemon.restarts:
+        return f"none: {daemon.no_restarts_because or 'this release has none'}"
+    return "none in a dry run" if daemon.dry_run else "of refused processes, in containers that ask for that"
 
 
 def _uninstall_answer(report: "StatusReport") -> str:
@@ -247,13 +282,23 @@ def _state(incident: IncidentReport) -> Cell:
     return incident.state + repeats, _ENDING_STYLES.get(incident.state, "")
 
 
-def _to_restart(incident: IncidentReport) -> str:
-    def named(processes: Sequence[ProcessReport], suffix: str) -> list[str]:
-        return [f"{each.pid} ({printable(each.command)}){suffix}" for each in processes if each.is_running]
-
-    names = named(incident.processes, "") + named(incident.possible_processes, "?")
+def _hurt(incident: IncidentReport) -> str:
+    """The running processes come first. Of those that have ended, only the certain ones matter."""
+    possible = (each for each in incident.possible_processes if each.is_running)
+    names = [_process(each) for each in incident.processes if each.is_running]
+    names += [f"{_process(each)}?" for each in possible]
+    names += [_process(each) for each in incident.processes if not each.is_running]
     unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
     return (first_of(names, _MAX_NAMED) or "-") + unlisted
+
+
+def _process(process: ProcessReport) -> str:
+    facts = [printable(process.command)]
+    if process.container_pid not in (None, process.pid):
+        facts.append(f"{process.container_pid} inside")
+    if process.signals or not process.is_running:
+        facts.append(process.signals[-1].signal if process.signals else "ended")
+    return f"{process.pid} ({', '.join(facts)})" if process.pid else f"({', '.join(facts)})"
 
 
 def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
@@ -276,10 +321,10 @@ def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
                 (_outage(incident), ""),
                 _state(incident),
                 (f"{trigger.kind} [{number}]", ""),
-                (_to_restart(incident), ""),
+                (_hurt(incident), ""),
             ]
         )
-    console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "RESTART"), *rows])
+    console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "PROCESSES"), *rows])
     console.print()
     lines = (f"[{number}] {_cause(affected)}" for number, affected in causes.values())
     console.print(plain("").join(plain(line) + "\n" for line in lines), soft_wrap=True, end="")

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from reconciler.cgroup.directory import Hierarchy
 from reconciler.cgroup.filter import DeviceFilter
 from reconciler.cgroup.recordstore import RecordCache
-from reconciler.core.container import AffectedProcess, Allocation, Container, DockerFacts, is_generated_id
+from reconciler.core.container import Allocation, Container, DockerFacts, is_generated_id
 from reconciler.core.devices import Device, Number
 from reconciler.core.filters import DesiredFilter
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory, NvmlFacts
+from reconciler.core.processes import AffectedProcess, RefusalLog
 from reconciler.core.record import Access, Record
 from reconciler.core.status import EMPTIED, Risk, State, Status, restart_findings
 from reconciler.entitlement.drift import unexpected
@@ -137,6 +138,7 @@ class ContainerState(NamedTuple):
     unit: UnitState = UnitState()  # prevention.preventer
     fighting: bool = False  # daemon.scheduler
     affected: tuple[AffectedProcess, ...] = ()  # incidents.processes; those that still run
+    restart_obstacle: str = ""  # daemon.recovery; why we cannot end them as the container asks
 
     @property
     def container(self) -> Container | None:
@@ -245,6 +247,8 @@ class ContainerState(NamedTuple):
         found = [*self.entitlement.notes, *(status.findings if status else ())]
         if named := restart_findings(self.affected):
             found = [each for each in found if each.code != Code.RESTART_APPLICATION.code] + named
+        if self.restart_obstacle:
+            found.append(Code.NOT_RESTARTED(self.restart_obstacle))
         if self.fighting:
             found.append(
                 Code.REPAIR_FIGHT("another program undoes each repair at once, so repairs are slowed down")
@@ -272,7 +276,7 @@ class ContainerState(NamedTuple):
 class TrackedContainer:
     """Holds a container's state while its cgroup exists. It is also the container's key in the work queue."""
 
-    __slots__ = ("cgroup", "filter", "found_at", "places", "record_cache", "state")
+    __slots__ = ("cgroup", "filter", "found_at", "places", "record_cache", "refusals", "state")
 
     def __init__(self, cgroup: ContainerCgroup, found_at: float) -> None:
         self.cgroup = cgroup
@@ -282,6 +286,7 @@ class TrackedContainer:
         self.filter: DeviceFilter | None = None
         self.places: tuple[tuple[Hierarchy, str], ...] = ()  # its own cgroups, if they need to be watched
         self.record_cache = RecordCache()
+        self.refusals = RefusalLog()
 
     def close(self) -> None:
         self.places = ()

@@ -11,7 +11,16 @@ from reconciler.base import clock
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, Document, Items, parse_json, read_bytes, read_text
 from reconciler.config import Paths
-from reconciler.core.container import OPT_OUT, Process, Spec, SpecMount, SpecNode
+from reconciler.core.container import (
+    OPT_OUT,
+    RESTART,
+    RESTART_VARIABLE,
+    Process,
+    Spec,
+    SpecMount,
+    SpecNode,
+    is_true,
+)
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
 from reconciler.entitlement.spec import SWARM_PREFIX
 from reconciler.sources import pods, process
@@ -39,7 +48,7 @@ CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, without
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
 _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
-_PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=")
+_PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=", f"{RESTART_VARIABLE}=")
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _MAX_VALUE_LENGTH = 4096
 # Matches device nodes, but not the dozens of driver libraries and programs that CDI mounts.
@@ -47,7 +56,7 @@ _NODE_PATH = re.compile(r"(^|/)(dev/nvidia[^/]*|nvidia([0-9]+|ctl|-uvm|-modeset|
 SUBGROUP = "run.oci.systemd.subgroup"
 NERDCTL_NAME = "nerdctl/name"
 PODMAN_PRIVILEGED = "io.podman.annotations.privileged"
-_ANNOTATIONS = pods.KEYS | {OPT_OUT, SUBGROUP, NERDCTL_NAME, PODMAN_PRIVILEGED}
+_ANNOTATIONS = pods.KEYS | {OPT_OUT, RESTART, SUBGROUP, NERDCTL_NAME, PODMAN_PRIVILEGED}
 
 _Strings = Items[str] | None
 
@@ -211,6 +220,7 @@ def parse(text: str) -> Spec:
     capabilities, library_path = (
         env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
     )
+    has_restart_variable = is_true(env.pop(RESTART_VARIABLE, ""))
     return Spec(
         cgroups_path=config.linux.cgroupsPath,
         annotations={key: value for key, value in (config.annotations or {}).items() if key in _ANNOTATIONS},
@@ -238,6 +248,7 @@ def parse(text: str) -> Spec:
             for device_id in listed_by_mount(mount.destination)
         ),
         sys_admin="CAP_SYS_ADMIN" in ((first.capabilities and first.capabilities.bounding) or ()),
+        has_restart_variable=has_restart_variable,
         driver_capabilities=_driver_capabilities(capabilities, hook),
         library_path=library_path,
     )

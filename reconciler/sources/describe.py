@@ -15,12 +15,14 @@ from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.container import (
     OPT_OUT,
+    RESTART,
     Container,
     DockerFacts,
     Injection,
     Process,
     Spec,
     Toolkit,
+    is_true,
     short_id,
 )
 from reconciler.core.devices import Device
@@ -319,9 +321,13 @@ def with_docker(container: Container, facts: DockerFacts | None) -> Container:
 
 
 def _with_labels(container: Container, labels: Mapping[str, str]) -> Container:
-    opt_outs = (labels.get(key, "").strip().lower() for key in (OPT_OUT, f"annotation.{OPT_OUT}"))
-    if "true" in opt_outs:
+    def is_set(key: str) -> bool:
+        return any(is_true(labels.get(prefix + key, "")) for prefix in ("", "annotation."))
+
+    if is_set(OPT_OUT):
         container = container._replace(opted_out=True)
+    if is_set(RESTART):
+        container = container._replace(has_restart_label=True)
     if pods.is_sandbox(container.runtime, labels):
         container = container._replace(sandbox=True)
     claim = pods.claimed(container.runtime, labels)

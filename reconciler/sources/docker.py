@@ -16,14 +16,14 @@ from reconciler.base.health import Health
 from reconciler.base.text import encodable
 from reconciler.config import Paths
 from reconciler.core import ids
-from reconciler.core.container import OPT_OUT, DeviceRequest, DockerFacts
+from reconciler.core.container import OPT_OUT, RESTART, DeviceRequest, DockerFacts
 from reconciler.sources import pods
 
 T = TypeVar("T")
 
 LIMIT = 16 * MIB
 
-_LABELS = pods.KEYS | {OPT_OUT, f"annotation.{OPT_OUT}"}
+_LABELS = pods.KEYS | {prefix + key for key in (OPT_OUT, RESTART) for prefix in ("", "annotation.")}
 _EVENTS = json.dumps({"type": ["container"], "event": ["start", "update", "rename", "unpause"]})
 _PARALLEL = 8
 _LONGEST_LABEL = 512  # Kubernetes' names have at most 253 characters

@@ -1,4 +1,4 @@
-"""Reads processes, and the NVIDIA device nodes that they have open.
+"""Reads processes: their state, their PIDs, their threads, and the NVIDIA device nodes that they have open.
 
 Many files in /proc/PID can block if the process is stuck in a driver, so we read only those that cannot. No
 descriptor's link is followed, since its file system could hang.
@@ -21,19 +21,16 @@ _PF_FORKNOEXEC = 0x40
 # A tenant can create any number of processes and descriptors, so the search is limited.
 _MOST_PER_PROCESS, _MOST_IN_ALL = 1024, 32768
 
+_SHELLS = ("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh")
+
+_NSPID = re.compile(rb"^NSpid:(.*)$", re.MULTILINE)
 _FDINFO = re.compile(rb"^flags:\s*([0-7]+)\nmnt_id:\s*([0-9]+)$", re.MULTILINE)
 
 
 def read(proc: str, pid: int) -> Process | None:
     """None when it is gone. Raises OSError when we cannot tell."""
     try:
-        fd = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
-        try:
-            head, _, tail = os.read(fd, 1024).rpartition(b") ")
-        finally:
-            os.close(fd)
-        fields = tail.split(maxsplit=20)  # from the state on, in the order of proc_pid_stat(5)
-        name = head.partition(b"(")[2].decode(errors="replace")
+        name, fields = _stat(proc, pid)
         is_zombie = fields[0] == b"Z" and int(fields[17]) <= 1
         has_executed = not int(fields[6]) & _PF_FORKNOEXEC
         return Process(pid, int(fields[19]), name, has_executed, is_zombie, int(fields[1]))
@@ -41,6 +38,46 @@ def read(proc: str, pid: int) -> Process | None:
         return None
     except (ValueError, IndexError) as error:
         raise OSError(errno.EIO, f"{proc}/{pid}/stat is malformed") from error
+
+
+def _stat(proc: str, pid: int) -> tuple[str, list[bytes]]:
+    """The name, and the fields from the state on, in the order of proc_pid_stat(5)."""
+    fd = os.open(f"{proc}/{pid}/stat", os.O_RDONLY)
+    try:
+        head, _, tail = os.read(fd, 1024).rpartition(b") ")
+    finally:
+        os.close(fd)
+    return head.partition(b"(")[2].decode(errors="replace"), tail.split(maxsplit=20)
+
+
+def is_interactive_shell(proc: str, process: Process) -> bool:
+    with suppress(OSError):
+        return process.name in _SHELLS and _stat(proc, process.pid)[1][4] != b"0"  # it has a terminal
+    return False
+
+
+def cuda_threads(proc: str, pid: int) -> list[Process]:
+    """From driver 550, libcuda names a thread so when it is first called, even if the call fails."""
+    with suppress(OSError), os.scandir(tasks := f"{proc}/{pid}/task") as entries:
+        others = (int(entry.name) for entry in islice(entries, _MOST_PER_PROCESS) if entry.name != str(pid))
+        return [each for tid in others if (each := read(tasks, tid)) and each.name.startswith("cuda")]
+    return []
+
+
+def namespace_pids(proc: str, pid: int | str) -> list[int]:
+    """Its PID in our namespace, and then in each nested one that it is in. Empty if we cannot tell."""
+    with suppress(OSError), open(f"{proc}/{pid}/status", "rb") as status:
+        if match := _NSPID.search(status.read()):
+            return [int(each) for each in match[1].split()]
+    return []
+
+
+def pid_namespace(proc: str, pid: int | str) -> tuple[int, int]:
+    """The device and inode that identify it, or zeroes if we cannot tell."""
+    with suppress(OSError):
+        status = os.stat(f"{proc}/{pid}/ns/pid")
+        return status.st_dev, status.st_ino
+    return 0, 0
 
 
 def is_alive(proc: str, pid: int, started_at: float | None) -> bool:

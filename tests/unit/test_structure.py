@@ -32,6 +32,7 @@ def test_each_piece_of_a_containers_state_has_one_writer():
         "unit": {"prevention.preventer"},
         "fighting": {"daemon.scheduler"},
         "affected": {"incidents.processes"},
+        "restart_obstacle": {"daemon.recovery"},
     }
 
 

@@ -14,7 +14,7 @@ imagePullSecrets: []
 dryRun: false
 
 events:
-  # Write GPUAccessLost and GPUAccessRestored on pods. Without them the pod has no API token.
+  # Write Events on pods, for each loss, repair and signal. Without them the pod has no API token.
   enabled: true
 
 # "generic", "openshift", "gke", "talos" or "microk8s". "auto" recognises OpenShift and GKE.
@@ -72,7 +72,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    add: [SYS_ADMIN, NET_ADMIN, DAC_READ_SEARCH, SYS_PTRACE, SYS_RESOURCE]
+    add: [SYS_ADMIN, NET_ADMIN, DAC_READ_SEARCH, SYS_PTRACE, SYS_RESOURCE, KILL]
   seccompProfile:
     type: RuntimeDefault
   # The runtimes' default profiles forbid D-Bus, and looking at other processes.

@@ -1,0 +1,80 @@
+"""Finds the processes that an outage hurt in a container. Their arguments and environment are never read."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from reconciler.base.cached import cached
+from reconciler.base.errors import GoneError
+from reconciler.cgroup.directory import Directory, Hierarchy
+from reconciler.core.processes import AffectedProcess, Refusal
+from reconciler.incidents.incident import TICK, ContainerRef
+from reconciler.sources import process
+
+# A tenant can create any number of descriptors and threads, so their search gets this much CPU time.
+SEARCH_SECONDS = 0.5
+
+
+def pids_in(within: tuple[Hierarchy, ...], subject: ContainerRef) -> set[int]:
+    """Empty if that run's cgroup is gone. Raises OSError."""
+    with suppress(GoneError), closing(Directory.find(within, subject.cgroup, subject.inode)) as directory:
+        return set(directory.pids()) - {0}
+    return set()
+
+
+def unseen(refusal: Refusal) -> AffectedProcess:
+    """All that is known of a process that has ended before we looked."""
+    pid, at, inner = refusal.pid, refusal.at, refusal.container_pid
+    return AffectedProcess(pid, at, refusal.command, container_pid=inner, refused_at=at, is_running=False)
+
+
+class Search:
+    """One look at one container. Every method may block, and raises OSError."""
+
+    def __init__(self, proc: str, within: tuple[Hierarchy, ...], subject: ContainerRef) -> None:
+        self._proc, self._within, self._subject = proc, within, subject
+        self._first = subject.init_pid or "self"  # a configured cgroup is in our own PID namespace
+
+    @cached
+    def _pids(self) -> set[int]:
+        return pids_in(self._within, self._subject)
+
+    @cached
+    def _depth(self) -> int:
+        return len(process.namespace_pids(self._proc, self._first))
+
+    def _container_pid(self, pid: int) -> int:
+        pids = process.namespace_pids(self._proc, pid)
+        return pids[self._depth - 1] if 0 < self._depth <= len(pids) else 0
+
+    @cached
+    def _by_container_pid(self) -> dict[int, int]:
+        namespace = process.pid_namespace(self._proc, self._first)
+        inside = (pid for pid in self._pids if process.pid_namespace(self._proc, pid) == namespace)
+        return {self._container_pid(pid): pid for pid in inside}
+
+    def refused(self, refusal: Refusal) -> AffectedProcess:
+        """A process that has the PID now, and already ran at the time, is the one that was refused."""
+        pid = refusal.pid or (refusal.container_pid and self._by_container_pid.get(refusal.container_pid))
+        found = process.read(self._proc, pid) if pid and pid in self._pids else None
+        if not found or found.is_zombie or found.started_at > refusal.at:
+            return unseen(refusal)
+        if found.started_by > refusal.at and found.name != refusal.command:
+            return unseen(refusal)  # it may have begun later in the same tick
+        inner = refusal.container_pid or self._container_pid(found.pid)
+        return AffectedProcess(found.pid, found.started_at, found.name, False, inner, refusal.at)
+
+    def active_since(self, since: float) -> Iterator[AffectedProcess]:
+        """The processes that started after that time, or began a CUDA thread."""
+        proc, deadline = self._proc, time.thread_time() + SEARCH_SECONDS
+        running = (each for pid in self._pids if (each := process.read(proc, pid)) and not each.is_zombie)
+        for each in sorted(running, key=process.start_order, reverse=True):
+            has_time = time.thread_time() < deadline
+            threads = (t.started_at for t in process.cuda_threads(proc, each.pid)) if has_time else ()
+            thread_at = min((at for at in threads if at > since - TICK), default=0.0)
+            if thread_at or (each.started_at > since - TICK and not process.is_interactive_shell(proc, each)):
+                has_gpu_open = any(process.open_nodes(proc, [each.pid])) if has_time else None
+                inner = self._container_pid(each.pid)
+                yield AffectedProcess(
+                    each.pid, each.started_at, each.name, has_gpu_open, inner, 0.0, thread_at
+                )
