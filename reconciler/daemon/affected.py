@@ -53,7 +53,7 @@ class AffectedFollower:
             await self._added.wait_at_most(POLL if self._incidents else None)
             followed = list(self._incidents)
             find_ended = partial(_ended, proc, [tracked.state.affected for tracked in followed])
-            ended = await calls.run_one("processes", find_ended, POLL)
+            ended = await calls.run_one("processes", find_ended, self._engine.host.timeout())
             async for tracked in in_slices(followed):
                 if ended and not isinstance(ended, Exception):
                     drop_affected(tracked, ended)

@@ -273,8 +273,9 @@ def _begin(
     refused_at = min((each.at for each in _refusals(tracked, run, outcome.denied)), default=None)
     lost_at = max(min(filter(None, (loaded_at, event_at, refused_at, read_at))), good_at)
     is_exact = bool(event_at and event_at - lost_at < MAX_EVENT_DELAY and stalled_since is None)
-    if refused_at and loaded_at and run.good_at and not no_trigger:
-        is_exact |= refused_at - loaded_at < MAX_EVENT_DELAY  # the refusal may wake us before the event
+    if tracked.refusals.pending and loaded_at and run.good_at and not no_trigger:
+        # A refusal may wake us before the event does.
+        is_exact |= (refused_at or read_at) - loaded_at < MAX_EVENT_DELAY
     if event_at and stalled_since:
         good_at = max(good_at, min(clock.since_boot(stalled_since), lost_at))
 

@@ -4,12 +4,13 @@ import ctypes
 import errno
 import os
 import resource
+import struct
 import time
 
 from . import around, patch, replace
 from .faults import failing
 
-CAPABILITY_VERSION, CAP_SYS_ADMIN = 0x20080522, 21
+CAPABILITY_VERSION, CAP_KILL, CAP_SYS_ADMIN = 0x20080522, 5, 21
 
 
 @patch
@@ -110,8 +111,30 @@ def without_mknod():
 
 @patch
 def without_sys_admin():
+    _drop(CAP_SYS_ADMIN)
+
+
+@patch
+def without_kill():
+    _drop(CAP_KILL)
+
+
+@patch
+def without_helpers(*numbers):
+    """As a kernel that does not offer these BPF helpers to device programs."""
+    from reconciler.cgroup import bpf
+
+    @around(bpf, "loaded")
+    def loaded(real, code, *arguments, **options):
+        calls = {immediate for opcode, immediate in struct.iter_unpack("<B3xi", code) if opcode == 0x85}
+        if calls.intersection(numbers):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(code, *arguments, **options)
+
+
+def _drop(capability):
     libc = ctypes.CDLL(None)
     header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     assert libc.capget(header, sets) == 0
-    sets[0] &= ~(1 << CAP_SYS_ADMIN)
+    sets[0] &= ~(1 << capability)
     assert libc.capset(header, sets) == 0

@@ -201,3 +201,10 @@ def runs_before_sending_a_change(*command):
     from reconciler.prevention.systemd import Systemd
 
     _once_before(Systemd, "allow", lambda: subprocess.check_call(command))
+
+
+@patch
+def processes_polled_every(seconds):
+    from reconciler.daemon import affected
+
+    replace(affected, POLL=seconds)

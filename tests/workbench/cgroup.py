@@ -135,6 +135,14 @@ class Cgroup(Probed):
         finally:
             os.close(program)
 
+    def wipe_silently(self, program=None):
+        """A writer that raises no event. `program` is one that it loaded earlier. Returns the undoing."""
+        program = program or syscalls.load(shapes.systemd(BASE), "sd_devices")
+        syscalls.attach(self.path, program, opened=os.O_PATH)
+        self.detach(opened=os.O_PATH)
+        self._held = program
+        return lambda: syscalls.detach(self.path, program, opened=os.O_PATH)
+
     def create(self, rules=BASE, granted=()):
         """Sets the first filter up as runc does, and then adds the "MAJOR:MINOR" as the hook does."""
         by_hook = shapes.allow(*sorted(granted), access="rw")
@@ -191,10 +199,10 @@ class Cgroup(Probed):
             self._held = program
         return self
 
-    def detach(self):
+    def detach(self, opened=os.O_RDONLY):
         if self._held is not None:
             with contextlib.suppress(FileNotFoundError):
-                syscalls.detach(self.paths[2], self._held)
+                syscalls.detach(self.paths[2], self._held, opened)
             os.close(self._held)
             self._held = None
 

@@ -1,9 +1,11 @@
 """More processes in a container, as `docker exec` starts them."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 # Start times are counted in hundredths of a second.
 TICKS_APART = 0.03
@@ -21,6 +23,43 @@ os.wait()
 """
 
 
+class Job(subprocess.Popen):
+    """job.py, which lists the requests. Nodes are named as in /dev."""
+
+    def __init__(self, bench, container, prefix=()):
+        command = [
+            *prefix,
+            sys.executable,
+            "-IS",
+            Path(__file__).with_name("job.py"),
+            *container.paths.values(),
+        ]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._bench = bench
+        assert self.stdout.readline() == "ready\n"
+
+    def ask(self, *words):
+        print(*words, file=self.stdin, flush=True)
+        answer = self.stdout.readline()
+        assert answer, "the job has ended"
+        return answer.strip()
+
+    def open(self, *names):
+        return self.ask("open", *(self._bench.dev / name for name in names or ["nvidiactl"]))
+
+    def fork(self, count, *names):
+        pids = [int(pid) for pid in self.ask("fork", count, *(self._bench.dev / n for n in names)).split()]
+        for pid in pids:
+            self._bench.processes.show(pid)
+        return pids
+
+    @contextlib.contextmanager
+    def repeating(self, how, name="nvidiactl"):
+        assert self.ask(how, self._bench.dev / name) == "begun"
+        yield
+        self.rounds = int(self.ask("stop"))
+
+
 class Processes:
     def __init__(self, bench):
         self._bench, self._started = bench, []
@@ -33,6 +72,14 @@ class Processes:
         time.sleep(TICKS_APART)
         return process
 
+    def job(self, container, *requests, prefix=()):
+        self._started.append(job := Job(self._bench, container, prefix))
+        self.show(job.pid)
+        for request in requests:
+            job.ask(request)
+        time.sleep(TICKS_APART)
+        return job
+
     def start_with_pid(self, container, pid):
         """It ends when its standard input closes."""
         command = [sys.executable, "-IS", "-c", _WITH_PID, str(pid)]
@@ -43,11 +90,15 @@ class Processes:
     def _join(self, container, pid):
         for path in container.paths.values():
             (path / "cgroup.procs").write_text(str(pid))
+        self.show(pid)
+
+    def show(self, pid):
+        """Puts it in the bench's /proc."""
         if not os.path.lexists(link := self._bench.proc / str(pid)):
             link.symlink_to(f"/proc/{pid}")
 
     def close(self):
         for process in self._started:
-            if not process.stdin:
+            if not process.stdin or isinstance(process, Job):
                 process.kill()
             process.communicate()
