@@ -32,7 +32,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item):
     report = yield
     # CI has no copy of NVIDIA's software.
-    required = item.get_closest_marker("kernel") and not item.get_closest_marker("toolkit")
+    optional = item.get_closest_marker("toolkit") or item.get_closest_marker("nvidia")
+    required = item.get_closest_marker("kernel") and not optional
     if IN_CI and report.skipped and required:
         report.outcome = "failed"
         report.longrepr = f"a kernel test may not be skipped in CI: {report.longrepr}"
