@@ -5,6 +5,7 @@ from math import inf
 
 from reconciler.cgroup.directory import cgroup_mode
 from reconciler.commands.once import Audit
+from reconciler.core.platforms import DXG, Platform
 from reconciler.doctor import lookalikes
 from reconciler.doctor.advice import fitted, permanent_fix
 from reconciler.doctor.devices import closed_devices, others_at_risk
@@ -39,7 +40,9 @@ async def doctor(engine: Engine) -> report.Report:
 
     systemd, prevention = await systemd_support(engine)
     runtimes = await runtime_versions(host)
-    driver = driver_version(host.config.paths) or "loaded"
+    driver = f"that of Windows, through {DXG}" if host.platform == Platform.WSL2 else "not loaded"
+    if host.inventory.loaded:
+        driver = f"{driver_version(host.config.paths) or 'loaded'}, {len(host.inventory.gpus)} GPUs"
     at_risk = sum(bool(container.at_risk) for container in result.containers)
     cgroup_driver = cgroup_driver_of(engine)
     uses_systemd = systemd != NOT_RUNNING and cgroup_driver != "cgroupfs"
@@ -50,9 +53,7 @@ async def doctor(engine: Engine) -> report.Report:
         "cgroup_driver": cgroup_driver,
         "systemd": systemd,
         "runtimes": ", ".join(f"{name} {version}" for name, version in runtimes.items()) or "none found",
-        "nvidia_driver": f"{driver}, {len(host.inventory.gpus)} GPUs"
-        if host.inventory.loaded
-        else "not loaded",
+        "nvidia_driver": driver,
         "repair": f"cannot work: {blockers[0].message}" if blockers else "can work",
         "prevention": prevention,
         "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",

@@ -18,7 +18,11 @@ class Code(Enum):
     """Call a member to make a finding. Its code is its name in lower case, with dashes."""
 
     # The node
-    NO_DRIVER = "info", "Nothing to do on a node without GPUs. On a GPU node, run `modprobe nvidia`."
+    NO_DRIVER = (
+        "info",
+        "Nothing to do on a node without GPUs. On a GPU node, run `modprobe nvidia`, or check the driver's "
+        "pod if one installs it.",
+    )
     NO_KUBELET = "info", "Nothing to do outside Kubernetes. On a Kubernetes node, set paths.checkpoint."
     NO_DOCKER = "info", "Nothing to do without Docker. If Docker runs on this node, set paths.docker_socket."
     NO_NVML = (

@@ -9,8 +9,10 @@ from contextlib import suppress
 
 from reconciler.base.cached import cached
 from reconciler.base.errors import UnreadableError
+from reconciler.core import platforms
 from reconciler.core.container import Container
 from reconciler.core.findings import Code, Finding
+from reconciler.core.platforms import Platform
 from reconciler.doctor import cdi, nodefacts
 from reconciler.entitlement import diagnosis
 from reconciler.entitlement.model import is_incidental
@@ -26,6 +28,11 @@ _LEAVE_ON = (
     "Leave no-cgroups on, because a rootless engine on this node needs it. For containers that root "
     "starts, pass the GPUs through CDI, or name each device node with --device."
 )
+_RESTART_DRIVER = (
+    "The driver runs in a container on this node. Stop the GPU workloads, restart the driver's pod, and then "
+    "recreate them."
+)
+_NEED_HOSTS_DRIVER = {code.hint for code in (Code.MISSING_UVM, Code.STALE_HOST_NODE, Code.DRIVER_MISMATCH)}
 
 _CREATE_LINKS = "nvidia-ctk system create-dev-char-symlinks --create-all"
 _POD, _CONFIGURED = "pod", "config"
@@ -50,6 +57,7 @@ class _Advisor:
         return nodefacts.has_rootless_engine(self._host)
 
     def fit(self, finding: Finding) -> Finding:
+        finding = platforms.fit(finding, self._host.platform)
         state = self._states.get(finding.container or "")
         container = state.container if state else None
         if state and container and finding.code == Code.HOOK_NEVER_RAN.code and not container.spec.hook:
@@ -58,6 +66,8 @@ class _Advisor:
 
     def _hint(self, finding: Finding, container: Container | None) -> str:
         is_configured = bool(container and container.runtime == "config")
+        if finding.hint in _NEED_HOSTS_DRIVER and nodefacts.has_driver_container(self._host.config.paths):
+            return _RESTART_DRIVER
         match finding.code:
             case Code.NO_CGROUPS.code if finding.hint == Code.NO_CGROUPS.hint:
                 return _LEAVE_ON if self._is_rootless else _TURN_OFF
@@ -110,7 +120,9 @@ def permanent_fix(
     host: Host, states: tuple[ContainerState, ...], runtimes: Mapping[str, str], systemd: float | None
 ) -> str:
     """`systemd` is its version if it has, or may get, a unit for a container."""
-    if not host.inventory.loaded:
+    if host.platform == Platform.GUEST:
+        return "none needed: nothing in a user namespace can rewrite device rules"
+    if not host.inventory.loaded and host.platform != Platform.WSL2:
         return "none needed without a GPU driver"
     kinds = {cdi.kind_of(text) for text in cdi.cdi_specs(host.config.paths).values()}
     holders = [
@@ -160,7 +172,7 @@ def _has_all_in_spec(state: ContainerState, container: Container) -> bool:
 def _for_runc(host: Host, version: str, systemd: float | None) -> Iterator[str]:
     if runtimes.runc_rewrites_on_update(version):
         yield "upgrade runc, because this version rewrites the device rules on every update"
-    if not systemd or nodefacts.has_char_links(host):
+    if not (systemd and host.inventory.loaded) or nodefacts.has_char_links(host):
         return
     # A device without a link in /dev/char is left out by such a systemd under any runc, and by these runcs.
     if systemd < NUMERIC_ENTRIES:

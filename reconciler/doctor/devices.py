@@ -13,30 +13,37 @@ from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.text import first_of
 from reconciler.core import nodes
 from reconciler.core.container import Container
-from reconciler.core.devices import CHAR, OTHER_MAJOR, OTHER_MINOR, READ, RW, WRITE, Request, witnesses
+from reconciler.core.devices import (
+    CHAR,
+    OTHER_MAJOR,
+    OTHER_MINOR,
+    READ,
+    RW,
+    WRITE,
+    Number,
+    Request,
+    witnesses,
+)
 from reconciler.core.filters import ActualFilter, DesiredFilter
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
 from reconciler.core.nodes import DeviceNode
+from reconciler.core.platforms import DXG
 from reconciler.entitlement.model import Entitlement
 from reconciler.prevention.preventer import Preventer
 from reconciler.reconcile import lookups
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, TrackedContainer
-from reconciler.sources.devicenodes import SeenNode, list_nodes
+from reconciler.sources.devicenodes import SeenNode, list_nodes, named_by, number_at
 
 _MAX_NAMED = 8
-_HOW_TO_GIVE = (
-    "A volume or mknod gives no access. If the container should have the device, recreate it with --device, "
-    "--gpus or CDI."
-)
-
 _MAX_CONTAINERS = 5
 
 
 async def closed_devices(engine: Engine, states: Iterable[ContainerState]) -> list[Finding]:
     host, paths = engine.host, engine.host.config.paths
     host_devs = _file_systems("/dev", *paths.dev_directories)
+    dxg = number_at(named_by(paths, DXG))
     containers = filter(None, (engine.registry.at(state.cgroup.path) for state in states))
     subjects = [tracked for tracked in containers if _is_worth_a_look(tracked)]
     calls = {}
@@ -56,7 +63,7 @@ async def closed_devices(engine: Engine, states: Iterable[ContainerState]) -> li
         with suppress(GoneError, UnreadableError, OSError):
             actual = await engine.filters.use(tracked, lambda opened: opened.read(DesiredFilter()))
             seen = [] if isinstance(nodes, Exception) else nodes
-            if own := list(_closed(state.container, state.entitlement, host.inventory, actual, seen)):
+            if own := list(_closed(state.container, state.entitlement, host.inventory, actual, seen, dxg)):
                 found[tracked] = own
     if not host.docker.health.is_down:  # the audit did not ask for the name of a container without GPUs
         await lookups.inspect_all(
@@ -86,9 +93,10 @@ def _closed(
     inventory: Inventory,
     actual: ActualFilter,
     seen: Sequence[SeenNode],
+    dxg: Number | None,
 ) -> Iterator[Finding]:
     spec, injection = container.spec, container.injection
-    # Other _closed cover these.
+    # Other findings cover these.
     known = (*entitlement.devices, *entitlement.released, *entitlement.absent, *entitlement.unproven)
     known += (*entitlement.unallocated, *inventory.devices(injection.nodes))
     covered = {device.request for device in known}
@@ -109,7 +117,7 @@ def _closed(
 
     gpus, others = [], []
     for node in (each for each in seen if each.request not in covered | lost and each.path not in paths):
-        if _is_for_gpu_work(node.request, inventory):
+        if _is_for_gpu_work(node.request, inventory, dxg):
             gpus += [] if actual.allows(node.request) else [node.label]
         elif not (
             node.is_hosts or any(actual.allows(node.request._replace(access=b)) for b in (READ, WRITE))
@@ -117,12 +125,26 @@ def _closed(
             others.append(node.label)
     if closed := gpus + others:
         message = f"the container sees {first_of(closed, _MAX_NAMED)}, but may not open it"
-        finding = Code.NODE_NOT_ALLOWED(message if len(closed) == 1 else f"{message[:-2]}them", _HOW_TO_GIVE)
+        # --gpus is no cure on WSL2, because we cannot keep what the hook grants there.
+        hint = (
+            "Having the device node gives no access. If the container should have the device, "
+            f"{_how_to_give(container, with_hook=bool(gpus) and not dxg)}."
+        )
+        finding = Code.NODE_NOT_ALLOWED(message if len(closed) == 1 else f"{message[:-2]}them", hint)
         # A container that has its own GPUs is meant to be kept from the others.
         yield finding._replace(severity="info") if entitlement.devices and not others else finding
 
 
-def _is_for_gpu_work(request: Request, inventory: Inventory) -> bool:
+def _how_to_give(container: Container, *, with_hook: bool = False) -> str:
+    if container.pod:
+        return "request it from a device plugin or through CDI, and recreate the pod"
+    has_flag = with_hook and container.runtime in ("docker", "containerd")
+    return f"recreate the container with {'--gpus, ' if has_flag else ''}--device or CDI"
+
+
+def _is_for_gpu_work(request: Request, inventory: Inventory, dxg: Number | None) -> bool:
+    if request.kind == CHAR and request[1:3] == dxg:
+        return True
     found = (
         DeviceNode(d.driver, d.minor) for d in inventory.numbered([request[1:3]]) if request.kind == CHAR
     )

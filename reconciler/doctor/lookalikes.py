@@ -10,6 +10,7 @@ from reconciler.core import ids
 from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
+from reconciler.core.platforms import DXG, Platform
 from reconciler.doctor.cdi import stale_specs
 from reconciler.doctor.inside import look_inside
 from reconciler.doctor.nodefacts import VERSION, driver_version, has_uvm, small_file
@@ -32,7 +33,8 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
     container = state.container
     if not container or container.sandbox or container.spec.hook or state.entitlement.doubt:
         return
-    if not state.entitlement.source and set(asked_of_hook(container)) - {ids.NONE}:
+    has_gpu = state.entitlement.source or any(node.path == DXG for node in container.spec.nodes)
+    if not has_gpu and set(asked_of_hook(container)) - {ids.NONE}:
         message = (
             f"{container.label}: the container asks for GPUs, but its OCI spec has neither NVIDIA's hook "
             "nor any GPU device node"
@@ -41,7 +43,7 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
 
 
 async def in_containers(host: Host, states: Sequence[ContainerState]) -> list[Finding]:
-    if not host.inventory.loaded:
+    if not host.inventory.loaded and host.platform != Platform.WSL2:
         return []
     return [*(found for state in states for found in never_hooked(state)), *await look_inside(host, states)]
 
@@ -49,8 +51,10 @@ async def in_containers(host: Host, states: Sequence[ContainerState]) -> list[Fi
 async def on_node(host: Host) -> list[Finding]:
     paths, inventory = host.config.paths, host.inventory
     found = [*_toolkit(paths), *_selinux(host)]
+    if inventory.loaded and host.platform != Platform.TEGRA:  # Tegra loads that driver only for its display
+        found += _uvm(paths, inventory)
     if inventory.loaded:
-        found += [*_uvm(paths, inventory), *stale_specs(paths, inventory), *await _mismatch(host)]
+        found += [*stale_specs(paths, inventory), *await _mismatch(host)]
     return found
 
 

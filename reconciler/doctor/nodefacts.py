@@ -16,10 +16,11 @@ from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
+from reconciler.core.platforms import Platform
 from reconciler.prevention.policy import NUMERIC_ENTRIES
 from reconciler.prevention.preventer import Preventer
 from reconciler.reconcile.engine import Engine
-from reconciler.sources import devicenodes, runtimes
+from reconciler.sources import devicenodes, nvml, runtimes
 from reconciler.sources.host import Host
 
 VERSION = r"[0-9]{3,}\.[0-9]+(?:\.[0-9]+)?"
@@ -58,6 +59,11 @@ def has_uvm(paths: Paths, inventory: Inventory) -> bool:
     return bool(inventory.device(nodes.UVM)) and any(map(devicenodes.number_at, places))
 
 
+def has_driver_container(paths: Paths) -> bool:
+    """Whether the driver's modules and programs are in a container, as the GPU Operator installs them."""
+    return paths.driver_root.endswith("/run/nvidia/driver") and bool(nvml.installed(paths.driver_root))
+
+
 def has_char_links(host: Host) -> bool:
     """Whether /dev/char has a link for each device that a CUDA container gets."""
     inventory = host.inventory
@@ -82,6 +88,9 @@ def has_rootless_engine(host: Host) -> bool:
 
 def repair_blockers(host: Host) -> Iterator[Finding]:
     """Finds what would make a repair fail, without attaching or writing anything."""
+    if host.platform == Platform.GUEST:
+        yield Code.CANNOT_REPAIR("this node runs in a user namespace, as an unprivileged LXC guest does")
+        return
     for each in host.hierarchies:
         if os.statvfs(each.root).f_flag & os.ST_RDONLY:
             yield Code.CANNOT_REPAIR(

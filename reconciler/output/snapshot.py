@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
-from reconciler.core import nodes
+from reconciler.core import nodes, platforms
 from reconciler.core.devices import FIXED_MAJORS, Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.nodes import DeviceNode
@@ -50,7 +50,8 @@ class Snapshot(NamedTuple):
         sources = {source: health.is_up for source, health in host.health.items() if health.is_used}
         allocations = host.files.checkpoint.value
         exclusive_ids = allocations.exclusive_ids if allocations else frozenset[str]()
-        return cls(host.facts, sources, tuple(_node_findings(host)), states, states, exclusive_ids)
+        findings = tuple(platforms.fit(finding, host.platform) for finding in _node_findings(host))
+        return cls(host.facts, sources, findings, states, states, exclusive_ids)
 
     def findings(self) -> tuple[Finding, ...]:
         """Each message about a container starts with its name."""

@@ -11,6 +11,7 @@ from reconciler.core.inventory import Gpu, Inventory
 from reconciler.sources.docker import Docker
 from reconciler.sources.driver import DriverSource
 from reconciler.sources.nodefiles import NodeFiles, isolated_gpus
+from reconciler.sources.platforms import detect_platform
 from reconciler.sources.runtimes import RuntimeVersions
 
 SOURCES = (
@@ -49,6 +50,7 @@ class Host:
         """`on_change` is called when some container's evidence may have changed."""
         self._on_change = on_change
         self.hierarchies = detect_hierarchies(config.paths.cgroup)
+        self.platform = detect_platform(config.paths)
         self.health = {source: Health(source, self._publish) for source in SOURCES}
         self.driver = DriverSource(config.paths, self.health["driver"])
         self.files = NodeFiles(config.paths, self.health)
