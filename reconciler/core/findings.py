@@ -214,8 +214,7 @@ class Code(Enum):
     )
     OTHER_DEVICES_AT_RISK = (
         "info",
-        "The reconciler does not repair these containers. Create each device's /dev/char link, or upgrade "
-        "runc, and then recreate the containers.",
+        "Create each device's /dev/char link, or upgrade runc, and then recreate the containers.",
     )
     CANNOT_REPAIR = "error", "Run `reconciler selftest` as root to see which step fails."
 

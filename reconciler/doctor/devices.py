@@ -4,7 +4,7 @@ We grant none of these, and only `explain` and `doctor` report them.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
@@ -30,6 +30,7 @@ from reconciler.core.inventory import Inventory
 from reconciler.core.nodes import DeviceNode
 from reconciler.core.platforms import DXG
 from reconciler.entitlement.model import Entitlement
+from reconciler.prevention.policy import NUMERIC_ENTRIES
 from reconciler.prevention.preventer import Preventer
 from reconciler.reconcile import lookups
 from reconciler.reconcile.engine import Engine
@@ -38,6 +39,12 @@ from reconciler.sources.devicenodes import SeenNode, list_nodes, named_by, numbe
 
 _MAX_NAMED = 8
 _MAX_CONTAINERS = 5
+_NOT_IN_SPEC = "A hook or another program allowed these devices, so the runtime never told systemd of them."
+_ONLY_LINKS = (
+    "This systemd ignores a device without a link in /dev/char, under any runc. Create each link, and then "
+    "recreate the containers."
+)
+_ASK_AGAIN = "Fix what could not be read, and run `reconciler doctor` again."
 
 
 async def closed_devices(engine: Engine, states: Iterable[ContainerState]) -> list[Finding]:
@@ -157,27 +164,32 @@ def _number(point: Request) -> str:
 
 async def others_at_risk(engine: Engine) -> list[Finding]:
     preventer = Preventer(engine)
-    losses: dict[TrackedContainer, str] = {}
+    losses: dict[str, dict[TrackedContainer, list[str]]] = {}  # by hint
     with closing(preventer.systemd):
-        for tracked in [tracked for tracked in engine.registry if not tracked.state.is_reported]:
+        for tracked in list(engine.registry):
             try:
-                loss = await _loss(engine, preventer, tracked)
+                found = await _losses(engine, preventer, tracked)
             except GoneError:
                 continue
             except (UnreadableError, OSError) as error:
-                loss = f"cannot tell: {reason(error)}"
-            if loss:
-                losses[tracked] = loss
+                # The audit has already said so of a GPU container.
+                found = {} if tracked.state.is_reported else {f"cannot tell: {reason(error)}": _ASK_AGAIN}
+            for loss, hint in found.items():
+                losses.setdefault(hint, {}).setdefault(tracked, []).append(loss)
             if preventer.systemd.health.is_down:  # otherwise every container would wait for its own timeout
                 break
-    if not losses:
-        return []
     if not engine.host.docker.health.is_down:  # the audit did not ask for these containers' names
-        unnamed = [each for each in losses if lookups.wants_docker(engine, each, regardless=True)]
-        await lookups.inspect_all(engine, unnamed[:_MAX_CONTAINERS])
-    harmed = [f"{_name(tracked)} ({loss})" for tracked, loss in losses.items()]
-    message = "a reload of systemd may take devices from containers that have no GPU"
-    return [Code.OTHER_DEVICES_AT_RISK(f"{message}: {first_of(harmed, _MAX_CONTAINERS)}")]
+        named = {tracked for harmed in losses.values() for tracked in list(harmed)[:_MAX_CONTAINERS]}
+        await lookups.inspect_all(
+            engine, [t for t in named if lookups.wants_docker(engine, t, regardless=True)]
+        )
+    return [_at_risk(harmed, hint) for hint, harmed in losses.items()]
+
+
+def _at_risk(harmed: Mapping[TrackedContainer, Sequence[str]], hint: str) -> Finding:
+    listed = [f"{_name(tracked)} ({first_of(lost, _MAX_CONTAINERS)})" for tracked, lost in harmed.items()]
+    message = "a reload of systemd may take devices that the reconciler does not restore"
+    return Code.OTHER_DEVICES_AT_RISK(f"{message}: {first_of(listed, _MAX_CONTAINERS)}", hint)
 
 
 def _name(tracked: TrackedContainer) -> str:
@@ -185,9 +197,20 @@ def _name(tracked: TrackedContainer) -> str:
     return container.label if container else tracked.cgroup.path
 
 
-async def _loss(engine: Engine, preventer: Preventer, tracked: TrackedContainer) -> str:
-    container = tracked.state.container
+async def _losses(engine: Engine, preventer: Preventer, tracked: TrackedContainer) -> dict[str, str]:
+    """The rules that a reload would end, each with the hint that keeps it."""
+    state, container = tracked.state, tracked.state.container
     if not container or not (policy := await preventer.policy(tracked)):
-        return ""
+        return {}
     actual = await engine.filters.use(tracked, lambda opened: opened.read(DesiredFilter()))
-    return first_of([str(rule) for rule in policy.would_end(container.spec, actual)], _MAX_CONTAINERS)
+    # A GPU container's own report covers the GPUs' drivers, and prevention keeps what its spec allows.
+    covered = {*engine.host.inventory.majors.values(), *(each.major for each in state.entitlement.devices)}
+    found = {}
+    for rule in policy.would_end(container.spec, actual):
+        if not container.spec.allows(Request(*rule)):
+            if not (state.is_reported and rule.major in covered):
+                found[str(rule)] = f"{_NOT_IN_SPEC} To keep them, {_how_to_give(container)}."
+        elif not state.is_reported:
+            is_old = policy.version < NUMERIC_ENTRIES
+            found[str(rule)] = _ONLY_LINKS if is_old else Code.OTHER_DEVICES_AT_RISK.hint
+    return found

@@ -268,9 +268,9 @@ def test_a_reload_that_would_take_another_containers_device_is_left_to_the_opera
     gpu_container(rig)
     # With no link in /dev/char, this runc does not tell systemd of the device.
     bystander = rig.docker.run("--device=/dev/infiniband/uverbs0", name="rdma")
-    assert "because a container without a GPU may lose a device" in configure_again(rig)
+    assert "because a container may lose another device" in configure_again(rig)
     assert (installer.state, installer.reloads) == (RUNNING, 0)
-    assert "have no GPU: rdma (c 231:192 rw)" in " ".join(rig.sh("reconciler doctor").split())
+    assert "does not restore: rdma (c 231:192 rw)" in " ".join(rig.sh("reconciler doctor").split())
 
     bystander.remove()
     assert (configure_again(rig), installer.reloads) == ("", 1)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.patches import kernels
 from tests.rig import GPUS, devices_of
+from tests.support.engines import HOOK
 from tests.support.guest import syscalls
 from tests.support.history import pids
 from tests.workbench import shapes
@@ -60,6 +61,31 @@ def test_a_volume_of_the_hosts_dev_and_a_device_that_a_reload_takes(rig):
     findings = json.loads(rig.reconciler("doctor", "--output=json").stdout)["findings"]
     named = {(f["container"], f["code"], f["message"].partition(":")[0]) for f in findings if f["container"]}
     assert named == {(sees.id, "node-not-allowed", "sees"), (lost.id, "device-lost", "lost")}, plain.id
+
+
+def test_a_device_from_a_vendors_hook_needs_a_place_in_the_spec(rig):
+    rig.sh("mknod /dev/spare c 120 0; mknod /dev/linked c 121 0; mkdir -p /dev/char")
+    rig.sh("ln -s ../linked /dev/char/121:0")
+    rig.docker.run("--device=/dev/spare", name="unlinked")
+    hooked, beside_gpu = rig.docker.run(name="hooked"), rig.docker.run(*GPU, name="beside-gpu")
+    as_advised = rig.docker.run("--device=/dev/linked")
+    for container in (hooked, beside_gpu):
+        grant = f"import runpy; runpy.run_path({HOOK!r})['grant_v2']({container.directory!r}, [(121, 0)])"
+        rig.run("python3", "-c", grant)
+
+    findings = json.loads(rig.reconciler("doctor", "--output=json").stdout)["findings"]
+
+    advice = {
+        frozenset(f["message"].partition(": ")[2].split(", ")): ("--device" in f["hint"], "link" in f["hint"])
+        for f in findings
+        if f["code"] == "other-devices-at-risk"
+    }
+    assert advice == {
+        frozenset({"hooked (c 121:0 rw)", "beside-gpu (c 121:0 rw)"}): (True, False),
+        frozenset({"unlinked (c 120:0 rw)"}): (False, True),
+    }
+    steps.reload(rig)
+    assert [each.allowed(["121:0"]) for each in (hooked, as_advised)] == [set(), {"121:0"}]
 
 
 def test_a_change_that_systemd_could_not_save(rig):
