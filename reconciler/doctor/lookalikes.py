@@ -54,7 +54,9 @@ async def on_node(host: Host) -> list[Finding]:
     if inventory.loaded and host.platform != Platform.TEGRA:  # Tegra loads that driver only for its display
         found += _uvm(paths, inventory)
     if inventory.loaded:
-        found += [*stale_specs(paths, inventory), *await _mismatch(host)]
+        found += await _mismatch(host)
+    if inventory.loaded or host.platform in (Platform.WSL2, Platform.TEGRA):
+        found += await stale_specs(host.config, inventory)
     return found
 
 
