@@ -77,6 +77,7 @@ class Spec:
     # The tenant controls these too. They are used only for diagnosis.
     driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
     library_path: str = ""
+    cuda_devices: str | None = None  # CUDA_VISIBLE_DEVICES
     nodes_that_lost_rules: tuple[SpecNode, ...] = ()  # `podman update` removed their rules from the spec
 
     @property

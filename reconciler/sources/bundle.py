@@ -48,7 +48,9 @@ CLI = "nvidia-container-cli"  # `ctr --gpus` runs it through containerd, without
 _HOOK_STAGES = ("prestart", "createRuntime")
 _VARIABLES = ("NVIDIA_VISIBLE_DEVICES", "NVIDIA_IMEX_", "NVIDIA_MIG_", "NVIDIA_REQUIRE_CUDA", "CUDA_VERSION")
 _CAPABILITIES, _LIBRARY_PATH = "NVIDIA_DRIVER_CAPABILITIES", "LD_LIBRARY_PATH"
-_PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, f"{_CAPABILITIES}=", f"{_LIBRARY_PATH}=", f"{RESTART_VARIABLE}=")
+CUDA_DEVICES = "CUDA_VISIBLE_DEVICES"
+_SINGLE_VALUES = (_CAPABILITIES, _LIBRARY_PATH, CUDA_DEVICES, RESTART_VARIABLE)
+_PREFIXES_READ = (*_VARIABLES, SWARM_PREFIX, *(f"{name}=" for name in _SINGLE_VALUES))
 _DRIVER_CAPABILITIES = ("all", "compat32", "compute", "display", "graphics", "ngx", "utility", "video")
 _MAX_VALUE_LENGTH = 4096
 # Matches device nodes, but not the dozens of driver libraries and programs that CDI mounts.
@@ -221,6 +223,7 @@ def parse(text: str) -> Spec:
         env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
     )
     has_restart_variable = is_true(env.pop(RESTART_VARIABLE, ""))
+    cuda_devices = env.pop(CUDA_DEVICES, None)
     return Spec(
         cgroups_path=config.linux.cgroupsPath,
         annotations={key: value for key, value in (config.annotations or {}).items() if key in _ANNOTATIONS},
@@ -251,6 +254,7 @@ def parse(text: str) -> Spec:
         has_restart_variable=has_restart_variable,
         driver_capabilities=_driver_capabilities(capabilities, hook),
         library_path=library_path,
+        cuda_devices=cuda_devices and cuda_devices[:_MAX_VALUE_LENGTH],
     )
 
 
