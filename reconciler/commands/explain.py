@@ -1,7 +1,7 @@
 """`reconciler explain`: the detailed report on one container or pod."""
 
 from reconciler.commands.once import Audit
-from reconciler.doctor import advice, devices, lookalikes
+from reconciler.doctor import advice, devices, fabric, lookalikes
 from reconciler.output import report
 from reconciler.reconcile import names
 from reconciler.reconcile.engine import Engine
@@ -11,4 +11,6 @@ async def explain(engine: Engine, target: str) -> report.Report:
     snapshot = await Audit(engine).run(lambda: names.find(engine, target))
     more = await lookalikes.in_containers(engine.host, snapshot.containers)
     more += await devices.closed_devices(engine, snapshot.containers)
+    if fabric.has_switches(engine.host.config.paths) and any(each.is_guarded for each in snapshot.containers):
+        more += await lookalikes.of_driver(engine.host)
     return report.from_snapshot(advice.fitted(engine.host, snapshot.with_findings(more)))

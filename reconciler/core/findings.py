@@ -203,6 +203,11 @@ class Code(Enum):
     MISSING_UVM = "warning", "Run `nvidia-modprobe -u -c 0`, then recreate the containers that need CUDA."
     STALE_CDI_SPEC = "warning", "Run `nvidia-ctk cdi generate --output=FILE`, then recreate the containers."
     DRIVER_MISMATCH = "error", "Reboot, or stop all GPU work and reload the nvidia modules."
+    FABRIC_MANAGER = (
+        "error",
+        "Start nvidia-fabricmanager, in the same version as the driver, on the host that has the NVSwitches "
+        "or in the driver's pod. Its log says why it failed. Then restart the applications.",
+    )
     SELINUX = (
         "info",
         "If the audit log shows AVC denials, run `setsebool -P container_use_devices on`, and allow "

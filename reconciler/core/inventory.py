@@ -44,6 +44,7 @@ class NvmlFacts(NamedTuple):
 
     indices: tuple[tuple[int, int, str], ...]  # (index, minor, UUID)
     mig: tuple[MigDevice, ...]
+    fabric: tuple[tuple[int, int], ...] = ()  # (minor, state); only `doctor` and `explain` ask for it
 
 
 class Registration(NamedTuple):

@@ -12,6 +12,7 @@ from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
 from reconciler.core.platforms import DXG, Platform
 from reconciler.doctor.cdi import stale_specs
+from reconciler.doctor.fabric import fabric_faults
 from reconciler.doctor.inside import look_inside
 from reconciler.doctor.nodefacts import VERSION, driver_version, has_uvm, small_file
 from reconciler.entitlement import diagnosis
@@ -42,10 +43,15 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
         yield Code.HOOK_NEVER_RAN(message, diagnosis.how_to_ask(container))._replace(container=container.id)
 
 
-async def in_containers(host: Host, states: Sequence[ContainerState]) -> list[Finding]:
+async def in_containers(
+    host: Host, states: Sequence[ContainerState]
+) -> list[Finding]:
     if not host.inventory.loaded and host.platform != Platform.WSL2:
         return []
-    return [*(found for state in states for found in never_hooked(state)), *await look_inside(host, states)]
+    return [
+        *(found for state in states for found in never_hooked(state)),
+        *await look_inside(host, states),
+    ]
 
 
 async def on_node(host: Host) -> list[Finding]:
@@ -54,7 +60,7 @@ async def on_node(host: Host) -> list[Finding]:
     if inventory.loaded and host.platform != Platform.TEGRA:  # Tegra loads that driver only for its display
         found += _uvm(paths, inventory)
     if inventory.loaded:
-        found += await _mismatch(host)
+        found += await of_driver(host)
     if inventory.loaded or host.platform in (Platform.WSL2, Platform.TEGRA):
         found += await stale_specs(host.config, inventory)
     return found
@@ -94,17 +100,17 @@ def _uvm(paths: Paths, inventory: Inventory) -> Iterator[Finding]:
         yield Code.MISSING_UVM("/dev/nvidia-uvm does not exist: nvidia-smi works, but CUDA does not")
 
 
-async def _mismatch(host: Host) -> list[Finding]:
-    paths = host.config.paths
+async def of_driver(host: Host) -> list[Finding]:
+    paths, facts = host.config.paths, None
     module, library = driver_version(paths), _library_version(paths)
     if module and library and module != library:
         return [Code.DRIVER_MISMATCH(f"the loaded driver is {module}, but the NVML library is {library}")]
     try:
-        await nvml.query(nvml.library(paths), host.config.source_timeout)
+        facts = await nvml.query(nvml.library(paths), host.config.source_timeout, with_fabric=True)
     except UnreadableError as error:
         if "mismatch" in str(error).lower():
             return [Code.DRIVER_MISMATCH(str(error))]
-    return []
+    return list(fabric_faults(paths, host.platform, facts))
 
 
 def _library_version(paths: Paths) -> str | None:
@@ -125,7 +131,7 @@ def unmatched_patterns(
         yield Code.UNMATCHED_PATTERN(f"the exclude pattern {pattern!r} matches no running container", hint)
     if more := unused[MAX_NOTES:]:
         yield Code.UNMATCHED_PATTERN(
-            f"`exclude` has {len(more)} more unmatched_patterns that match no running container"
+            f"`exclude` has {len(more)} more patterns that match no running container"
         )
 
     unused = [rule.match for rule in config.cgroups if not any(rule.matches(s.cgroup.path) for s in states)]

@@ -19,6 +19,7 @@ class _Answer(Document):
     error: str = ""
     indices: tuple[tuple[int, int, str], ...] = ()
     mig: tuple[tuple[str, int, int, int, int], ...] = ()
+    fabric: tuple[tuple[int, int], ...] = ()
 
 
 def installed(root: str) -> str:
@@ -40,12 +41,12 @@ def is_out_of_reach(paths: Paths) -> bool:
     return is_in_pod and not os.access(CONTROL_NODE, os.R_OK | os.W_OK)
 
 
-async def query(library: str, seconds: float) -> NvmlFacts:
+async def query(library: str, seconds: float, *, with_fabric: bool = False) -> NvmlFacts:
     try:
-        output = await children.python_output([_CHILD, library], seconds)
+        output = await children.python_output([_CHILD, library, *["--fabric"] * with_fabric], seconds)
         answer = parse_json(_Answer, output.rpartition(b"\n")[2].decode(errors="replace"))
     except UnreadableError as error:
         raise UnreadableError(f"NVML: {error}") from error
     if answer.error:
         raise UnreadableError(f"NVML: {answer.error}")
-    return NvmlFacts(answer.indices, tuple(MigDevice(*row) for row in answer.mig))
+    return NvmlFacts(answer.indices, tuple(MigDevice(*row) for row in answer.mig), answer.fabric)

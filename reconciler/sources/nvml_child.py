@@ -29,7 +29,19 @@ def survey(nvml: Any) -> dict[str, object]:
     return {"indices": indices, "mig": mig}
 
 
-def main(library: str) -> None:
+def fabric_states(nvml: Any) -> list[tuple[int, int]]:
+    states = []
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            gpu, info = nvml.nvmlDeviceGetHandleByIndex(index), nvml.c_nvmlGpuFabricInfo_t()
+            nvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
+            states.append((nvml.nvmlDeviceGetMinorNumber(gpu), info.state))
+        except nvml.NVMLError:
+            continue  # a GPU before Hopper, or a driver without the call
+    return states
+
+
+def main(library: str, *options: str) -> None:
     import pynvml
 
     try:
@@ -37,6 +49,8 @@ def main(library: str) -> None:
             ctypes.CDLL(library)  # pynvml then finds it by its soname
         pynvml.nvmlInit()
         answer = survey(pynvml)
+        if "--fabric" in options:
+            answer["fabric"] = fabric_states(pynvml)
         pynvml.nvmlShutdown()
     except (OSError, pynvml.NVMLError) as error:
         answer = {"error": str(error)}
@@ -44,4 +58,4 @@ def main(library: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

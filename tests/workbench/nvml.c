@@ -1,5 +1,6 @@
 /* A stand-in for libnvidia-ml: four GPUs whose indices run against PCI order, and two MIG devices on
- * minor 1. STANDIN_NVML in the environment picks a fault: hang, crash or mismatch. */
+ * minor 1. STANDIN_NVML in the environment picks a fault: hang, crash or mismatch. STANDIN_FABRIC is the
+ * GPUs' fabric state, which they lack without it. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,12 @@ int nvmlDeviceGetComputeInstanceId(struct device *d, unsigned *out) { *out = d->
 int nvmlDeviceGetUUID(struct device *d, char *out, unsigned size) {
     if (d->mig_uuid) snprintf(out, size, "%s", d->mig_uuid);
     else snprintf(out, size, "GPU-%ua1b2c3d-0000-4000-8000-00000000000%u", d->minor, d->minor);
+    return SUCCESS;
+}
+struct fabric { unsigned char cluster[16]; unsigned status, clique, state; };
+int nvmlDeviceGetGpuFabricInfo(struct device *d, struct fabric *out) {
+    if (!getenv("STANDIN_FABRIC")) return NOT_SUPPORTED;
+    *out = (struct fabric){.state = atoi(getenv("STANDIN_FABRIC"))};
     return SUCCESS;
 }
 int nvmlDeviceGetMaxMigDeviceCount(struct device *d, unsigned *out) {
