@@ -9,7 +9,7 @@ from reconciler.reconcile.engine import Engine
 
 async def explain(engine: Engine, target: str) -> report.Report:
     snapshot = await Audit(engine).run(lambda: names.find(engine, target))
-    more = await lookalikes.in_containers(engine.host, snapshot.containers)
+    more = await lookalikes.in_containers(engine.host, snapshot.containers, names.as_pid(target))
     more += await devices.closed_devices(engine, snapshot.containers)
     if fabric.has_switches(engine.host.config.paths) and any(each.is_guarded for each in snapshot.containers):
         more += await lookalikes.of_driver(engine.host)

@@ -188,6 +188,11 @@ class Code(Enum):
         "Give the host's device nodes mode 0666 (NVreg_DeviceFileMode), and regenerate any CDI spec. Then "
         "recreate the container.",
     )
+    CUDA_VISIBLE_DEVICES = (
+        "warning",
+        "Unless that is meant, remove the variable or correct it. Its indices count the container's own GPUs "
+        "from 0, not the host's.",
+    )
     DEVICE_LOST = (
         "warning",
         "The reconciler grants only GPUs' devices, so restart the container. `reconciler doctor` says "

@@ -1,15 +1,17 @@
-"""Finds faults that are visible only inside a container: in its device nodes and its libraries.
+"""Finds faults that are visible only inside a container: in its device nodes, libraries and processes.
 
 No program from a container's image is run.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from reconciler.base.children import run_calls
-from reconciler.base.errors import GoneError, reason
+from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.text import first_of
 from reconciler.core import nodes, permissions
 from reconciler.core.container import Container
@@ -20,13 +22,16 @@ from reconciler.core.nodes import DeviceNode
 from reconciler.core.permissions import R_OK, W_OK, Permissions, User
 from reconciler.doctor import nodefacts
 from reconciler.doctor.libraries import Libraries, Library, read_libraries
+from reconciler.doctor.processes import Members, read_members
+from reconciler.doctor.visible import hidden_gpus
 from reconciler.entitlement import diagnosis
 from reconciler.entitlement.model import Entitlement, is_incidental
 from reconciler.reconcile.state import ContainerState
+from reconciler.sources import nvml
 from reconciler.sources.devicenodes import NodeFile, NodeView, read_nodes
 from reconciler.sources.host import Host
 
-_NODES, _LIBRARIES = "device nodes", "libraries"
+_PARTS = _NODES, _LIBRARIES, _PROCESSES = "device nodes", "libraries", "processes"
 
 _VERSION = re.compile(r"\.so\.([0-9]{3,4}(?:\.[0-9]{1,4}){1,2})$")
 _MAX_NAMED = 8
@@ -41,6 +46,8 @@ class InspectedContainer(NamedTuple):
     inventory: Inventory
     driver_version: str | None
     host_has_uvm: bool
+    excess: Sequence[Device]
+    named_pid: int | None
 
     @property
     def places(self) -> dict[Device, str]:
@@ -60,20 +67,24 @@ class InspectedContainer(NamedTuple):
 
 
 def _faults(
-    subject: InspectedContainer, view: NodeView | None, libraries: Libraries | None
+    subject: InspectedContainer, view: NodeView | None, libraries: Libraries | None, members: Members
 ) -> Iterator[Finding]:
     """`view` or `libraries` is None if it could not be read."""
-    if is_incidental(subject.container, subject.entitlement) and not (libraries and libraries.picked):
+    is_named = any(member.pid == subject.named_pid for member in members.listed)
+    may_use_gpu = is_named or (libraries and libraries.picked)
+    if is_incidental(subject.container, subject.entitlement) and not may_use_gpu:
         return  # an agent that never uses a GPU
     if view:
         places = subject.places
         present = {device: view.files[path] for device, path in places.items() if path in view.files}
         yield from _missing(subject, places, present)
         yield from _stale(subject, present)
-        yield from _permission_findings(subject, view.user, present)
+        yield from _permission_findings(subject, view.user, members, present)
     if libraries and subject.driver_version and (not view or view.files):
         for library in libraries.picked:
             yield from _mismatch(subject, library, subject.driver_version)
+    if subject.wants_cuda:
+        yield from _variables(subject, members)
 
 
 def _node(device: Device) -> DeviceNode:
@@ -145,12 +156,29 @@ def _stale(subject: InspectedContainer, present: Mapping[Device, NodeFile]) -> I
 
 
 def _permission_findings(
-    subject: InspectedContainer, user: User, present: Mapping[Device, NodeFile]
+    subject: InspectedContainer, first: User, members: Members, present: Mapping[Device, NodeFile]
 ) -> Iterator[Finding]:
     required = {device: file for device, file in present.items() if _is_required(subject, device)}
     if on_nodev := [device for device, file in required.items() if file.is_nodev]:
         message = f"the container cannot open {_paths(on_nodev)}, because the mount has the nodev option"
         yield Code.NODE_PERMISSIONS(message, "Recreate the container without that mount option.")
+    named = {member.user for member in members.listed if member.pid == subject.named_pid}
+    owners, findings = {first: "the container"}, []
+    for member in members.listed:
+        owners.setdefault(member.user, member.label)
+    for user, owner in owners.items():
+        if finding := _closed_to(
+            subject.container, owner, user, required, has_switched=user.uid != first.uid
+        ):
+            # Where something has the GPU open, another user is likelier a helper, such as a web server.
+            is_helper = members.has_device_open and user not in (first, *named)
+            findings.append(finding._replace(severity="info") if is_helper else finding)
+    yield from findings[:_MAX_NAMED]
+
+
+def _closed_to(
+    container: Container, owner: str, user: User, required: Mapping[Device, NodeFile], *, has_switched: bool
+) -> Finding | None:
     unopenable = {
         device: file.permissions
         for device, file in required.items()
@@ -158,22 +186,29 @@ def _permission_findings(
             file.permissions, user, R_OK if device.driver == Driver.CAPS else R_OK | W_OK
         )
     }
-    if unopenable:
-        listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in unopenable.items()]
-        ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
-        message = f"the container runs with {ids}, which may not open {first_of(listed, _MAX_NAMED)}"
-        yield Code.NODE_PERMISSIONS(
-            message, _permission_hint(subject.container, user, list(unopenable.values()))
-        )
+    if not unopenable:
+        return None
+    listed = [f"{device.path} ({p.mode:04o} {p.uid}:{p.gid})" for device, p in unopenable.items()]
+    ids = f"uid {user.uid} and gid {user.gid}" + (" on the host" if user.uid_map is not None else "")
+    message = f"{owner} runs with {ids}, which may not open {first_of(listed, _MAX_NAMED)}"
+    hint = _permission_hint(container, user, list(unopenable.values()), has_switched=has_switched)
+    return Code.NODE_PERMISSIONS(message, hint)
 
 
-def _permission_hint(container: Container, user: User, unopenable: Sequence[Permissions]) -> str:
+def _permission_hint(
+    container: Container, user: User, unopenable: Sequence[Permissions], *, has_switched: bool
+) -> str:
     """The hint for unreadable nodes. It names the groups that give access, if the container can join them."""
     member = user._replace(groups=user.groups | {file.gid for file in unopenable})
     groups = {permissions.inside(user.gid_map, file.gid) for file in unopenable}
     if None in groups or not all(permissions.allows(file, member, R_OK | W_OK) for file in unopenable):
         return Code.NODE_PERMISSIONS.hint
     numbers = sorted(map(str, groups))
+    if has_switched:
+        return (
+            f"Add that user to a group with the id {' and '.join(numbers)} in the container's /etc/group, "
+            "and restart the process. Programs such as su and gosu drop the groups that the runtime adds."
+        )
     if container.pod:
         return (
             f"Add {' and '.join(numbers)} to the pod's securityContext.supplementalGroups, and recreate the "
@@ -182,6 +217,22 @@ def _permission_hint(container: Container, user: User, unopenable: Sequence[Perm
     if container.runtime in ("docker", "podman"):
         return f"Recreate the container with `--group-add {' --group-add '.join(numbers)}`."
     return f"Recreate the container with {' and '.join(numbers)} among its user's groups."
+
+
+def _variables(subject: InspectedContainer, members: Members) -> list[Finding]:
+    entitlement = subject.entitlement
+    own = set(
+        map(_node, (*entitlement.devices, *entitlement.unproven, *entitlement.released, *subject.excess))
+    )
+    owners = {subject.container.spec.cuda_devices: "the container"}
+    for member in members.listed:
+        owners.setdefault(member.cuda_devices, member.label)
+    found = (
+        hidden_gpus(owner, value, own, subject.inventory)
+        for value, owner in owners.items()
+        if value is not None
+    )
+    return list(filter(None, found))[:_MAX_NAMED]
 
 
 def _mismatch(subject: InspectedContainer, library: Library, driver: str) -> Iterator[Finding]:
@@ -223,46 +274,56 @@ def _paths(devices: Sequence[Device]) -> str:
     return first_of([device.path for device in devices], _MAX_NAMED)
 
 
-async def look_inside(host: Host, states: Iterable[ContainerState]) -> list[Finding]:
+async def look_inside(host: Host, states: Iterable[ContainerState], pid: int | None) -> list[Finding]:
     paths, inventory = host.config.paths, host.inventory
     version, has_uvm = nodefacts.driver_version(paths), nodefacts.has_uvm(paths, inventory)
     subjects: list[InspectedContainer] = []
-    # Nodes and libraries are separate calls, so that a library on a hung volume does not hide a fault in the
-    # device nodes.
-    calls: dict[tuple[int, str], Callable[[], NodeView | Libraries]] = {}
+    # The parts are separate calls, so that a library on a hung volume does not hide a fault in the others.
+    calls: dict[tuple[int, str], Callable[[], NodeView | Libraries | Members]] = {}
     for state in states:
         container, init = state.container, state.description and state.description.init
         if container and init and any(device.driver == Driver.GPU for device in state.entitlement.devices):
-            subject, index = (
-                InspectedContainer(container, state.entitlement, inventory, version, has_uvm),
-                len(subjects),
+            subject = InspectedContainer(
+                container, state.entitlement, inventory, version, has_uvm, state.excess, pid
             )
+            index = len(subjects)
             subjects.append(subject)
             calls[index, _NODES] = partial(read_nodes, paths.proc, init, list(subject.places.values()))
             calls[index, _LIBRARIES] = partial(read_libraries, paths.proc, init, container.spec.library_path)
+            calls[index, _PROCESSES] = partial(
+                read_members, paths.proc, host.hierarchies, state.cgroup.path, init, pid
+            )
     results = await run_calls(calls, host.config.source_timeout)
+    members = (each for result in results.values() if isinstance(result, Members) for each in result.listed)
+    values = [*(each.cuda_devices for each in members), *(s.container.spec.cuda_devices for s in subjects)]
+    if any(value and "MIG-" in value for value in values):  # only NVML knows their UUIDs
+        with suppress(UnreadableError):
+            facts = await nvml.query(nvml.library(paths), host.config.source_timeout)
+            subjects = [each._replace(inventory=replace(inventory, nvml=facts)) for each in subjects]
     return [
         finding._replace(
             message=f"{subject.container.label}: {finding.message}", container=subject.container.id
         )
         for index, subject in enumerate(subjects)
-        for finding in _of_results(subject, results[index, _NODES], results[index, _LIBRARIES])
+        for finding in _of_results(subject, [results[index, part] for part in _PARTS])
     ]
 
 
-def _of_results(subject: InspectedContainer, view: object, libraries: object) -> Iterator[Finding]:
-    if isinstance(view, GoneError) or isinstance(libraries, GoneError):
+def _of_results(subject: InspectedContainer, results: Sequence[object]) -> Iterator[Finding]:
+    if any(isinstance(result, GoneError) for result in results):
         return
-    for part, result in ((_NODES, view), (_LIBRARIES, libraries)):
+    for part, result in zip(_PARTS, results, strict=True):
         if isinstance(result, Exception):
             hint = (
-                "A file system that is mounted in the container does not respond. Check the container's "
-                "mounts, or raise source_timeout."
+                "A process in the container, or a file system that is mounted there, does not respond. Check "
+                "the container's mounts, or raise source_timeout."
             )
             message = f"cannot inspect the container's {part}: {reason(result)}"
             yield Code.NOT_INSPECTED(message, hint if isinstance(result, TimeoutError) else "")
+    view, libraries, members = results
     yield from _faults(
         subject,
         view if isinstance(view, NodeView) else None,
         libraries if isinstance(libraries, Libraries) else None,
+        members if isinstance(members, Members) else Members(),
     )

@@ -44,13 +44,14 @@ def never_hooked(state: ContainerState) -> Iterator[Finding]:
 
 
 async def in_containers(
-    host: Host, states: Sequence[ContainerState]
+    host: Host, states: Sequence[ContainerState], pid: int | None = None
 ) -> list[Finding]:
+    """`pid` is a process that the operator has named."""
     if not host.inventory.loaded and host.platform != Platform.WSL2:
         return []
     return [
         *(found for state in states for found in never_hooked(state)),
-        *await look_inside(host, states),
+        *await look_inside(host, states, pid),
     ]
 
 

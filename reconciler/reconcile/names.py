@@ -70,14 +70,19 @@ def did_you_mean(target: str, containers: Iterable[Container]) -> str:
     return f"Did you mean {' or '.join(map(printable, close))}? " if close else ""
 
 
+def as_pid(target: str) -> int | None:
+    target = target.strip()
+    return int(target) if target.isascii() and target.isdigit() and len(target) < 8 else None
+
+
 def _holding(engine: Engine, target: str) -> list[TrackedContainer]:
     """Returns the innermost container that contains the process, if `target` is a PID."""
-    if not (target.isascii() and target.isdigit() and len(target) < 8):
+    if (pid := as_pid(target)) is None:
         return []
     holders = []
     for tracked in engine.registry:
         with suppress(GoneError, OSError), engine.filters.of(tracked) as device_filter:
             _, directory = device_filter.own[0]
-            if int(target) in directory.pids():
+            if pid in directory.pids():
                 holders.append(tracked)
     return sorted(holders, key=lambda tracked: len(tracked.cgroup.path))[-1:]

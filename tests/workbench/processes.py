@@ -64,12 +64,12 @@ class Processes:
     def __init__(self, bench):
         self._bench, self._started = bench, []
 
-    def start(self, container, *arguments, program="sleep", **options):
-        time.sleep(TICKS_APART)
+    def start(self, container, *arguments, program="sleep", pause=TICKS_APART, **options):
+        time.sleep(pause)
         process = subprocess.Popen([program, *(arguments or ["3600"])], **options)
         self._started.append(process)
-        self._join(container, process.pid)
-        time.sleep(TICKS_APART)
+        self.join(container, process.pid)
+        time.sleep(pause)
         return process
 
     def job(self, container, *requests, prefix=()):
@@ -85,9 +85,9 @@ class Processes:
         command = [sys.executable, "-IS", "-c", _WITH_PID, str(pid)]
         self._started.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert int(self._started[-1].stdout.readline()) == pid
-        self._join(container, pid)
+        self.join(container, pid)
 
-    def _join(self, container, pid):
+    def join(self, container, pid):
         for path in container.paths.values():
             (path / "cgroup.procs").write_text(str(pid))
         self.show(pid)
