@@ -60,9 +60,12 @@ class Observer:
         hold = self._held.enter_context
         self._is_nested = os.stat("/proc/self/ns/pid").st_ino != _INITIAL_PID_NAMESPACE
         self._top = hold(closing(Directory.open("/", f"{hierarchy.root}/"))).fd
+        own, flags = bpf.query(self._top)
+        if own and not flags & bpf.BPF_F_ALLOW_MULTI:
+            raise UnreadableError("the top cgroup has a device program that permits no other")
         # A first program on a cgroup displaces an inherited one that has BPF_F_ALLOW_OVERRIDE
         # (compute_effective_progs), and we cannot see the flags of a cgroup above the top.
-        if not bpf.query(self._top)[0] and not all(map(is_observer, bpf.query(self._top, effective=True)[0])):
+        if not own and not all(map(is_observer, bpf.query(self._top, effective=True)[0])):
             raise UnreadableError("it could displace a device program that the top cgroup inherits")
         try:
             self._maps = Maps(*map(hold, _new_maps()))

@@ -14,6 +14,7 @@ from reconciler.doctor.nodefacts import (
     NOT_RUNNING,
     cgroup_driver_of,
     driver_version,
+    observer_support,
     repair_blockers,
     runtime_versions,
     systemd_support,
@@ -56,6 +57,7 @@ async def doctor(engine: Engine) -> report.Report:
         "nvidia_driver": driver,
         "repair": f"cannot work: {blockers[0].message}" if blockers else "can work",
         "prevention": prevention,
+        "observer": observer_support(host),
         "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",
         "lasting_cure": permanent_fix(host, snapshot.containers, runtimes, version if uses_systemd else None),
     }

@@ -11,6 +11,7 @@ from reconciler.base.errors import UnreadableError, reason
 from reconciler.base.files import MIB, read_edited
 from reconciler.cgroup import bpf
 from reconciler.cgroup.directory import Directory
+from reconciler.cgroup.observer import Observer
 from reconciler.cgroup.program import DENY_ALL
 from reconciler.config import Paths
 from reconciler.core import nodes
@@ -113,6 +114,15 @@ def repair_blockers(host: Host) -> Iterator[Finding]:
             yield Code.CANNOT_REPAIR(f"bpf(2) fails: {reason(error)}")
         finally:
             root.close()
+
+
+def observer_support(host: Host) -> str:
+    """It is loaded to find out, and not attached."""
+    try:
+        Observer(host.config, host.hierarchies).close()
+    except UnreadableError as error:
+        return f"none, because {error}; the processes that a loss hurt are inferred"
+    return "can work"
 
 
 async def systemd_support(engine: Engine) -> tuple[str, str]:

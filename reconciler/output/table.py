@@ -204,9 +204,7 @@ def status(report: "StatusReport") -> None:
         "mode": "dry run: losses are reported, but not repaired" if daemon.dry_run else mode,
         "last sweep": local_time(daemon.swept_at) if daemon.swept_at else "not finished yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",
-        "observer": observer_support(daemon.no_observer_because, "attached")
-        if daemon.observer or daemon.no_observer_because
-        else "none",
+        "observer": _observer(report),
         "restarts": _restarts(report),
         "safe to uninstall": _uninstall_answer(report),
     }
@@ -234,8 +232,11 @@ def status(report: "StatusReport") -> None:
         console.print("This is only a summary. Full details need root, and a writable paths.history.")
 
 
-def observer_support(obstacle: str | None, otherwise: str) -> str:
-    return f"none, because {obstacle}; the processes that a loss hurt are inferred" if obstacle else otherwise
+def _observer(report: "StatusReport") -> str:
+    if report.daemon.observer:
+        return "attached"
+    why = report.daemon.no_observer_because or "this release has none"
+    return f"none, because {why}; the processes that a loss hurt are inferred"
 
 
 def _restarts(report: "StatusReport") -> str:

@@ -20,6 +20,7 @@ from .cases import (
     memory,
     names,
     neighbours,
+    observer,
     oldkernel,
     outage,
     reload,
@@ -31,7 +32,7 @@ from .figures import table
 CASES = {
     case.__name__.rpartition(".")[2]: case
     for case in (
-        *(outage, neighbours, load, audit, names, idle, oldkernel),
+        *(outage, neighbours, load, audit, names, idle, oldkernel, observer),
         *(scale, reload, memory, scrapers, history, events),
     )
 }

@@ -20,7 +20,7 @@ class Node:
         file = "" if in_cluster else f'kubeconfig = "{self.kubeconfig}"'
         self.bench.configure(f"[kubernetes]\nevents = {json.dumps(events)}\n{file}", **keys)
 
-    def pod(self, name, minor=0, *, namespace=None, claims=None, slices=False):
+    def pod(self, name, minor=0, *, namespace=None, claims=None, slices=False, annotations=()):
         """A healthy GPU container. `claims` replaces parts of what its runtime says about it."""
         namespace = namespace or self.namespace
         spec = {"containers": [{"name": "main", "image": "none"}]}
@@ -30,7 +30,7 @@ class Node:
         uid = created["metadata"]["uid"]
         (self.bench.root / f"var/log/pods/{namespace}_{name}_{uid}").mkdir(parents=True)
         told = {"uid": uid, "name": name, "namespace": namespace} | (claims or {})
-        annotations = files.cri_annotations(told["uid"], told["name"], told["namespace"])
+        annotations = files.cri_annotations(told["uid"], told["name"], told["namespace"]) | dict(annotations)
         parent = f"kubepods-pod{uid.replace('-', '_')}.slice" if slices else f"pod{uid}"
         container = self.bench.healthy(minor, name=f"/kubepods/{parent}/{{id}}", annotations=annotations)
         container.uid = uid

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.patches import timing
 from tests.support.daemon import paused
 from tests.support.waiting import wait_until
 from tests.workbench.bench import Bench
@@ -59,7 +60,7 @@ def edit_kubeconfig(node, *, cluster=None, user=None):
 def test_kubectl_describe_tells_of_the_loss_its_length_and_the_process_to_restart(node):
     container, _ = node.pod("train", slices=True), node.pod("neighbour", 1)
     not_a_pod = node.bench.healthy(2)
-    node.configure(dry_run=True)
+    node.configure(dry_run=True, observer=False)
     daemon = node.bench.daemon()
     daemon.wait_for(HEALTH, 1)
     container.wipe()
@@ -78,12 +79,26 @@ def test_kubectl_describe_tells_of_the_loss_its_length_and_the_process_to_restar
     assert re.match(
         r"Container main has its GPUs again after [\d.]+ m?s\. Access was lost for", restored["message"]
     )
-    assert restored["message"].endswith(rf"without a GPU: \x1b[2J\n.py (PID {process.pid} on the node).")
+    assert restored["message"].endswith(rf"without a GPU: \x1b[2J\n.py (PID {process.pid} in the container).")
 
     described = node.cluster.kubectl("describe", "pod", "train", f"--namespace={node.namespace}")
     assert re.search(rf"Warning +{LOST} .*gpu-cgroup-reconciler.*\n +Normal +{RESTORED} ", described)
     daemon.wait_for("events_total", 2, result="written")
     assert len(node.events()) == 2
+
+
+def test_a_pod_is_told_of_its_refused_process_and_of_each_signal(node):
+    container = node.pod("train", annotations={"gpu-cgroup-reconciler/restart": "true"})
+    job = node.bench.processes.job(container, "stubborn")
+    node.configure(restart_grace=0.1)
+    with paused(node.bench.daemon(patch=timing.processes_polled_every(0.1))):
+        container.wipe()
+        assert job.open() == "refused"
+    named = f"python (PID {job.pid} in the container)."
+    assert node.wait_for(RESTORED)[0]["message"].endswith(f"which were refused a GPU: {named}")
+    for reason, name in (("GPUProcessTerminated", "SIGTERM"), ("GPUProcessKilled", "SIGKILL")):
+        [event] = node.wait_for(reason)
+        assert event["type"] == "Warning" and event["message"].endswith(f"{name} was sent to {named}")
 
 
 def test_repeats_are_folded_and_an_event_that_has_expired_is_made_again(node):

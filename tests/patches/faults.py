@@ -124,10 +124,11 @@ def signal_before_write(count, number):
 
     counter = itertools.count(1)
 
-    def counted(real, *arguments):
-        if next(counter) == count:
+    def counted(real, *arguments, **options):
+        is_observer = options.get("reads_verdict")  # it changes nobody's access
+        if not is_observer and next(counter) == count:
             os.kill(os.getpid(), number)
-        return real(*arguments)
+        return real(*arguments, **options)
 
     for write in (bpf, "loaded"), (bpf, "attach"), (bpf, "detach"), (Directory, "write"), (os, "setxattr"):
         around(*write)(counted)

@@ -1,6 +1,7 @@
 """Losses and repairs on Linux 5.10 and arm64, with the capabilities and the locked memory that they need."""
 
 import contextlib
+import json
 import re
 from types import SimpleNamespace
 
@@ -85,6 +86,31 @@ def test_the_service_repairs_a_reload_and_an_update(node, cgroups):
     reconciler.wait_for_repairs(2)
     wait_for(lambda: len(reconciler.history(container.id)) > 1, "the second incident")
     assert reconciler.history(container.id)[1]["trigger"]["kind"] == "runtime-update"
+
+
+@pytest.mark.parametrize("cgroups", ["v1", "v2"])
+def test_there_is_no_observer_and_the_processes_are_inferred(node, cgroups):
+    container, reconciler = node.container, node.reconciler
+    reconciler.start(prevent=False)
+    container.wait_until_has_only(OWN)
+    why = "cgroup v1" if cgroups == "v1" else "need Linux 6.1"
+    assert why in " ".join(reconciler("status").stdout.split())
+    assert why in json.loads(reconciler("doctor", "--output=json").stdout)["node"]["observer"]
+
+    reconciler.configure(prevent=False, dry_run=True)
+    reconciler.reload()
+    node.machine.systemctl("daemon-reload")
+    container.assert_has_only(set())
+    node.run(f"docker exec -d {container.id} /bin/busybox sleep 4321")
+    pid = int(wait_for(lambda: node.run("pgrep -f '^/bin/busybox sleep 4321' || true"), "the process"))
+    reconciler.configure(prevent=False)
+    reconciler.reload()
+    reconciler.wait_for("processes_needing_restart", 1)
+    incident = reconciler.history(container.id)[-1]
+    [process] = incident["processes"]
+    assert (incident["named_by"], process["pid"], process["refused_at"]) == ("inference", pid, None)
+    assert 1 < process["container_pid"] < pid
+    node.run(f"kill {pid}")
 
 
 @pytest.mark.parametrize("cgroups", ["v1", "v2"])

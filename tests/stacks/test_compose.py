@@ -2,7 +2,8 @@
 
 import json
 
-from tests.rig import GPUS, MODESET, devices_of
+from tests.e2e.steps import reload, start_daemon
+from tests.rig import GPUS, MODESET, devices_of, paused
 from tests.rig.engines import IMAGE, SLEEP
 
 from .checks import check_loss_and_repair, reload_from
@@ -45,3 +46,21 @@ def test_each_service_gets_back_what_it_was_given(boot):
     assert not rig.reconciler.history(by_cdi.name)
     entry = rig.reconciler.audit().of(by_cdi)
     assert (entry["state"], entry["needs_reconciler"]) == ("ok", False)
+
+
+def test_a_service_that_asks_for_it_is_restarted_after_it_was_refused(boot):
+    rig = boot(debian="sid")
+    script = "trap 'exit 143' TERM; until [ -e /go ]; do sleep 0.1; done; "
+    script += "true </dev/nvidiactl; sleep 86400 & wait"
+    settings = {"command": ["sh", "-c", script], "restart": "on-failure", "gpus": "all"}
+    [container] = up(rig, {"job": (settings | {"labels": {"gpu-cgroup-reconciler/restart": "true"}}, None)})
+    container.close()
+    daemon = start_daemon(rig)
+    with paused(daemon):
+        reload(rig)
+        rig.docker("exec", container.id, "touch", "/go")
+        rig.wait_until(lambda: "not permitted" in rig.sh(f"docker logs {container.id} 2>&1"), "the refusal")
+    # With no driver, an open that the cgroup allows finds no device.
+    rig.wait_until(lambda: "No such device" in rig.sh(f"docker logs {container.id} 2>&1"), "the second start")
+    assert rig.docker("inspect", "--format={{.RestartCount}}", container.id).strip() == "1"
+    assert daemon.metric("signals_total") == 1
