@@ -71,11 +71,11 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Processes that started without their GPUs are still running.
+          summary: Processes that could not open their GPUs are still running.
           description: >-
             {{ $value }} process(es) in
             {{ with $labels.pod }}{{ $labels.namespace }}/{{ . }}/{{ end }}{{ $labels.container }}
-            on {{ $labels.instance }} started during an outage, and may be running on the CPU.
+            on {{ $labels.instance }} were hurt by an outage, and may be running on the CPU.
           runbook_url: docs/runbook.md#find-the-processes-to-restart
 
       - alert: GpuCgroupLongOutage

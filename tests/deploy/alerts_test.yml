@@ -188,8 +188,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, namespace: ml, pod: train-0, container: main}
             exp_annotations:
-              summary: Processes that started without their GPUs are still running.
-              description: 2 process(es) in ml/train-0/main on a started during an outage, and may be running on the CPU.
+              summary: Processes that could not open their GPUs are still running.
+              description: 2 process(es) in ml/train-0/main on a were hurt by an outage, and may be running on the CPU.
               runbook_url: docs/runbook.md#find-the-processes-to-restart
       - {alertname: GpuCgroupProcessesNeedRestart, eval_time: 10m}
 
