@@ -131,7 +131,7 @@ def log_incidents(begun: Sequence[Incident], ended: Sequence[Incident]) -> None:
         if incident.ending == Ending.EXITED:
             extra = _subject_fields(incident.subject) | {"outage_seconds": f"{incident.shortest:.4f}"}
             log.warning("the container exited without its devices", extra=extra)
-        for finding in restart_findings(affected_processes(incident)):
+        for finding in restart_findings(affected_processes(incident) if incident.is_restored else ()):
             _log_finding(finding, _subject_fields(incident.subject))
 
 

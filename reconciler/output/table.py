@@ -290,7 +290,8 @@ def _hurt(incident: IncidentReport) -> str:
     names += [f"{_process(each)}?" for each in possible]
     names += [_process(each) for each in incident.processes if not each.is_running]
     unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
-    return (first_of(names, _MAX_NAMED) or "-") + unlisted
+    is_inferred = incident.named_by == "inference" and incident.restored_at
+    return (first_of(names, _MAX_NAMED) or "-") + unlisted + " [inferred]" * bool(is_inferred)
 
 
 def _process(process: ProcessReport) -> str:

@@ -45,6 +45,8 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, share):
 
     assert "early" in daemon.exec("explain", "default/early")
     assert "early" in daemon.exec("status")
+    abilities = json.loads(daemon.exec("status", "--output=json"))["daemon"]
+    assert (abilities["no_observer_because"], abilities["no_restarts_because"]) == (None, None)
     daemon.wait_for('source_up{source="kubernetes"}', 0)
     samples = daemon.samples()
     assert daemon.metric("containers") == 3, "the daemon's own container must not count as a GPU container"

@@ -65,7 +65,8 @@ class TestOneGpuIsClosed:
             [],
             {"released"},
         )
-        assert Report.printed_by(bench.cli("explain", container.id, "-ojson")).of(container) == entry
+        explained = Report.printed_by(bench.cli("explain", container.id, "-ojson")).of(container)
+        assert explained | {"refusals": None} == entry
 
     def test_it_is_no_drift_and_no_incident(self, bench):
         container = bench.healthy(0, 1)

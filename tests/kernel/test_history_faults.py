@@ -64,11 +64,11 @@ def locked(path):
 @contextlib.contextmanager
 def from_a_later_release(path):
     with contextlib.closing(sqlite3.connect(path, timeout=30)) as other:
-        other.execute("PRAGMA user_version = 2")
+        other.execute("PRAGMA user_version = 3")
         before = path.read_bytes()
         yield "a later release"
         assert path.read_bytes() == before
-        other.execute("PRAGMA user_version = 1")
+        other.execute("PRAGMA user_version = 2")
 
 
 @pytest.mark.parametrize("fault", [full, read_only, locked, from_a_later_release])

@@ -73,7 +73,7 @@ def test_the_log_tells_the_outage_apart_from_the_repair(bench):
 
 def test_once_closes_the_incident_of_a_daemon_that_only_observes(bench):
     container, other = bench.healthy(0), bench.healthy(1)
-    bench.configure(dry_run=True)
+    bench.configure(dry_run=True, observer=False)
     daemon = bench.daemon()
     bench.processes.start(container)
     before, _ = wipe(container)
@@ -188,6 +188,7 @@ def test_a_loss_that_nothing_saw_began_after_the_last_repair(bench):
 
 def test_an_event_that_waited_for_a_stopped_daemon_is_not_exact(bench):
     container = bench.healthy(0)
+    bench.configure(observer=False)
     daemon = bench.daemon()
     with paused(daemon):
         before, after = wipe(container)
@@ -251,7 +252,8 @@ def test_an_incident_can_end_without_a_repair(bench):
         container.wipe()
         daemon.wait_for("drift_total", count)
     bench.history.wait_for("ongoing", "ongoing", "ongoing")
-    hurt = bench.processes.start(recovers)
+    hurt = bench.processes.job(recovers)
+    hurt.open()
     recovers.wipe([*BASE, *shapes.allow(*GIVEN)])
     bench.configure(dry_run=True, exclude=[excluded.id])
     bench.history.wait_for("recovered", "ongoing", "ongoing")

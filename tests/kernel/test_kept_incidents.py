@@ -122,4 +122,4 @@ def test_one_start_with_a_wrong_clock_deletes_nothing_from_the_releases_history(
     for step in (YEAR, -YEAR, 0):
         container.wipe()
         v2.cli("once", patch=kernels.clock_set_by(step))
-    assert (len(v2.history()), earlier in v2.history()) == (4, True)
+    assert (len(v2.history()), earlier | {"named_by": "inference"} in v2.history()) == (4, True)

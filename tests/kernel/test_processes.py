@@ -176,6 +176,7 @@ def test_without_the_observer_it_infers_from_start_times_descriptors_and_threads
         [incident] = end()
         assert (incident["named_by"], named(incident)) == ("inference", ({late.pid, calls_cuda.pid}, set()))
         daemon.wait_for("processes_needing_restart", 2)
+    assert "[inferred]" in bench.cli("history").stdout
     assert {(p["refused_at"], p["container_pid"] == p["pid"]) for p in incident["processes"]} == {
         (None, True)
     }

@@ -30,7 +30,7 @@ class Reconciler(product.Installed, Daemon):
         return self.ready()
 
     def send_signal(self, number: int) -> None:
-        self.node.run(f"systemctl kill --kill-whom=main --signal={int(number)} {UNIT}")
+        self.node.run(f"systemctl kill --kill-who=main --signal={int(number)} {UNIT}")
 
     def stop(self, number: int = signal.SIGTERM) -> int | None:
         """Also fails the test if the daemon crashed, which a restart would otherwise hide."""

@@ -49,13 +49,13 @@ def test_on_linux_6_1_a_refused_process_is_ended_and_on_v1_it_is_only_inferred(n
     node.docker.start()
     reconciler = node.reconciler
     early = node.docker.run_with(GPU, "--env=GPU_CGROUP_RECONCILER_RESTART=true")
-    reconciler.start(prevent=False, dry_run=True, restart_grace=1)
+    reconciler.start(prevent=False, dry_run=True)
     node.reload_systemd()
     assert early.allowed(["195:255"]) == set()
     late = int(node.run(f"sleep 3600 >/dev/null 2>&1 & echo $! | tee {early.directory}/cgroup.procs"))
     assert node.reconciler.audit().of(early)["state"] == "drifted"
 
-    reconciler.configure(prevent=False, restart_grace=1)
+    reconciler.configure(prevent=False)
     reconciler.reload()
     reconciler.wait_for("outage_duration_seconds_count", 1)
     [incident] = reconciler.history(early.id)
@@ -65,7 +65,6 @@ def test_on_linux_6_1_a_refused_process_is_ended_and_on_v1_it_is_only_inferred(n
         assert reconciler.metric("signals_total") == 0
     else:
         assert (incident["named_by"], named) == ("observer", [(early.pid, 1)])
-        # A first process with no handler ignores SIGTERM.
-        reconciler.wait_for("signals_total", 1, signal="SIGKILL")
+        reconciler.wait_for("signals_total", 1, signal="SIGTERM")
         wait_for(lambda: not node.machine.call("find_probe", early.name), "the container to end")
     node.run(f"kill {late} || true")

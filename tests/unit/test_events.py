@@ -55,6 +55,18 @@ def test_the_messages_give_the_cause_the_length_and_the_processes():
     assert "after 7.6 s or more." in notices.restored(repaired._replace(is_exact=False, good_at=0)).message
 
 
+def test_a_refused_process_is_named_by_its_pid_in_the_container():
+    refused = AffectedProcess(338, 50, "train.py", container_pid=7, refused_at=102)
+    others = refused._replace(pid=339, container_pid=8, has_gpu_open=True), refused._replace(is_running=False)
+    message = notices.restored(of_pod(seconds=7.6, processes=(refused, *others))).message
+    assert message.endswith(
+        "Restart these processes, which were refused a GPU: train.py (PID 7 in the container). "
+        "These processes were refused a GPU and have opened it since, so they may need no restart: "
+        "train.py (PID 8 in the container). "
+        "These processes were refused a GPU, and have ended: train.py (PID 7 in the container)."
+    )
+
+
 @pytest.mark.parametrize("ending", [Ending.EXITED, Ending.NOT_EXPECTED, Ending.ONGOING])
 def test_only_devices_that_came_back_are_restored(ending):
     assert notices.restored(of_pod(ending=ending)) is None

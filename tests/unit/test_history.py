@@ -136,7 +136,7 @@ def test_a_fight_does_not_fill_the_backlog():
         10_000,
     )
     taken = [waiting.add(incident(1, f"job-{number}")) for number in range(recorder.MAX_INCIDENTS)]
-    assert taken.count(False) == recorder.PER_CONTAINER
+    assert taken.count(None) == recorder.PER_CONTAINER
 
 
 @pytest.mark.parametrize("target", ["job", "ml/job", "6a6f62", "nothing"])
@@ -177,6 +177,9 @@ def test_format_1_opens_whole(config):
         "command": "python",
         "started_at": "2026-03-14T09:31:01.500000Z",
         "is_running": False,
+        "container_pid": None,
+        "refused_at": None,
+        "signals": [],
     }
     assert found == {
         "number": 7,
@@ -202,6 +205,7 @@ def test_format_1_opens_whole(config):
             "at": "2026-03-14T09:30:59.000000Z",
             "caller": "apt.service",
         },
+        "named_by": "inference",
         "processes": [process],
         "possible_processes": [],
         "unlisted_processes": 0,

@@ -10,6 +10,7 @@ from aiohttp import web
 from reconciler.base.errors import UnreadableError
 from reconciler.base.health import Health
 from reconciler.config import Config, Paths
+from reconciler.core.platforms import Platform
 from reconciler.doctor import advice, nodefacts
 from reconciler.sources import devicenodes, docker, nvml
 
@@ -38,6 +39,7 @@ def test_an_old_systemd_needs_the_links_beside_cdi_under_any_runc(
 ):
     monkeypatch.setattr(nodefacts, "has_char_links", lambda host: False)
     host = SimpleNamespace(
+        platform=Platform.USUAL,
         inventory=SimpleNamespace(loaded=True),
         config=Config(paths=Paths(root=str(tmp_path))),
         files=SimpleNamespace(checkpoint=SimpleNamespace(present=True)),
