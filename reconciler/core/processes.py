@@ -121,6 +121,10 @@ class RefusalLog:
         for name in _names(opened)[:1]:
             self._still_refused.get(name, set()).discard(opened.device)
 
+    def follows(self, process: AffectedProcess) -> bool:
+        """Whether we will hear of its next open. We do not if an earlier daemon saw its refusal."""
+        return any(name in self._still_refused for name in _names(process))
+
     def with_later_opens(self, process: AffectedProcess) -> AffectedProcess:
         """A descriptor would not show this, because it may be older than the refusal."""
         if process.refused_at and any(self._still_refused.get(name) == set() for name in _names(process)):

@@ -13,7 +13,6 @@ SIGTERM goes out at most ROUNDS_PER_HOUR times for one name, even if that contai
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from signal import SIGKILL, SIGTERM, Signals
 from typing import Any
 
@@ -29,6 +28,7 @@ from reconciler.incidents.outages import subject_of
 from reconciler.incidents.search import pids_in
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import TrackedContainer
+from reconciler.sources import process
 from reconciler.triggers.refusals import RefusalListener
 
 ROUNDS_PER_HOUR = 3
@@ -135,13 +135,20 @@ class Recovery:
         if not targets:
             return ""
         host, failure = self._engine.host, ""
-        inside = await self._calls.run_one(
-            subject, partial(pids_in, host.hierarchies, subject), host.timeout()
-        )
-        if isinstance(inside, Exception):
-            return f"its processes cannot be listed: {reason(inside)}"
+        unfollowed = [
+            each.pid for each in targets if number == SIGTERM and not tracked.refusals.follows(each)
+        ]
+
+        def find() -> set[int]:
+            # Only a descriptor can show that one of those has recovered.
+            holders = (pid for pid in unfollowed if any(process.open_nodes(host.config.paths.proc, [pid])))
+            return pids_in(host.hierarchies, subject).difference(holders)
+
+        eligible = await self._calls.run_one(subject, find, host.timeout())
+        if isinstance(eligible, Exception):
+            return f"its processes cannot be listed: {reason(eligible)}"
         signal = SentSignal(number.name, clock.since_boot())
-        async for each in in_slices(each for each in targets if each.pid in inside):
+        async for each in in_slices(each for each in targets if each.pid in eligible):
             # Nothing waits between these tests and the signal.
             has_recovered = number == SIGTERM and not tracked.refusals.with_later_opens(each).is_certain
             try:

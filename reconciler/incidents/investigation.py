@@ -16,7 +16,6 @@ from reconciler.cgroup.directory import Hierarchy
 from reconciler.incidents import cause, processes
 from reconciler.incidents.cause import Reload, Traces, Verdict
 from reconciler.incidents.incident import ContainerRef, Ending, Incident, Trigger, TriggerKind
-from reconciler.incidents.outages import IncidentUpdate
 from reconciler.incidents.search import Search, unseen
 from reconciler.incidents.traces import (
     caller_of,
@@ -25,6 +24,7 @@ from reconciler.incidents.traces import (
     property_changes,
     runc_saved_at,
 )
+from reconciler.incidents.update import IncidentUpdate
 from reconciler.sources import podman, runtimes
 from reconciler.sources.host import Host
 from reconciler.sources.unitfiles import has_systemd

@@ -17,8 +17,9 @@ from reconciler.core.status import Status
 from reconciler.incidents import historyfile, processes, store
 from reconciler.incidents.incident import Ending, Incident, affected_processes, merged
 from reconciler.incidents.investigation import Investigator
-from reconciler.incidents.outages import IncidentUpdate, Outages, is_run_of
+from reconciler.incidents.outages import Outages, is_run_of
 from reconciler.incidents.processes import add_affected
+from reconciler.incidents.update import IncidentUpdate
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import TrackedContainer

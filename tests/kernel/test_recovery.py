@@ -93,16 +93,19 @@ def test_each_way_to_ask_and_to_decline(v2):
 
 def test_never_in_a_dry_run_and_never_from_once(v2):
     container = asking(v2)
-    job, daemon = v2.processes.job(container), start(v2, "--dry-run")
-    refuse(daemon, job, of=[container])
+    job, recovers = v2.processes.job(container), v2.processes.job(container)
+    daemon = start(v2, "--dry-run")
+    refuse(daemon, job, recovers, of=[container])
     assert v2.once().state(container) == "repaired"
-    assert_spared(daemon, job, stuck=1)
+    assert_spared(daemon, job, stuck=2)
     assert v2.once().status == 0 and job.poll() is None
 
     # The kernel saw it, and the history remembers that.
     daemon.kill()
-    start(v2)
+    recovers.ask("hold-gpu")
+    daemon = start(v2)
     assert job.wait(PATIENCE) == -signal.SIGTERM
+    assert_spared(daemon, recovers, stuck=1)
 
 
 def test_never_on_a_guess(bench):
