@@ -6,6 +6,7 @@ kernel/bpf/cgroup.c). BPF_F_REPLACE swaps one atomically, and fails with ENOENT 
 """
 
 import errno
+import os
 import time
 from collections.abc import Hashable, Sequence, Set
 from contextlib import closing, suppress
@@ -149,6 +150,17 @@ def children_without_gpus(directory: Directory, subgroup: str, first_pid: int) -
                 )
                 found += [path] if was_given or first_pid in pids else []
     return found
+
+
+def denies_by_itself(directory: Directory, path: str, subgroup: str, request: Request) -> bool:
+    """Whether a program on that child cgroup, or between it and the container's own, denies the request."""
+    while path not in ("", subgroup):
+        with suppress(GoneError, OSError, UnreadableError), closing(directory.child(path)) as child:
+            programs = filter(None, map(_read_program, bpf.query(child.fd)[0]))
+            if not all(program.logic.allows(request) for program in programs):
+                return True
+        path = os.path.dirname(path)
+    return False
 
 
 def _is_loaded(program_id: int) -> bool:

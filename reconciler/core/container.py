@@ -29,9 +29,10 @@ def is_generated_id(container_id: str) -> bool:
     return bool(_GENERATED_ID.fullmatch(container_id))
 
 
-def is_true(value: str) -> bool:
-    """Reads a label or a variable. Quotes survive in an env file, and in a Compose list."""
-    return value.strip().strip("\"'").lower() == "true"
+def as_flag(value: str) -> bool | None:
+    """Reads a label or a variable; None if it is empty. Quotes survive in an env file or a Compose list."""
+    word = value.strip().strip("\"'").lower()
+    return word in ("true", "1", "yes", "on") if word else None
 
 
 def short_id(container_id: str) -> str:
@@ -73,7 +74,7 @@ class Spec:
     other_hook: bool = False  # it has a hook that is not NVIDIA's
     hook_options: tuple[str, ...] = ()  # the arguments of NVIDIA's hook that say where its settings are
     node_mounts: tuple[SpecMount, ...] = ()  # the mounts that could bring in a device node
-    has_restart_variable: bool = False
+    restart_variable: bool | None = None
     # The tenant controls these too. They are used only for diagnosis.
     driver_capabilities: tuple[str, ...] = ()  # such as "compute"; empty for the toolkit's default
     library_path: str = ""
@@ -212,7 +213,7 @@ class Container(NamedTuple):
     requests: tuple[DeviceRequest, ...] = ()
     pod: Pod | None = None
     opted_out: bool = False
-    has_restart_label: bool = False
+    restart_label: bool | None = None
     sandbox: bool = False
     notes: tuple[Finding, ...] = ()
     # Each reading of the paths in DeviceAllow= when its systemd scope started. Empty if it has no scope.
@@ -239,8 +240,11 @@ class Container(NamedTuple):
 
     @property
     def asks_for_restart(self) -> bool:
-        """Whether it has opted in to having its refused processes ended after a repair."""
-        return self.has_restart_label or self.spec.has_restart_variable
+        """Whether it has opted in to having its refused processes ended after a repair.
+
+        Either setting may come from the image, so the other can decline.
+        """
+        return {self.restart_label, self.spec.restart_variable} - {None} == {True}
 
     @property
     def may_have_devices(self) -> bool:

@@ -75,7 +75,7 @@ class Refusal(NamedTuple):
     pid: int  # each PID is 0 if the kernel could not say
     container_pid: int
     command: str
-    is_in_child: bool  # a child cgroup may have been denied the device on purpose
+    child: int  # the id of its child cgroup, which may be denied the device on purpose; 0 outside one
 
 
 def _names(process: AffectedProcess | Refusal) -> list[tuple[str, int]]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NoReturn
 
+from reconciler.base import clock
 from reconciler.base.threads import BlockingCalls
 from reconciler.base.waiting import Wakeup, in_slices
 from reconciler.core.processes import AffectedProcess
@@ -17,6 +18,7 @@ from reconciler.reconcile.state import TrackedContainer
 from reconciler.sources import process
 
 POLL = 2.0
+AT_ONCE = 10.0  # seconds after a repair
 
 
 class AffectedFollower:
@@ -33,6 +35,7 @@ class AffectedFollower:
         self._on_news = on_news
         self._on_signals = on_signals
         self._added = Wakeup()
+        self._started_at = clock.since_boot()
         # For each refused process, by its key, the incident that gets its news. It lists only that process.
         self._incidents: dict[TrackedContainer, dict[object, Incident]] = {}
 
@@ -68,11 +71,20 @@ class AffectedFollower:
         opened = [each for each in map(tracked.refusals.with_later_opens, stuck) if not each.is_certain]
         self._tell(tracked, known, opened, self._on_news)
 
-        repaired = {key for key, incident in known.items() if _is_repair_of(incident, tracked)}
-        sent = await self._recovery.act(tracked, [p for p in tracked.state.affected if p.key in repaired])
+        refused = [
+            p for p in tracked.state.affected if p.key in known and self._is_due(tracked, p, known[p.key])
+        ]
+        sent = await self._recovery.act(tracked, refused)
         self._tell(tracked, known, sent, self._on_news, self._on_signals)
         if not tracked.state.affected:
             self._incidents.pop(tracked, None)
+
+    def _is_due(self, tracked: TrackedContainer, hurt: AffectedProcess, incident: Incident) -> bool:
+        """If an earlier daemon saw the refusal, we cannot see the process recover, so we act only at once."""
+        if incident.ending != Ending.REPAIRED or not is_run_of(incident.subject, tracked):
+            return False
+        is_fresh = incident.ended_at > max(self._started_at, clock.since_boot() - AT_ONCE)
+        return is_fresh or bool(hurt.signals) or tracked.refusals.follows(hurt)
 
     def _tell(
         self,
@@ -92,10 +104,6 @@ class AffectedFollower:
         for incident, processes in news.values():
             for listener in listeners:
                 listener(incident._replace(processes=tuple(processes)))
-
-
-def _is_repair_of(incident: Incident, tracked: TrackedContainer) -> bool:
-    return incident.ending == Ending.REPAIRED and is_run_of(incident.subject, tracked)
 
 
 def _ended(proc: str, groups: Iterable[Iterable[AffectedProcess]]) -> set[object]:

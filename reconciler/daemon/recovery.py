@@ -4,7 +4,7 @@ A process gets SIGTERM, and SIGKILL if it still runs after `restart_grace`. Each
 
 - The kernel saw it refused in an incident that was repaired. For SIGTERM, it has not opened the device since.
 - The container has opted in, and had all of its devices at its last check.
-- The process is in the container's cgroup, and has the start time that it had when it was refused.
+- The process is in the container's cgroup, is not paused, and has the start time of the one that was refused.
 - The daemon is not in a dry run, and the operator has not forbidden restarts.
 
 SIGTERM goes out at most ROUNDS_PER_HOUR times for one name, even if that container or the daemon restarts.
@@ -25,7 +25,7 @@ from reconciler.core.status import State
 from reconciler.incidents import signals, store
 from reconciler.incidents.incident import ContainerRef
 from reconciler.incidents.outages import subject_of
-from reconciler.incidents.search import pids_in
+from reconciler.incidents.search import unpaused_pids
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import TrackedContainer
 from reconciler.sources import process
@@ -92,7 +92,7 @@ class Recovery:
         sent: list[AffectedProcess] = []
         why = ""
         if refused and self._may_signal(tracked):
-            subject, grace = subject_of(tracked), self._engine.host.config.restart_grace
+            subject, grace = subject_of(tracked.state), self._engine.host.config.restart_grace
             stuck = [each for each in refused if each.is_certain and not each.signals]
             if stuck and len(await self._recent_rounds(subject)) >= ROUNDS_PER_HOUR:
                 stuck, why = [], _AT_LIMIT
@@ -142,7 +142,7 @@ class Recovery:
         def find() -> set[int]:
             # Only a descriptor can show that one of those has recovered.
             holders = (pid for pid in unfollowed if any(process.open_nodes(host.config.paths.proc, [pid])))
-            return pids_in(host.hierarchies, subject).difference(holders)
+            return unpaused_pids(host.hierarchies, subject).difference(holders)
 
         eligible = await self._calls.run_one(subject, find, host.timeout())
         if isinstance(eligible, Exception):

@@ -27,7 +27,7 @@ async def answer(engine: Engine, route: str) -> Answer:
     if not tracked or not tracked.state.description:
         return Answer(refusals=[])
     recent, own = list(tracked.refusals.recent.values()), tracked.state.desired.needed
-    search = Search(engine.host.config.paths.proc, engine.host.hierarchies, subject_of(tracked))
+    search = Search(engine.host.config.paths.proc, engine.host.hierarchies, subject_of(tracked.state))
     processes = await in_thread(lambda: [search.refused(each) for each in recent])
     known = (*engine.host.inventory.numbered(each.device for each in recent), *own)
     paths, booted_at = {device.pair: device.path for device in known}, clock.booted_at()

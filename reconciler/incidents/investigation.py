@@ -160,18 +160,18 @@ def _search(
     search, incidents = Search(proc, within, subject), [update.incident for update in updates]
     starts = [each.earliest_start for each in incidents if each.is_restored and not each.is_observed]
     inferred = list(search.active_since(min(starts))) if starts else []
-    return [
-        None
-        if incident.ending == Ending.EXITED and not processes.has_exited(proc, within, subject)
-        else incident.with_processes(
-            chain(
-                incident.processes,
-                inferred if incident.is_restored else (),
-                map(search.refused, update.refusals),
-            )
+    found: list[Incident | None] = []
+    for update, incident in zip(updates, incidents, strict=True):
+        if incident.ending == Ending.EXITED and not processes.has_exited(proc, within, subject):
+            found.append(None)
+            continue
+        description = update.tracked and update.tracked.state.description
+        refusals = search.by_the_loss(update.refusals, description.subgroup if description else "")
+        named = chain(
+            incident.processes, inferred if incident.is_restored else (), map(search.refused, refusals)
         )
-        for update, incident in zip(updates, incidents, strict=True)
-    ]
+        found.append(incident.with_processes(named))
+    return found
 
 
 def _without_search(update: IncidentUpdate) -> Incident | None:

@@ -4,7 +4,7 @@
   ends with the first that finds none missing, or with the container's exit.
 - A loss lies between `good_at` and `lost_at`. It is exact only if an event showed it, we had seen the
   container with its devices before, and the daemon had not stalled. A denying program's load time narrows it.
-- A refusal bounds the loss too. If the devices are back before we look, it is the only sign of the incident.
+- A refusal bounds the loss too. It is the only sign of one that ends, or kills its container, before we look.
 - A check that is abandoned passes its event's time on to the next.
 - A container's filter is torn down when it exits, which is neither a loss nor a recovery.
 - Rewrites up to `rewritten_at` are explained, so no trace from before then is taken for a cause.
@@ -25,7 +25,7 @@ from reconciler.incidents.cause import Circumstances
 from reconciler.incidents.incident import TICK, ContainerRef, Ending, Incident
 from reconciler.incidents.update import IncidentUpdate
 from reconciler.reconcile.repair import Outcome
-from reconciler.reconcile.state import TrackedContainer
+from reconciler.reconcile.state import ContainerState, TrackedContainer
 from reconciler.sources import process
 
 # An event that arrives more than this long after a denying program was loaded has another cause.
@@ -48,6 +48,7 @@ class _Observed:
     ended_at: float = 0.0  # and when it ended
     good_at: float | None = None
     held: tuple[Device, ...] = ()  # the devices that it had at `good_at`
+    last_good: ContainerState | None = None  # its state then, which still names it after its exit
     touched_at: float | None = None  # the time of an event whose check was abandoned
     stalled_since: float | None = None  # when the stall began in which that event came
     incident: Incident | None = None
@@ -79,15 +80,17 @@ class Outages:
         if outcome.read_at is None or not status or not (status.was_read or status.state == State.IGNORED):
             return None
         is_prompt = bool(touched_at or outcome.was_written) and stalled_since is None
-        if bool(status.missing) != bool(run.incident) and not outcome.tried and _has_exited(tracked, run):
-            return self.note_exit(tracked, is_exact=is_prompt)
         read_at, update = clock.since_boot(outcome.read_at), None
+        refusals = [] if run.incident or status.missing else _unexplained(tracked, run, read_at)
+        has_changed = refusals or bool(status.missing) != bool(run.incident)
+        if has_changed and not outcome.tried and _has_exited(tracked, run):
+            return self.note_exit(tracked, is_exact=is_prompt)
         if outcome.denied and status.was_read and not run.incident:
             had_entries = state.check.has_unit_grants
             update = _begin(
                 tracked, run, outcome, read_at, touched_at, stalled_since, had_entries=had_entries
             )
-        elif not (run.incident or status.missing) and (refusals := _unexplained(tracked, run, read_at)):
+        elif refusals:
             update = _begin_by_refusals(tracked, run, refusals)
         elif touched_at and outcome.was_written:
             run.rewritten_at = touched_at
@@ -99,7 +102,7 @@ class Outages:
             if run.good_at is None and not outcome.denied:
                 run.rewritten_at = read_at
             run.good_at = read_at + outcome.seconds if outcome.denied else read_at
-            run.held = state.desired.needed
+            run.held, run.last_good = state.desired.needed, state
         if update and not update.incident.is_open:
             run.ended_at = update.incident.ended_at
         return update and update._replace(log=tracked.refusals)
@@ -122,10 +125,13 @@ class Outages:
     def note_exit(self, tracked: TrackedContainer, *, is_exact: bool) -> IncidentUpdate | None:
         """For a container that we no longer follow. Whether it has really exited is checked later."""
         run = self._runs.pop(tracked, None)
+        circumstances = None
+        if run and not run.incident and (refusals := _refusals(tracked, run, run.held)):
+            circumstances = _begin_by_refusals(tracked, run, refusals).circumstances
         if not run or not run.incident:
             return None
         ended = run.incident.ended(Ending.EXITED, clock.since_boot(), is_exact=is_exact)
-        return IncidentUpdate(None, ended, log=tracked.refusals)
+        return IncidentUpdate(None, ended, circumstances, tracked.refusals)
 
     def ongoing(self, at: float) -> list[IncidentUpdate]:
         """The ongoing incidents at shutdown.
@@ -157,8 +163,8 @@ class Outages:
                 yield IncidentUpdate(None, incident.ended(Ending.EXITED, incident.seen_at))
 
 
-def subject_of(tracked: TrackedContainer) -> ContainerRef:
-    description, container = tracked.state.description, tracked.state.container
+def subject_of(state: ContainerState) -> ContainerRef:
+    description, container = state.description, state.container
     assert description
     assert container
     pod, init = container.pod, description.init
@@ -170,7 +176,7 @@ def subject_of(tracked: TrackedContainer) -> ContainerRef:
         container=pod.container if pod else None,
         cgroup=container.cgroup,
         boot=processes.boot_id(),
-        inode=tracked.cgroup.inode,
+        inode=state.cgroup.inode,
         init_pid=init.pid if init else 0,
         init_started_at=init.started_at if init else 0.0,
     )
@@ -179,7 +185,7 @@ def subject_of(tracked: TrackedContainer) -> ContainerRef:
 def is_run_of(subject: ContainerRef, tracked: TrackedContainer) -> bool:
     if not tracked.state.description:
         return False
-    now = subject_of(tracked)
+    now = subject_of(tracked.state)
     return (now.key, now.init_started_at) == (subject.key, subject.init_started_at)
 
 
@@ -195,7 +201,7 @@ def _refusals(tracked: TrackedContainer, run: _Observed, devices: Iterable[Devic
     if not tracked.refusals.pending:
         return []
     after, numbers = max(run.good_at or run.started_at, run.ended_at + TICK), {each.pair for each in devices}
-    return [r for r in tracked.refusals.pending if r.at > after and r.device in numbers and not r.is_in_child]
+    return [r for r in tracked.refusals.pending if r.at > after and r.device in numbers and not r.child]
 
 
 def _unexplained(tracked: TrackedContainer, run: _Observed, read_at: float) -> list[Refusal]:
@@ -209,7 +215,9 @@ def _begin_by_refusals(
 ) -> IncidentUpdate:
     numbers, times = {each.device for each in refusals}, [each.at for each in refusals]
     outcome = Outcome(denied=tuple(device for device in run.held if device.pair in numbers))
-    update = _begin(tracked, run, outcome, min(times), had_entries=tracked.state.check.has_unit_grants)
+    assert run.last_good
+    had_entries = run.last_good.check.has_unit_grants
+    update = _begin(tracked, run, outcome, min(times), had_entries=had_entries, last_known=run.last_good)
     run.incident = update.incident._replace(seen_at=max(times))
     return update
 
@@ -223,6 +231,7 @@ def _begin(
     stalled_since: float | None = None,
     *,
     had_entries: bool,
+    last_known: ContainerState | None = None,
 ) -> IncidentUpdate:
     """`had_entries` says that the container's unit had entries of ours."""
     # Our patched copy of a program shows that there was a repair after the original was loaded.
@@ -259,9 +268,8 @@ def _begin(
         no_trigger=no_trigger,
     )
     devices = tuple(device.number for device in outcome.denied)
-    incident = Incident(
-        subject_of(tracked), clock.booted_at(), devices, good_at, lost_at, is_exact, read_at, read_at
-    )
+    subject = subject_of(last_known or tracked.state)
+    incident = Incident(subject, clock.booted_at(), devices, good_at, lost_at, is_exact, read_at, read_at)
     run.incident, run.reported_at = incident, read_at
     run.lost_at = run.rewritten_at = lost_at
     return IncidentUpdate(tracked, incident, circumstances)
@@ -314,7 +322,7 @@ def _continue_incident(
     assert incident
     assert state.status
     known = incident.devices, incident.subject
-    incident = incident._replace(subject=subject_of(tracked))  # it may have been renamed
+    incident = incident._replace(subject=subject_of(state))  # it may have been renamed
     if outcome.denied or state.status.missing:
         devices = tuple(dict.fromkeys((*incident.devices, *(device.number for device in outcome.denied))))
         incident = incident._replace(devices=devices, seen_at=read_at)

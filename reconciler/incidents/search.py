@@ -1,12 +1,15 @@
 """Finds the processes that an outage hurt in a container. Their arguments and environment are never read."""
 
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
 from reconciler.base.cached import cached
 from reconciler.base.errors import GoneError
+from reconciler.cgroup import v2
 from reconciler.cgroup.directory import Directory, Hierarchy
+from reconciler.core.devices import CHAR, Request
 from reconciler.core.processes import AffectedProcess, Refusal
 from reconciler.incidents.incident import TICK, ContainerRef
 from reconciler.sources import process
@@ -15,11 +18,15 @@ from reconciler.sources import process
 SEARCH_SECONDS = 0.5
 
 
-def pids_in(within: tuple[Hierarchy, ...], subject: ContainerRef) -> set[int]:
-    """Empty if that run's cgroup is gone. Raises OSError."""
+def unpaused_pids(within: tuple[Hierarchy, ...], subject: ContainerRef) -> set[int]:
+    """The container's processes on cgroup v2 that could handle a signal now. Raises OSError."""
+    found: set[int] = set()
     with suppress(GoneError), closing(Directory.find(within, subject.cgroup, subject.inode)) as directory:
-        return set(directory.pids()) - {0}
-    return set()
+        for path in (".", *directory.descendants()):
+            with suppress(FileNotFoundError):
+                if b"frozen 1" not in directory.read(f"{path}/cgroup.events"):
+                    found.update(directory.pids_in(path))
+    return found
 
 
 def unseen(refusal: Refusal) -> AffectedProcess:
@@ -37,7 +44,34 @@ class Search:
 
     @cached
     def _pids(self) -> set[int]:
-        return pids_in(self._within, self._subject)
+        with suppress(GoneError), self._directory() as directory:
+            return set(directory.pids()) - {0}
+        return set()
+
+    def _directory(self) -> closing[Directory]:
+        return closing(Directory.find(self._within, self._subject.cgroup, self._subject.inode))
+
+    @cached
+    def _children(self) -> dict[int, str]:
+        """The path of each child cgroup, by its id."""
+        found = {}
+        with suppress(GoneError), self._directory() as directory:
+            for path in directory.descendants():
+                with suppress(FileNotFoundError):
+                    found[os.stat(path, dir_fd=directory.fd).st_ino] = path
+        return found
+
+    def by_the_loss(self, refusals: Sequence[Refusal], subgroup: str) -> list[Refusal]:
+        """Leaves out those that a child cgroup's own programs would have caused anyway."""
+        asked = {
+            (each.child, each.device) for each in refusals if each.child and each.child in self._children
+        }
+        meant = set()
+        for child, device in asked:
+            with suppress(GoneError), self._directory() as directory:
+                if v2.denies_by_itself(directory, self._children[child], subgroup, Request(CHAR, *device)):
+                    meant.add((child, device))
+        return [each for each in refusals if (each.child, each.device) not in meant]
 
     @cached
     def _depth(self) -> int:

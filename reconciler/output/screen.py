@@ -16,7 +16,7 @@ YES_NO = {True: "yes", False: "no", None: "?"}
 _UNBOUNDED = 10_000
 _NARROWEST = 76  # on a narrower terminal rich would cut words, so whole rows wrap instead
 # The columns that wrap on a narrow terminal.
-_FOLDING = ("CONTAINER", "GPUS", "LOST", "OUTAGE", "RESTART")
+_FOLDING = ("CONTAINER", "GPUS", "LOST", "OUTAGE", "PROCESSES")
 
 Cell = tuple[str, str]  # its text and its style
 

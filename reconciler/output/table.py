@@ -171,7 +171,7 @@ def _refusals(console: Screen, container: ContainerReport) -> None:
         return
     table = grid("REFUSED", "DEVICE", "PID", "INSIDE", "COMMAND")
     for each in container.refusals:
-        device = (each.path or each.number) + " (not its own)" * (not each.is_expected)
+        device = (each.path or each.number) + " (not expected)" * (not each.is_expected)
         cells = (
             local_time(each.at),
             device,
@@ -284,8 +284,8 @@ def _state(incident: IncidentReport) -> Cell:
 
 
 def _hurt(incident: IncidentReport) -> str:
-    """The running processes come first. Of those that have ended, only the certain ones matter."""
-    possible = (each for each in incident.possible_processes if each.is_running)
+    """The running processes come first. A doubtful one that has ended matters only if we ended it."""
+    possible = (each for each in incident.possible_processes if each.is_running or each.signals)
     names = [_process(each) for each in incident.processes if each.is_running]
     names += [f"{_process(each)}?" for each in possible]
     names += [_process(each) for each in incident.processes if not each.is_running]

@@ -19,7 +19,7 @@ from reconciler.core.container import (
     Spec,
     SpecMount,
     SpecNode,
-    is_true,
+    as_flag,
 )
 from reconciler.core.devices import ANY, BLOCK, CHAR, Rule, access_bits
 from reconciler.entitlement.spec import SWARM_PREFIX
@@ -222,7 +222,7 @@ def parse(text: str) -> Spec:
     capabilities, library_path = (
         env.pop(name, "")[:_MAX_VALUE_LENGTH] for name in (_CAPABILITIES, _LIBRARY_PATH)
     )
-    has_restart_variable = is_true(env.pop(RESTART_VARIABLE, ""))
+    restart_variable = as_flag(env.pop(RESTART_VARIABLE, ""))
     cuda_devices = env.pop(CUDA_DEVICES, None)
     return Spec(
         cgroups_path=config.linux.cgroupsPath,
@@ -251,7 +251,7 @@ def parse(text: str) -> Spec:
             for device_id in listed_by_mount(mount.destination)
         ),
         sys_admin="CAP_SYS_ADMIN" in ((first.capabilities and first.capabilities.bounding) or ()),
-        has_restart_variable=has_restart_variable,
+        restart_variable=restart_variable,
         driver_capabilities=_driver_capabilities(capabilities, hook),
         library_path=library_path,
         cuda_devices=cuda_devices and cuda_devices[:_MAX_VALUE_LENGTH],

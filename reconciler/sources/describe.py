@@ -22,7 +22,7 @@ from reconciler.core.container import (
     Process,
     Spec,
     Toolkit,
-    is_true,
+    as_flag,
     short_id,
 )
 from reconciler.core.devices import Device
@@ -321,13 +321,13 @@ def with_docker(container: Container, facts: DockerFacts | None) -> Container:
 
 
 def _with_labels(container: Container, labels: Mapping[str, str]) -> Container:
-    def is_set(key: str) -> bool:
-        return any(is_true(labels.get(prefix + key, "")) for prefix in ("", "annotation."))
+    def values(key: str) -> list[str]:
+        return [labels.get(prefix + key, "").strip().lower() for prefix in ("", "annotation.")]
 
-    if is_set(OPT_OUT):
+    if "true" in values(OPT_OUT):
         container = container._replace(opted_out=True)
-    if is_set(RESTART):
-        container = container._replace(has_restart_label=True)
+    if flags := set(map(as_flag, values(RESTART))) - {None}:
+        container = container._replace(restart_label=all(flags) and container.restart_label is not False)
     if pods.is_sandbox(container.runtime, labels):
         container = container._replace(sandbox=True)
     claim = pods.claimed(container.runtime, labels)

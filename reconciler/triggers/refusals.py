@@ -92,7 +92,7 @@ class RefusalListener:
         if self._inventory is not self._host.inventory:
             self._set_majors()
         watch, description = self._watches.get(tracked.cgroup.inode), tracked.state.description
-        if watch and watch.tracked is tracked and watch.description is description:
+        if watch and watch.tracked is tracked and (watch.description is description or not description):
             return
         place = self._place_of(tracked)
         if watch and watch.tracked is tracked and (watch.leaf, watch.pid_namespace) == place:
@@ -156,8 +156,8 @@ class RefusalListener:
         if watch.notes >= ALLOWANCE:
             tracked.refusals.missed(inf)
         watch.timer = watch.timer or asyncio.get_running_loop().call_later(ROUND, self._on_timer, watch)
-        is_in_child = note.cgroup not in (note.watched, watch.leaf)
-        refusal = Refusal(note.at, number, note.pid, note.container_pid, note.command, is_in_child)
+        child = 0 if note.cgroup in (note.watched, watch.leaf) else note.cgroup
+        refusal = Refusal(note.at, number, note.pid, note.container_pid, note.command, child)
         if not note.is_refusal:
             tracked.refusals.allow(refusal)
             return

@@ -214,7 +214,7 @@ def test_a_refusal_grants_nothing_and_explain_shows_it(v2):
         ("/dev/nvidiactl", True, jobs[2].pid),
         ("/dev/nvidiactl", False, jobs[1].pid),
     ]
-    assert f"/dev/nvidia1 (not its own) {jobs[0].pid}" in " ".join(
+    assert f"/dev/nvidia1 (not expected) {jobs[0].pid}" in " ".join(
         v2.cli("explain", container.id).stdout.split()
     )
     assert daemon.request(f"/refusals/{os.stat(container.path).st_ino}")[0] == 404

@@ -13,7 +13,8 @@ from tests.patches import kernels
 from tests.support.daemon import paused
 from tests.support.history import pids
 from tests.support.waiting import wait_until
-from tests.workbench import files
+from tests.workbench import files, shapes
+from tests.workbench.cgroup import BASE
 
 GET_NS_PID = 120
 
@@ -103,6 +104,8 @@ def test_an_incident_keeps_the_processes_that_have_ended(v2):
     stuck.kill()
     daemon.wait_for("processes_needing_restart", 0)
     assert f"{stuck.pid} (python, ended)" in " ".join(v2.cli("history", COLUMNS="200").stdout.split())
+    on_a_terminal = v2.cli("history", TTY_COMPATIBLE="1", NO_COLOR="1").stdout
+    assert all(word in on_a_terminal for word in ("LOST", "repaired", str(stuck.pid), str(brief.pid)))
 
 
 def test_a_container_that_exits_during_the_outage_keeps_its_refusals(v2):
@@ -114,6 +117,33 @@ def test_a_container_that_exits_during_the_outage_keeps_its_refusals(v2):
         container.remove()
     daemon.wait_for("outage_duration_seconds_count", 1)
     assert named(v2.history.wait_for("exited")[0]) == ({pid}, set())
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_refusal_that_ends_its_container_before_we_look_is_an_incident(v2, is_removed):
+    container, unhurt = v2.healthy(0), v2.healthy(1)
+    daemon, pid = v2.daemon(), container.process.pid
+    with paused(daemon):
+        unhurt.wipe().remove()
+        assert container.wipe().allowed() == set()
+        container.remove() if is_removed else container.stop()
+    [incident] = v2.history.wait_for("exited")
+    assert (incident["id"], incident["named_by"], named(incident)) == (
+        container.id,
+        "observer",
+        ({pid}, set()),
+    )
+    wait_until(lambda: "exited without its devices" in daemon.log, "the log")
+
+
+def test_a_child_cgroup_that_is_denied_on_purpose_was_not_hurt(v2):
+    container = v2.healthy(0)
+    container.child("cpu").attach(shapes.runc(BASE))
+    container.child("gpu").attach(shapes.runc([*BASE, *shapes.allow("195:255")]))
+    denied, hurt = (v2.processes.job(container.child(name)) for name in ("cpu/step", "gpu/step"))
+    _, end = begin_outage(v2, container)
+    assert denied.open() == hurt.open() == "refused"
+    assert named(end()[0]) == ({hurt.pid}, set())
 
 
 def test_refusals_outlive_a_killed_daemon_and_the_rest_is_inferred(v2):

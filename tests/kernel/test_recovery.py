@@ -77,12 +77,13 @@ def test_sigterm_and_then_sigkill_go_to_the_refused_processes_alone(v2):
 
 
 def test_each_way_to_ask_and_to_decline(v2):
-    asks = [asking(v2, value=value) for value in (" TRUE", '"true"')]
+    asks = [asking(v2, value=value) for value in (" TRUE", '"true"', "1")]
     asks.append(v2.healthy(0, annotations={LABEL: "true"}))
     declines = [asking(v2, value=value) for value in ("false", "", "true-ish")]
     declines.append(
         v2.healthy(0, env=[f"{VARIABLE}=true", f"{VARIABLE}=false", "NVIDIA_VISIBLE_DEVICES=all"])
     )
+    declines += [asking(v2, annotations={LABEL: "false"}), asking(v2, value="0", annotations={LABEL: "true"})]
     jobs = [v2.processes.job(each) for each in asks + declines]
     daemon = start(v2)
     refuse(daemon, *jobs, of=asks + declines)
@@ -91,21 +92,43 @@ def test_each_way_to_ask_and_to_decline(v2):
     assert [v2.explain(c.id).of(c)["asks_for_restart"] for c in (asks[0], declines[0])] == [True, False]
 
 
-def test_never_in_a_dry_run_and_never_from_once(v2):
+def test_never_in_a_dry_run_never_from_once_and_not_later_on_old_news(v2):
     container = asking(v2)
-    job, recovers = v2.processes.job(container), v2.processes.job(container)
-    daemon = start(v2, "--dry-run")
-    refuse(daemon, job, recovers, of=[container])
+    job, daemon = v2.processes.job(container), start(v2, "--dry-run")
+    refuse(daemon, job, of=[container])
     assert v2.once().state(container) == "repaired"
-    assert_spared(daemon, job, stuck=2)
-    assert v2.once().status == 0 and job.poll() is None
+    assert_spared(daemon, job, stuck=1)
+    assert v2.once().status == 0
 
-    # The kernel saw it, and the history remembers that.
+    # It may have recovered while no observer followed it.
     daemon.kill()
-    recovers.ask("hold-gpu")
+    assert_spared(start(v2), job, stuck=1)
+
+
+def test_the_daemon_that_repairs_acts_on_what_an_earlier_one_saw(v2):
+    container = asking(v2)
+    job, holder = v2.processes.job(container), v2.processes.job(container, "hold-gpu")
+    daemon = start(v2, "--dry-run")
+    refuse(daemon, job, holder, of=[container])
+    wait_until(lambda: [len(each["processes"]) for each in v2.history()] == [2], "the refusals to be stored")
+    daemon.kill()
     daemon = start(v2)
     assert job.wait(PATIENCE) == -signal.SIGTERM
-    assert_spared(daemon, recovers, stuck=1)
+    assert_spared(daemon, holder, stuck=1)
+
+
+def test_a_paused_container_gets_its_signal_when_it_can_handle_it(v2):
+    container = asking(v2)
+    job, daemon = v2.processes.job(container), start(v2)
+    with paused(daemon):
+        container.wipe()
+        assert job.open() == "refused"
+        (container.path / "cgroup.freeze").write_text("1")
+    try:
+        assert_spared(daemon, job, stuck=1)
+    finally:
+        (container.path / "cgroup.freeze").write_text("0")
+    assert job.wait(PATIENCE) == -signal.SIGTERM
 
 
 def test_never_on_a_guess(bench):
@@ -192,11 +215,14 @@ def test_the_next_daemon_sends_the_sigkill(v2):
     job, daemon = v2.processes.job(container, "stubborn"), start(v2)
     refuse(daemon, job, of=[container])
     wait_until(lambda: [signals_of(each) for each in v2.history()] == [{job.pid: ["SIGTERM"]}], "SIGTERM")
+    assert job.open() == "allowed"  # too late
+    wait_until(lambda: v2.history()[0]["possible_processes"], "its open to be stored")
     daemon.kill()
     v2.configure(restart_grace=0.1)
     daemon = start(v2)
     assert job.wait(PATIENCE) == -signal.SIGKILL
     assert daemon.metric("signals_total", signal="SIGTERM") == 0
+    wait_until(lambda: "SIGKILL" in v2.cli("history").stdout, "the table to show it")
 
 
 def test_without_cap_kill_it_says_so_and_goes_on_repairing(v2):
