@@ -128,10 +128,10 @@ class Node:
         """The one case here in which a container may stay `unknown` until an operator vouches for it.
 
         Before a daemon first saw it, a loss on v1 erased the hook's rules, and the toolkit's config
-        changed. Only its mounts are left, and nobody but the tenant has named its GPUs.
+        changed. Only its mounts are left.
         """
         is_trace_gone = self.rig.version == 1 and workload.lost_unrecorded
-        return is_trace_gone and workload.config_changed_unrecorded and not workload.is_named
+        return is_trace_gone and workload.config_changed_unrecorded
 
     def settle(self):
         """Starts the daemon if need be, and waits until every container has its devices and is reported."""

@@ -38,8 +38,8 @@ def _entries(log):
 
 
 def _is_provoked(fields):
-    """Whether the soak causes this error on purpose, by stopping dockerd or by erasing a trace."""
-    return fields.get("code") in ("undescribed", "unproven-devices")
+    """Whether the soak causes this error: by stopping dockerd, erasing a trace, or giving pods one GPU."""
+    return fields.get("code") in ("undescribed", "unproven-devices", "gpu-shared")
 
 
 class Service:

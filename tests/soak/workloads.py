@@ -16,8 +16,6 @@ class Workload:
     given: set
     pod: Pod | None = None
     in_docker: bool = True
-    # Whether the kubelet's allocation or a Docker device request names its GPUs.
-    is_named: bool = True
     is_prevented: bool = False
     # What happened before a daemon had written its record.
     lost_unrecorded: bool = False
@@ -52,14 +50,14 @@ def gpus_by_index(node, gpus):
 def variable(node, gpus):
     options = "--runtime=nvidia", f"--env=NVIDIA_VISIBLE_DEVICES={_uuids(gpus)}"
     container = node.rig.docker.run(*options, name=node.new_name("variable"))
-    return Workload(container, devices_of(*gpus), is_named=False)
+    return Workload(container, devices_of(*gpus))
 
 
 def utility_only(node, gpus):
     """The hook gives it no uvm."""
     options = f"--env=NVIDIA_VISIBLE_DEVICES={_uuids(gpus)}", "--env=NVIDIA_DRIVER_CAPABILITIES=utility"
     container = node.rig.docker.run("--runtime=nvidia", *options, name=node.new_name("utility"))
-    return Workload(container, {CONTROL, *(gpu.number for gpu in gpus)}, is_named=False)
+    return Workload(container, {CONTROL, *(gpu.number for gpu in gpus)})
 
 
 def cri_pod(node, gpus):
