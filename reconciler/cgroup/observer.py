@@ -14,7 +14,7 @@ from typing import NamedTuple
 from reconciler.base.errors import UnreadableError, reason
 from reconciler.cgroup import bpf, observer_program
 from reconciler.cgroup.directory import Directory, Hierarchy
-from reconciler.cgroup.observer_program import NAME, NOTE, STAMP_SIZE, VERDICT_KEY_SIZE, WATCH, Maps
+from reconciler.cgroup.observer_program import NAME, NOTE, STAMP, VERDICT_KEY, WATCH, Maps
 from reconciler.config import Config
 
 MAX_WATCHES = 16384
@@ -40,6 +40,7 @@ class Note(NamedTuple):
     pid: int  # in our PID namespace, or 0 if the kernel cannot say
     container_pid: int  # likewise
     command: str  # the thread's name
+    kernel_pid: int  # in the first PID namespace
 
 
 class Observer:
@@ -130,6 +131,11 @@ class Observer:
             return int(WATCH.unpack(bpf.lookup(self._maps.watches, _U64.pack(cgroup), WATCH.size))[1])
         return 0
 
+    def await_open(self, kernel_pid: int, major: int, minor: int) -> None:
+        """Stores a refusal anew, so that others do not push it out before the process tries again."""
+        with suppress(OSError):
+            bpf.update(self._maps.verdicts, VERDICT_KEY.pack(kernel_pid, major, minor), STAMP.pack(1))
+
     def notes(self) -> list[Note]:
         """Takes the notes that are complete. It makes no system call."""
         (read,), (written,), found = _U64.unpack_from(self._read), _U64.unpack_from(self._written), []
@@ -140,8 +146,10 @@ class Observer:
             pid, major, minor, inner, at, watched, cgroup, stamp, comm = NOTE.unpack_from(
                 self._written, start + _HEADER_SIZE
             )
-            pid, command = 0 if self._is_nested else pid, comm.partition(b"\0")[0].decode(errors="replace")
-            found.append(Note(bool(stamp), at / 1e9, watched, cgroup, major, minor, pid, inner, command))
+            ours, command = 0 if self._is_nested else pid, comm.partition(b"\0")[0].decode(errors="replace")
+            found.append(
+                Note(bool(stamp), at / 1e9, watched, cgroup, major, minor, ours, inner, command, pid)
+            )
             read += _HEADER_SIZE + NOTE.size
         if found:
             self._read[: _U64.size] = _U64.pack(read)
@@ -153,7 +161,7 @@ class Observer:
 
 def _new_maps() -> Iterator[AbstractContextManager[int]]:
     yield bpf.new_map(bpf.BPF_MAP_TYPE_ARRAY, _U32.size, _U32.size, _CHRDEV_MAJOR_MAX)
-    yield bpf.new_map(bpf.BPF_MAP_TYPE_LRU_HASH, VERDICT_KEY_SIZE, STAMP_SIZE, MAX_VERDICTS)
+    yield bpf.new_map(bpf.BPF_MAP_TYPE_LRU_HASH, VERDICT_KEY.size, STAMP.size, MAX_VERDICTS)
     yield bpf.new_map(bpf.BPF_MAP_TYPE_HASH, _U64.size, WATCH.size, MAX_WATCHES, bpf.BPF_F_NO_PREALLOC)
     yield bpf.new_map(bpf.BPF_MAP_TYPE_RINGBUF, 0, 0, RING_SIZE)
 

@@ -55,7 +55,7 @@ DEPTH = 32  # a container's own cgroup is at most this far below the kernel's ro
 WATCH = struct.Struct("=QQ4xIQQ")  # noted dropped epoch dev ino
 # The cgroups are the container's and the process's own. Each PID is the high half of a thread's ids.
 NOTE = struct.Struct("=4xIII4xIQQQQ16s")  # pid major minor inner_pid time watched cgroup stamp comm
-VERDICT_KEY_SIZE, STAMP_SIZE = 12, 8
+VERDICT_KEY, STAMP = struct.Struct("=III"), struct.Struct("=Q")  # pid major minor
 
 # Offsets in struct bpf_cgroup_dev_ctx, and in a watch. The note is built on the stack.
 _ACCESS_TYPE, _CTX_MAJOR, _CTX_MINOR = 0, 4, 8

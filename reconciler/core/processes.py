@@ -76,6 +76,7 @@ class Refusal(NamedTuple):
     container_pid: int
     command: str
     child: int  # the id of its child cgroup, which may be denied the device on purpose; 0 outside one
+    kernel_pid: int  # by which the observer knows it
 
 
 def _names(process: AffectedProcess | Refusal) -> list[tuple[str, int]]:
@@ -92,7 +93,7 @@ class RefusalLog:
         self.complete_since = inf  # no refusal after this time is missing
         self.recent: dict[object, Refusal] = {}  # of any GPU device, the oldest first
         self.pending: list[Refusal] = []  # of its own devices, until an incident takes them
-        self._still_refused: dict[object, set[Number]] = {}  # by process
+        self._still_refused: dict[object, dict[Number, Refusal]] = {}  # by process
 
     def add(self, refusal: Refusal, *, is_own_device: bool) -> None:
         key = refusal.pid, refusal.container_pid, refusal.device
@@ -108,7 +109,7 @@ class RefusalLog:
         if not (names := _names(refusal)):
             self.missed(refusal.at)
             return
-        self._still_refused.setdefault(names[0], set()).add(refusal.device)
+        self._still_refused.setdefault(names[0], {})[refusal.device] = refusal
         if len(self._still_refused) > MAX_REFUSALS:
             del self._still_refused[next(iter(self._still_refused))]
 
@@ -119,7 +120,10 @@ class RefusalLog:
     def allow(self, opened: Refusal) -> None:
         """The process has been allowed a device that it was refused."""
         for name in _names(opened)[:1]:
-            self._still_refused.get(name, set()).discard(opened.device)
+            self._still_refused.get(name, {}).pop(opened.device, None)
+
+    def still_refused(self, process: AffectedProcess) -> list[Refusal]:
+        return [each for name in _names(process) for each in self._still_refused.get(name, {}).values()]
 
     def follows(self, process: AffectedProcess) -> bool:
         """Whether we will hear of its next open. We do not if an earlier daemon saw its refusal."""
@@ -127,7 +131,7 @@ class RefusalLog:
 
     def with_later_opens(self, process: AffectedProcess) -> AffectedProcess:
         """A descriptor would not show this, because it may be older than the refusal."""
-        if process.refused_at and any(self._still_refused.get(name) == set() for name in _names(process)):
+        if process.refused_at and any(self._still_refused.get(name) == {} for name in _names(process)):
             return process._replace(has_gpu_open=True, is_certain=False)
         return process
 

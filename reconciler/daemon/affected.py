@@ -16,6 +16,7 @@ from reconciler.incidents.recorder import key_of
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import TrackedContainer
 from reconciler.sources import process
+from reconciler.triggers.refusals import RefusalListener
 
 POLL = 2.0
 AT_ONCE = 10.0  # seconds after a repair
@@ -25,12 +26,14 @@ class AffectedFollower:
     def __init__(
         self,
         engine: Engine,
+        refusals: RefusalListener,
         recovery: Recovery,
         on_news: Callable[[Incident], None],
         on_signals: Callable[[Incident], None],
     ) -> None:
         """Each callback takes an incident that lists only the processes of which there is news."""
         self._engine = engine
+        self._refusals = refusals
         self._recovery = recovery
         self._on_news = on_news
         self._on_signals = on_signals
@@ -70,6 +73,8 @@ class AffectedFollower:
         stuck = [each for each in tracked.state.affected if each.is_certain and each.key in known]
         opened = [each for each in map(tracked.refusals.with_later_opens, stuck) if not each.is_certain]
         self._tell(tracked, known, opened, self._on_news)
+        async for each in in_slices(stuck):
+            self._refusals.await_open(tracked, each)
 
         refused = [
             p for p in tracked.state.affected if p.key in known and self._is_due(tracked, p, known[p.key])

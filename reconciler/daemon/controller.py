@@ -72,7 +72,7 @@ class Controller:
         self._units = UnitFollower(engine, scheduler, self._changes)
         self._events = EventPublisher(self.host)
         self.recovery = Recovery(engine, self.refusals, scheduler.request)
-        self._incidents = IncidentFollower(engine, stalls, self.recovery, self._events)
+        self._incidents = IncidentFollower(engine, stalls, self.refusals, self.recovery, self._events)
         self.standby = Standby(self.host, self._change_role, self._check_drifted)
 
     def snapshot(self) -> Snapshot:

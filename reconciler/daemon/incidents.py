@@ -19,6 +19,7 @@ from reconciler.output.changes import log_incidents
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import TrackedContainer
+from reconciler.triggers.refusals import RefusalListener
 
 HEARTBEAT = 2.0
 LATE = 0.25
@@ -73,13 +74,14 @@ class IncidentFollower:
         self,
         engine: Engine,
         stalls: StallDetector,
+        refusals: RefusalListener,
         recovery: Recovery,
         events: EventPublisher,
     ) -> None:
         self._engine = engine
         self._stalls = stalls
         self._events = events
-        self.affected = AffectedFollower(engine, recovery, self._amend, events.note_signals)
+        self.affected = AffectedFollower(engine, refusals, recovery, self._amend, events.note_signals)
         self._recorder = Recorder(engine, self._publish, self.affected.add)
         self._due = Wakeup()
         self._is_loaded = self._has_recalled = False

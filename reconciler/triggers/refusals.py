@@ -21,7 +21,7 @@ from reconciler.cgroup.observer import RING_NOTES, Note, Observer
 from reconciler.cgroup.observer_program import ALLOWANCE
 from reconciler.core.container import Container
 from reconciler.core.devices import Driver
-from reconciler.core.processes import Refusal
+from reconciler.core.processes import AffectedProcess, Refusal
 from reconciler.reconcile.state import TrackedContainer
 from reconciler.sources import process
 from reconciler.sources.host import Host
@@ -140,6 +140,12 @@ class RefusalListener:
             }
             self._set_majors()
 
+    def await_open(self, tracked: TrackedContainer, stuck: AffectedProcess) -> None:
+        """Call this every few seconds, because all containers share the observer's memory of verdicts."""
+        if self._observer:
+            for each in tracked.refusals.still_refused(stuck):
+                self._observer.await_open(each.kernel_pid, *each.device)
+
     def _read(self) -> None:
         assert self._observer
         notes = self._observer.notes()
@@ -157,7 +163,7 @@ class RefusalListener:
             tracked.refusals.missed(inf)
         watch.timer = watch.timer or asyncio.get_running_loop().call_later(ROUND, self._on_timer, watch)
         child = 0 if note.cgroup in (note.watched, watch.leaf) else note.cgroup
-        refusal = Refusal(note.at, number, note.pid, note.container_pid, note.command, child)
+        refusal = Refusal(note.at, number, note.pid, note.container_pid, note.command, child, note.kernel_pid)
         if not note.is_refusal:
             tracked.refusals.allow(refusal)
             return

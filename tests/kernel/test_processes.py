@@ -4,12 +4,13 @@ import os
 import pty
 import shutil
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
 
 from tests import released
-from tests.patches import kernels
+from tests.patches import kernels, timing
 from tests.support.daemon import paused
 from tests.support.history import pids
 from tests.support.waiting import wait_until
@@ -82,6 +83,22 @@ def test_a_process_that_has_opened_the_device_since_is_only_possible(v2):
     wait_until(lambda: named(v2.history()[0]) == wanted, "the history to say so")
     daemon.kill()
     assert v2.daemon().metric("processes_needing_restart") == 2
+
+
+def test_a_neighbours_refusals_do_not_hide_that_a_process_has_recovered(v2):
+    container, noisy = v2.healthy(0), v2.healthy(1)
+    job, storm = v2.processes.job(container), v2.processes.job(noisy)
+    patch = kernels.observer_remembering(256) + timing.processes_polled_every(0.05)
+    daemon, end = begin_outage(v2, container, patch=patch)
+    job.open()
+    end()
+    daemon.wait_for("processes_needing_restart", 1)
+    with storm.repeating("storm", "nvidia0"):
+        wait_until(lambda: daemon.metric("refusals_total") > 3 * 256, "more refusals than it remembers")
+    wait_until(lambda: daemon.metric("refusals_dropped_total"), "the storm to have used up its allowance")
+    time.sleep(0.2)
+    assert job.open() == "allowed"
+    daemon.wait_for("processes_needing_restart", 0)
 
 
 def test_an_incident_keeps_the_processes_that_have_ended(v2):

@@ -138,3 +138,10 @@ def _drop(capability):
     assert libc.capget(header, sets) == 0
     sets[0] &= ~(1 << capability)
     assert libc.capset(header, sets) == 0
+
+
+@patch
+def observer_remembering(verdicts):
+    from reconciler.cgroup import observer
+
+    replace(observer, MAX_VERDICTS=verdicts)
