@@ -375,17 +375,18 @@ def check_config(config_path: str | None) -> int:
     return 0
 
 
-@cli.command(epilog=examples("sudo reconciler install-unit"))
+@cli.command(epilog=examples("sudo reconciler install-unit --enable"))
 @config_option
 @click.option(
     "--directory", default="/etc/systemd/system", show_default=True, help="Where to write the unit file."
 )
-def install_unit(config_path: str | None, directory: str) -> int:
+@click.option("--enable", is_flag=True, help="Also enable the unit, without reloading systemd.")
+def install_unit(config_path: str | None, directory: str, enable: bool) -> int:
     """Write the systemd unit for this installation."""
     from reconciler.commands import install_unit
 
     _load(config_path)
-    click.echo(install_unit.install_and_advise(directory, config_path))
+    click.echo(install_unit.install_and_advise(directory, config_path, enable=enable))
     return 0
 
 

@@ -18,13 +18,15 @@ _COMMANDS = {"ExecStart": "run", "ExecReload": "check-config"}
 _FILTERING_SYSTEMD = 239
 
 
-def install_and_advise(directory: str, config: str | None) -> str:
+def install_and_advise(directory: str, config: str | None, *, enable: bool = False) -> str:
     """Installs the unit, and returns the operator's next steps.
 
     A daemon-reload is what takes GPUs away, so it is advised only if the unit has changed.
     """
     before = _read(Path(directory, NAME))
     target = install(directory, config)
+    if enable:
+        subprocess.run(["systemctl", "enable", "--no-reload", NAME], check=True)
     if before is None:
         return f"Wrote {target}. Start the service with:\n  systemctl enable --now --no-reload {NAME}"
     restart = f"  systemctl enable --no-reload {NAME}\n  systemctl restart {NAME}"
