@@ -20,6 +20,9 @@ REPAIRS, FAILED_REPAIRS = _by_result("repairs", "Repairs attempted.", "repaired"
 PREVENTIONS, FAILED_PREVENTIONS = _by_result(
     "preventions", "Calls to systemd to change a unit's DeviceAllow= list.", "applied", "failed"
 )
+PREVENTED_LOSSES = _counter(
+    "losses_prevented", "Rewrites that would have taken a container's GPUs without our DeviceAllow= entries."
+)
 PREVENTION_RESETS = _counter(
     "prevention_resets", "Times that a container's devices were removed from its unit's DeviceAllow= list."
 )

@@ -16,11 +16,14 @@ class Condition(Enum):
 
 
 class Health:
-    def __init__(self, source: str, on_change: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, source: str, on_change: Callable[[], None] = lambda: None, *, is_logged: bool = True
+    ) -> None:
         self.source = source
         self.condition = Condition.UNUSED
         self.reason = ""  # why it is down
         self._on_change = on_change
+        self._is_logged = is_logged
 
     @property
     def is_used(self) -> bool:
@@ -35,12 +38,12 @@ class Health:
         return self.condition == Condition.DOWN
 
     def up(self) -> None:
-        if self.is_down:
+        if self.is_down and self._is_logged:
             log.info("source %s is up again", self.source, extra={"source": self.source})
         self._become(Condition.UP, "")
 
     def down(self, reason: str) -> None:
-        if not self.is_down:
+        if not self.is_down and self._is_logged:
             log.warning("source %s is down: %s", self.source, reason, extra={"source": self.source})
         self._become(Condition.DOWN, reason)
 

@@ -291,6 +291,7 @@ class V2View:
                 is_copy=program.is_copy,
                 denies=not all(program.logic.allows(device.request) for device in denied),
                 has_systemds_rules=program.body.endswith(SYSTEMD_TAIL),
+                is_inherited=program in self.inherited,
             )
             for program in self._programs
         ]

@@ -1,17 +1,15 @@
 """`reconciler doctor`: what this node runs, whether repairs can work on it, and the permanent fix."""
 
 import os
-from math import inf
 
 from reconciler.cgroup.directory import cgroup_mode
 from reconciler.commands.once import Audit
 from reconciler.core.platforms import DXG, Platform
-from reconciler.doctor import lookalikes
+from reconciler.doctor import cdi, lookalikes, readiness
 from reconciler.doctor.advice import fitted, permanent_fix
 from reconciler.doctor.devices import closed_devices, others_at_risk
 from reconciler.doctor.lookalikes import unmatched_patterns
 from reconciler.doctor.nodefacts import (
-    NOT_RUNNING,
     cgroup_driver_of,
     driver_version,
     observer_support,
@@ -19,18 +17,20 @@ from reconciler.doctor.nodefacts import (
     runtime_versions,
     systemd_support,
 )
+from reconciler.doctor.report import CdiReport, DoctorReport
 from reconciler.output import report
 from reconciler.reconcile import lookups
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import TrackedContainer
 
 
-async def doctor(engine: Engine) -> report.Report:
+async def doctor(engine: Engine) -> DoctorReport:
     # The snapshot comes first, so that a source that fails in the extra checks leaves the exit status alone.
     snapshot = await Audit(engine).run()
     host = engine.host
     blockers = list(repair_blockers(host))
-    findings = [*blockers, *await lookalikes.on_node(host)]
+    spec_findings = await cdi.stale_specs(host)
+    findings = [*blockers, *await lookalikes.on_node(host), *spec_findings]
     findings += await lookalikes.in_containers(host, snapshot.containers)
     findings += await closed_devices(engine, snapshot.containers)
     findings += await others_at_risk(engine)
@@ -45,13 +45,12 @@ async def doctor(engine: Engine) -> report.Report:
     if host.inventory.loaded:
         driver = f"{driver_version(host.config.paths) or 'loaded'}, {len(host.inventory.gpus)} GPUs"
     at_risk = sum(bool(container.at_risk) for container in result.containers)
-    cgroup_driver = cgroup_driver_of(engine)
-    uses_systemd = systemd != NOT_RUNNING and cgroup_driver != "cgroupfs"
-    version = int(systemd) if systemd.isdecimal() else inf
+    ready = await readiness.assess(engine, readiness.starters_on(host, snapshot.containers), spec_findings)
+    for_cdi = CdiReport.of(ready)
     result.node = {
         "kernel": os.uname().release,
         "cgroup_mode": cgroup_mode(host.hierarchies),
-        "cgroup_driver": cgroup_driver,
+        "cgroup_driver": cgroup_driver_of(engine),
         "systemd": systemd,
         "runtimes": ", ".join(f"{name} {version}" for name, version in runtimes.items()) or "none found",
         "nvidia_driver": driver,
@@ -59,9 +58,10 @@ async def doctor(engine: Engine) -> report.Report:
         "prevention": prevention,
         "observer": observer_support(host),
         "at_risk": f"{at_risk} of {len(result.containers)} GPU containers",
-        "lasting_cure": permanent_fix(host, snapshot.containers, runtimes, version if uses_systemd else None),
+        "ready_for_cdi": for_cdi.summary,
+        "lasting_cure": permanent_fix(host, snapshot.containers, runtimes.get("runc", ""), ready.blockers),
     }
-    return result
+    return DoctorReport(**dict(result), cdi=for_cdi)
 
 
 async def _name_all(engine: Engine) -> bool:

@@ -80,6 +80,7 @@ class ProgramLoad(NamedTuple):
     is_copy: bool
     denies: bool
     has_systemds_rules: bool = False  # it is systemd's, or a hook has patched systemd's
+    is_inherited: bool = False
 
 
 class Write(Protocol):

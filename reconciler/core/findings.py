@@ -228,6 +228,12 @@ class Code(Enum):
     )
     CANNOT_REPAIR = "error", "Run `reconciler selftest` as root to see which step fails."
 
+    # What keeps a node from moving to CDI, beside STALE_CDI_SPEC
+    CDI_UNSUPPORTED = "warning", "Upgrade the container runtime."
+    CDI_DISABLED = "warning", "Turn CDI on in the container runtime's config, and restart it."
+    NO_CDI_SPEC = "warning", "Run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`."
+    NO_CHAR_LINKS = "warning", "Run `nvidia-ctk system create-dev-char-symlinks --create-all` at each boot."
+
     def __init__(self, severity: Severity, hint: str) -> None:
         self.severity = severity
         self.hint = hint

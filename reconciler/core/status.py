@@ -51,6 +51,17 @@ class Risk(NamedTuple):
 LOST_BEFORE = Risk(True, "the cgroup's owner has taken the devices away before")
 
 
+class CdiReadiness(NamedTuple):
+    """Whether a container that is started through CDI would get its GPUs, and keep them without us."""
+
+    blockers: tuple[Finding, ...] = ()
+    doubt: str = "not assessed yet"  # why there may be other blockers
+
+    @property
+    def is_ready(self) -> bool | None:
+        return False if self.blockers else None if self.doubt else True
+
+
 # By whether the kernel saw the refusal, and whether the process is known to need a restart.
 _RESTART_ADVICE = {
     (True, True): (

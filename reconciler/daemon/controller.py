@@ -13,6 +13,7 @@ from reconciler.base.waiting import RETRY, Wakeup, in_slices
 from reconciler.cgroup.directory import Hierarchy
 from reconciler.config import Config, Settings
 from reconciler.core.findings import Code
+from reconciler.daemon.cdi import CdiFollower
 from reconciler.daemon.docker import DockerFollower
 from reconciler.daemon.driver import DriverFollower
 from reconciler.daemon.files import BundleFollower, FileFollower
@@ -25,6 +26,7 @@ from reconciler.daemon.units import UnitFollower
 from reconciler.kubernetes.publisher import EventPublisher
 from reconciler.output.changes import ChangeLog
 from reconciler.output.snapshot import Snapshot
+from reconciler.prevention.absorbed import AbsorbedRewrites
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import TrackedContainer
@@ -46,6 +48,7 @@ class Controller:
         self.alive_at = time.monotonic()
         self.ready = asyncio.Event()
         self._changes = ChangeLog()
+        self._absorbed = AbsorbedRewrites()
         self._sweep_due = Wakeup()
         self._host_changed = Wakeup()
         engine = self.engine = Engine(
@@ -73,10 +76,12 @@ class Controller:
         self._events = EventPublisher(self.host)
         self.recovery = Recovery(engine, self.refusals, scheduler.request)
         self._incidents = IncidentFollower(engine, stalls, self.refusals, self.recovery, self._events)
+        self.totals = self._incidents.totals
+        self._cdi = CdiFollower(engine)
         self.standby = Standby(self.host, self._change_role, self._check_drifted)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(self.host, self.engine.registry.states())
+        return Snapshot.of(self.host, self.engine.registry.states())._replace(cdi=self._cdi.readiness)
 
     def _enter(self, hierarchy: Hierarchy, cgroup: str) -> None:
         self._scheduler.listener.enter(hierarchy, cgroup)
@@ -133,7 +138,9 @@ class Controller:
                 start(self._driver.poll, self._sweeps)
                 start(self._driver.listen, self._docker.listen)
                 await self._incidents.catch_up()
+                await self.totals.catch_up()
                 start(self._incidents.answer, self._incidents.affected.run, self._events.run)
+                start(self.totals.answer, self._cdi.answer)
                 self.ready.set()
         finally:
             await self._units.finish()
@@ -163,8 +170,10 @@ class Controller:
     def _after_check(self, tracked: TrackedContainer, outcome: Outcome) -> None:
         self.refusals.after_check(tracked, was_denied=bool(outcome.denied))
         self.recovery.consider(tracked)
-        state = tracked.state
-        if not self.host.standing_by_for:  # or the other daemon counts both
+        state, was_absorbed = tracked.state, self._absorbed.is_new(tracked, outcome)
+        if not self.host.standing_by_for:  # or the other daemon counts them too
+            if was_absorbed:
+                counters.PREVENTED_LOSSES.inc()
             if outcome.lost:
                 counters.DRIFTS.inc()
             if outcome.repaired_by_another:
@@ -184,6 +193,7 @@ class Controller:
     def _forget(self, tracked: TrackedContainer) -> None:
         self.refusals.unwatch(tracked)
         self._scheduler.forget(tracked)
+        self._absorbed.forget(tracked)
         self._changes.note_exit(tracked.cgroup.path)
         self._incidents.forget(tracked)
         self._docker.forget(tracked)
@@ -235,6 +245,7 @@ class Controller:
         shared = await in_thread(snapshot.shared_gpus) if snapshot.exclusive_ids else []
         self._changes.note_node(self.host.inventory, [*snapshot.node_findings, *shared])
         self._incidents.after_sweep()
+        self._cdi.due.set()
         self.swept_at, self.alive_at = time.time(), time.monotonic()
 
 

@@ -12,6 +12,7 @@ from reconciler.base import clock, counters
 from reconciler.base.waiting import Backoff, Wakeup
 from reconciler.daemon.affected import AffectedFollower
 from reconciler.daemon.recovery import Recovery
+from reconciler.daemon.totals import TotalsFollower
 from reconciler.incidents.incident import Incident
 from reconciler.incidents.recorder import Recorder
 from reconciler.kubernetes.publisher import EventPublisher
@@ -82,6 +83,7 @@ class IncidentFollower:
         self._stalls = stalls
         self._events = events
         self.affected = AffectedFollower(engine, refusals, recovery, self._amend, events.note_signals)
+        self.totals = TotalsFollower(engine)
         self._recorder = Recorder(engine, self._publish, self.affected.add)
         self._due = Wakeup()
         self._is_loaded = self._has_recalled = False
@@ -120,6 +122,7 @@ class IncidentFollower:
         return self._engine.host.health["inotify"].is_up
 
     def after_sweep(self) -> None:
+        self.totals.due.set()
         if not self._is_standing_by and self._recorder.close_stale():
             self._due.set()
 
@@ -162,5 +165,6 @@ class IncidentFollower:
             counters.INCIDENTS.labels(incident.trigger.kind.value).inc()
         for incident in ended:
             counters.OUTAGE_SECONDS.observe(incident.shortest)
+        self.totals.note(sorted((*begun, *ended), key=lambda each: each.found_at))
         log_incidents(begun, ended)
         self._events.note(begun, ended)

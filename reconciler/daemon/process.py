@@ -80,7 +80,7 @@ class Daemon:
         self._reload = reload
         self._reading = BlockingCalls[str, Settings]()
         self._started_at = time.time()
-        self._metrics = Page(lambda: metrics.prepare_page(self._snapshot()))
+        self._metrics = Page(lambda: metrics.prepare_page(self._snapshot(), self._controller.totals.scrape()))
         self._status = {is_full: Page(partial(self._prepare_status, is_full)) for is_full in (False, True)}
         self._stalls = StallDetector()
         self._controller = Controller(config, self._stalls)

@@ -81,6 +81,7 @@ class _CheckStart(NamedTuple):
     write: bool
     touched_at: float | None = None
     writes: Writes = Writes()
+    refilled_at: float = -inf
 
 
 class Scheduler:
@@ -351,7 +352,8 @@ class Scheduler:
         writes = Writes(pacing.was_written, is_rewrite, is_denial=touched_at is not None and not is_rewrite)
         pacing.touched_at, pacing.was_written = None, False
         write = self._write and pacing.pacer.may_write(now, is_loss_known=not status or status.is_denied)
-        return _CheckStart(pacing, now, is_slow, write, touched_at, writes)
+        refilled_at = pacing.gate.refilled_at if pacing.gate else -inf
+        return _CheckStart(pacing, now, is_slow, write, touched_at, writes, refilled_at)
 
     def _follow_up(self, tracked: TrackedContainer, start: _CheckStart, outcome: Outcome) -> bool:
         """Reports the outcome, and schedules the next check. Returns whether that check must run now."""
@@ -376,7 +378,10 @@ class Scheduler:
             if delay := next((each for each in delays if pacing.changed_at + each > now), 0):
                 self._queue.add_at(tracked, pacing.changed_at + delay, Priority.NORMAL)
         self._on_check(
-            tracked, outcome._replace(touched_at=start.touched_at, was_written=start.writes.to_list)
+            tracked,
+            outcome._replace(
+                touched_at=start.touched_at, was_written=start.writes.to_list, refilled_at=start.refilled_at
+            ),
         )
         self._note_settling(tracked, outcome)
         return not start.pacing and self._watch(tracked) is not None

@@ -7,15 +7,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from reconciler.base import children
 from reconciler.base.errors import reason
 from reconciler.base.text import first_of
-from reconciler.base.threads import BlockingCalls
-from reconciler.config import Config, Paths
+from reconciler.base.threads import in_thread
+from reconciler.config import Paths
 from reconciler.core import nodes
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
+from reconciler.core.platforms import Platform
 from reconciler.doctor.nodefacts import VERSION, driver_version, small_file
 from reconciler.sources.devicenodes import named_by, number_at
+from reconciler.sources.host import Host
 
 GENERATED = "nvidia.com/gpu"  # what `nvidia-ctk cdi generate` writes
 DEVICE_PLUGIN = "k8s.device-plugin.nvidia.com/gpu"
@@ -45,19 +48,21 @@ def kind_of(text: str) -> str:
     return match[1] if match else ""
 
 
-async def stale_specs(config: Config, inventory: Inventory) -> list[Finding]:
-    paths, found = config.paths, []
-    for path, text in cdi_specs(paths).items():
-        # A spec may name a file system that hangs.
-        check = partial(_problems, path, text, paths, inventory)
-        problems = await BlockingCalls[str, list[str]]().run_one(path, check, config.source_timeout)
-        if isinstance(problems, TimeoutError):
+def has_driver(host: Host) -> bool:
+    return host.inventory.loaded or host.platform in (Platform.WSL2, Platform.TEGRA)
+
+
+async def stale_specs(host: Host) -> list[Finding]:
+    """A child does the work, because a spec may name a file system that hangs, and YAML is slow to parse."""
+    paths, inventory, found = host.config.paths, host.inventory, []
+    specs = await in_thread(partial(cdi_specs, paths)) if has_driver(host) else {}
+    checks = {path: partial(_problems, path, text, paths, inventory) for path, text in specs.items()}
+    for path, problems in (await children.run_calls(checks, host.timeout())).items():
+        if isinstance(problems, Exception):
             hint = "Look for a hung mount among the spec's paths, or raise source_timeout."
             found.append(Code.NOT_INSPECTED(f"cannot check {path}: {reason(problems)}", hint))
         elif problems:
-            if isinstance(problems, Exception):
-                problems = [f"cannot be read ({reason(problems).splitlines()[0]})"]
-            hint = _hint(kind_of(text), path.removeprefix(paths.on_host("")))
+            hint = _hint(kind_of(specs[path]), path.removeprefix(paths.on_host("")))
             found.append(Code.STALE_CDI_SPEC(f"{path} {first_of(problems, _MAX_NAMED)}", hint))
     return found
 
@@ -73,6 +78,13 @@ def _hint(kind: str, path: str) -> str:
 
 
 def _problems(path: str, text: str, paths: Paths, inventory: Inventory) -> list[str]:
+    try:
+        return _compared(path, text, paths, inventory)
+    except Exception as error:  # a spec may have any shape
+        return [f"cannot be read ({reason(error).splitlines()[0]})"]
+
+
+def _compared(path: str, text: str, paths: Paths, inventory: Inventory) -> list[str]:
     import yaml
 
     # Tabs are valid in JSON but not in YAML, which otherwise reads both.

@@ -11,7 +11,6 @@ from reconciler.core.devices import Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.inventory import Inventory
 from reconciler.core.platforms import DXG, Platform
-from reconciler.doctor.cdi import stale_specs
 from reconciler.doctor.fabric import fabric_faults
 from reconciler.doctor.inside import look_inside
 from reconciler.doctor.nodefacts import VERSION, driver_version, has_uvm, small_file
@@ -62,8 +61,6 @@ async def on_node(host: Host) -> list[Finding]:
         found += _uvm(paths, inventory)
     if inventory.loaded:
         found += await of_driver(host)
-    if inventory.loaded or host.platform in (Platform.WSL2, Platform.TEGRA):
-        found += await stale_specs(host.config, inventory)
     return found
 
 

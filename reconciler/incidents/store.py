@@ -59,6 +59,11 @@ class Reader:
         clause = "WHERE id = ? ORDER BY number DESC LIMIT ?"
         return list(self._select(clause, encodable(container_id), count))[::-1]
 
+    def of_run(self, container_id: str, inode: int, boot: str, since: float) -> Iterator[Incident]:
+        """The incidents that had not ended by `since`, in seconds since boot. The oldest comes first."""
+        clause = "WHERE id = ? AND ended_at >= ? AND boot = ? AND inode = ? ORDER BY ended_at"
+        return self._select(clause, encodable(container_id), since, boot, inode)
+
     def last_restored(self, subject: ContainerRef, before: float) -> float:
         """When that run of the container last got its devices back, or 0."""
         clause = "WHERE id = ? AND ended_at < ? AND boot = ? AND inode = ? AND ending IN (?, ?)"

@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from prometheus_client import (
     PROCESS_COLLECTOR,
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reconciler import __version__
@@ -18,22 +19,30 @@ from reconciler.base.counters import PREFIX
 from reconciler.base.text import printable
 from reconciler.core.container import Container
 from reconciler.core.findings import Code, Finding
-from reconciler.core.status import State
+from reconciler.core.status import CdiReadiness, State
 from reconciler.entitlement.model import is_incidental
 from reconciler.incidents.incident import TriggerKind
+from reconciler.incidents.totals import Totals
 from reconciler.output.snapshot import Snapshot
 from reconciler.reconcile.state import ContainerState
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MAX_LABEL = 253
+_CONTAINER = ["namespace", "pod", "container"]
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(PREFIX + name, text, value)
 
 
-def _labelled(name: str, text: str, labels: list[str], values: Mapping[tuple[str, ...], float]) -> Metric:
-    family = GaugeMetricFamily(PREFIX + name, text, labels=labels)
+def _labelled(
+    name: str,
+    text: str,
+    labels: list[str],
+    values: Mapping[tuple[str, ...], float],
+    kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+) -> Metric:
+    family = kind(PREFIX + name, text, labels=labels)
     for key, value in values.items():
         family.add_metric(key, value)
     return family
@@ -41,7 +50,10 @@ def _labelled(name: str, text: str, labels: list[str], values: Mapping[tuple[str
 
 def _labels(container: Container) -> tuple[str, ...]:
     pod = container.pod
-    names = (pod.namespace, pod.name, pod.container) if pod else ("", "", container.name)
+    return _fitted(pod.namespace, pod.name, pod.container) if pod else _fitted("", "", container.name)
+
+
+def _fitted(*names: str) -> tuple[str, ...]:
     return tuple(printable(part)[:MAX_LABEL] for part in names)
 
 
@@ -50,7 +62,7 @@ def _per_container(name: str, text: str, values: Iterable[tuple[tuple[str, ...],
     for labels, value in values:
         # A container and its replacement can overlap under one name.
         highest[labels] = max(highest.get(labels, 0), value)
-    return _labelled(name, text, ["namespace", "pod", "container"], highest)
+    return _labelled(name, text, _CONTAINER, highest)
 
 
 def _gauges(snapshot: Snapshot) -> Iterator[Metric]:
@@ -142,7 +154,7 @@ def _gauges(snapshot: Snapshot) -> Iterator[Metric]:
     yield _labelled(
         "container_findings",
         "The container's findings that are warnings or errors, by code.",
-        ["namespace", "pod", "container", "code"],
+        [*_CONTAINER, "code"],
         dict.fromkeys(_container_findings(own), 1),
     )
 
@@ -154,6 +166,49 @@ def _container_findings(found: Iterable[tuple[ContainerState, Finding]]) -> Iter
         # An agent that has GPU nodes only because it is privileged has no use for them.
         if not (state.entitlement.devices and is_incidental(container, state.entitlement)):
             yield *_labels(container), finding.code
+
+
+def _incident_totals(states: Iterable[ContainerState], totals: Sequence[Totals]) -> Iterator[Metric]:
+    """A container's series start at zero, or increase() would miss its first incident."""
+    running = {
+        (state.cgroup.key, state.cgroup.inode): _labels(state.container)
+        for state in states
+        if state.container and state.is_reported and not state.ignored
+    }
+    by_name: dict[tuple[str, ...], list[Totals]] = {labels: [] for labels in running.values()}
+    for each in totals:
+        run = each.last.subject
+        last_known = _fitted(run.namespace or "", run.pod or "", run.container or run.name)
+        by_name.setdefault(running.get((run.id, run.inode), last_known), []).append(each)
+    series = [(labels, kind, runs) for labels, runs in by_name.items() for kind in TriggerKind]
+    yield _labelled(
+        "container_incidents",
+        "The container's incidents, whoever repaired them.",
+        [*_CONTAINER, "trigger"],
+        {(*labels, kind): sum(run.incidents.get(kind, 0) for run in runs) for labels, kind, runs in series},
+        CounterMetricFamily,
+    )
+    yield _labelled(
+        "container_outage_seconds",
+        "The time that the container is known to have lacked its devices.",
+        [*_CONTAINER, "trigger"],
+        {(*labels, kind): sum(run.seconds.get(kind, 0) for run in runs) for labels, kind, runs in series},
+        CounterMetricFamily,
+    )
+    yield _labelled(
+        "container_lost_gpu_seconds",
+        "The length of each outage, times the number of GPUs that it took.",
+        _CONTAINER,
+        {labels: sum(run.gpu_seconds for run in runs) for labels, runs in by_name.items()},
+        CounterMetricFamily,
+    )
+
+
+def _cdi(readiness: CdiReadiness) -> Iterator[Metric]:
+    if readiness.is_ready is not None:
+        yield _gauge("cdi_ready", "Whether the node can move to CDI.", readiness.is_ready)
+    codes: dict[tuple[str, ...], float] = {(finding.code,): 1 for finding in readiness.blockers}
+    yield _labelled("cdi_blockers", "What keeps the node from moving to CDI.", ["code"], codes)
 
 
 class _Families(Collector):
@@ -180,7 +235,7 @@ def prepare_counters() -> None:
         counters.SIGNALS.labels(name)
 
 
-def prepare_page(snapshot: Snapshot) -> Callable[[], bytes]:
+def prepare_page(snapshot: Snapshot, totals: Sequence[Totals] | None) -> Callable[[], bytes]:
     """Reads the counters now, so that they match the snapshot. Any thread may then render /metrics."""
     counted, interval = [*counters.REGISTRY.collect()], snapshot.node.config.sweep_interval
 
@@ -192,8 +247,15 @@ def prepare_page(snapshot: Snapshot) -> Callable[[], bytes]:
         observer = _gauge(
             "observer_attached", "Whether the kernel tells the daemon of each refusal.", is_attached
         )
-        return generate_latest(
-            _Families([*_gauges(snapshot), setting, observer, *counted, *PROCESS_COLLECTOR.collect()])
+        families = chain(
+            _gauges(snapshot),
+            (setting, observer),
+            _cdi(snapshot.cdi),
+            () if totals is None else _incident_totals(snapshot.containers, totals),
+            counted,
+            PROCESS_COLLECTOR.collect(),
         )
+        # One family at a time needs less memory.
+        return b"".join(generate_latest(_Families([family])) for family in families)
 
     return render

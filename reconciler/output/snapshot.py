@@ -8,6 +8,7 @@ from reconciler.core import nodes, platforms
 from reconciler.core.devices import FIXED_MAJORS, Driver
 from reconciler.core.findings import Code, Finding
 from reconciler.core.nodes import DeviceNode
+from reconciler.core.status import CdiReadiness
 from reconciler.entitlement import diagnosis
 from reconciler.incidents.incident import Incident
 from reconciler.reconcile.state import ContainerState
@@ -44,6 +45,7 @@ class Snapshot(NamedTuple):
     incidents: tuple[Incident, ...] | None = None  # the latest, if an operator has named the containers
     diagnosis: tuple[Finding, ...] | None = None  # a command's own list, in place of the usual findings
     daemon: DaemonFacts | None = None
+    cdi: CdiReadiness = CdiReadiness()
 
     @classmethod
     def of(cls, host: Host, states: tuple[ContainerState, ...]) -> "Snapshot":

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from math import inf
 
-from reconciler.base import counters
+from reconciler.base import clock, counters
 from reconciler.base.errors import GoneError, UnreadableError, reason
 from reconciler.base.threads import in_thread
 from reconciler.cgroup.filter import DeviceFilter
@@ -142,18 +142,22 @@ class Preventer:
         if host.config.dry_run:
             plan = UnitPlan(None, plan.obstacle, plan.stale_entries or found.stale)
         else:
+            if plan.change:
+                _keep(tracked, tracked.state.unit._replace(settled_at=inf))
             try:
                 plan, policy = await self._changes.carry_out(tracked, state, policy, plan, found)
             except NotNowError:
                 plan, is_postponed = plan._replace(change=None), True
-        ours = found.ours
+        ours, read_at = found.ours, clock.since_boot()
         if plan.change:
             ours = {**ours, **dict(zip(plan.change.added, plan.change.prior, strict=True))}
             await filters.use(tracked, partial(note_unit, state, policy))
         unsaved = self._changes.unsaved(policy, {*recorded, *ours})
         forecast = await risks.with_unit(host, tracked, state, policy, plan, ours, unsaved)
         forecast = forecast._replace(
-            revision=-1 if is_postponed else revision, unsaved_in=self._engine.sweep if unsaved else None
+            revision=-1 if is_postponed else revision,
+            unsaved_in=self._engine.sweep if unsaved else None,
+            settled_at=min(tracked.state.unit.settled_at, read_at),
         )
         await self._keep_with_losses(tracked, forecast, is_explained=had_omitted)
         return bool(plan.change) or is_postponed or forecast.is_lifted != state.unit.is_lifted

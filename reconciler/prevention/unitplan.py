@@ -130,21 +130,20 @@ def assess(
     # On v2 another program may keep these closed.
     unexpected = (gpu for gpu in desired.unexpected_gpus if unit.filters and not spec.allows(gpu.request))
     listed_excess = tuple(gpu for gpu in unexpected if policy.rules.allows(gpu.request))
-    needs_reconciler = True if _is_kept_by_additions(state, policy, ours) else risk.at_risk
+    relies_on_ours = bool(ours and policy.without(ours).omits(desired.needed))
+    needs_reconciler = True if relies_on_ours or _has_outgrown_its_spec(state, policy) else risk.at_risk
     return UnitState(
         risk,
         () if omitted else desired.needed,
         listed_excess,
         is_lifted=not unit.filters,
         needs_reconciler=needs_reconciler,
+        relies_on_ours=relies_on_ours,
     )
 
 
-def _is_kept_by_additions(state: ContainerState, policy: Policy, ours: Mapping[Grant, int]) -> bool:
-    """Whether its unit lists its devices only because somebody added them after it started."""
-    needed, unit = state.desired.needed, policy.unit
-    # A runtime's scope starts with the spec's devices at most, whoever added the others.
+def _has_outgrown_its_spec(state: ContainerState, policy: Policy) -> bool:
+    """A runtime's scope starts with the spec's devices at most, whoever added the others."""
+    unit = policy.unit
     is_runtimes = unit.name.endswith(".scope") and bool(state.description and state.description.has_bundle)
-    if is_runtimes and unit.filters and not _started_with_all_in_spec(state):
-        return True
-    return bool(ours and policy.without(ours).omits(needed))
+    return is_runtimes and unit.filters and not _started_with_all_in_spec(state)

@@ -8,6 +8,7 @@ import errno
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import inf
 from typing import NamedTuple
 
 from reconciler.base import clock
@@ -58,6 +59,7 @@ class Outcome(NamedTuple):
     programs: tuple[ProgramLoad, ...] = ()  # before any repair, and only if the filter has changed
     touched_at: float | None = None  # the first event that could mean a loss
     was_written: bool = False  # something wrote to its cgroup v1 device list
+    refilled_at: float = -inf  # when that list was last emptied and filled again
     repaired_by_another: Repair | None = None  # another daemon or `once` has ended the loss that we knew of
 
 

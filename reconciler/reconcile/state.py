@@ -1,6 +1,7 @@
 """What we know about a container, as frozen values. All of it can be rebuilt after a restart."""
 
 from collections.abc import Hashable, Iterator
+from math import inf
 from typing import NamedTuple
 
 from reconciler.cgroup.directory import Hierarchy
@@ -119,6 +120,8 @@ class UnitState(NamedTuple):
     needs_reconciler: bool | None = None  # started the same way without us, it would be at risk
     losses: int = 0  # the `Check.losses` that this accounts for
     unsaved_in: int | None = None  # the sweep in which systemd last failed to save our change
+    relies_on_ours: bool = False  # without our entries, its unit would not allow all of its devices
+    settled_at: float = inf  # no rewrite after this is a change of ours; in seconds since boot
 
     @property
     def is_unsettled(self) -> bool:

@@ -83,6 +83,12 @@ class Docker:
         """The version of each component: Engine, containerd, runc."""
         return await self._ask(lambda client: client.version(), _versions_from) or {}
 
+    async def has_cdi_on(self) -> bool:
+        """dockerd lists no directories for CDI specs while the feature is off."""
+        return bool(
+            await self._ask(lambda client: client.system.info(), lambda info: info.get("CDISpecDirs"))
+        )
+
     async def events(self, since: float) -> AsyncIterator[str]:
         """The ids of containers that changed, until the stream breaks. aiodocker never reconnects."""
         async with self._client() as client:

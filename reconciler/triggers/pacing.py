@@ -63,6 +63,7 @@ class WriterGate:
         self.may_read_back = True  # its runtime may be one of those runcs
         self.update = Update.POSSIBLE  # it may have begun before we watched
         self.saw_rewrite = False  # the last denial was runc's, or was followed by rules as systemd's is
+        self.refilled_at = -inf  # the time of the last denial that rules followed at once
         self._since = self._last_write = self._last_denial = self._last_stray_read = -inf
         self._is_over = self._is_single_denial = False
         self._may_overlap = False  # a runc began while an earlier one may not have finished
@@ -85,6 +86,8 @@ class WriterGate:
             self.saw_rewrite = self._is_over = False
         elif sign is Sign.ALLOW:
             self.saw_rewrite, self._last_write, self._is_over = True, now, False
+            if now - self._last_denial < self.LONGEST:
+                self.refilled_at = self._last_denial
         elif following is Update.NONE:
             self.saw_rewrite = self._is_over = True
             if self._may_overlap or now - self._last_stray_read < self.MONITORED:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from aiohttp import web
@@ -10,9 +11,9 @@ from aiohttp import web
 from reconciler.base.errors import UnreadableError
 from reconciler.base.health import Health
 from reconciler.config import Config, Paths
-from reconciler.core.platforms import Platform
-from reconciler.doctor import advice, nodefacts
-from reconciler.sources import devicenodes, docker, nvml
+from reconciler.doctor import nodefacts, readiness
+from reconciler.prevention.systemd import Systemd
+from reconciler.sources import devicenodes, docker, nvml, runtimes
 
 
 def link(path, target):
@@ -33,19 +34,21 @@ def test_so_do_the_alternatives_that_lead_to_nvml(tmp_path):
     assert nvml.installed(str(tmp_path)) == f"{tmp_path}/usr/lib64/libnvidia-ml.so.550.54"
 
 
-@pytest.mark.parametrize(("systemd", "needs_links"), [(239, True), (240, False)])
+@pytest.mark.parametrize(("version", "needs_links"), [(239, True), (240, False)])
 def test_an_old_systemd_needs_the_links_beside_cdi_under_any_runc(
-    monkeypatch, tmp_path, systemd, needs_links
+    monkeypatch, tmp_path, version, needs_links
 ):
+    (tmp_path / "run/systemd/system").mkdir(parents=True)
     monkeypatch.setattr(nodefacts, "has_char_links", lambda host: False)
+    monkeypatch.setattr(runtimes, "version_of", AsyncMock(return_value="1.1.12"))
+    monkeypatch.setattr(Systemd, "version", AsyncMock(return_value=version))
     host = SimpleNamespace(
-        platform=Platform.USUAL,
         inventory=SimpleNamespace(loaded=True),
         config=Config(paths=Paths(root=str(tmp_path))),
-        files=SimpleNamespace(checkpoint=SimpleNamespace(present=True)),
+        timeout=lambda: 5,
     )
-    found = advice.permanent_fix(host, (), {"runc": "1.1.12"}, systemd)
-    assert ("create-dev-char-symlinks" in found, "CDI" in found) == (needs_links, True)
+    found = asyncio.run(readiness.assess(SimpleNamespace(host=host, registry=()), {"kubelet"}, []))
+    assert [each.code for each in found.blockers] == ["no-char-links"] * needs_links
 
 
 def ask_docker(folder, count, delay, seconds, body=b'{"Name": "/job"}'):
