@@ -51,6 +51,17 @@ groups:
             on {{ $labels.instance }} shares its GPU with another pod.
           runbook_url: docs/runbook.md#findings
 
+      - alert: GpuCgroupContainersAtRisk
+        # A new container is at risk until the daemon has protected it.
+        expr: gpu_cgroup_containers_at_risk > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The next systemd reload or resource update would take GPUs from containers.
+          description: "{{ $value }} container(s) on {{ $labels.instance }} are not protected."
+          runbook_url: docs/runbook.md#containers-at-risk
+
       - alert: GpuCgroupRepairFight
         # The gauge can drop to 0 between rounds of back-off, so use its maximum over five minutes.
         expr: max_over_time(gpu_cgroup_containers_fighting[5m]) > 0

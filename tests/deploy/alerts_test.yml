@@ -30,6 +30,25 @@ tests:
               runbook_url: docs/runbook.md#unrepaired-drift
       - {alertname: GpuCgroupUnrepairedDrift, eval_time: 5m}
 
+  - name: containers that stay at risk fire, and new ones that are soon protected do not
+    interval: 1m
+    input_series:
+      - series: gpu_cgroup_containers_at_risk{instance="a"}
+        values: 3x17 0
+      - series: gpu_cgroup_containers_at_risk{instance="b"}
+        values: 1 0 1 1 0 1x10 0x3
+    alert_rule_test:
+      - {alertname: GpuCgroupContainersAtRisk, eval_time: 14m}
+      - alertname: GpuCgroupContainersAtRisk
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: The next systemd reload or resource update would take GPUs from containers.
+              description: 3 container(s) on a are not protected.
+              runbook_url: docs/runbook.md#containers-at-risk
+      - {alertname: GpuCgroupContainersAtRisk, eval_time: 18m}
+
   - name: a fight with pauses fires, and one burst does not
     interval: 1m
     input_series:

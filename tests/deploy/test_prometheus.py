@@ -1,24 +1,19 @@
 """A real Prometheus scrapes the real daemon through a loss and a repair, on the rig's loopback."""
 
 import json
-import math
 import re
 import signal
-import subprocess
-import time
 from dataclasses import replace
-from urllib.parse import urlencode
 
 import pytest
-import yaml
 
 from tests.rig import GPUS, Pod, devices_of, wait_until
+from tests.support.prometheus import DASHBOARD, expand, panels, running, serve_dcgm, shipped_config
 
 from .support import MONITORING, need
 
 pytestmark = pytest.mark.kernel
 
-DASHBOARD = json.loads((MONITORING / "dashboard.json").read_text())
 POD = Pod("train-0", (GPUS[0],), namespace="ml")
 GREEDY = Pod("greedy", (GPUS[1],))
 WORKLOAD = {"namespace": "ml", "pod": "train-0", "container": "main"}
@@ -28,71 +23,16 @@ DCGM_FI_DEV_GPU_UTIL{gpu="1",namespace="ml",pod="bystander",container="main"} 99
 """
 
 
-class Prometheus:
-    def __init__(self, rig):
-        self._rig = rig
-        self._start = time.time()
-
-    def api(self, route, **parameters):
-        fields = urlencode(parameters)
-        url = f"http://127.0.0.1:9090/api/v1/{route}?{fields}"
-        answer = json.loads(self._rig.run("curl", "--silent", url).stdout)
-        assert answer["status"] == "success", f"{parameters}: {answer}"
-        return answer["data"]
-
-    def ready(self):
-        return self._rig.run("curl", "--fail", "http://127.0.0.1:9090/-/ready", check=False).returncode == 0
-
-    def now(self, query):
-        return self.api("query", query=query)["result"]
-
-    def ever(self, query):
-        """The labels and the highest value of each series that the query has had since the start."""
-        found = self.api("query_range", query=query, start=self._start, end=time.time(), step=0.1)["result"]
-        numbers = [
-            (s["metric"], [float(v) for _, v in s["values"] if math.isfinite(float(v))]) for s in found
-        ]
-        return [(labels, max(values)) for labels, values in numbers if values]
-
-
-def scrape_config():
-    """The shipped config, faster, and with the labels that the PodMonitor puts on a target."""
-    config = yaml.safe_load((MONITORING / "prometheus.yml").read_text())
-    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
-    (job,) = config["scrape_configs"]
-    job["static_configs"][0]["labels"] = dict.fromkeys(WORKLOAD, "of-the-daemon")
-    dcgm = {
-        "job_name": "dcgm",
-        "metrics_path": "/metrics.txt",
-        "static_configs": [{"targets": ["127.0.0.1:9400"]}],
-    }
-    node_exporter = dcgm | {"job_name": "node", "metrics_path": "/textfile.txt"}
-    config["scrape_configs"] += [dcgm, node_exporter]
-    return config
-
-
 @pytest.fixture
 def prometheus(rig, tmp_path):
+    """The shipped config, faster, and with the labels that the PodMonitor puts on a target."""
     need("prometheus", "prometheus")
-    rig.write("/run/dcgm/metrics.txt", DCGM_EXPORTER)
-    rig.spawn("busybox", "httpd", "-f", "-p", "127.0.0.1:9400", "-h", "/run/dcgm")
-    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(scrape_config()))
-    command = ["nsenter", f"--target={rig.init_pid}", "--net", "prometheus", "--config.file=prometheus.yml"]
-    command += ["--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:9090"]
-    with subprocess.Popen(command, cwd=tmp_path) as process:
-        try:
-            server = Prometheus(rig)
-            wait_until(server.ready, "Prometheus")
-            yield server
-        finally:
-            process.kill()
-
-
-def expand(query):
-    """What Grafana sends when every node is selected."""
-    (instance,) = (v for v in DASHBOARD["templating"]["list"] if v["name"] == "instance")
-    return query.replace("$instance", instance["allValue"]).replace("$__rate_interval", "1m")
+    config, dcgm = shipped_config(), serve_dcgm(rig, DCGM_EXPORTER)
+    (job,) = config["scrape_configs"]
+    job["static_configs"][0]["labels"] = dict.fromkeys(WORKLOAD, "of-the-daemon")
+    config["scrape_configs"] += [dcgm, dcgm | {"job_name": "node", "metrics_path": "/textfile.txt"}]
+    with running(rig, config, tmp_path) as server:
+        yield server
 
 
 def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometheus):
@@ -105,8 +45,7 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     textfile = rig.reconciler("once", "--dry-run", "--output=prometheus", "--config=/run/typo.toml").stdout
     rig.write("/run/dcgm/textfile.txt", textfile)
 
-    def alerts(name):
-        return [a["labels"] for a in prometheus.api("alerts")["alerts"] if a["labels"]["alertname"] == name]
+    alerts = prometheus.alerts
 
     def lost():
         return any(WORKLOAD.items() <= labels.items() for labels in alerts("GpuCgroupUnrepairedDrift"))
@@ -133,8 +72,8 @@ def test_alerts_and_every_dashboard_query_see_a_loss_and_its_repair(rig, prometh
     assert WORKLOAD.items() <= labels.items()
 
     shown = {
-        panel["title"]: [prometheus.ever(expand(target["expr"])) for target in panel["targets"]]
-        for panel in DASHBOARD["panels"]
+        title: [prometheus.ever(expand(query)) for query in queries]
+        for title, queries in panels(of_questions=False).items()
     }
     assert [title for title, results in shown.items() if not all(results)] == []
     assert shown["GPUs"] == [[({}, len(GPUS))]]
