@@ -13,7 +13,7 @@ def test_the_count_is_what_an_unprotected_twin_loses(node, record):
     node.docker.start()
     devices, reconciler = node.driver.devices_of(GPUS[0]), node.reconciler
     protected, twin = (node.docker.run_with(GPUS[0]) for _ in range(2))
-    node.write(TWIN_CONFIG, "prevent = false\nsource_timeout = 60\n")
+    node.machine.write(TWIN_CONFIG, "prevent = false\nsource_timeout = 60\n")
     reconciler.start(exclude=[twin.name])
     protected.wait_until_prevented(devices)
     reconciler.wait_for("containers_at_risk", 0)
