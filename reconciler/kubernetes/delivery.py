@@ -1,13 +1,13 @@
 """Hands a batch of Events to child.py, so that the daemon holds no credentials and can end a delivery."""
 
 import json
-import os
 import time
 from collections.abc import Sequence
 
 from reconciler.base import children
 from reconciler.base.errors import UnreadableError
 from reconciler.base.files import Document, parse_json
+from reconciler.base.node import node_name
 from reconciler.base.text import printable
 from reconciler.config import Config
 from reconciler.kubernetes.notices import RESTORED
@@ -50,7 +50,7 @@ async def deliver(config: Config, events: Sequence[Event]) -> Delivery:
 
 
 def _body(event: Event) -> dict[str, object]:
-    pod, node = event.notice.pod, os.environ.get("NODE_NAME") or os.uname().nodename.lower()
+    pod, node = event.notice.pod, node_name()
     prefix = "(combined from similar events): " if event.is_combined else ""
     return {
         "metadata": {"namespace": pod.namespace, "name": event.name},

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Set
 from math import isfinite
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, Field
 
 from reconciler.base import clock
 from reconciler.base.clock import rfc3339
+from reconciler.base.node import node_name
 from reconciler.base.text import encodable
 from reconciler.config import Config
 from reconciler.core.container import short_id
@@ -74,6 +75,13 @@ def with_flags(hint: str, config: Config, name: str | None = None) -> str:
     )
 
 
+class NodeDocument(BaseModel):
+    """What every JSON document begins with."""
+
+    version: Literal[1] = 1
+    host: str = Field(default_factory=node_name)  # `status` also fills it in for a daemon of 0.2.0
+
+
 class SignalReport(BaseModel):
     signal: str
     at: str
@@ -132,8 +140,7 @@ class IncidentReport(Labelled, BaseModel):
     repeats: int
 
 
-class HistoryReport(BaseModel):
-    version: Literal[1] = 1
+class HistoryReport(NodeDocument):
     incidents: list[IncidentReport]
 
 
@@ -232,8 +239,7 @@ class FindingReport(BaseModel):
     container: Text | None
 
 
-class Report(BaseModel):
-    version: Literal[1] = 1
+class Report(NodeDocument):
     containers: list[ContainerReport]
     findings: list[FindingReport]
     sources: dict[str, bool]

@@ -10,7 +10,7 @@ from reconciler.base.clock import rfc3339
 from reconciler.core.findings import Code
 from reconciler.core.status import State
 from reconciler.output import report
-from reconciler.output.report import ContainerReport, FindingReport, Labelled, Text
+from reconciler.output.report import ContainerReport, FindingReport, Labelled, NodeDocument, Text
 from reconciler.output.snapshot import Snapshot
 from reconciler.reconcile.state import ContainerState
 
@@ -51,8 +51,7 @@ class ContainerSummary(Labelled, BaseModel):
     processes_needing_restart: int
 
 
-class StatusReport(BaseModel):
-    version: Literal[1] = 1
+class StatusReport(NodeDocument):
     daemon: DaemonReport
     detail: Literal["summary", "full"]
     totals: Totals
