@@ -1,8 +1,7 @@
 """`reconciler once`: one pass over the node. `explain`, `doctor` and `release` make the same pass."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
 from reconciler.base.errors import GoneError
@@ -14,6 +13,7 @@ from reconciler.incidents.incident import Incident
 from reconciler.incidents.recorder import Recorder
 from reconciler.output import report
 from reconciler.output.changes import ChangeLog, log_incidents
+from reconciler.output.progress import Progress
 from reconciler.output.snapshot import Snapshot
 from reconciler.prevention.preventer import Preventer
 from reconciler.reconcile import lookups, names
@@ -22,7 +22,6 @@ from reconciler.reconcile.repair import Outcome
 from reconciler.reconcile.state import ContainerState, TrackedContainer
 from reconciler.sources import pods
 
-LONG_AUDIT = 200  # containers
 BATCH = 100
 ROUNDS = 2  # attempts to protect a container that changes while we work on it
 
@@ -64,6 +63,7 @@ class Audit:
         self._registry = engine.registry
         self._recorder = Recorder(engine, log_incidents)
         self._changes = ChangeLog()
+        self._progress = Progress()
         self._repaired: set[TrackedContainer] = set()  # in this step
 
     async def run(
@@ -76,6 +76,14 @@ class Audit:
         `amend` is called after the survey and before any repair, and returns the containers whose evidence it
         has changed.
         """
+        with self._progress.shown():
+            return await self._run(choose, amend)
+
+    async def _run(
+        self,
+        choose: Callable[[], Iterable[TrackedContainer]] | None,
+        amend: Callable[[Containers], Iterable[TrackedContainer]],
+    ) -> Snapshot:
         registry = self._registry
         await self._find_containers()
         if choose:
@@ -105,7 +113,7 @@ class Audit:
         for _ in registry.walk():
             pass
         await registry.read_unmatched_bundles()
-        for batch in _in_batches(list(registry), "Reading containers"):
+        for batch in self._in_batches(list(registry), "Reading containers"):
             await engine.describe(batch)
         if any(state.cgroup.nested and not state.description for state in registry.states()):
             # A cgroup that is only named like a container may have hidden the real one's bundle.
@@ -120,6 +128,7 @@ class Audit:
 
     async def _ask_docker(self, containers: Iterable[TrackedContainer], *, regardless: bool = False) -> None:
         engine, unasked = self._engine, (t for t in containers if not t.state.answers.has_asked_docker)
+        self._progress.begin("Asking Docker")
         await lookups.inspect_all(
             engine, [t for t in unasked if lookups.wants_docker(engine, t, regardless=regardless)]
         )
@@ -127,10 +136,11 @@ class Audit:
     async def _survey(self, containers: Containers) -> None:
         """Checks the containers without changing their access."""
         engine = self._engine
-        for batch in _in_batches(containers, "Checking devices"):
+        for batch in self._in_batches(containers, "Checking devices"):
             await self._check(batch, write=False)
         # Only a check of the filter and the record shows which containers need Docker or NVML.
         await self._ask_docker(containers)
+        self._progress.begin("Checking devices")
         for tracked in containers:
             lookups.recall(tracked)
         await self._check(list(filter(engine.is_outdated, containers)), write=False)
@@ -139,6 +149,7 @@ class Audit:
             await self._check(list(filter(engine.is_outdated, containers)), write=False)
 
     async def _repair(self, containers: Containers) -> None:
+        self._progress.begin("Repairing", len(containers))
         for tracked in containers:
             await lookups.lift_guard(self._host, tracked)
         await self._check(containers, write=True)
@@ -157,6 +168,7 @@ class Audit:
             _notify_daemon(self._repaired.pop())
 
     def _after_check(self, tracked: TrackedContainer, outcome: Outcome) -> None:
+        self._progress.advance(tracked)
         if reclaimed := self._engine.reclaimed.get(tracked):
             outcome = outcome._replace(
                 denied=tuple(device for device in outcome.denied if device not in reclaimed)
@@ -180,6 +192,7 @@ class Audit:
         with closing(preventer.systemd):
             unprotected = chosen
             for _ in range(ROUNDS):
+                self._progress.begin("Checking systemd's units")
                 if not (changed := await preventer.protect(t for t in unprotected if t in registry)):
                     break
                 exposed = [
@@ -199,6 +212,7 @@ class Audit:
     async def _use_history(self, named: Containers) -> list[Incident]:
         """Returns the latest incidents of the named containers."""
         recorder, may_write = self._recorder, not self._host.config.dry_run
+        self._progress.begin("Opening the history")
         if may_write:
             await recorder.recall()
         incidents = await recorder.load(named, may_recover=may_write)
@@ -208,16 +222,11 @@ class Audit:
                 incidents = await recorder.load(named)
         return incidents or []
 
-
-def _in_batches(containers: list[TrackedContainer], description: str) -> Iterable[list[TrackedContainer]]:
-    """Splits the containers into batches. On a terminal, a long audit shows a progress bar."""
-    batches = [containers[start : start + BATCH] for start in range(0, len(containers), BATCH)]
-    if len(containers) < LONG_AUDIT or not sys.stderr.isatty():
-        return batches
-    from rich.console import Console
-    from rich.progress import track
-
-    return track(batches, description, console=Console(stderr=True), transient=True)
+    def _in_batches(self, containers: Containers, step: str) -> Iterator[Containers]:
+        self._progress.begin(step, len(containers))
+        for start in range(0, len(containers), BATCH):
+            yield (batch := containers[start : start + BATCH])
+            self._progress.advance(*batch)
 
 
 def _is_in_pod(tracked: TrackedContainer) -> bool:

@@ -1,4 +1,4 @@
-"""Log lines: `message key=value`, or JSON. Either way one record is one line."""
+"""Log lines: `message key=value`, or JSON. Either way one record is one line, unless a command wraps it."""
 
 import json
 import logging
@@ -6,6 +6,8 @@ import os
 import select
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from logging.handlers import QueueHandler, QueueListener
 from queue import Full, Queue
@@ -17,6 +19,7 @@ from reconciler.config import Config
 MAX_WAITING = 2000  # lines; more are dropped and counted
 FLUSH_TIME = 0.25
 
+_PROGRESS = "progress"
 _BUILT_IN = {*logging.makeLogRecord({}).__dict__, "message", "taskName"}
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
 
@@ -25,10 +28,11 @@ _queue = Queue[logging.LogRecord](MAX_WAITING)
 
 
 class _Formatter(logging.Formatter):
-    def __init__(self, *, as_json: bool, journald: bool) -> None:
+    def __init__(self, *, as_json: bool, journald: bool, fit: Callable[[str], str]) -> None:
         super().__init__()
         self._as_json = as_json
         self._journald = journald
+        self._fit = fit
 
     def format(self, record: logging.LogRecord) -> str:
         fields = {
@@ -46,7 +50,7 @@ class _Formatter(logging.Formatter):
             line = {"time": moment, "level": level, "message": record.getMessage(), **fields}
             return priority + json.dumps(line, default=str)
         pairs = "".join(f" {key}={_quoted(value)}" for key, value in fields.items())
-        return (priority or f"{moment} {level} ") + printable(record.getMessage()) + pairs
+        return self._fit((priority or f"{moment} {level} ") + printable(record.getMessage()) + pairs)
 
 
 def _quoted(value: object) -> str:
@@ -68,13 +72,19 @@ class _Stderr(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._dropped = self._reported = 0
+        self._progress = ""  # the unfinished line that is on the terminal
 
     def drop(self) -> None:
         counters.DROPPED_LINES.inc()
         self._dropped += 1
 
     def handle(self, record: logging.LogRecord) -> bool:
-        if not _write(record.getMessage()):
+        if self._progress:
+            _write(f"\r{' ' * len(self._progress)}\r", end="")
+        self._progress = record.getMessage() if record.name == _PROGRESS else ""
+        if record.name == _PROGRESS:
+            _write(self._progress, end="")
+        elif not _write(record.getMessage()):
             self.drop()
         elif _queue.empty() and (count := self._dropped - self._reported):
             message = f"{count} log lines were dropped, because they could not be written to stderr"
@@ -83,8 +93,8 @@ class _Stderr(logging.Handler):
         return True
 
 
-def _write(line: str) -> bool:
-    data = f"{line}\n".encode(errors="backslashreplace")
+def _write(line: str, end: str = "\n") -> bool:
+    data = f"{line}{end}".encode(errors="backslashreplace")
     while data:
         try:
             data = data[os.write(2, data) :]
@@ -114,6 +124,13 @@ class _Queued(QueueHandler):
         flush()
 
 
+def show_progress(text: str) -> None:
+    """Shows the text until the next call or log line erases it."""
+    _stderr()
+    with suppress(Full):  # then a log line is about to erase it
+        _queue.put_nowait(logging.makeLogRecord({"name": _PROGRESS, "msg": text}))
+
+
 def flush() -> None:
     """Waits for the lines that are queued, and gives up if the reader stops making progress."""
     left = MAX_WAITING + 2
@@ -123,10 +140,13 @@ def flush() -> None:
             _queue.all_tasks_done.wait(FLUSH_TIME)
 
 
-def configure(config: Config) -> None:
-    """Lines go to stderr from a thread, so that a blocked reader cannot block the daemon."""
+def configure(config: Config, fit: Callable[[str], str] = str) -> None:
+    """Lines go to stderr from a thread, so that a blocked reader cannot block the daemon.
+
+    `fit` wraps a line of text.
+    """
     formatter, handler = (
-        _Formatter(as_json=config.log_format == "json", journald=_is_journal()),
+        _Formatter(as_json=config.log_format == "json", journald=_is_journal(), fit=fit),
         _Queued(_queue),
     )
     for each in (handler, _stderr()):

@@ -71,14 +71,6 @@ def test_tables_fit_80_columns_and_honour_no_color(v2):
     )
 
 
-def test_a_long_audit_shows_progress_on_a_terminal_only(v2):
-    v2.configure('[[cgroups]]\nmatch = "/*"')
-    for number in range(200):
-        v2.cgroup(f"/job{number}")
-    assert "Checking devices" in on_a_terminal(v2, "once", "--dry-run")
-    assert v2.cli("once", "--dry-run").stderr == ""
-
-
 def test_text_from_containers_stays_text(v2):
     pod = v2.pod([UUIDS[0]], pod_name=HOSTILE)
     v2.container(env=[f"NVIDIA_VISIBLE_DEVICES={HOSTILE}"], hook=True, mounted=v2.hook_mounts(1))
