@@ -33,7 +33,8 @@ config_option = click.option(
     "config_path",
     metavar="FILE",
     type=click.Path(readable=False),
-    help="The config file. Default: /etc/gpu-cgroup-reconciler/reconciler.toml, if it exists.",
+    # The path comes first, because click would break it at a hyphen.
+    help="/etc/gpu-cgroup-reconciler/reconciler.toml is the default config file, if it exists.",
 )
 dry_run_option = click.option("--dry-run", is_flag=True, help="Report problems, but do not repair them.")
 
@@ -55,7 +56,7 @@ def examples(*lines: str) -> str:
         "reconciler once --dry-run   check this node without changing anything",
         "reconciler explain trainer  see why a container lost its GPU",
         "reconciler once             restore GPU access",
-        "reconciler history          see what happened, and which processes to restart",
+        "reconciler history          see what happened, and what to restart",
     )
     + "\n\nExit status: 0 if no container is missing a GPU, 1 if at least one is, and 2 if the check was "
     "incomplete or the usage or config is wrong.",
@@ -64,9 +65,28 @@ def examples(*lines: str) -> str:
 def cli() -> None:
     """Restore running containers' access to their NVIDIA GPUs.
 
-    This fixes "Failed to initialize NVML: Unknown Error" after `systemctl daemon-reload`, `docker update` or
-    a kubelet CPU update, without restarting the container.
+    This fixes "Failed to initialize NVML: Unknown Error" without restarting the container. The usual causes
+    are `systemctl daemon-reload`, a kubelet CPU update and `docker update`.
     """
+
+
+def _fit(line: str, *, err: bool = True, indent: int = 2) -> str:
+    """Wraps a line for a terminal. One that is indented is a command or a listing, and stays as it is."""
+    descriptor = 2 if err else 1
+    if line.startswith(" ") or not os.isatty(descriptor):
+        return line
+    from reconciler.output.wrapping import wrap
+
+    return wrap(line, os.get_terminal_size(descriptor).columns or 80, indent=indent)
+
+
+def _say(text: str) -> None:
+    for line in text.split("\n"):
+        click.echo(_fit(line, err=False, indent=0))
+
+
+def _warn(kind: str, message: str) -> None:
+    click.echo(_fit(f"{kind}: {printable(message)}"), err=True)
 
 
 def _load(path: str | None, *, dry_run: bool = False) -> "Config":
@@ -76,7 +96,9 @@ def _load(path: str | None, *, dry_run: bool = False) -> "Config":
     return loaded.model_copy(update={"dry_run": True}) if dry_run else loaded
 
 
-def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "Config":
+def _start(
+    path: str | None, *, dry_run: bool = False, quiet: bool = False, is_daemon: bool = False
+) -> "Config":
     from reconciler.output import logs
 
     config = _load(path, dry_run=dry_run)
@@ -86,9 +108,8 @@ def _start(path: str | None, *, dry_run: bool = False, quiet: bool = False) -> "
             "Run the command with sudo.",
         )
     # The report repeats what the log would say, so only errors are logged.
-    logs.configure(
-        config.model_copy(update={"log_level": "error"}) if quiet and config.log_level != "debug" else config
-    )
+    level = "error" if quiet and config.log_level != "debug" else config.log_level
+    logs.configure(config.model_copy(update={"log_level": level}), str if is_daemon else _fit)
     return config
 
 
@@ -128,20 +149,21 @@ def _writing() -> Iterator[None]:
         raise ReconcilerError(f"cannot write the output: {reason(error)}", hint) from error
 
 
-def _show(report: "BaseModel", output: str, layout: str, *advice: str, omit: set[str] | None = None) -> None:
-    """Prints a report. `layout` names the function in `output.table` that prints it as a table."""
+def _show_json(report: "BaseModel", omit: set[str] | None = None) -> None:
     with _writing():
-        if output == "json":
-            click.echo(json.dumps(report.model_dump(exclude=omit), indent=2))
-        else:
-            from reconciler.output import table
-
-            getattr(table, layout)(report, *advice)
+        click.echo(json.dumps(report.model_dump(exclude=omit), indent=2))
 
 
-def _show_pass(report: "Report", output: str, layout: str, *advice: str) -> int:
-    has = {"node": bool(report.node), "incidents": report.incidents is not None}
-    _show(report, output, layout, *advice, omit={field for field in has if not has[field]})
+def _show_pass(report: "Report", output: str, layout: str, config: "Config", name: str | None = None) -> int:
+    """Prints a report. `layout` names the function in `output.table` that prints it as a table."""
+    if output == "json":
+        has = {"node": bool(report.node), "incidents": report.incidents is not None}
+        _show_json(report, omit={field for field in has if not has[field]})
+    else:
+        from reconciler.output import risk, table
+
+        with _writing():
+            getattr(table, layout)(report, risk.of_command(config, name))
     return report.exit_status
 
 
@@ -156,7 +178,7 @@ def run(config_path: str | None, dry_run: bool) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon has installed its own handler
     from reconciler.daemon.process import serve
 
-    serve(_start(config_path, dry_run=dry_run), lambda: _load(config_path, dry_run=dry_run))
+    serve(_start(config_path, dry_run=dry_run, is_daemon=True), lambda: _load(config_path, dry_run=dry_run))
     return 0
 
 
@@ -226,9 +248,8 @@ def once(
 
     try:
         config = _start(config_path, dry_run=dry_run, quiet=dry_run or output == "npd")
-        result, text = _with_engine(
-            config.model_copy(update={"dry_run": False}) if no_dry_run else config, work, record=record
-        )
+        config = config.model_copy(update={"dry_run": False}) if no_dry_run else config
+        result, text = _with_engine(config, work, record=record)
     except Exception as error:
         # A monitoring agent reads only the output, and would treat empty output as healthy.
         if output == "npd":
@@ -240,7 +261,7 @@ def once(
         raise
     gc.freeze()  # skips the garbage collection at exit
     if not text:
-        return _show_pass(result, output, "audit")
+        return _show_pass(result, output, "audit", config)
     with _writing():
         click.echo(text.encode(), nl=False)
     return result.exit_status
@@ -271,14 +292,13 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
         config, lambda engine: release(engine, target, gpus, undo=undo), record=True
     )
     if output == "json":
-        _show_pass(report, output, "audit")
+        _show_pass(report, output, "audit", config)
     else:
         with _writing():
-            click.echo("\n".join(map(printable, lines)))
+            for line in lines:
+                click.echo(_fit(printable(line), err=False))
     if config.dry_run:
-        click.echo(
-            "note: the config sets dry_run = true, so only the container's record was changed", err=True
-        )
+        _warn("note", "the config sets dry_run = true, so only the container's record was changed")
     return status
 
 
@@ -291,37 +311,51 @@ def release(target: str, gpus: tuple[str, ...], undo: bool, config_path: str | N
 def explain(target: str, config_path: str | None, output: str) -> int:
     """Show a container's devices, access and recent incidents."""
     from reconciler.commands.explain import explain
-    from reconciler.output import table
-    from reconciler.output.report import with_flags
 
     config = _start(config_path, dry_run=True, quiet=True)
     report = _with_engine(config, lambda engine: explain(engine, target))
-    protect = table.PROTECT if config.prevent else table.UNPROTECTED
-    return _show_pass(report, output, "explanation", with_flags(protect, config, target))
+    return _show_pass(report, output, "explanation", config, target)
 
 
 @cli.command(
     epilog=examples(
         "reconciler history --since 2h",
         "reconciler history ml/bert-0 --since yesterday",
+        'reconciler history --since "yesterday 22:00" --until 06:00 --summary',
         "reconciler history --output json | jq '.incidents[].processes'",
     )
 )
 @click.argument("target", metavar="[NAME|ID|NAMESPACE/POD]", required=False)
-@click.option("--since", "-S", metavar="TIME", help='As for journalctl: 2h, yesterday, "2026-03-14 09:30".')
+@click.option("--since", "-S", metavar="TIME", help='As for journalctl: "2026-03-14 09:30", 2h, today.')
+@click.option("--until", "-U", metavar="TIME", help="Leave out the losses that began later.")
+@click.option("--summary", "only_summary", is_flag=True, help="Show only the sums by trigger and container.")
 @config_option
 @output_option()
-def history(target: str | None, since: str | None, config_path: str | None, output: str) -> int:
+def history(
+    target: str | None,
+    since: str | None,
+    until: str | None,
+    only_summary: bool,
+    config_path: str | None,
+    output: str,
+) -> int:
     """List past GPU losses, their causes and affected processes."""
     import time
 
-    from reconciler.commands.history import history, parse_since
+    from reconciler.base.timespec import parse_window
+    from reconciler.commands.history import history
 
-    earliest = float("-inf") if since is None else parse_since(since, time.time())
-    report, notes = history(_load(config_path), target, earliest)
+    window = parse_window(since, until, time.time())
+    report, notes = history(_load(config_path), target, *window)
     for note in notes:
-        click.echo(f"note: {printable(note)}", err=True)
-    _show(report, output, "history")
+        _warn("note", note)
+    if output == "json":
+        _show_json(report, omit={"incidents"} if only_summary else None)
+    else:
+        from reconciler.output import incident_table
+
+        with _writing():
+            incident_table.history(report, only_summary=only_summary)
     return 0
 
 
@@ -335,7 +369,13 @@ def status(config_path: str | None, output: str) -> int:
     from reconciler.commands.status import status
 
     report = asyncio.run(status(_load(config_path)))
-    _show(report, output, "status")
+    if output == "json":
+        _show_json(report)
+    else:
+        from reconciler.output import table
+
+        with _writing():
+            table.status(report)
     return report.exit_status
 
 
@@ -347,7 +387,7 @@ def doctor(config_path: str | None, output: str) -> int:
     from reconciler.commands.doctor import doctor
 
     config = _start(config_path, dry_run=True, quiet=True)
-    return _show_pass(_with_engine(config, doctor), output, "diagnosis")
+    return _show_pass(_with_engine(config, doctor), output, "diagnosis", config)
 
 
 @cli.command(epilog=examples("sudo reconciler selftest"))
@@ -358,7 +398,7 @@ def selftest(config_path: str | None) -> int:
 
     from reconciler.commands.selftest import selftest
 
-    asyncio.run(selftest(_start(config_path, quiet=True), click.echo))
+    asyncio.run(selftest(_start(config_path, quiet=True), _say))
     return 0
 
 
@@ -370,7 +410,7 @@ def check_config(config_path: str | None) -> int:
 
     changed = _load(config_path).model_dump_json(exclude_defaults=True, indent=2)
     path = config_path or DEFAULT_PATH
-    click.echo(f"{printable(path)} is valid." if os.path.exists(path) else f"There is no {path}.")
+    _say(f"{printable(path)} is valid." if os.path.exists(path) else f"There is no {path}.")
     click.echo("Every setting has its default." if changed == "{}" else f"The file sets {changed}")
     return 0
 
@@ -386,7 +426,7 @@ def install_unit(config_path: str | None, directory: str, enable: bool) -> int:
     from reconciler.commands import install_unit
 
     _load(config_path)
-    click.echo(install_unit.install_and_advise(directory, config_path, enable=enable))
+    _say(install_unit.install_and_advise(directory, config_path, enable=enable))
     return 0
 
 
@@ -402,9 +442,9 @@ def completion(shell: str, config_path: str | None) -> int:
 
 def _fail(message: str, hint: str) -> NoReturn:
     for line in message.split("\n"):
-        click.echo(f"error: {printable(line)}", err=True)
+        _warn("error", line)
     if hint:
-        click.echo(f"hint: {printable(hint)}", err=True)
+        _warn("hint", hint)
     sys.exit(CANNOT_TELL)
 
 
@@ -414,7 +454,8 @@ def main() -> NoReturn:
     try:
         sys.exit(cli.main(prog_name="reconciler", standalone_mode=False))
     except click.ClickException as error:
-        error.show()
+        error.show(text := io.StringIO())
+        click.echo("\n".join(map(_fit, text.getvalue().splitlines())), err=True)
         sys.exit(CANNOT_TELL)
     except (click.Abort, KeyboardInterrupt):
         sys.exit(128 + signal.SIGINT)

@@ -26,6 +26,11 @@ def rfc3339(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
+def local_time(moment: str) -> str:
+    """Tables give local times, as journalctl does."""
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
 def duration(seconds: float) -> str:
     for limit, unit, length in ((1, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172800, "h", 3600)):
         if seconds < limit:

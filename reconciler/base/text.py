@@ -1,5 +1,6 @@
 """Text from containers: escaping it so that it cannot control a terminal, listing it and comparing it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 
@@ -25,6 +26,11 @@ def first_of(items: Sequence[str], most: int) -> str:
     """Joins at most `most` items, as in "a, b and 3 more"."""
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def is_cut_short(text: str) -> bool:
+    """Whether `first_of` has left items out of a list in the text."""
+    return bool(re.search(r" and [0-9]+ more\b", text))
 
 
 def similar(target: str, names: Iterable[str]) -> list[str]:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from reconciler.base.errors import GoneError, ReconcilerError
-from reconciler.base.text import first_of
 from reconciler.commands.once import Audit
 from reconciler.core import ids, nodes
 from reconciler.core.devices import Device, Driver
@@ -17,8 +16,6 @@ from reconciler.reconcile import names
 from reconciler.reconcile.engine import Engine
 from reconciler.reconcile.state import ContainerState, TrackedContainer
 from reconciler.sources import process
-
-_MAX_NAMED = 8
 
 
 class _GpuResult(NamedTuple):
@@ -131,7 +128,7 @@ def _results(engine: Engine, tracked: TrackedContainer, gpus: Sequence[Device]) 
             holders = (
                 process.read(proc, pid) for pid in sorted({d.pid for d in opened if d.path == gpu.path})
             )
-            held = first_of([f"{each.pid} ({each.name})" for each in holders if each], _MAX_NAMED)
+            held = ", ".join(f"{each.pid} ({each.name})" for each in holders if each)
             line = (
                 f"{state.container.label}: {gpu.path} is {'released' if is_released else 'kept'}, and the "
                 f"container {access}. "

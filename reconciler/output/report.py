@@ -140,10 +140,6 @@ class IncidentReport(Labelled, BaseModel):
     repeats: int
 
 
-class HistoryReport(NodeDocument):
-    incidents: list[IncidentReport]
-
-
 def process_report(process: AffectedProcess, booted_at: float) -> ProcessReport:
     return ProcessReport(
         pid=process.pid or None,

@@ -1,83 +1,93 @@
-"""Terminal output. Cells are never passed to rich as strings, so container names are not parsed as markup."""
+"""Lays text out. A terminal gets lines that fit it, and a pipe gets each row and message whole, for grep.
+
+All text is escaped here and reaches rich as segments, so a container's name is never parsed as markup.
+"""
 
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.padding import Padding
 from rich.segment import Segment, Segments
 from rich.style import Style
-from rich.table import Table
-from rich.text import Text
 
 from reconciler.base.text import printable
+from reconciler.output.wrapping import wrap
 
-YES_NO = {True: "yes", False: "no", None: "?"}
-_UNBOUNDED = 10_000
-_NARROWEST = 76  # on a narrower terminal rich would cut words, so whole rows wrap instead
-# The columns that wrap on a narrow terminal.
-_FOLDING = ("CONTAINER", "GPUS", "LOST", "OUTAGE", "PROCESSES")
+NOTHING = "-"
+_NAME = "CONTAINER"
+_GAP = 2
+_UNBOUNDED = 2**31
 
-Cell = tuple[str, str]  # its text and its style
+Cell = str | tuple[str, str]  # its text, or that and its style
 
 
-class Screen(Console):
+class Screen:
     def __init__(self) -> None:
-        super().__init__(highlight=False, markup=False, emoji=False)
-        if self.no_color:
-            self._color_system = None  # rich would keep bold and dim
+        self._console = console = Console()
+        if console.no_color:
+            console._color_system = None  # rich would keep bold and dim
+        self._width = console.width if console.is_terminal else _UNBOUNDED
 
-    def show(self, table: Table, indent: int = 0, *, whole_rows: bool = False) -> None:
-        """With `whole_rows` a pipe gets each row on one line, for grep."""
-        options = self.options.update(width=_UNBOUNDED if whole_rows and not self.is_terminal else self.width)
-        for segments in self.render_lines(
-            Padding(table, (0, 0, 0, indent), expand=False), options, pad=False
-        ):
-            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            self.print(line, soft_wrap=True)
+    def say(self, *cells: Cell, indent: int = 0) -> None:
+        """Prints the cells as one line. The last one wraps, in line with its own start."""
+        self._print(self._line([_styled(cell) for cell in cells], indent))
 
-    def show_rows(self, rows: Sequence[Sequence[Cell]]) -> None:
-        """Prints a table whose first row is the header.
+    def pairs(self, rows: Iterable[tuple[str, str]], indent: int = 0, style: str = "") -> None:
+        listed = list(rows)
+        width = max((cell_len(key) for key, _ in listed), default=0) + _GAP
+        for key, value in listed:
+            self.say((key.ljust(width), style), value, indent=indent)
 
-        rich's layout is slow, so it is used only to wrap cells.
+    def table(self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], indent: int = 0) -> None:
+        """While the rows do not fit, the widest column leaves them for a line of its own.
+
+        The container's name goes above its row. Any other column goes below, and the first one never does.
         """
-        widths = [max(cell_len(text) for text, _ in column) + 2 for column in zip(*rows, strict=True)]
-        if self.is_terminal and sum(widths) - 2 > self.width >= _NARROWEST:
-            table = grid(*(text for text, _ in rows[0]))
-            for column in table.columns:
-                column.no_wrap = column.header not in _FOLDING
-                column.min_width = 10 if column.header == "LOST" else None
-            for row in rows[1:]:
-                table.add_row(*(plain(*cell) for cell in row))
-            self.show(table)
-            return
+        cells = [[(header, "bold") for header in headers], *([*map(_styled, row)] for row in rows)]
+        widths = {
+            index: max(cell_len(text) for text, _ in column) + _GAP
+            for index, column in enumerate(zip(*cells, strict=True))
+        }
+        name = headers.index(_NAME) if _NAME in headers else None
+        movable = [index for index in sorted(widths, key=widths.__getitem__) if index or index == name]
+        above = None
+        while movable and indent + sum(widths.values()) - _GAP > self._width:
+            del widths[index := movable.pop()]
+            if index == name:
+                above, indent = name, indent + _GAP
+        below = [index for index in range(len(headers)) if index != above and index not in widths]
+
         segments = []
-        for row in rows:
-            for (text, style), width in zip(row, widths, strict=True):
-                segments += [
-                    Segment(text, Style.parse(style) if style else None),
-                    Segment(" " * (width - cell_len(text))),
-                ]
-            segments[-1] = Segment.line()
-        self.print(Segments(segments), crop=False)
+        for row in cells:
+            if above is not None:
+                segments += self._line([row[above]], indent - _GAP)
+            padded = [(_padded(row[index][0], width), row[index][1]) for index, width in widths.items()]
+            segments += self._line(padded, indent)
+            for index in below if row is not cells[0] else ():
+                if row[index][0] != NOTHING:
+                    segments += self._line([(f"{headers[index]}: ", "dim"), row[index]], indent + _GAP)
+        self._print(segments)
+
+    def _line(self, cells: Sequence[tuple[str, str]], indent: int) -> list[Segment]:
+        *lead, (text, style) = cells or [("", "")]
+        start, text = indent + sum(cell_len(each) for each, _ in lead), text.rstrip()
+        if start + cell_len(text) > self._width:
+            text = wrap(text, self._width, start, start)
+        parts = [(" " * indent, ""), *lead, (text, style), ("\n", "")]
+        return [Segment(each, Style.parse(style) if style else None) for each, style in parts]
+
+    def _print(self, segments: list[Segment]) -> None:
+        self._console.print(Segments(segments), crop=False)
 
 
-def plain(value: str, style: str = "") -> Text:
-    return Text(printable(value), style, overflow="fold")
+def counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{plural * (number != 1)}"
 
 
-def grid(*headers: str) -> Table:
-    return Table(*headers, box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+def _styled(cell: Cell) -> tuple[str, str]:
+    text, style = (cell, "") if isinstance(cell, str) else cell
+    return printable(text), style
 
 
-def pairs(rows: Iterable[tuple[Text, Text]]) -> Table:
-    table = grid("", "")
-    table.columns[0].no_wrap = True
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
-def header(*words: str) -> list[Cell]:
-    return [(word, "bold") for word in words]
+def _padded(text: str, width: int) -> str:
+    return text + " " * (width - cell_len(text))

@@ -1,26 +1,19 @@
-"""Each command's report, as tables. Times are local, as journalctl's are."""
+"""The reports on containers, as tables."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
-from math import inf
 from typing import TYPE_CHECKING
 
-from rich.text import Text
-
-from reconciler.base import clock
-from reconciler.base.text import first_of, printable
+from reconciler.base.clock import local_time
+from reconciler.base.text import is_cut_short
 from reconciler.core.status import LOST_BEFORE, State
-from reconciler.incidents.incident import Ending, TriggerKind
-from reconciler.output.report import (
-    ContainerReport,
-    FindingReport,
-    HistoryReport,
-    IncidentReport,
-    ProcessReport,
-    Report,
-)
-from reconciler.output.screen import YES_NO, Cell, Screen, grid, header, pairs, plain
+from reconciler.output import risk
+from reconciler.output.incident_table import last_incidents
+from reconciler.output.report import ContainerReport, FindingReport, Report
+from reconciler.output.screen import NOTHING, Cell, Screen, counted
+
+if TYPE_CHECKING:
+    from reconciler.output.status import ContainerSummary, StatusReport
 
 _STYLES: dict[str, str] = {
     State.OK: "green",
@@ -33,29 +26,25 @@ _STYLES: dict[str, str] = {
     "warning": "yellow",
     "info": "dim",
 }
-PROTECT = (
-    "The container is at risk of losing its GPUs. The daemon repairs each loss. If the risk is from its "
-    "systemd unit, the daemon or `reconciler once` also prevents the loss."
-)
-UNPROTECTED = (
-    "The container is at risk of losing its GPUs, and the config sets prevent = false. The daemon repairs "
-    "each loss."
-)
-_NEEDS = {
-    True: "yes: the container would be at risk if it were started the same way without the reconciler",
-    False: "no: the container keeps its GPUs without the reconciler",
-    None: "?",
+# By `at_risk` and `needs_reconciler`.
+_PROTECTED: dict[tuple[bool | None, bool | None], tuple[str, str]] = {
+    **{(True, needs): ("no, at risk", "yellow") for needs in (True, False, None)},
+    **{(None, needs): ("unknown", "") for needs in (True, False, None)},
+    (False, True): ("by reconciler", ""),
+    (False, False): ("not needed", ""),
+    (False, None): ("yes", ""),
 }
+# By the start of `evidence`. For the other sources, the runtime's name says it best.
+_GIVERS = {"checkpoint": "kubelet", "hook": "runtime hook", "config": "config file", "none": NOTHING}
 _ABSENT = ("no-kubelet", "no-docker")
-
-
-_AUDIT_HEADER = header("CONTAINER", "STATE", "GPUS", "MISSING", "AT RISK", "EVIDENCE")
-
-_ENDING_STYLES = {Ending.ONGOING: "red", Ending.EXITED: "yellow"}
-_MAX_NAMED = 3
-
-if TYPE_CHECKING:
-    from reconciler.output.status import StatusReport
+# Where the rest is, if a finding's message ends its list with "and 3 more".
+_FULL_LISTS = {
+    "drift": "`reconciler explain NAME` lists every device.",
+    "repair-failed": "`reconciler explain NAME` lists every device.",
+    "excess-access": "With `--output json`, `excess` lists every device.",
+    "unproven-devices": "With `--output json`, `in_doubt` lists every device.",
+    "restart-application": "`reconciler history --output json` lists every process.",
+}
 
 
 def _gpus(numbers: Iterable[str]) -> list[str]:
@@ -64,177 +53,199 @@ def _gpus(numbers: Iterable[str]) -> list[str]:
     return [f"nvidia{minor}" for major, _, minor in minors if major == "195" and int(minor) < 254]
 
 
+def _missing(state: State, count: int) -> str:
+    if state in (State.UNKNOWN, State.IGNORED):
+        return "unknown"
+    return counted(count, "device") if count else "none"
+
+
+def _protected(container: "ContainerReport | ContainerSummary") -> tuple[str, str]:
+    return _PROTECTED[container.at_risk, container.needs_reconciler]
+
+
+def _giver(container: ContainerReport) -> str:
+    return _GIVERS.get(container.evidence.partition(":")[0], container.runtime)
+
+
 def _audit_row(container: ContainerReport) -> list[Cell]:
     isolated = _gpus(device.number for device in container.devices if device.isolated)
     gpus = ",".join(gpu + " (isolated)" * (gpu in isolated) for gpu in _gpus(container.expected))
-    was_read = container.state not in (State.UNKNOWN, State.IGNORED)
     return [
-        (printable(container.label), ""),
+        container.label,
         (container.state, _STYLES[container.state]),
-        (gpus or "-", ""),
-        (f"{len(container.missing)} of {len(container.expected)}" if was_read else "?", ""),
-        (YES_NO[container.at_risk], ""),
-        (container.evidence.partition(":")[0], ""),
+        gpus or NOTHING,
+        _missing(container.state, len(container.missing)),
+        _protected(container),
+        _giver(container),
     ]
 
 
-def audit(report: Report) -> None:
-    console = Screen()
+def audit(report: Report, advice: str) -> None:
+    """`advice` says what to do about the containers that are at risk."""
+    screen = Screen()
     if report.containers:
-        console.show_rows([_AUDIT_HEADER, *map(_audit_row, report.containers)])
-        console.print()
-    _findings(console, report.findings)
-    console.print(_summary(report))
+        headers = ["CONTAINER", "STATE", "GPUS", "MISSING", "PROTECTED", "GIVEN BY"]
+        screen.table(headers, map(_audit_row, report.containers))
+        screen.say()
+    _findings(screen, report.findings)
+    _summary(screen, report, advice)
 
 
-def _count(states: Mapping[State, int]) -> str:
+def _summary(screen: Screen, report: Report, advice: str) -> None:
+    states = Counter(container.state for container in report.containers)
+    _count(screen, states, sum(bool(container.at_risk) for container in report.containers), advice)
+    if absent := [finding.message for finding in report.findings if finding.code in _ABSENT]:
+        screen.say(f"On this node {' and '.join(absent)}.")
+
+
+def _count(screen: Screen, states: Mapping[State, int], at_risk: int, advice: str) -> None:
     counts = ", ".join(f"{states[state]} {state}" for state in State if states.get(state))
-    return f"GPU containers: {counts}." if counts else "No container holds a GPU."
+    screen.say(f"GPU containers: {counts}." if counts else "No container holds a GPU.")
+    if at_risk:
+        screen.say((f"{at_risk} of {sum(states.values())} at risk: {risk.WHAT} {advice}", "yellow"))
 
 
-def _summary(report: Report) -> str:
-    text = _count(Counter(container.state for container in report.containers))
-    absent = [finding.message for finding in report.findings if finding.code in _ABSENT]
-    return f"{text}\nOn this node {' and '.join(absent)}." if absent else text
-
-
-def _findings(console: Screen, findings: Sequence[FindingReport]) -> None:
+def _findings(screen: Screen, findings: Sequence[FindingReport]) -> None:
     """Groups the findings that have the same hint, and prints the hint once below them."""
     groups: dict[tuple[str, str, str], list[str]] = {}
     for finding in findings:
         if finding.code not in _ABSENT:
             groups.setdefault((finding.severity, finding.code, finding.hint), []).append(finding.message)
     for (severity, code, hint), messages in groups.items():
-        console.print(Text.assemble((severity, _STYLES[severity]), " ", (code, "bold")))
-        rows = [*((plain("-"), plain(message)) for message in messages), (plain(">"), plain(hint))]
-        console.show(pairs(rows), 2)
-        console.print()
+        screen.say((severity, _STYLES[severity]), " ", (code, "bold"))
+        rows = [*(("-", message) for message in messages), (">", hint)]
+        if code in _FULL_LISTS and any(map(is_cut_short, messages)):
+            rows.append((">", _FULL_LISTS[code]))
+        screen.pairs(rows, 2)
+        screen.say()
 
 
-def explanation(report: Report, protect: str = PROTECT) -> None:
-    """`protect` is the advice for a container that has its GPUs, but is at risk."""
-    console = Screen()
+def explanation(report: Report, advice: str) -> None:
+    """`advice` is for a container that has its GPUs, but is at risk."""
+    screen = Screen()
     for container in report.containers:
-        console.print(
-            Text.assemble(plain(container.label, "bold"), ": ", (container.state, _STYLES[container.state]))
-        )
-        facts = {
-            "id": container.id,
-            "runtime": container.runtime,
-            "cgroup": container.cgroup,
-            "evidence": container.evidence,
-            "at risk": f"{YES_NO[container.at_risk]}: {container.risk}",
-            "needs reconciler": _NEEDS[container.needs_reconciler] if container.expected else None,
-            "ignored": container.ignored_because,
-            "released": " ".join(container.released),
-            "restarts": "it asks for its refused processes to be restarted" * container.asks_for_restart,
-        }
-        gpus = (device for device in container.devices if device.pci_address)
-        named = [("GPU", f"{gpu.path} is {gpu.uuid or 'the GPU'} at {gpu.pci_address}") for gpu in gpus]
-        rows = ((plain(key), plain(value)) for key, value in (*facts.items(), *named) if value)
-        console.show(pairs(rows), 2, whole_rows=True)
-        console.print()
-        _devices(console, container)
-        _refusals(console, container)
-        last_incidents(console, [each for each in report.incidents or () if each.id == container.id])
-    _findings(console, report.findings)
+        screen.say((f"{container.label}: {container.state}", f"bold {_STYLES[container.state]}"))
+        _facts(screen, container)
+        _devices(screen, container)
+        _refusals(screen, container)
+        last_incidents(screen, [each for each in report.incidents or () if each.id == container.id])
+    _findings(screen, report.findings)
     if all(finding.code in _ABSENT for finding in report.findings):
         risks = {container.risk for container in report.containers if container.at_risk}
         if risks == {LOST_BEFORE.reason}:
-            protect = "Nothing to do while the daemon runs. It cannot prevent the next loss, but repairs it."
-        advice = grid("")
-        advice.add_row(plain(protect if risks else "Nothing to do."))
-        console.show(advice)
+            screen.say(
+                "Nothing to do while the daemon runs. It cannot prevent the next loss, but repairs it."
+            )
+        else:
+            screen.say(f"The container is at risk: {risk.WHAT} {advice}" if risks else "Nothing to do.")
 
 
-def _devices(console: Screen, container: ContainerReport) -> None:
+def _facts(screen: Screen, container: ContainerReport) -> None:
+    protected = f"{_protected(container)[0]}: {container.risk}"
+    if container.needs_reconciler and not container.at_risk:
+        protected += "; it would be at risk if it were started the same way without the reconciler"
+    detail = container.evidence.partition(": ")[2]
+    facts = {
+        "id": container.id,
+        "runtime": container.runtime,
+        "cgroup": container.cgroup,
+        "given by": detail and f"{_giver(container)}: {detail}",
+        "protected": protected,
+        "ignored": container.ignored_because,
+        "released": " ".join(container.released),
+        "restarts": "it asks for its refused processes to be restarted" * container.asks_for_restart,
+    }
+    gpus = (device for device in container.devices if device.pci_address)
+    named = [("GPU", f"{gpu.path} is {gpu.uuid or 'the GPU'} at {gpu.pci_address}") for gpu in gpus]
+    screen.pairs(((key, value) for key, value in (*facts.items(), *named) if value), 2)
+    screen.say()
+
+
+def _devices(screen: Screen, container: ContainerReport) -> None:
     if not container.devices:
         return
-    table = grid("DEVICE", "NUMBER", "ACCESS", "EVIDENCE")
+    rows: list[list[Cell]] = []
     deniers: dict[str, list[str]] = {}
     for device in container.devices:
-        access = {True: ("allowed", "green"), False: ("denied", "red"), None: ("?", "")}[device.allowed]
-        evidence = device.evidence + "; isolated" * device.isolated
-        table.add_row(plain(device.path), plain(device.number), plain(*access), plain(evidence))
+        access = {True: ("allowed", "green"), False: ("denied", "red"), None: ("unknown", "")}[device.allowed]
+        rows.append([device.path, device.number, access, device.evidence + "; isolated" * device.isolated])
         if device.denied_by:
             deniers.setdefault(device.denied_by, []).append(device.number)
-    console.show(table, 2, whole_rows=True)
-    console.print()
+    screen.table(["DEVICE", "NUMBER", "ACCESS", "WHY IT SHOULD HAVE IT"], rows, 2)
+    screen.say()
     for denier, numbers in deniers.items():
-        rows = [(plain("denied"), plain(" ".join(numbers))), (plain("by"), plain(denier))]
-        console.show(pairs(rows), 2, whole_rows=True)
-        console.print()
+        screen.pairs([("denied", " ".join(numbers)), ("by", denier)], 2)
+        screen.say()
 
 
-def _refusals(console: Screen, container: ContainerReport) -> None:
+def _refusals(screen: Screen, container: ContainerReport) -> None:
     if not container.refusals:
         return
-    table = grid("REFUSED", "DEVICE", "PID", "INSIDE", "COMMAND")
-    for each in container.refusals:
-        device = (each.path or each.number) + " (not expected)" * (not each.is_expected)
-        cells = (
+    rows = (
+        [
             local_time(each.at),
-            device,
-            str(each.pid or "-"),
-            str(each.container_pid or "-"),
+            (each.path or each.number) + " (not expected)" * (not each.is_expected),
+            str(each.pid or NOTHING),
+            str(each.container_pid or NOTHING),
             each.command,
-        )
-        table.add_row(*map(plain, cells))
-    console.show(table, 2, whole_rows=True)
-    console.print()
-
-
-def diagnosis(report: Report) -> None:
-    console = Screen()
-    console.show(
-        pairs((plain(key.replace("_", " "), "bold"), plain(value)) for key, value in report.node.items())
+        ]
+        for each in container.refusals
     )
-    console.print()
-    _findings(console, report.findings)
-    console.print(_summary(report))
+    screen.table(["REFUSED", "DEVICE", "PID", "PID INSIDE", "COMMAND"], rows, 2)
+    screen.say()
+
+
+def diagnosis(report: Report, advice: str) -> None:
+    screen = Screen()
+    words = {key: key.replace("_", " ") for key in report.node} | {"lasting_cure": "permanent fix"}
+    screen.pairs(((words[key], value) for key, value in report.node.items()), style="bold")
+    screen.say()
+    _findings(screen, report.findings)
+    _summary(screen, report, advice)
 
 
 def status(report: "StatusReport") -> None:
-    console, daemon, totals = Screen(), report.daemon, report.totals
+    screen, daemon, containers = Screen(), report.daemon, report.summaries
     mode = "repairs and prevents" if daemon.prevent else "repairs, with prevention off"
     place = "in a pod" if daemon.runs_in == "pod" else "on the host"
     down = [source for source, is_up in report.sources.items() if not is_up]
     facts = {
         "daemon": f"{daemon.version} {place}, running since {local_time(daemon.started_at)}",
         "mode": "dry run: losses are reported, but not repaired" if daemon.dry_run else mode,
-        "last sweep": local_time(daemon.swept_at) if daemon.swept_at else "not finished yet",
+        "last full check": local_time(daemon.swept_at) if daemon.swept_at else "not finished yet",
         "sources": f"down: {', '.join(down)}" if down else "all up",
         "observer": _observer(report),
         "restarts": _restarts(report),
         "safe to uninstall": _uninstall_answer(report),
     }
-    console.show(pairs((plain(key, "bold"), plain(value)) for key, value in facts.items()), whole_rows=True)
-    console.print()
-    rows = [
-        [
-            (printable(each.label), ""),
-            (each.state, _STYLES[each.state]),
-            (str(each.missing_devices) if each.state not in (State.UNKNOWN, State.IGNORED) else "?", ""),
-            (YES_NO[each.at_risk], ""),
-            (YES_NO[each.needs_reconciler], ""),
-            (str(each.processes_needing_restart), "red" if each.processes_needing_restart else ""),
-        ]
-        for each in report.summaries
-    ]
-    if rows:
-        console.show_rows(
-            [header("CONTAINER", "STATE", "MISSING", "AT RISK", "NEEDS RECONCILER", "TO RESTART"), *rows]
+    screen.pairs(facts.items(), style="bold")
+    screen.say()
+    if containers:
+        screen.table(
+            ["CONTAINER", "STATE", "MISSING", "PROTECTED", "TO RESTART"], map(_status_row, containers)
         )
-        console.print()
-    _findings(console, report.findings)
-    console.print(_count(totals.states))
+        screen.say()
+    _findings(screen, report.findings)
+    advice = risk.of_daemon(dry_run=daemon.dry_run, prevent=daemon.prevent)
+    _count(screen, report.totals.states, sum(bool(each.at_risk) for each in containers), advice)
     if report.detail == "summary":
-        console.print("This is only a summary. Full details need root, and a writable paths.history.")
+        screen.say("This is only a summary. Full details need root, and a writable paths.history.")
+
+
+def _status_row(container: "ContainerSummary") -> list[Cell]:
+    to_restart = container.processes_needing_restart
+    return [
+        container.label,
+        (container.state, _STYLES[container.state]),
+        _missing(container.state, container.missing_devices),
+        _protected(container),
+        (counted(to_restart, "process", "es"), "red") if to_restart else "none",
+    ]
 
 
 def _observer(report: "StatusReport") -> str:
     if report.daemon.observer:
-        return "attached"
+        return "attached: it sees each process that is refused a GPU"
     why = report.daemon.no_observer_because or "this release has none"
     return f"none, because {why}; the processes that a loss hurt are inferred"
 
@@ -257,99 +268,3 @@ def _uninstall_answer(report: "StatusReport") -> str:
     if not any(totals.states.values()):
         return "cannot tell: no GPU container is running"
     return "yes, for the containers that run now and for others that are started the same way"
-
-
-def history(report: HistoryReport) -> None:
-    with_causes(Screen(), report.incidents)
-
-
-def local_time(rfc3339: str) -> str:
-    return f"{datetime.fromisoformat(rfc3339).astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _outage(incident: IncidentReport) -> str:
-    shortest, longest = incident.outage_seconds, incident.outage_seconds_at_most
-    if incident.state == Ending.ONGOING:
-        return f"{clock.duration(shortest)} so far"
-    return clock.duration_between(shortest, inf if longest is None else longest)
-
-
-def _lost(incident: IncidentReport) -> str:
-    return local_time(incident.lost_at) if incident.lost_at_is_exact else f"by {local_time(incident.lost_at)}"
-
-
-def _state(incident: IncidentReport) -> Cell:
-    repeats = f" (+{incident.repeats})" if incident.repeats else ""
-    return incident.state + repeats, _ENDING_STYLES.get(incident.state, "")
-
-
-def _hurt(incident: IncidentReport) -> str:
-    """The running processes come first. A doubtful one that has ended matters only if we ended it."""
-    possible = (each for each in incident.possible_processes if each.is_running or each.signals)
-    names = [_process(each) for each in incident.processes if each.is_running]
-    names += [f"{_process(each)}?" for each in possible]
-    names += [_process(each) for each in incident.processes if not each.is_running]
-    unlisted = f" (+{incident.unlisted_processes} not listed)" if incident.unlisted_processes else ""
-    is_inferred = incident.named_by == "inference" and incident.restored_at
-    return (first_of(names, _MAX_NAMED) or "-") + unlisted + " [inferred]" * bool(is_inferred)
-
-
-def _process(process: ProcessReport) -> str:
-    facts = [printable(process.command)]
-    if process.container_pid not in (None, process.pid):
-        facts.append(f"{process.container_pid} inside")
-    if process.signals or not process.is_running:
-        facts.append(process.signals[-1].signal if process.signals else "ended")
-    return f"{process.pid} ({', '.join(facts)})" if process.pid else f"({', '.join(facts)})"
-
-
-def with_causes(console: Screen, incidents: Sequence[IncidentReport]) -> None:
-    """One row for each incident, and then one line for each cause."""
-    if not incidents:
-        console.print("No incidents.")
-        return
-    causes: dict[object, tuple[int, list[IncidentReport]]] = {}
-    rows = []
-    for incident in incidents:
-        trigger = incident.trigger
-        number, affected = causes.setdefault(
-            (trigger.kind, trigger.at, trigger.detail), (len(causes) + 1, [])
-        )
-        affected.append(incident)
-        rows.append(
-            [
-                (_lost(incident), ""),
-                (printable(incident.label), ""),
-                (_outage(incident), ""),
-                _state(incident),
-                (f"{trigger.kind} [{number}]", ""),
-                (_hurt(incident), ""),
-            ]
-        )
-    console.show_rows([header("LOST", "CONTAINER", "OUTAGE", "STATE", "TRIGGER", "PROCESSES"), *rows])
-    console.print()
-    lines = (f"[{number}] {_cause(affected)}" for number, affected in causes.values())
-    console.print(plain("").join(plain(line) + "\n" for line in lines), soft_wrap=True, end="")
-
-
-def _cause(affected: Sequence[IncidentReport]) -> str:
-    trigger, containers = affected[0].trigger, len({incident.id for incident in affected})
-    if trigger.kind == TriggerKind.UNKNOWN or not trigger.at:
-        return f"For {len(affected)} incident(s), {trigger.detail}."
-    count = f" This affected {containers} of the containers above." if containers > 1 else ""
-    return f"At {local_time(trigger.at)}, {trigger.detail}.{count}"
-
-
-def last_incidents(console: Screen, incidents: Sequence[IncidentReport]) -> None:
-    if not incidents:
-        return
-    table = grid("LOST", "OUTAGE", "STATE", "TRIGGER")
-    for incident in incidents:
-        trigger = f"{incident.trigger.kind}: {incident.trigger.detail}"
-        table.add_row(
-            plain(_lost(incident)), plain(_outage(incident)), plain(*_state(incident)), plain(trigger)
-        )
-    for column in table.columns[:-1]:
-        column.no_wrap = True
-    console.show(table, 2, whole_rows=True)
-    console.print()

@@ -1,4 +1,4 @@
-"""Every JSON document names its node."""
+"""Every JSON document names its node. unit/test_history_summary.py checks that of `history`."""
 
 import json
 import os
@@ -12,7 +12,8 @@ def test_every_document_names_the_node(v2, monkeypatch):
 
     monkeypatch.setenv("NODE_NAME", "gpu-7")
     daemon = v2.daemon()
-    for command in (["once"], ["explain", container.id], ["release", container.id], ["doctor"], ["history"]):
+    assert v2.once()["host"] == v2.explain(container.id)["host"] == "gpu-7"
+    for command in (["release", container.id], ["doctor"]):
         assert json.loads(v2.cli(*command, "--output=json").stdout)["host"] == "gpu-7", command
     assert json.loads(v2.cli("status", "--output=json", NODE_NAME="").stdout)["host"] == "gpu-7"
 

@@ -47,7 +47,7 @@ def test_docker_28_loses_nothing_that_it_gave_through_cdi(boot, toolkit):
     triggers = (partial(trigger, rig, container) for trigger in (reload, reexec, set_property))
     report = check_quiet(rig, {container: devices_of(GPUS[2]) | {MODESET}}, *triggers)
     assert report.of(container)["needs_reconciler"] is False
-    assert "lasting cure none needed" in " ".join(rig.reconciler("doctor").stdout.split())
+    assert "permanent fix none needed" in " ".join(rig.reconciler("doctor").stdout.split())
 
 
 def test_systemd_257_applies_a_reload_only_when_another_unit_starts(boot):

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from reconciler.base.errors import ReconcilerError
-from reconciler.commands.history import parse_since
+from reconciler.base.timespec import parse_time
 
 # A Monday. Berlin's clocks went forward the day before.
 NOW = datetime(2026, 3, 30, 10, 0, tzinfo=UTC).timestamp()
@@ -43,7 +43,7 @@ def berlin(monkeypatch):
 )
 def test_times(texts, utc):
     expected = datetime.fromisoformat(f"2026-{utc}Z").timestamp()
-    assert {text: parse_since(text, NOW) for text in texts} == dict.fromkeys(texts, expected)
+    assert {text: parse_time("--since", text, NOW) for text in texts} == dict.fromkeys(texts, expected)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +65,5 @@ def test_times(texts, utc):
 )
 def test_what_is_no_time_gets_examples(text):
     with pytest.raises(ReconcilerError, match="is not a time") as caught:
-        parse_since(text, NOW)
+        parse_time("--since", text, NOW)
     assert "yesterday" in caught.value.hint
