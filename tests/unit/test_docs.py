@@ -11,6 +11,7 @@ from reconciler import __version__, config
 from reconciler.cli import cli
 from reconciler.core.findings import Code
 from reconciler.core.status import State
+from reconciler.doctor.report import CdiReport
 from reconciler.incidents.incident import Ending, TriggerKind
 from reconciler.output.report import (
     ContainerReport,
@@ -31,7 +32,7 @@ METRICS = "".join(
 MODELS = (
     *(config.Config, config.Paths, config.Kubernetes, config.CgroupRule),
     *(ContainerReport, DeviceReport, FindingReport, DaemonReport, Totals, ContainerSummary),
-    *(IncidentReport, TriggerReport, ProcessReport),
+    *(IncidentReport, TriggerReport, ProcessReport, CdiReport),
 )
 
 COVERED = {
