@@ -29,9 +29,10 @@ def test_the_count_is_what_an_unprotected_twin_loses(node, record):
         return lambda: [action(container) for container in (protected, twin)]
 
     assert counts() == (0, 0)
-    update, enter = for_both(node.docker.update), for_both(lambda c: node.docker("exec", c.name, "true"))
+    update = for_both(node.docker.update)
+    pause = for_both(lambda container: [node.docker(verb, container.name) for verb in ("pause", "unpause")])
     lost = 0
-    for trigger in (update, enter, node.reload_systemd, node.reexec_systemd, update, node.reload_systemd):
+    for trigger in (update, pause, node.reload_systemd, node.reexec_systemd, update, node.reload_systemd):
         trigger()
         if twin.allowed() != devices:
             lost += 1
