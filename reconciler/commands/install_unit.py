@@ -6,6 +6,7 @@ import shlex
 import stat
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from reconciler.base.errors import ReconcilerError, reason
@@ -16,6 +17,16 @@ NAME = "gpu-cgroup-reconciler.service"
 _COMMANDS = {"ExecStart": "run", "ExecReload": "check-config"}
 # Older versions lack @system-service, so the unit's system call filter would block nearly everything.
 _FILTERING_SYSTEMD = 239
+_LINK = f"/etc/systemd/system/multi-user.target.wants/{NAME}"
+_RUNTIME_DIRECTORY = "/run/systemd/system"
+# Where systemd looks for units, in its order (systemd.unit(5)).
+_UNIT_DIRECTORIES = (
+    "/etc/systemd/system",
+    _RUNTIME_DIRECTORY,
+    "/usr/local/lib/systemd/system",
+    "/lib/systemd/system",
+    "/usr/lib/systemd/system",
+)
 
 
 def install_and_advise(directory: str, config: str | None, *, enable: bool = False) -> str:
@@ -23,13 +34,22 @@ def install_and_advise(directory: str, config: str | None, *, enable: bool = Fal
 
     A daemon-reload is what takes GPUs away, so it is advised only if the unit has changed.
     """
+    _refuse_if_masked(Path(directory, NAME))
+    if enable:
+        _refuse_unless_systemd_would_load(directory)
     before = _read(Path(directory, NAME))
     target = install(directory, config)
     if enable:
-        subprocess.run(["systemctl", "enable", "--no-reload", NAME], check=True)
+        _enable(target)
+        if not os.path.isdir(_RUNTIME_DIRECTORY):
+            return f"{target} is enabled. systemd is not running, so the service starts at the next boot."
+        if before is None:
+            return f"Wrote and enabled {target}. Start the service with:\n  systemctl start {NAME}"
     if before is None:
         return f"Wrote {target}. Start the service with:\n  systemctl enable --now --no-reload {NAME}"
-    restart = f"  systemctl enable --no-reload {NAME}\n  systemctl restart {NAME}"
+    restart = f"  systemctl restart {NAME}"
+    if not enable:
+        restart = f"  systemctl enable --no-reload {NAME}\n{restart}"
     if before == _read(target):
         return f"{target} is up to date. Start this version with:\n{restart}"
     once = shlex.join([*_program(), "once", "--no-dry-run", *_config_option(config)])
@@ -56,6 +76,54 @@ def install(directory: str, config: str | None) -> Path:
         hint = "Run the command as root." if os.geteuid() else "Choose a writable directory with --directory."
         raise ReconcilerError(f"cannot write {target}: {reason(error)}", hint) from error
     return target
+
+
+def _refuse_if_masked(unit: Path) -> None:
+    if os.path.realpath(unit) == os.devnull:
+        runtime = " --runtime" if unit.is_relative_to("/run") else ""
+        raise ReconcilerError(
+            f"the service is masked by {printable(str(unit))}",
+            f"To use it, first run `systemctl unmask --no-reload{runtime} {NAME}`.",
+        )
+
+
+def _refuse_unless_systemd_would_load(directory: str) -> None:
+    """Otherwise systemctl would enable another file than ours, or one that is gone after a reboot."""
+    known, wanted = [os.path.realpath(each) for each in _UNIT_DIRECTORIES], os.path.realpath(directory)
+    if wanted not in known or wanted == os.path.realpath(_RUNTIME_DIRECTORY):
+        raise ReconcilerError(
+            f"a unit in {printable(directory)} cannot be enabled, because systemd would not find it at boot",
+            "Leave out --directory, or leave out --enable.",
+        )
+    for each in _UNIT_DIRECTORIES:
+        _refuse_if_masked(Path(each, NAME))
+    for unit in (Path(each, NAME) for each in known[: known.index(wanted)]):
+        if unit.exists():
+            raise ReconcilerError(
+                f"systemd would load {unit}, and not a unit in {printable(directory)}",
+                "Delete that file, or leave out --directory.",
+            )
+
+
+def _enable(unit: Path) -> None:
+    # systemctl would keep the link that a removed .deb leaves behind, and a purge would then delete it.
+    if os.path.realpath(_LINK) != os.path.realpath(unit):
+        with suppress(OSError):  # systemctl reports a directory that it cannot write
+            os.unlink(_LINK)
+    # With --root, systemctl only makes the link, so it needs no running systemd and cannot reload one.
+    command = ["systemctl", "--root=/", "enable", NAME]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ReconcilerError(
+            f"{unit} is written but not enabled, because systemctl did not run: {reason(error)}",
+            "Check that systemd is installed, and that systemctl is on PATH.",
+        ) from error
+    if done.returncode:
+        raise ReconcilerError(
+            f"{unit} is written but not enabled. systemctl said: {' '.join(done.stderr.split())}",
+            "Correct that, and run the command again as root.",
+        )
 
 
 def _read(path: Path) -> str | None:

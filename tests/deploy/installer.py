@@ -13,6 +13,12 @@ IS_INSTALLED = {"deb": "dpkg-query --status {} | grep -qx 'Status: install ok in
 COUNTER = "/etc/systemd/system-generators/count-reloads"
 COUNT = "/run/reloads"
 
+RUNNING = ("enabled", "active")
+
+
+def leftovers(rig):
+    return rig.sh("find /etc /opt /usr /run/systemd/system -name '*reconciler*'").split()
+
 
 class Installer:
     """`sh` runs a script on the node and returns its output. `kind` is deb or rpm.
@@ -54,18 +60,19 @@ class Installer:
         self._install("/triggers/bystander")
 
     def remove(self):
-        return self._run(f"{REMOVE[self.kind]} {NAME}")
+        return self.run(f"{REMOVE[self.kind]} {NAME}")
 
     def age_unit(self):
         """Makes systemd hold another unit than the package's, as before an upgrade that changes it."""
-        self._run(f"sed -i 's/^Description=.*/Description=Older/' /usr/lib/systemd/system/{UNIT}")
-        self._run("systemctl daemon-reload")
+        self.run(f"sed -i 's/^Description=.*/Description=Older/' /usr/lib/systemd/system/{UNIT}")
+        self.run("systemctl daemon-reload")
         self._sh(f": >{COUNT}")
 
     def _install(self, stem, *options):
-        return self._run(f"{INSTALL[self.kind]} {' '.join(options)} {stem}.{self.kind}")
+        return self.run(f"{INSTALL[self.kind]} {' '.join(options)} {stem}.{self.kind}")
 
-    def _run(self, command):
+    def run(self, command):
+        """Returns what the operator sees."""
         # systemd rewrites the cgroups after it has answered, but before it answers the next call.
         said = self._sh(f"{command} 2>&1; systemctl show --property=Version >/dev/null")
         print(f"$ {command}\n{said}")

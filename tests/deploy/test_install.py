@@ -3,26 +3,23 @@
 The nodes have no network. A prober in the container tries its devices in a tight loop.
 """
 
-import contextlib
-
 import pytest
 
 import reconciler
 from builder.bundle import SITE_PACKAGES
 from tests import released
-from tests.rig import GPUS, devices_of, wait_until
+from tests.rig import wait_until
 from tests.support import packages, size
 from tests.support.crashes import assert_no_crash
 
 from . import first_release, triggers
-from .installer import Installer
+from .installer import RUNNING, Installer, leftovers
 from .support import CONFIG, HISTORY, HOME, NAME, UNIT, run, service_can_write, unit_property
+from .workload import OWN, gpu_container, is_recorded, undisturbed
 
 pytestmark = pytest.mark.kernel
 
 KINDS = pytest.mark.parametrize("kind", ["deb", "rpm"])
-OWN = devices_of(GPUS[0])
-RUNNING = ("enabled", "active")
 EDITED = "sweep_interval = 7\n"
 DROP_IN = f"/etc/systemd/system/{UNIT}.d/site.conf"
 
@@ -40,32 +37,11 @@ def node(boot):
     return node
 
 
-def gpu_container(rig):
-    return rig.docker.run("--gpus", f"device={GPUS[0].uuid}")
-
-
-@contextlib.contextmanager
-def undisturbed(container):
-    with container.watching(OWN) as tally:
-        yield
-    print(tally)
-    assert tally.denied == 0
-    assert tally.rounds > 1000
-
-
-def is_recorded(container):
-    return any(name.startswith("trusted.") and NAME in name for name in container.attributes())
-
-
 def follow_advice(rig, said):
     """Runs the commands that the script left to the operator."""
     commands = [line.strip() for line in said.partition("To finish")[2].splitlines() if line.startswith("  ")]
     assert commands, said
     rig.sh("\n".join(commands))
-
-
-def leftovers(rig):
-    return rig.sh("find /etc /usr /run/systemd/system -name '*reconciler*'").split()
 
 
 @KINDS
