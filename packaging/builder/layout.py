@@ -21,6 +21,7 @@ def relocatable(bundle: Bundle, folder: Path, date: int) -> None:
     notices.write(folder, bundle.version, bundle.components)
     manual.write(folder / "share", "site-functions", date)
     _copy(CHECKOUT / "config/reconciler.toml", folder / f"share/doc/{NAME}/reconciler.toml")
+    _copy(PACKAGING / "scripts/service", folder / "service", 0o755)
 
 
 def installed(bundle: Bundle, root: Path) -> Path:
