@@ -10,6 +10,7 @@ import pytest
 
 from tests.conftest import IN_CI
 from tests.rig.image import CHECKOUT
+from tests.support import LONG
 
 MONITORING = CHECKOUT / "deploy/monitoring"
 KUBERNETES = CHECKOUT / "deploy/kubernetes"
@@ -26,6 +27,12 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600, **options)
     assert done.returncode == 0, f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def long_only(test):
+    """Leaves a test out unless LONG_TESTS is set. A skip would fail in CI."""
+    test.__test__ = LONG
+    return test
 
 
 def need(program, debian_package):

@@ -40,18 +40,21 @@ PACKAGES = (
     "containerd",
     "curl",
     "dbus",
+    "dnf",
     "docker.io",
     "iproute2",
     "podman",
     "procps",
     "python3",
+    "python3-apt",
     "rpm",
     "runc",
     "systemd",
 )
 
 # Debian 13 and sid have the current engines and the system containers. Podman 5 cannot run in a rig.
-NEW_PACKAGES = (*sorted({*PACKAGES} - {"podman", "rpm"}), "docker-cli", "lxc", "systemd-container")
+ONLY_ON_12 = {"dnf", "podman", "python3-apt", "rpm"}
+NEW_PACKAGES = (*sorted({*PACKAGES} - ONLY_ON_12), "docker-cli", "lxc", "systemd-container")
 PACKAGES_OF = {
     12: PACKAGES,
     13: (*NEW_PACKAGES, "munge", "slurm-client", "slurmctld", "slurmd"),
