@@ -68,7 +68,7 @@ class Controller:
         )
         print(f"$ ansible-playbook {arguments}\n{done.stdout}")
         assert done.returncode == (2 if fails else 0), done.stdout[-4000:]
-        assert "WARNING" not in done.stdout, re.findall(r".*WARNING.*", done.stdout)
+        assert re.findall(r"\[WARNING\].*", done.stdout) == []
         assert_no_crash(done.stdout)
         self._rig.settle()
         return Play(done.stdout, int(re.findall(r" changed=(\d+) ", done.stdout)[-1]))

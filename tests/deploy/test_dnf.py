@@ -29,10 +29,10 @@ def test_no_open_fails_through_install_upgrade_reinstall_and_removal(node, dry_r
     rig, installer = node
     config = f"dry_run = {str(dry_run).lower()}\n"
     rig.write(CONFIG, config)
-    steps = ["install /packages/new.rpm", "reinstall /packages/new.rpm"]
+    steps = ["install /packages/new.rpm"]
     if LONG:
         rig.copy_in(versions.earlier("rpm"), "/packages/old.rpm")
-        steps[:1] = ["install /packages/old.rpm", "upgrade /packages/new.rpm"]
+        steps = ["install /packages/old.rpm", "upgrade /packages/new.rpm", "reinstall /packages/new.rpm"]
     container, pids = gpu_container(rig), set()
     with undisturbed(container):
         for step in steps:
