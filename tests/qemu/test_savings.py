@@ -34,7 +34,7 @@ def test_the_count_is_what_an_unprotected_twin_loses(node, record):
     lost = 0
     for trigger in (update, pause, node.reload_systemd, node.reexec_systemd, update, node.reload_systemd):
         trigger()
-        if twin.allowed() != devices:
+        if not twin.allowed(devices):
             lost += 1
             reconciler.once(twin.name, f"--config={TWIN_CONFIG}")
             twin.assert_has_only(devices)
