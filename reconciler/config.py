@@ -145,6 +145,20 @@ class Kubernetes(_Table):
     defer_to_host: Flag = False
 
 
+class Http(_Table):
+    token_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    client_ca_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> "Http":
+        wants_tls = self.cert_file or self.key_file or self.client_ca_file
+        if wants_tls and not (self.cert_file and self.key_file):
+            raise ValueError("TLS needs both cert_file and key_file")
+        return self
+
+
 class Origin(NamedTuple):
     """Where a config was read from, and what it said before any flag overrode it."""
 
@@ -172,6 +186,7 @@ class Config(_Table):
     log_format: Annotated[Literal["text", "json"], Word] = "text"
     paths: Paths = Paths()
     kubernetes: Kubernetes = Kubernetes()
+    http: Http = Http()
     cgroups: Annotated[tuple[CgroupRule, ...], Many] = ()
     _origin: Origin = PrivateAttr(Origin())
 
@@ -195,6 +210,14 @@ class Config(_Table):
 
     def __hash__(self) -> int:
         return hash(tuple(vars(self).values()))
+
+
+_TABLES: dict[str, type[BaseModel]] = {
+    "paths": Paths,
+    "kubernetes": Kubernetes,
+    "http": Http,
+    "cgroups": CgroupRule,
+}
 
 
 def _address(listen: str) -> tuple[str, int] | None:
@@ -243,8 +266,7 @@ def _describe(name: str, text: str, problem: dict[str, Any]) -> str:
         .replace("tuple", "list")
     )
     if problem["type"] == "extra_forbidden":
-        tables: dict[str, type[BaseModel]] = {"paths": Paths, "kubernetes": Kubernetes, "cgroups": CgroupRule}
-        table = tables[keys[0]] if len(keys) > 1 else Config
+        table = _TABLES[keys[0]] if len(keys) > 1 else Config
         close = difflib.get_close_matches(keys[-1].strip().lower(), table.model_fields, n=1)
         message = "unknown key"
         if table is not Config and keys[-1] in Config.model_fields:
@@ -253,7 +275,7 @@ def _describe(name: str, text: str, problem: dict[str, Any]) -> str:
             message += f"; did you mean {close[0]}?"
     elif problem["type"] == "missing":
         message = "is required"
-    elif isinstance(problem["input"], str | int | float):
+    elif isinstance(problem["input"], str | int | float) and keys[:1] != ["http"]:  # it may be a secret
         message += f", not {str(problem['input'])[:60]!r}"
     line = _line_of(text, place)
     return f"{name}{f', line {line}' if line else ''}: {'.'.join(keys)[:80]}: {message}"

@@ -24,7 +24,7 @@ async def status(config: Config) -> StatusReport:
         host, port = _LOOPBACK.get(address[0], address[0]), address[1]
         host = f"[{host}]" if ":" in host else host
         try:
-            return await client.ask(config, f"http://{host}:{port}/status", StatusReport)
+            return await client.ask_port(config, f"{host}:{port}", "/status", StatusReport)
         except UnreadableError as error:
             failures.append(f"{host}:{port} ({error})")
     places = " or ".join(failures) or f"{directory}/{own}, and `listen` is off"

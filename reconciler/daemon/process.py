@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from aiohttp.web import Response
+from aiohttp.web import BaseRequest, Response
 
 from reconciler import __version__
 from reconciler.base import counters
@@ -22,7 +22,7 @@ from reconciler.base.threads import BlockingCalls
 from reconciler.base.waiting import Wakeup
 from reconciler.cgroup.directory import cgroup_mode
 from reconciler.config import Config, Settings
-from reconciler.daemon import refusals, server
+from reconciler.daemon import port, refusals, server
 from reconciler.daemon.controller import Controller
 from reconciler.daemon.incidents import StallDetector
 from reconciler.daemon.server import Page
@@ -121,7 +121,7 @@ class Daemon:
             config, controller = settings.config, self._controller
             if config.paths != self._config.paths:
                 controller = Controller(config, self._stalls)
-            is_moving = config.address != self._config.address
+            is_moving = (config.address, config.http) != (self._config.address, self._config.http)
             listener = await self._listen(config.address) if is_moving and config.address else None
         except Exception as error:
             counters.REFUSED_RELOADS.inc()
@@ -131,6 +131,8 @@ class Daemon:
             )
             return
 
+        if is_moving:
+            await _stop(self._serving)  # first, because the new config may show more to fewer clients
         self._config = config
         logs.configure(config)
         if controller is self._controller:
@@ -143,7 +145,6 @@ class Daemon:
             await _stop(self._serving_root)
             self._serving_root = self._tasks.create_task(self._serve_root())
         if is_moving:
-            await _stop(self._serving)
             self._serving = self._tasks.create_task(self._serve(listener))
         counters.RELOADS.inc()
         log.info("the config is reloaded", extra=self._settings())
@@ -192,14 +193,16 @@ class Daemon:
             await asyncio.sleep(period / 4 if period else 3600)
 
     async def _serve(self, listener: socket.socket | None) -> None:
-        if listener:
-            await server.serve_on(listener, self._answer)
-        elif address := self._config.address:
-            await server.serve(address, self._answer)
+        if address := self._config.address:
+            await port.serve(listener or await server.listen_when_free(address), self._config, self._answer)
 
     async def _serve_root(self) -> None:
         """Serves the Unix socket, except on standby, when the active daemon needs it."""
-        standby, answer = self._controller.standby, partial(self._answer, is_root=True)
+        standby = self._controller.standby
+
+        async def answer(request: BaseRequest) -> Response:
+            return await self._answer(request.path, is_root=True)
+
         async with asyncio.TaskGroup() as tasks:
             while True:
                 await standby.is_working.wait()

@@ -11,6 +11,7 @@ import logging
 import os
 import re
 import socket
+import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -35,24 +36,22 @@ RENDER_SHARE = 0.02  # of one CPU, for each page
 
 _HEAD = re.compile(rb"\s*\S.*?\n\r?\n", re.DOTALL)  # empty lines may come first (RFC 9112, 2.2)
 
-Answer = Callable[[str], Awaitable[web.Response]]
+Answer = Callable[[web.BaseRequest], Awaitable[web.Response]]
 
 log = logging.getLogger(__name__)
 
 
-async def serve(address: tuple[str, int], answer: Answer) -> NoReturn:
+async def listen_when_free(address: tuple[str, int]) -> socket.socket:
     """Retries while the port is in use, because a port conflict must not stop the daemon."""
     is_logged = False
     while True:
         try:
-            listener = listen(address)
+            return listen(address)
         except ReconcilerError as error:
             if not is_logged:
                 log.error("%s", error, extra={"hint": f"{error.hint} Repairs continue in the meantime."})
             is_logged = True
             await asyncio.sleep(BIND_RETRY)
-        else:
-            await serve_on(listener, answer)
 
 
 def listen(address: tuple[str, int]) -> socket.socket:
@@ -101,7 +100,10 @@ def _listen_as_root(directory: str, name: str) -> socket.socket:
     return listener
 
 
-async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
+async def serve_on(
+    listener: socket.socket, answer: Answer, tls: Callable[[], ssl.SSLContext | None] | None = None
+) -> NoReturn:
+    """`tls` gives the context for each new client. While it has none, nobody is served."""
     loop, server = (
         asyncio.get_running_loop(),
         web.Server(partial(_respond, answer), access_log=None, lingering_time=0),
@@ -114,7 +116,11 @@ async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
                     connection, _ = await loop.sock_accept(listener)
                     if len(clients) >= MAX_CLIENTS:
                         next(iter(clients)).drop()  # so that idle clients cannot lock others out
-                    await loop.connect_accepted_socket(partial(_Client, server, clients), connection)
+                    context = tls() if tls else None
+                    if tls and not context:
+                        connection.close()
+                    else:
+                        _Client(server, clients, connection, context)
                 await asyncio.sleep(ADMIT_GAP)
         finally:
             for client in list(clients):
@@ -122,24 +128,40 @@ async def serve_on(listener: socket.socket, answer: Answer) -> NoReturn:
 
 
 class _Client(asyncio.BufferedProtocol):
-    """Holds one connection to the limits, and passes the head of its request on to aiohttp."""
+    """Holds one connection to the limits, handshake included, and passes its request's head on to aiohttp."""
 
-    def __init__(self, server: web.Server, clients: dict["_Client", None]) -> None:
+    def __init__(
+        self,
+        server: web.Server,
+        clients: dict["_Client", None],
+        connection: socket.socket,
+        tls: ssl.SSLContext | None,
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._handler = server()
-        self._clients = clients
+        self._clients, clients[self] = clients, None
         self._buffer, self._size = bytearray(MAX_REQUEST), 0
+        self._transport: asyncio.Transport | None = None
+        self._deadline = self._loop.call_later(DEADLINE, self.drop)
+        self._connecting = self._loop.create_task(self._connect(connection, tls))
+
+    async def _connect(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
+        try:
+            await self._loop.connect_accepted_socket(lambda: self, connection, ssl=tls)
+        except OSError as error:
+            log.debug("a client's handshake failed: %s", reason(error))
+            self._forget()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
-        self._transport, self._clients[self] = transport, None
-        self._deadline = self._loop.call_later(DEADLINE, self.drop)
+        self._transport = transport
         self._handler.connection_made(transport)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return memoryview(self._buffer)[self._size :]
 
     def buffer_updated(self, nbytes: int) -> None:
+        assert self._transport
         self._size += nbytes
         self._transport.pause_reading()
         if head := _HEAD.match(self._buffer, 0, self._size):
@@ -150,19 +172,25 @@ class _Client(asyncio.BufferedProtocol):
             self._loop.call_later(READ_GAP, self._transport.resume_reading)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._clients.pop(self, None)
-        self._deadline.cancel()
+        self._forget()
         self._handler.connection_lost(error)
 
     def drop(self) -> None:
+        self._forget()
+        if self._transport:
+            self._transport.abort()
+        else:
+            self._connecting.cancel()
+
+    def _forget(self) -> None:
         self._clients.pop(self, None)
-        self._transport.abort()
+        self._deadline.cancel()
 
 
 async def _respond(answer: Answer, request: web.BaseRequest) -> web.Response:
     try:
         is_reading = request.method in ("GET", "HEAD")
-        response = await answer(request.path) if is_reading else web.Response(status=405, text="read-only\n")
+        response = await answer(request) if is_reading else web.Response(status=405, text="read-only\n")
     except Exception as error:
         log.error("cannot answer a request: %s: %s", type(error).__name__, reason(error))
         response = web.Response(status=500, text="see the daemon's log\n")

@@ -36,6 +36,7 @@ def test_the_shipped_file_shows_every_key_with_its_default():
     del table["cgroups"], table["paths"]["nvml_library"], table["paths"]["runc"]
     assert table["kubernetes"].keys() == config.Kubernetes.model_fields.keys()
     del table["kubernetes"]["kubeconfig"]
+    assert table.pop("http").keys() == config.Http.model_fields.keys()
     assert config.Config.model_validate(table) == config.Config()
 
 
@@ -76,6 +77,10 @@ def test_a_config_as_people_save_it(load, saved):
         ("[paths]\nproc = 'proc'", "line 2: paths.proc: must be an absolute path"),
         ("[paths]\nbundles = ['/run/x']", "paths.bundles: each path must contain {id}"),
         ("[[cgroups]]\nmatch = '/a'\n[[cgroups]]\nmatch = '/'", "line 4: cgroups.match: the root cgroup"),
+        ("[http]\ncert_file = '/a'", "line 1: http: TLS needs both cert_file and key_file"),
+        ("[http]\nclient_ca_file = '/a'", "line 1: http: TLS needs both cert_file and key_file"),
+        ("[http]\ntoken_file = ''", "line 2: http.token_file: must be an absolute path"),
+        ("[http]\ntoken = 'a'", "line 2: http.token: unknown key; did you mean token_file?"),
         ("[[cgroups]]\ngpus = [0]", "line 1: cgroups.match: is required"),
         ("[[cgroups]]\nmatch = '/a'\ngpus = ['first']", "line 3: cgroups.gpus: 'first' is not a UUID"),
         ("[cgroups]\nmatch = '/a'", "line 1: cgroups: should be a valid list"),
@@ -91,6 +96,12 @@ def test_a_bad_config_names_the_line_and_the_cause(load, content, message):
         load(content)
     assert message in str(caught.value)
     assert caught.value.hint
+
+
+def test_a_token_in_place_of_its_file_is_not_repeated(load):
+    with pytest.raises(ReconcilerError, match="absolute path") as caught:
+        load("[http]\ntoken_file = 'hunter2'")
+    assert "hunter2" not in str(caught.value)
 
 
 def test_root_moves_the_defaults_but_not_what_is_set(load):
