@@ -79,6 +79,7 @@ spec:
             timeoutSeconds: 5
           volumeMounts:
             - {name: config, mountPath: /etc/gpu-cgroup-reconciler, readOnly: true}
+            - {name: port-credentials, mountPath: /port-credentials, readOnly: true}
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - {name: history, mountPath: /host/var/lib/gpu-cgroup-reconciler}
             # Without propagation the pod would pin the mounts of containers that are gone.
@@ -90,6 +91,15 @@ spec:
       volumes:
         - name: config
           configMap: {name: gpu-cgroup-reconciler}
+        # Until you create this Secret the pod repairs, and its port answers only probes.
+        - name: port-credentials
+          projected:
+            defaultMode: 256  # 0400
+            sources:
+              - secret:
+                  name: gpu-cgroup-reconciler-token
+                  optional: true
+                  items: [{key: token, path: token}]
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         # On the node, so that the incident history outlives the pod.

@@ -14,6 +14,10 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       path: /metrics
+      # You create this Secret: see docs/kubernetes.md#without-helm.
+      authorization:
+        type: Bearer
+        credentials: {name: gpu-cgroup-reconciler-token, key: token}
       interval: 30s
       # Otherwise namespace, pod and container name the daemon's pod instead of the GPU workload.
       honorLabels: true

@@ -36,13 +36,13 @@ class Authority:
             self.file,
         )
 
-    def issue(self, user, groups=(), addresses=()):
-        """A client certificate, which also serves at these IP addresses."""
+    def issue(self, user, groups=(), addresses=(), names=()):
+        """A client certificate, which also serves at these IP addresses and DNS names."""
         subject = "".join(f"/O={group}" for group in groups) + f"/CN={user}"
         extensions = ["basicConstraints=CA:FALSE", "extendedKeyUsage=serverAuth,clientAuth"]
         extensions += [KEY_ID, "authorityKeyIdentifier=keyid"]
-        if addresses:
-            extensions.append("subjectAltName=" + ",".join(f"IP:{address}" for address in addresses))
+        if alternatives := [*(f"IP:{address}" for address in addresses), *(f"DNS:{name}" for name in names)]:
+            extensions.append("subjectAltName=" + ",".join(alternatives))
         pair = self._pair(user.replace(":", "-"))
         settings = self._directory / "extensions"
         settings.write_text("\n".join(extensions))

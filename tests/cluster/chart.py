@@ -1,5 +1,6 @@
 """What Helm makes of the chart, with no cluster."""
 
+import base64
 import json
 import tempfile
 import tomllib
@@ -29,6 +30,9 @@ class Rendered:
     def __init__(self, *arguments, **options):
         self.text = template(*arguments, **options)
         self.objects = list(filter(None, yaml.safe_load_all(self.text)))
+        # The token is random, so it is kept out of the objects, which tests compare.
+        made = [each["data"].pop("token") for each in self.objects if each["kind"] == "Secret"]
+        self.token = base64.b64decode(made[0]).decode() if made else None
         self.kinds = {each["kind"] for each in self.objects}
         self.template = self.only("DaemonSet")["spec"]["template"]
         self.pod = self.template["spec"]
@@ -40,6 +44,16 @@ class Rendered:
     def only(self, kind):
         (found,) = (each for each in self.objects if each["kind"] == kind)
         return found
+
+    def secret_files(self):
+        """The Secret and the key behind each file, by its path in the pod."""
+        mounts = {mount["name"]: mount["mountPath"] for mount in self.container["volumeMounts"]}
+        return {
+            f"{mounts[volume['name']]}/{item['path']}": {"name": source["secret"]["name"], "key": item["key"]}
+            for volume in self.pod["volumes"]
+            for source in volume.get("projected", {}).get("sources", ())
+            for item in source["secret"]["items"]
+        }
 
     def host_mounts(self):
         """Each mount of a node's directory, with the `path` and `type` of its volume."""

@@ -1,4 +1,4 @@
-"""Stand-ins for the Prometheus Operator's resource definitions. They accept any spec."""
+"""Stand-ins for the Prometheus Operator. Its resource definitions here accept any spec."""
 
 from tests.support.waiting import wait_until
 
@@ -19,3 +19,18 @@ def define_monitoring(cluster):
         cluster.create(DEFINITIONS, {"metadata": {"name": f"{plural}.{GROUP}"}, "spec": spec})
         path = f"/apis/{GROUP}/v1/{plural}"
         wait_until(lambda path=path: cluster.request("GET", path)[0] == 200, f"{kind} to be served")
+
+
+def client_settings(endpoint, file_of):
+    """The keys of a scrape config for a PodMonitor's credentials. `file_of` takes a Secret's name and key."""
+    settings = {"scheme": endpoint.get("scheme", "http")}
+    if authorization := endpoint.get("authorization"):
+        file = file_of(**authorization["credentials"])
+        settings["authorization"] = {"type": authorization["type"], "credentials_file": str(file)}
+    if tls := endpoint.get("tlsConfig"):
+        secrets = {"ca_file": tls["ca"]["secret"]}
+        if "cert" in tls:
+            secrets |= {"cert_file": tls["cert"]["secret"], "key_file": tls["keySecret"]}
+        files = {setting: str(file_of(**secret)) for setting, secret in secrets.items()}
+        settings["tls_config"] = {"server_name": tls["serverName"], **files}
+    return settings

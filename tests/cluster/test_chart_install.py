@@ -1,5 +1,6 @@
 """Real Helm and kubectl against a real API server."""
 
+import base64
 import tomllib
 
 import pytest
@@ -13,7 +14,8 @@ from .chart import NAME, parse
 from .tools import CHART
 from .variants import VARIANTS, variant
 
-KINDS = "daemonsets,configmaps,serviceaccounts,clusterroles,clusterrolebindings,podmonitors,prometheusrules"
+KINDS = "daemonsets,configmaps,secrets,serviceaccounts,clusterroles,clusterrolebindings"
+KINDS += ",podmonitors,prometheusrules"
 
 
 def daemonset(cluster, namespace, name):
@@ -46,7 +48,8 @@ def test_install_upgrade_and_uninstall(cluster, program):
     notes = cluster.helm("install", release, CHART, "-n", namespace, "--create-namespace", program=program)
     assert f"kubectl -n {namespace} rollout status daemonset/{release}-{NAME}" in notes
     first = daemonset(cluster, namespace, f"{release}-{NAME}")["spec"]["template"]
-    always, role = {"daemonset", "configmap", "serviceaccount"}, {"clusterrole", "clusterrolebinding"}
+    always = {"daemonset", "configmap", "secret", "serviceaccount"}
+    role = {"clusterrole", "clusterrolebinding"}
 
     assert upgrade("podMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true") == first
     assert kinds_of(cluster, release) == always | role | {"podmonitor", "prometheusrule"}
@@ -63,6 +66,37 @@ def test_install_upgrade_and_uninstall(cluster, program):
     assert upgrade("events.enabled=true") == first
     cluster.helm("uninstall", release, "-n", namespace, program=program)
     assert kinds_of(cluster, release) == set()
+
+
+@pytest.mark.parametrize("program", ["helm", "helm3"])
+def test_an_upgrade_from_the_released_chart_closes_the_port_and_later_ones_keep_the_token(
+    cluster, program, tmp_path
+):
+    namespace = release = f"token-{program}"
+    objects, name = f"/api/v1/namespaces/{namespace}", f"{release}-{NAME}"
+    secret = f"{objects}/secrets/{name}-token"
+
+    def upgrade(*flags):
+        """Returns the token."""
+        notes = cluster.helm("upgrade", release, CHART, "-n", namespace, *flags, program=program)
+        token = base64.b64decode(cluster.get(secret)["data"]["token"]).decode()
+        assert f"get secret {name}-token" in notes and token not in notes
+        return token
+
+    released.unpack(tmp_path, "deploy", released.LATEST)
+    old = tmp_path / "deploy/helm" / NAME
+    options = "-n", namespace, "--create-namespace", "--set=podMonitor.enabled=true"
+    cluster.helm("install", release, old, *options, program=program)
+
+    token = upgrade("--reuse-values")
+    assert parse(cluster.get(f"{objects}/configmaps/{name}")["data"]["reconciler.toml"]).http.token_file
+    monitor = cluster.get(f"/apis/monitoring.coreos.com/v1/namespaces/{namespace}/podmonitors/{name}")
+    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"]["name"] == f"{name}-token"
+    assert upgrade("--reuse-values", "--set=tls.existingSecret=serving") == token
+
+    assert cluster.request("PATCH", secret, {"stringData": {"token": "rotated"}})[0] == 200
+    assert upgrade() == "rotated"
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -50,6 +50,7 @@ def test_every_config_key_can_be_set_and_arrives_unchanged():
     assert set(EVERY_KEY) == set(config.Config.model_fields)
     assert set(EVERY_KEY["paths"]) == set(config.Paths.model_fields)
     assert set(EVERY_KEY["kubernetes"]) == set(config.Kubernetes.model_fields)
+    assert set(EVERY_KEY["http"]) == set(config.Http.model_fields)
     assert set(EVERY_KEY["cgroups"][0]) == set(config.CgroupRule.model_fields)
     assert tomllib.loads(variant("every-key").toml) == EVERY_KEY
 
@@ -70,7 +71,7 @@ def test_by_default_it_repairs_writes_events_and_defers_to_the_host():
 def test_where_a_switch_and_its_config_key_differ_the_one_that_does_less_wins(flags):
     rendered = Rendered({}, f"--set={flags}")
     assert (rendered.config.dry_run, rendered.config.kubernetes.events) == (True, False)
-    assert rendered.kinds == {"ServiceAccount", "ConfigMap", "DaemonSet"}
+    assert rendered.kinds == {"ServiceAccount", "ConfigMap", "Secret", "DaemonSet"}
 
 
 def test_the_sites_values_reach_the_pod():
@@ -144,6 +145,47 @@ def test_the_podmonitor_finds_the_pod_and_names_the_job_whatever_the_release_is_
     assert (endpoint["port"], endpoint["honorLabels"]) == (site.container["ports"][0]["name"], True)
 
 
+def endpoint_of(rendered):
+    (endpoint,) = rendered.only("PodMonitor")["spec"]["podMetricsEndpoints"]
+    return endpoint
+
+
+def test_the_podmonitor_sends_the_token_that_the_pod_asks_for():
+    for name, secret in {"monitoring": f"{NAME}-token", "site": "123"}.items():
+        rendered, wanted = variant(name), {"name": secret, "key": "token"}
+        assert rendered.secret_files() == {rendered.config.http.token_file: wanted}
+        assert endpoint_of(rendered)["authorization"] == {"type": "Bearer", "credentials": wanted}
+    assert variant("monitoring").only("Secret")["metadata"]["name"] == f"{NAME}-token"
+    assert variant("monitoring").token != variant("default").token
+    assert len(variant("default").token) > 40
+    assert "Secret" not in variant("site").kinds
+
+
+def test_one_value_opens_the_port():
+    rendered = variant("open")
+    assert (rendered.config.http, rendered.secret_files(), rendered.token) == (config.Http(), {}, None)
+    assert not endpoint_of(rendered).keys() & {"authorization", "scheme", "tlsConfig"}
+
+
+def test_tls_reaches_the_mounts_the_probes_and_the_podmonitor():
+    rendered = variant("tls")
+    files, endpoint = rendered.config.http, endpoint_of(rendered)
+    assert rendered.secret_files() == {
+        files.cert_file: {"name": "serving", "key": "tls.crt"},
+        files.key_file: {"name": "serving", "key": "tls.key"},
+        files.client_ca_file: {"name": "scraper", "key": "ca.crt"},
+    }
+    for name, scheme in {"tls": "HTTPS", "every-key": "HTTPS", "default": None}.items():
+        probes = [it["httpGet"] for key, it in variant(name).container.items() if key.endswith("Probe")]
+        assert [probe.get("scheme") for probe in probes] == [scheme] * 3
+    trust = {"ca": {"secret": {"name": "serving", "key": "ca.crt"}}, "serverName": NAME}
+    assert (endpoint["scheme"], endpoint["tlsConfig"]) == ("https", trust | variants.CLIENT)
+
+    own = {"ca": {"configMap": {"name": "roots", "key": "ca.crt"}}, "serverName": "gpus.test"}
+    values = {"tls": {"existingSecret": "serving"}, "podMonitor": {"enabled": True, "tlsConfig": own}}
+    assert endpoint_of(Rendered(values))["tlsConfig"] == own
+
+
 def test_alerts_can_be_left_out_and_linked_to_a_runbook(tmp_path):
     spec = variant("site").only("PrometheusRule")["spec"]
     rules, shipped = spec["groups"][0]["rules"], ALERTS["groups"][0]["rules"]
@@ -189,6 +231,13 @@ def test_helm_3_renders_the_same(name):
         ("config.cgroups[0].gpus=all", ["config/cgroups/0", "match"]),
         ("config.cgroups[0].match=/a,config.cgroups[0].gpus={first}", ["config/cgroups/0/gpus"]),
         ("config.cgroups[0].match=/sys/fs/cgroup/a", ["config.cgroups", "leave out"]),
+        ("token.enable=false", ["token", "enable", "not allowed"]),
+        ("tls.clientCASecret=ca", ["tls.existingSecret", "certificate and key"]),
+        ("config.http.token_file=/token", ["config.http.token_file", "Leave it out"]),
+        (
+            "token.enabled=false,tls.existingSecret=a,tls.clientCASecret=a,podMonitor.enabled=true",
+            ["podMonitor", "refuse", "keySecret"],
+        ),
         ("hostPaths.history=history", ["hostPaths/history"]),
         ("serviceAccount.create=false", ["serviceAccount.name"]),
         ("securityContext.capabilities.add={SYS_ADMIN}", ["capabilities.add", "NET_ADMIN"]),

@@ -41,6 +41,7 @@ EVERY_KEY = {
         "runc": "/node/usr/bin/runc",
     },
     "kubernetes": {"events": True, "kubeconfig": "/node/etc/kubernetes/kubelet.conf", "defer_to_host": False},
+    "http": {name: f"/node/etc/{name}" for name in ("token_file", "cert_file", "key_file", "client_ca_file")},
     "cgroups": [{"match": "/slurm/*/job_*", "gpus": [0, "nvidia1"]}, {"match": "/mesos/*"}],
 }
 
@@ -49,6 +50,7 @@ MONITORING = {name: {"enabled": True} for name in ("podMonitor", "prometheusRule
 SITE = {
     "image": {"repository": "localhost:5000/gpu/reconciler", "digest": "sha256:" + "0" * 64},
     "imagePullSecrets": [{"name": "pull"}],
+    "token": {"existingSecret": "123"},
     "nameOverride": "keeper",
     "fullnameOverride": "123",
     "commonLabels": {"team": "gpu", "app.kubernetes.io/name": "ignored"},
@@ -89,6 +91,16 @@ SITE = {
     "dashboard": {"enabled": True, "namespace": "default", "annotations": {"grafana_folder": "GPU"}},
 }
 
+CLIENT = {
+    "cert": {"secret": {"name": "scraper", "key": "tls.crt"}},
+    "keySecret": {"name": "scraper", "key": "tls.key"},
+}
+TLS = {
+    "token": {"enabled": False},
+    "tls": {"existingSecret": "serving", "clientCASecret": "scraper"},
+    "podMonitor": {"enabled": True, "tlsConfig": CLIENT},
+}
+
 OPERATOR_ELSEWHERE = "/home/kubernetes/bin/nvidia"
 OWN_ACCOUNT = {"create": False, "name": "own"}
 REMOVED = ("resources", "tolerations", "nodeSelector", "podAnnotations", "livenessProbe", "priorityClassName")
@@ -100,7 +112,9 @@ VARIANTS = {
     "no-events": ({"events": {"enabled": False}},),
     "privileged": ({"securityContext": {"privileged": True}},),
     "monitoring": (MONITORING,),
-    "every-key": ({"config": EVERY_KEY},),
+    "every-key": ({"config": EVERY_KEY, "token": {"enabled": False}},),
+    "open": (MONITORING | {"token": {"enabled": False}},),
+    "tls": (TLS,),
     "site": (SITE,),
     "bare": (dict.fromkeys(REMOVED) | {"rbac": {"create": False}, "serviceAccount": OWN_ACCOUNT},),
     "openshift": ({}, "--api-versions=security.openshift.io/v1"),

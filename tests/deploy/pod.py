@@ -51,15 +51,16 @@ class DaemonPod(Metrics):
         """The output of a command in a new pod."""
         return self._rig.docker("run", "--rm", *self._options, self._image, *arguments)
 
-    def get(self, path, port="metrics"):
+    def get(self, path, port="metrics", token=None):
         """The body, or None unless the status is one of success."""
         (number,) = (p["containerPort"] for p in self._rendered.container["ports"] if p["name"] == port)
         curl = ("curl", "--fail", f"http://127.0.0.1:{number}{path}")
+        curl += ("--oauth2-bearer", token) if token else ()
         done = self._rig.run("nsenter", f"--target={self._pid}", "--net", *curl, check=False)
         return None if done.returncode else done.stdout
 
     def scrape(self):
-        return self.get("/metrics")
+        return self.get("/metrics", token=self._rendered.token)
 
     def log(self):
         return self._rig.sh("docker logs daemon 2>&1")
@@ -80,6 +81,9 @@ class DaemonPod(Metrics):
 
     def _mounts(self):
         yield "--mount=type=bind,src=/run/configmap,dst=/etc/gpu-cgroup-reconciler,readonly"
+        (token_file,) = self._rendered.secret_files()
+        self._rig.write("/run/secret/token", self._rendered.token, 0o400)
+        yield f"--mount=type=bind,src=/run/secret/token,dst={token_file},readonly"
         self._rig.sh(MAKE_PROC)
         yield "--mount=type=bind,src=/opt/rig/proc,dst=/proc"
         for mount in self._rendered.host_mounts():

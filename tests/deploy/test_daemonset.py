@@ -45,6 +45,8 @@ def test_on_v2_it_repairs_and_protects_its_neighbours(boot, share):
 
     assert "early" in daemon.exec("explain", "default/early")
     assert "early" in daemon.exec("status")
+    assert 'pod="early"' in daemon.scrape()
+    assert (daemon.get("/metrics"), daemon.get("/status")) == (None, None)
     abilities = json.loads(daemon.exec("status", "--output=json"))["daemon"]
     assert (abilities["no_observer_because"], abilities["no_restarts_because"]) == (None, None)
     daemon.wait_for('source_up{source="kubernetes"}', 0)
@@ -118,6 +120,7 @@ def test_it_stands_by_while_the_hosts_service_runs(boot, share):
     neighbour = rig.kubelet.run_cri(pod)
     daemon = DaemonPod(rig, variant("default")).start()
     daemon.wait_for("standby", 1)
+    assert json.loads(daemon.exec("status", "--output=json"))["daemon"]["runs_in"] == "host"
 
     # The pod would prevent the loss, so a repair by the host's service also shows that the pod kept still.
     rig.systemctl("daemon-reload")

@@ -55,3 +55,14 @@ def test_the_podmonitor_finds_the_pod_and_labels_it_as_the_scrape_config_does():
     assert endpoint["port"] in [port["name"] for port in CONTAINER["ports"]]
     assert labels[monitor["spec"]["jobLabel"]] == job["job_name"]
     assert endpoint["honorLabels"] is job["honor_labels"] is True
+
+
+def test_the_port_needs_the_token_that_the_podmonitor_sends():
+    (endpoint,) = yaml.safe_load((MONITORING / "podmonitor.yaml").read_text())["spec"]["podMetricsEndpoints"]
+    (volume,) = (v for v in TEMPLATE["spec"]["volumes"] if "projected" in v)
+    (mount,) = (m for m in CONTAINER["volumeMounts"] if m["name"] == volume["name"])
+    (secret,) = (source["secret"] for source in volume["projected"]["sources"])
+    (item,) = secret["items"]
+    assert endpoint["authorization"]["credentials"] == {"name": secret["name"], "key": item["key"]}
+    assert load(str(KUBERNETES / "reconciler.toml")).http.token_file == f"{mount['mountPath']}/{item['path']}"
+    assert secret["optional"], "without the Secret the pod must still repair"

@@ -32,6 +32,18 @@ config:
     # Stand by while the node's own service repairs.
     defer_to_host: true
 
+# The metrics name every tenant's GPU pods, so the port asks for a bearer token. Probes need none.
+token:
+  # With false and no tls.clientCASecret, any pod can read them.
+  enabled: true
+  # A Secret of your own, with the key `token`. If empty, the chart makes one, with a random token.
+  existingSecret: ""
+tls:
+  # A Secret with tls.crt and tls.key, and ca.crt for the PodMonitor. If set, the port speaks only TLS.
+  existingSecret: ""
+  # A Secret with ca.crt. A client certificate that this CA has signed is as good as the token.
+  clientCASecret: ""
+
 # The paths of these directories on the nodes.
 hostPaths:
   # The incident history, which outlives the pod. It must be writable.
@@ -99,6 +111,8 @@ podMonitor:
   interval: 30s
   # If empty, Prometheus's default is used.
   scrapeTimeout: ""
+  # With TLS, its keys replace the chart's: `ca` from tls.existingSecret, and the full name as `serverName`.
+  tlsConfig: {}
   relabelings: []
   metricRelabelings: []
 prometheusRule:

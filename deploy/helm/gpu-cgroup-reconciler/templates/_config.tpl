@@ -10,6 +10,13 @@
 {{- if and (not $paths.toolkit_config) (eq (include "reconciler.platform" .) "talos") }}
   {{- $_ = set $paths "toolkit_config" (print $paths.root "/usr/local/etc/nvidia-container-runtime/config.toml") }}
 {{- end }}
+{{- $_ = set $config "http" ($config.http | default dict) }}
+{{- range $setting, $secret := (include "reconciler.portSecrets" . | fromJson).secrets }}
+  {{- if hasKey $config.http $setting }}
+    {{- fail (printf "config.http.%s: the chart takes this file from the Secret %s. Leave it out, or turn that off in `token` or `tls`." $setting $secret.name) }}
+  {{- end }}
+  {{- $_ = set $config.http $setting (print "/port-credentials/" $secret.key) }}
+{{- end }}
 {{- toJson $config }}
 {{- end }}
 
@@ -20,13 +27,18 @@
 
 {{- define "reconciler.toml" -}}
 {{- $config := include "reconciler.config" . | fromJson }}
-{{- include "reconciler.tomlKeys" (omit $config "paths" "kubernetes" "cgroups") | trim }}
+{{- include "reconciler.tomlKeys" (omit $config "paths" "kubernetes" "http" "cgroups") | trim }}
 
 [paths]
 {{- include "reconciler.tomlKeys" $config.paths }}
 
 [kubernetes]
 {{- include "reconciler.tomlKeys" $config.kubernetes }}
+{{- with $config.http }}
+
+[http]
+{{- include "reconciler.tomlKeys" . }}
+{{- end }}
 {{- range $config.cgroups }}
 
 [[cgroups]]

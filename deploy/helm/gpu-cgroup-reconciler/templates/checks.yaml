@@ -6,6 +6,15 @@
   {{- fail (printf "config.listen: the port in %q is above 65535." $listen) }}
 {{- end }}
 
+{{- $http := (include "reconciler.config" . | fromJson).http }}
+{{- $sendsToken := (include "reconciler.portSecrets" . | fromJson).secrets.token_file }}
+{{- $sendsCertificate := and $http.client_ca_file (.Values.podMonitor.tlsConfig | default dict).cert }}
+{{- if and (or $http.cert_file $http.key_file $http.client_ca_file) (not (and $http.cert_file $http.key_file)) }}
+  {{- fail "tls.existingSecret: TLS and client certificates need the port's own certificate and key. Name their Secret." }}
+{{- else if and .Values.podMonitor.enabled (or $http.token_file $http.client_ca_file) (not (or $sendsToken $sendsCertificate)) }}
+  {{- fail "podMonitor: the port would refuse it. Set token.enabled to true, or give podMonitor.tlsConfig a cert and a keySecret." }}
+{{- end }}
+
 {{- range .Values.config.cgroups }}
   {{- if hasPrefix "/sys/fs/cgroup" .match }}
     {{- fail (printf "config.cgroups: leave out the mount point in %q, as in \"/mesos/*\"." .match) }}
@@ -32,7 +41,7 @@
   {{- end }}
 {{- end }}
 
-{{- $names := list "config" }}
+{{- $names := list "config" "port-credentials" }}
 {{- $places := list }}
 {{- range (include "reconciler.hostMounts" . | fromJson).mounts }}
   {{- $place := .at | default (print $.Values.config.paths.root .path) }}

@@ -1,4 +1,5 @@
 {{- $mounts := (include "reconciler.hostMounts" . | fromJson).mounts }}
+{{- $secrets := (include "reconciler.portSecrets" . | fromJson).secrets }}
 {{- $context := deepCopy .Values.securityContext }}
 {{- $annotations := .Values.podAnnotations | default dict | deepCopy }}
 {{- /* A changed config changes this, which replaces the pods. */}}
@@ -92,7 +93,7 @@ spec:
           {{- range $probe, $path := dict "startupProbe" "/healthz" "readinessProbe" "/readyz" "livenessProbe" "/healthz" }}
           {{- with get $.Values $probe }}
           {{ $probe }}:
-            httpGet: {path: {{ $path }}, port: metrics}
+            httpGet: {path: {{ $path }}, port: metrics{{ if include "reconciler.tls" $ }}, scheme: HTTPS{{ end }}}
             {{- toYaml . | nindent 12 }}
           {{- end }}
           {{- end }}
@@ -100,6 +101,11 @@ spec:
             - name: config
               mountPath: /etc/gpu-cgroup-reconciler
               readOnly: true
+            {{- if $secrets }}
+            - name: port-credentials
+              mountPath: /port-credentials
+              readOnly: true
+            {{- end }}
             {{- range $mounts }}
             - name: {{ quote .name }}
               mountPath: {{ .at | default (print $.Values.config.paths.root .path) | quote }}
@@ -117,6 +123,19 @@ spec:
         - name: config
           configMap:
             name: {{ include "reconciler.fullname" . | quote }}
+        {{- with $secrets }}
+        # Optional, because a missing Secret must close the port, and not keep the pod from repairing.
+        - name: port-credentials
+          projected:
+            defaultMode: 256  # 0400
+            sources:
+              {{- range . }}
+              - secret:
+                  name: {{ quote .name }}
+                  optional: true
+                  items: [{key: {{ .key }}, path: {{ .key }}}]
+              {{- end }}
+        {{- end }}
         {{- range $mounts }}
         - name: {{ quote .name }}
           hostPath:

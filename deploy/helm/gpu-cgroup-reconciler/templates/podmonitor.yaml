@@ -1,4 +1,5 @@
 {{- if .Values.podMonitor.enabled }}
+{{- $secrets := (include "reconciler.portSecrets" . | fromJson).secrets }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -11,6 +12,23 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       path: /metrics
+      {{- with $secrets.token_file }}
+      authorization:
+        type: Bearer
+        credentials: {{- toYaml . | nindent 10 }}
+      {{- end }}
+      {{- if include "reconciler.tls" . }}
+      {{- /* Prometheus connects to the pod's address, which no certificate names. */}}
+      {{- $tls := dict "serverName" (include "reconciler.fullname" .) }}
+      {{- with $secrets.cert_file }}
+        {{- $_ := set $tls "ca" (dict "secret" (dict "name" .name "key" "ca.crt")) }}
+      {{- end }}
+      {{- range $key, $value := .Values.podMonitor.tlsConfig }}
+        {{- $_ := set $tls $key $value }}
+      {{- end }}
+      scheme: https
+      tlsConfig: {{- toYaml $tls | nindent 8 }}
+      {{- end }}
       {{- with .Values.podMonitor.interval }}
       interval: {{ . }}
       {{- end }}
