@@ -6,6 +6,7 @@ of CPU and clients can have 128 of them due at once, which on the main loop woul
 
 import asyncio
 import socket
+from asyncio.sslproto import SSLProtocol
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import partial
@@ -42,6 +43,8 @@ async def serve(listener: socket.socket, config: Config, route: Route) -> None:
             if config.http != Http():
                 tasks.create_task(credentials.follow())
             if config.http.cert_file:
+                # asyncio's buffer for each client is 256 KiB, so idle ones could use up a pod's memory.
+                SSLProtocol.max_size = server.MAX_REQUEST
                 await _on_another_loop(partial(server.serve_on, listener, answer, lambda: credentials.tls))
             else:
                 await server.serve_on(listener, answer)

@@ -36,6 +36,7 @@ RENDER_SHARE = 0.02  # of one CPU, for each page
 
 _HEAD = re.compile(rb"\s*\S.*?\n\r?\n", re.DOTALL)  # empty lines may come first (RFC 9112, 2.2)
 
+_Clients = dict["_Client", asyncio.Task[None]]  # oldest first, each with the task that sets it up
 Answer = Callable[[web.BaseRequest], Awaitable[web.Response]]
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ async def serve_on(
         asyncio.get_running_loop(),
         web.Server(partial(_respond, answer), access_log=None, lingering_time=0),
     )
-    clients: dict[_Client, None] = {}  # oldest first
+    clients: _Clients = {}
     with listener:
         try:
             while True:
@@ -133,17 +134,17 @@ class _Client(asyncio.BufferedProtocol):
     def __init__(
         self,
         server: web.Server,
-        clients: dict["_Client", None],
+        clients: _Clients,
         connection: socket.socket,
         tls: ssl.SSLContext | None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._handler = server()
-        self._clients, clients[self] = clients, None
+        self._clients = clients
         self._buffer, self._size = bytearray(MAX_REQUEST), 0
         self._transport: asyncio.Transport | None = None
         self._deadline = self._loop.call_later(DEADLINE, self.drop)
-        self._connecting = self._loop.create_task(self._connect(connection, tls))
+        clients[self] = self._loop.create_task(self._connect(connection, tls))
 
     async def _connect(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
         try:
@@ -176,11 +177,11 @@ class _Client(asyncio.BufferedProtocol):
         self._handler.connection_lost(error)
 
     def drop(self) -> None:
-        self._forget()
         if self._transport:
             self._transport.abort()
-        else:
-            self._connecting.cancel()
+        elif connecting := self._clients.get(self):
+            connecting.cancel()
+        self._forget()
 
     def _forget(self) -> None:
         self._clients.pop(self, None)

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import re
 import secrets
 import shutil
 import socket
@@ -11,6 +12,7 @@ import subprocess
 
 import pytest
 
+from reconciler.daemon import server
 from tests.cluster.authority import Authority
 from tests.patches import port
 from tests.support.product import toml
@@ -233,6 +235,21 @@ def test_stalled_and_bad_tls_clients_are_held_to_the_limits(site):
         assert site.code() == 200
         see_clean_exit(daemon)
     assert " ERROR " not in daemon.log.upper()
+
+
+def test_a_crowd_of_idle_tls_clients_takes_little_memory(site):
+    daemon = site.start(*TLS)
+
+    def resident():
+        [line] = re.findall(r"^process_resident_memory_bytes (.*)", site.curl("/metrics")[1], re.M)
+        return float(line)
+
+    before = resident()
+    with contextlib.ExitStack() as stack:
+        for _ in range(2 * server.MAX_CLIENTS):
+            stack.enter_context(site.connect())
+        assert resident() - before < 24 << 20
+        see_clean_exit(daemon)
 
 
 def test_the_deadline_covers_the_handshake(site):
