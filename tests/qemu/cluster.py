@@ -77,13 +77,13 @@ def join(machine: Machine, cluster: Cluster) -> Kubelet:
 
 @contextmanager
 def one_node_cluster(
-    image: Image, cgroups: str, directory: Path, files: Mapping[str, Path]
+    image: Image, cgroups: str, directory: Path, files: Mapping[str, Path], **options
 ) -> Iterator[tuple[Cluster, Node, Kubelet]]:
     """Nothing can be fetched inside this block, because it runs in a network of its own."""
     tools.program("kube-apiserver")
     with link.private_network(), Cluster(directory, link.API_SERVER, 443) as cluster:
         start_controllers(cluster)
-        with own_node(image, cgroups, directory, files, network=link.QEMU_OPTIONS) as node:
+        with own_node(image, cgroups, directory, files, network=link.QEMU_OPTIONS, **options) as node:
             use_runc(node.machine, NEW_RUNC)
             try:
                 yield cluster, node, join(node.machine, cluster)

@@ -2,6 +2,7 @@
 
 A test names its hierarchy with a `cgroups` parameter. One marked `own_boot` gets a guest to itself.
 The guest runs Debian 12, unless the test is marked `debian(13)` or `debian("sid")`.
+AppArmor is off, unless it is marked `apparmor`.
 """
 
 import fcntl
@@ -24,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "one_thread: runs the guest's CPUs in turn, so that it cannot freeze")
     config.addinivalue_line("markers", "alone: is too slow to run beside another worker's test")
     config.addinivalue_line("markers", "debian(release): the release that the guest runs")
+    config.addinivalue_line("markers", "apparmor: boots the guest with AppArmor enforcing")
 
 
 class Boot(NamedTuple):
@@ -31,13 +33,15 @@ class Boot(NamedTuple):
     cgroups: str
     owner: str  # the test that has it to itself, if any
     threads: str
+    security: str
 
 
 def boot_of(item):
     release = item.get_closest_marker("debian")
     owner = item.name if item.get_closest_marker("own_boot") else ""
     threads = "single" if item.get_closest_marker("one_thread") else "multi"
-    return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner, threads)
+    security = "apparmor" if item.get_closest_marker("apparmor") else ""
+    return Boot(release.args[0] if release else 12, item.callspec.params["cgroups"], owner, threads, security)
 
 
 def name_of(boot):
@@ -83,9 +87,8 @@ class Guests:
             directory = self.directories.mktemp("boot")
             files = payload.build(self.image(boot.debian), directory / "payload.tar")
             console = directory / "console.log"
-            self.machine = Machine(
-                self.image(boot.debian), files, boot.cgroups, console, threads=boot.threads
-            )
+            options = {"threads": boot.threads, "apparmor": boot.security == "apparmor"}
+            self.machine = Machine(self.image(boot.debian), files, boot.cgroups, console, **options)
             self.node = Node(self.machine)
             self.boot = boot
         return self.node

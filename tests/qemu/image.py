@@ -15,7 +15,7 @@ CACHE = images.CACHE / "qemu"
 
 PACKAGES = (
     "systemd systemd-sysv udev dbus kmod procps busybox-static python3 python3-grpcio "
-    "docker.io containerd runc podman crun "
+    "docker.io containerd runc podman crun apparmor "
     "linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd gcc libc6-dev make"
 )
 NEW_PACKAGES = f"{PACKAGES} docker-cli uidmap dbus-user-session munge slurm-client slurmctld slurmd"

@@ -17,6 +17,9 @@ TIMEOUT = 300
 # QEMU's options for each architecture, and the name of its serial port.
 BOARDS = {"x86_64": ((), "ttyS0"), "aarch64": (("-machine", "virt", "-cpu", "cortex-a72"), "ttyAMA0")}
 
+# The distribution's profiles are loaded, and every denial is logged, even one that a profile asks to hide.
+WITH_APPARMOR = "systemd.wants=apparmor.service apparmor.audit=noquiet sysctl.kernel.printk_ratelimit=0"
+
 
 def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) -> Any:
     """Each question costs the guest time, so it is asked less often than a rig."""
@@ -26,9 +29,7 @@ def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) 
 def emulator(image: Image, console: Path, kernel_arguments: str, threads: str) -> list[str | Path]:
     """QEMU's command line, without disks and network."""
     board, serial_port = BOARDS[image.machine]
-    arguments = (
-        f"root=/dev/vda rw init=/rig-init console={serial_port} quiet panic=-1 apparmor=0 mitigations=off"
-    )
+    arguments = f"root=/dev/vda rw init=/rig-init console={serial_port} quiet panic=-1 mitigations=off"
     return [
         # It dies with the test run, however that ends.
         *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{image.machine}", *board),
@@ -50,11 +51,12 @@ class Machine(Node):
         console: Path,
         network: Sequence[str] = ("-nic", "none"),
         threads: str = "multi",
+        apparmor: bool = False,
     ):
         self.version = 1 if cgroups == "v1" else 2
         kernel_arguments = (
-            f"tsc=reliable systemd.unit=rig.target systemd.unified_cgroup_hierarchy={int(cgroups == 'v2')}"
-        )
+            f"tsc=reliable systemd.unit=rig.target systemd.unified_cgroup_hierarchy={int(cgroups == 'v2')} "
+        ) + (WITH_APPARMOR if apparmor else "apparmor=0")
         self.line, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
