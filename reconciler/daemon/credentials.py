@@ -20,7 +20,7 @@ from reconciler.config import Http
 
 T = TypeVar("T")
 
-POLL = 2.0
+POLL = 5.0  # seconds
 
 _HINT = "Mend the file, or [http] in the config. It needs no restart, and repairs continue in the meantime."
 
