@@ -17,8 +17,8 @@ TIMEOUT = 300
 # QEMU's options for each architecture, and the name of its serial port.
 BOARDS = {"x86_64": ((), "ttyS0"), "aarch64": (("-machine", "virt", "-cpu", "cortex-a72"), "ttyAMA0")}
 
-# The distribution's profiles are loaded, and every denial is logged, even one that a profile asks to hide.
-WITH_APPARMOR = "systemd.wants=apparmor.service apparmor.audit=noquiet sysctl.kernel.printk_ratelimit=0"
+# Every denial is logged, even one that a profile asks to hide.
+WITH_APPARMOR = "apparmor.audit=noquiet sysctl.kernel.printk_ratelimit=0"
 
 
 def wait_for(condition: Callable[[], Any], what: str, timeout: float = TIMEOUT) -> Any:
@@ -75,6 +75,8 @@ class Machine(Node):
         self.answers = self.line.makefile()
         try:
             assert self.answers.readline() == "ready\n", f"the guest did not boot: see {console}"
+            if apparmor:
+                self.run("systemctl start apparmor; systemctl is-active apparmor")
         except BaseException:
             self.stop()
             raise

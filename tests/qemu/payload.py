@@ -91,6 +91,12 @@ def add_rig(tree: Path, root: Path) -> None:
     masks.mkdir()
     for generator in (root / "lib/systemd/system-generators").iterdir():
         (masks / generator.name).symlink_to("/dev/null")
+    # Compiling AppArmor's profiles takes minutes in the guest, so those of absent programs are left out.
+    disabled = tree / "etc/apparmor.d/disable"
+    disabled.mkdir(parents=True)
+    for profile in (root / "etc/apparmor.d").iterdir():
+        if profile.is_file() and not any(root.glob(f"usr/*bin/{profile.name.rpartition('.')[2]}")):
+            (disabled / profile.name).symlink_to(f"../{profile.name}")
     for module in STANDINS.glob("*.py"):
         install(module, tree / "opt/rig/standins" / module.name, 0o644)
     install(STANDINS / "hook.py", tree / "usr/bin/nvidia-container-runtime-hook")

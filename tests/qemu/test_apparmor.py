@@ -35,6 +35,7 @@ def check_repair_and_prevention(node, container):
     node.reconciler.configure()
     node.reconciler.reload()
     container.wait_until_prevented(devices)
+    assert node.reconciler.metric('source_up{source="systemd"}') == 1, "it must not need the private socket"
     node.reconciler.stop()
     node.docker.update(container)
     node.reload_systemd()
@@ -42,18 +43,26 @@ def check_repair_and_prevention(node, container):
 
 
 @pytest.mark.parametrize(
-    ("cgroups", "runc"),
-    [("v1", DEBIAN_RUNC), ("v2", DEBIAN_RUNC), pytest.param("v2", SID_RUNC, marks=pytest.mark.debian("sid"))],
+    ("cgroups", "runc", "own_profile"),
+    [
+        ("v1", DEBIAN_RUNC, "unconfined"),
+        ("v2", DEBIAN_RUNC, "unconfined"),
+        pytest.param("v2", SID_RUNC, "unconfined", marks=pytest.mark.debian("sid")),
+        # From AppArmor 4, as on Ubuntu 24.04, a pod that asks for no profile inherits that of runc.
+        pytest.param("v2", SID_RUNC, "runc", marks=pytest.mark.debian("sid")),
+    ],
 )
-def test_the_service_looks_after_a_confined_container(node, cgroups, runc, record):
+def test_the_service_looks_after_a_confined_container(node, cgroups, runc, own_profile, record):
     machine, reconciler = node.machine, node.reconciler
     node.docker.start(runc=runc)
     container = node.docker.run_with(GPU, *OPTIONS)
     apparmor.assert_confined(container, PROFILE)
 
+    if own_profile != "unconfined":
+        machine.write(f"/etc/systemd/system/{UNIT}.d/rig.conf", f"[Service]\nAppArmorProfile={own_profile}\n")
     reconciler.start(prevent=False, dry_run=True)
     daemon = node.run(f"systemctl show --value -p MainPID {UNIT}")
-    assert apparmor.profile_of(machine, daemon) == "unconfined"
+    assert apparmor.profile_of(machine, daemon).removesuffix(" (unconfined)") == own_profile
     node.docker.update(container)
     reconciler.wait_for("drift_total", 1)
     jobs = {refused_job(node, container), refused_job(node, container, "trap '' TERM")}
