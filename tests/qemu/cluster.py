@@ -77,14 +77,14 @@ def join(machine: Machine, cluster: Cluster) -> Kubelet:
 
 @contextmanager
 def one_node_cluster(
-    image: Image, cgroups: str, directory: Path, files: Mapping[str, Path], **options
+    image: Image, cgroups: str, directory: Path, files: Mapping[str, Path], runc: str = NEW_RUNC, **options
 ) -> Iterator[tuple[Cluster, Node, Kubelet]]:
     """Nothing can be fetched inside this block, because it runs in a network of its own."""
     tools.program("kube-apiserver")
     with link.private_network(), Cluster(directory, link.API_SERVER, 443) as cluster:
         start_controllers(cluster)
         with own_node(image, cgroups, directory, files, network=link.QEMU_OPTIONS, **options) as node:
-            use_runc(node.machine, NEW_RUNC)
+            use_runc(node.machine, runc)
             try:
                 yield cluster, node, join(node.machine, cluster)
             finally:

@@ -43,7 +43,8 @@ SystemdCgroup = {systemd}
         systemd = json.dumps(cgroup_driver == "systemd")
         config = self.CONFIG.format(image=PROBE_IMAGE, runtime=engines.RUNTIME, systemd=systemd)
         machine.write("/etc/containerd/config.toml", config)
-        machine.run("systemctl start containerd; ctr -n k8s.io images import /opt/rig/probe.tar")
+        # Every image is unpacked now, because a running kubelet takes most of the emulated CPU.
+        machine.run("systemctl start containerd; ls /opt/rig/*.tar | xargs -n1 ctr -n k8s.io images import")
 
     def kubelet_flags(self, version):
         remote = " --container-runtime=remote" if int(version.split(".")[1]) <= 23 else ""
