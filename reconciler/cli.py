@@ -170,7 +170,7 @@ def _show_pass(report: "Report", output: str, layout: str, config: "Config", nam
 @cli.command(epilog=examples("reconciler run", "reconciler run --dry-run --config ./reconciler.toml"))
 @config_option
 @dry_run_option
-def run(config_path: str | None, dry_run: bool) -> int:
+def run(config_path: str | None, dry_run: bool) -> NoReturn:
     """Run the daemon that repairs and prevents GPU loss.
 
     The daemon watches every container and serves metrics. Send SIGHUP to reload the config.
@@ -179,7 +179,6 @@ def run(config_path: str | None, dry_run: bool) -> int:
     from reconciler.daemon.process import serve
 
     serve(_start(config_path, dry_run=dry_run, is_daemon=True), lambda: _load(config_path, dry_run=dry_run))
-    return 0
 
 
 @cli.command(

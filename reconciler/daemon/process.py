@@ -38,7 +38,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 log = logging.getLogger(__name__)
 
 
-def serve(config: Config, reload: Callable[[], Config]) -> None:
+def serve(config: Config, reload: Callable[[], Config]) -> NoReturn:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
     metrics.prepare_counters()
@@ -50,6 +50,8 @@ def serve(config: Config, reload: Callable[[], Config]) -> None:
     asyncio.run(run())
     for number in (*_STOP_SIGNALS, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    logs.flush()
+    os._exit(0)  # Python's own clean-up removes the deadline's handler, so a slow one would end in SIGALRM
 
 
 def _log_loop_error(_loop: object, context: Mapping[str, Any]) -> None:

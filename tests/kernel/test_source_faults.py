@@ -104,3 +104,7 @@ def test_sigterm_ends_a_daemon_whose_first_pass_hangs(v2, source):
     with launched(v2, patch=source.patch, **PATIENT) as daemon:
         source.switch.wait_until_reached()
         see_clean_exit(daemon)
+
+
+def test_a_clean_stop_is_no_failure_however_long_python_takes_to_unload(v2):
+    assert v2.daemon(patch=timing.slow_to_unload()).stop() == 0

@@ -151,6 +151,8 @@ def _once(step):
     def check():
         assert not due, "the product never came to the patch"
 
+    leave = os._exit  # the daemon ends with this, which skips that check
+    os._exit = lambda status: (atexit._run_exitfuncs(), leave(status))
     return lambda *arguments: due and due.pop()(*arguments)
 
 
@@ -208,3 +210,14 @@ def processes_polled_every(seconds):
     from reconciler.daemon import affected
 
     replace(affected, POLL=seconds)
+
+
+@patch
+def slow_to_unload():
+    """Python takes long to unload its modules at exit, as on a busy node."""
+
+    class Slow:
+        def __del__(self, sleep=time.sleep):
+            sleep(3)
+
+    sys.modules["__main__"].slow = Slow()
