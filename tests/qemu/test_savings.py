@@ -4,12 +4,13 @@ import pytest
 
 from tests.qemu.machine import wait_for
 from tests.rig.standins.driver import GPUS
+from tests.support.daemon import paused
 
 TWIN_CONFIG = "/run/twin.toml"
 
 
 @pytest.mark.parametrize("cgroups", ["v1", "v2"])
-def test_the_count_is_what_an_unprotected_twin_loses(node, record):
+def test_the_count_is_what_an_unprotected_twin_loses(node, cgroups, record):
     node.docker.start()
     devices, reconciler = node.driver.devices_of(GPUS[0]), node.reconciler
     protected, twin = (node.docker.run_with(GPUS[0]) for _ in range(2))
@@ -41,5 +42,9 @@ def test_the_count_is_what_an_unprotected_twin_loses(node, record):
         protected.wait_until_has_only(devices)
         prevented, seen = counts()
         assert prevented + seen == lost
+    with paused(reconciler):  # so that it cannot see the denial on v1
+        node.docker.update(protected)
+    assert counts() == (prevented + 1, seen)
     record(f"the twin lost its GPU {lost} times; {prevented:.0f} prevented, {seen:.0f} seen as a loss")
-    assert (lost, bool(prevented)) == (5, True)
+    assert lost == 5
+    assert cgroups == "v1" or not seen
