@@ -30,7 +30,7 @@ METRICS = "".join(
     (ROOT / "reconciler" / name).read_text() for name in ("output/metrics.py", "base/counters.py")
 )
 MODELS = (
-    *(config.Config, config.Paths, config.Kubernetes, config.CgroupRule),
+    *(config.Config, config.Paths, config.Kubernetes, config.Http, config.CgroupRule),
     *(ContainerReport, DeviceReport, FindingReport, DaemonReport, Totals, ContainerSummary),
     *(IncidentReport, TriggerReport, ProcessReport, CdiReport),
 )
