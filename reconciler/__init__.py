@@ -1,3 +1,3 @@
 """Gives running containers their NVIDIA GPUs back when a device cgroup is rewritten."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -16,4 +16,4 @@ configMapGenerator:
 # No image is published. Build deploy/Containerfile, push it, and add its name here as newName.
 images:
   - name: gpu-cgroup-reconciler
-    newTag: 0.2.0
+    newTag: 0.3.0
