@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.e2e.steps")
 
 from tests.support import hierarchies, needs  # noqa: E402
 

@@ -9,8 +9,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence, Set
 from contextlib import closing
 from functools import partial
 
-from reconciler.base import children
-from reconciler.base.errors import UnreadableError, reason
+from reconciler.base.errors import UnreadableError
 from reconciler.base.health import Health
 from reconciler.base.threads import in_thread
 from reconciler.core.container import Container
@@ -91,10 +90,7 @@ async def _of_starter(host: Host, name: str) -> AsyncIterator[Finding]:
     elif name == "podman":
         found = _of_runtime("Podman", await runtimes.ask_version("podman", host.timeout()) or "", is_on=True)
     elif name == KUBELET:
-        ask = partial(cri.ask, [*map(host.config.paths.on_host, cri.SOCKETS)], host.timeout())
-        answer = (await children.run_calls({name: ask}, 2 * host.timeout()))[name]
-        if isinstance(answer, Exception):
-            raise UnreadableError(reason(answer))
+        answer = await cri.ask(host.config.paths, host.timeout())
         found = _of_runtime(answer.name, answer.version, answer.has_cdi_on)
     else:
         raise UnreadableError(f"whether CDI works depends on the client of {name}, which is not known")

@@ -3,9 +3,12 @@
 import json
 import os
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
+from reconciler.base import children
 from reconciler.base.errors import UnreadableError, reason
+from reconciler.config import Paths
 from reconciler.sources.checkpoint import protobuf_fields, protobuf_strings
 
 # A distribution's own containerd comes before the one that Docker may have brought.
@@ -25,10 +28,21 @@ class CriRuntime(NamedTuple):
     has_cdi_on: bool | None = True  # None if it does not say
 
 
-def ask(sockets: list[str], seconds: float) -> CriRuntime:
-    """The first that answers. It blocks and imports much, so run it in a child. Raises UnreadableError."""
-    problem = "none of the known sockets exists"
-    for socket in filter(os.path.exists, sockets):
+async def ask(paths: Paths, seconds: float) -> CriRuntime:
+    """A child asks, because the HTTP/2 client is large. Raises UnreadableError."""
+    answer: CriRuntime | Exception = UnreadableError("none of the known sockets exists")
+    if sockets := [*filter(os.path.exists, map(paths.on_host, SOCKETS))]:
+        (answer,) = (
+            await children.run_calls({0: partial(_first_answer, sockets, seconds)}, 2 * seconds)
+        ).values()
+    if isinstance(answer, Exception):
+        raise UnreadableError(f"cannot ask the kubelet's container runtime: {reason(answer)}")
+    return answer
+
+
+def _first_answer(sockets: list[str], seconds: float) -> CriRuntime:
+    problem = ""
+    for socket in sockets:
         try:
             return (
                 _ask_crio(socket, seconds)
@@ -37,7 +51,7 @@ def ask(sockets: list[str], seconds: float) -> CriRuntime:
             )
         except UnreadableError as error:
             problem = str(error)
-    raise UnreadableError(f"cannot ask the kubelet's container runtime: {problem}")
+    raise UnreadableError(problem)
 
 
 def _ask_crio(socket: str, seconds: float) -> CriRuntime:

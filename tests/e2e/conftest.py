@@ -3,8 +3,6 @@ import pytest
 from tests.rig.fixtures import *  # noqa: F403
 from tests.support.needs import on
 
-pytest.register_assert_rewrite("tests.e2e.steps")
-
 
 @pytest.fixture(params=[on(2, "rig"), on(1, "rig_rc93")])
 def any_rig(request):

@@ -5,7 +5,7 @@ import pytest
 from tests.rig import GPUS, devices_of, paused
 
 from . import steps
-from .steps import SPARE, start_daemon
+from .steps import LONG, SPARE, start_daemon
 
 pytestmark = pytest.mark.kernel
 
@@ -69,7 +69,7 @@ FOR_ONE = (steps.set_property, add_a_device, enter)
 FOR_ALL = (steps.reload, start_a_unit, steps.reexec, start_a_unit, walk_the_cgroups)
 
 
-@pytest.mark.parametrize("stack", [{}, {"systemd": 247}, {"debian": 13}], ids=["252", "247", "257"])
+@pytest.mark.parametrize("stack", [{}, {"debian": 13}] + LONG * [{"systemd": 247}], ids=str)
 def test_the_count_is_what_an_unprotected_twin_loses(boot, stack):
     rig = boot(**stack)
     protected, twin = run(rig, GPUS[0]), run(rig, GPUS[0], name="twin")

@@ -2,4 +2,4 @@ import pytest
 
 from tests.rig.fixtures import *  # noqa: F403
 
-pytest.register_assert_rewrite("tests.e2e.steps", "tests.stacks.checks")
+pytest.register_assert_rewrite("tests.stacks.checks")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.e2e.steps import reload, start_daemon
+from tests.e2e.steps import LONG, reload, start_daemon
 from tests.rig import GPUS, Pod, devices_of
 from tests.rig.engines import IMAGE, Docker
 from tests.support.report import Report
@@ -76,7 +76,8 @@ def restart_containerd(rig, config):
 
 @pytest.mark.parametrize(
     ("debian", "by_default", "once_on"),
-    [(12, {"cdi-unsupported", "no-char-links"}, False), (13, {"cdi-disabled"}, True), ("sid", set(), True)],
+    [(13, {"cdi-disabled"}, True)]
+    + LONG * [(12, {"cdi-unsupported", "no-char-links"}, False), ("sid", set(), True)],
 )
 def test_a_kubernetes_node_is_judged_by_what_its_containerd_says(boot, debian, by_default, once_on):
     rig = boot(debian=debian)
