@@ -204,6 +204,9 @@ def _add(database: sqlite3.Connection, update: Incident) -> Incident:
         schema.select(database, clause, subject.id, update.found_at, subject.boot, subject.inode)
     ):
         if is_same_loss(known, update):
+            if known.ending == Ending.EXITED and update.seen_at > known.ended_at:
+                # Another process found the container gone, and knew only when it was last stored.
+                known = known._replace(ending=Ending.ONGOING, ended_at=inf, is_end_exact=False)
             if update.seen_at <= known.ended_at:
                 return schema.put(database, merged(known, update))
             update = update.lost_again(after=known.ended_at)

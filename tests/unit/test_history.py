@@ -211,3 +211,12 @@ def test_format_1_opens_whole(config):
         "unlisted_processes": 0,
         "repeats": 2,
     }
+
+
+@pytest.mark.parametrize("is_exact", [True, False])
+def test_an_exit_that_another_process_dated_too_early_splits_no_incident(config, is_exact):
+    lost = incident(100, ending=Ending.ONGOING, ended_at=float("inf"), is_end_exact=False)
+    store.save(config, [lost, lost.ended(Ending.EXITED, lost.seen_at)])
+    store.save(config, [lost._replace(seen_at=104).ended(Ending.EXITED, 105, is_exact=is_exact)])
+    (kept,) = stored(config)
+    assert (kept.ending, kept.is_exact, kept.shortest) == (Ending.EXITED, True, 5 if is_exact else 4)
