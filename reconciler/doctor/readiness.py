@@ -3,11 +3,13 @@
 Docker and systemd are asked through clients of our own, so that a refusal here takes no source down.
 """
 
+import os
 import re
 import shutil
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence, Set
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from functools import partial
+from itertools import chain, combinations
 
 from reconciler.base.errors import UnreadableError
 from reconciler.base.health import Health
@@ -30,6 +32,8 @@ KUBELET, CONFIGURED = "kubelet", "config"
 # The first release of each that supports CDI. docs/fleet.md gives the same.
 FIRST_WITH_CDI = {"Docker": (25, 0), "Podman": (4, 1), "containerd": (1, 7), "CRI-O": (1, 24)}
 
+_DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w:.-]+)""")
+_NEW_FORMAT = re.compile(r"""cdiVersion["']?\s*:\s*["']?((?!0\.[0-6]\.)[0-9.]+)""")
 _TURN_ON = {
     "Docker": 'Set "features": {"cdi": true} in daemon.json, and restart Docker.',
     "containerd": "Set enable_cdi = true in the CRI plugin's config, and restart containerd.",
@@ -70,32 +74,55 @@ async def assess(engine: Engine, starters: Set[str], spec_findings: Sequence[Fin
     doubts = [each.message for each in spec_findings if each not in blockers]
     for check in (*(_of_starter(host, name) for name in sorted(starters)), _of_links(engine, starters)):
         try:
-            blockers += [finding async for finding in check]
+            async for finding in check:
+                blockers.append(finding)
         except UnreadableError as error:
             doubts.append(str(error))
-    # The device plugin writes its own spec, once it is told to use CDI.
-    specs = await in_thread(partial(cdi.cdi_specs, host.config.paths))
-    if starters - {KUBELET} and cdi.GENERATED not in map(cdi.kind_of, specs.values()):
-        blockers.append(Code.NO_CDI_SPEC(f"no CDI spec describes {cdi.GENERATED}"))
-    return CdiReadiness(tuple(blockers), "; ".join(dict.fromkeys(doubts)))
+    return CdiReadiness(tuple(dict.fromkeys(blockers)), "; ".join(dict.fromkeys(doubts)))
 
 
 async def _of_starter(host: Host, name: str) -> AsyncIterator[Finding]:
-    """Raises UnreadableError."""
-    if name == "docker":
+    """Raises UnreadableError, also after it has yielded a blocker."""
+    paths = host.config.paths
+    if name == KUBELET:  # the device plugin writes its own spec, once it is told to use CDI
+        answer = await cri.ask(paths, host.timeout())
+        found = _of_runtime(answer.name, answer.version, answer.has_cdi_on)
+    elif name == "docker":
         if not host.docker.is_running:
             raise UnreadableError("Docker is not running")
         docker = _docker(host)
-        found = _of_runtime("Docker", (await docker.versions()).get("Engine", ""), await docker.has_cdi_on())
+        version, known = (await docker.versions()).get("Engine", ""), await docker.cdi()
+        folders = tuple(map(paths.on_host, known.folders)) or paths.cdi
+        specs = await in_thread(partial(cdi.cdi_specs, paths.model_copy(update={"cdi": folders})))
+        is_accepted = any(device.startswith(f"{cdi.GENERATED}=") for device in known.devices)
+        found = chain(
+            _of_runtime("Docker", version, bool(known.folders)),
+            _of_specs(specs, known.folders, is_accepted=is_accepted),
+        )
     elif name == "podman":
-        found = _of_runtime("Podman", await runtimes.ask_version("podman", host.timeout()) or "", is_on=True)
-    elif name == KUBELET:
-        answer = await cri.ask(host.config.paths, host.timeout())
-        found = _of_runtime(answer.name, answer.version, answer.has_cdi_on)
+        version = await runtimes.ask_version("podman", host.timeout()) or ""
+        specs = await in_thread(partial(cdi.cdi_specs, paths))
+        found = chain(_of_runtime("Podman", version, is_on=True), _of_specs(specs, (), is_accepted=False))
     else:
         raise UnreadableError(f"whether CDI works depends on the client of {name}, which is not known")
     for finding in found:
         yield finding
+
+
+def _of_specs(specs: Mapping[str, str], folders: Sequence[str], *, is_accepted: bool) -> Iterator[Finding]:
+    """`specs` are those that an engine reads. It may have said in which folders, and that it accepts them."""
+    specs = {path: text for path, text in specs.items() if cdi.kind_of(text) == cdi.GENERATED}
+    if not specs:
+        hint = Code.NO_CDI_SPEC.hint.replace("/etc/cdi", folders[0] if folders else "/etc/cdi")
+        yield Code.NO_CDI_SPEC(f"the engine reads no CDI spec for {cdi.GENERATED}", hint)
+    # An engine drops a device that two specs in one folder describe.
+    for one, other in combinations(specs, 2):
+        shared = set(_DEVICE_NAME.findall(specs[one])).intersection(_DEVICE_NAME.findall(specs[other]))
+        if shared and os.path.dirname(one) == os.path.dirname(other):
+            yield Code.STALE_CDI_SPEC(f"{one} and {other} describe the same GPUs", "Delete the older spec.")
+    for path, text in specs.items():
+        if not is_accepted and (match := _NEW_FORMAT.search(text)):
+            raise UnreadableError(f"{path} has cdiVersion {match[1]}, which an older engine refuses")
 
 
 def _docker(host: Host) -> Docker:

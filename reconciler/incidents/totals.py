@@ -36,6 +36,8 @@ def added(totals: Totals | None, incident: Incident, gpus: int) -> Totals:
             return totals
     elif incident.found_at < totals.last.found_at:
         return totals
+    elif incident.subject.label != totals.last.subject.label:  # the old name's series has shown the others
+        totals = Totals(incident, {}, {}, 0.0)
     minors = [number.removeprefix(_GPU_MAJOR) for number in incident.devices if number.startswith(_GPU_MAJOR)]
     lost, kind = sum(int(minor) < MODESET.minor for minor in minors) or gpus, incident.trigger.kind
     return Totals(

@@ -170,16 +170,13 @@ def _container_findings(found: Iterable[tuple[ContainerState, Finding]]) -> Iter
 
 def _incident_totals(states: Iterable[ContainerState], totals: Sequence[Totals]) -> Iterator[Metric]:
     """A container's series start at zero, or increase() would miss its first incident."""
-    running = {
-        (state.cgroup.key, state.cgroup.inode): _labels(state.container)
-        for state in states
-        if state.container and state.is_reported and not state.ignored
-    }
-    by_name: dict[tuple[str, ...], list[Totals]] = {labels: [] for labels in running.values()}
+    running = (state.container for state in states if state.is_reported and not state.ignored)
+    by_name: dict[tuple[str, ...], list[Totals]] = {_labels(each): [] for each in running if each}
     for each in totals:
         run = each.last.subject
-        last_known = _fitted(run.namespace or "", run.pod or "", run.container or run.name)
-        by_name.setdefault(running.get((run.id, run.inode), last_known), []).append(each)
+        by_name.setdefault(_fitted(run.namespace or "", run.pod or "", run.container or run.name), []).append(
+            each
+        )
     series = [(labels, kind, runs) for labels, runs in by_name.items() for kind in TriggerKind]
     yield _labelled(
         "container_incidents",

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
 from reconciler.base.errors import reason
@@ -47,6 +47,11 @@ def facts_from(inspected: Mapping[str, Any]) -> DockerFacts:
     )
 
 
+class DockerCdi(NamedTuple):
+    folders: tuple[str, ...]  # where it looks for specs; there are none while CDI is off
+    devices: tuple[str, ...]  # those that it has found there; older releases do not say
+
+
 class Docker:
     """Every call ends once Docker has been silent for the timeout, and fails only with UnreadableError."""
 
@@ -83,11 +88,8 @@ class Docker:
         """The version of each component: Engine, containerd, runc."""
         return await self._ask(lambda client: client.version(), _versions_from) or {}
 
-    async def has_cdi_on(self) -> bool:
-        """dockerd lists no directories for CDI specs while the feature is off."""
-        return bool(
-            await self._ask(lambda client: client.system.info(), lambda info: info.get("CDISpecDirs"))
-        )
+    async def cdi(self) -> DockerCdi:
+        return await self._ask(lambda client: client.system.info(), _cdi_from) or DockerCdi((), ())
 
     async def events(self, since: float) -> AsyncIterator[str]:
         """The ids of containers that changed, until the stream breaks. aiodocker never reconnects."""
@@ -151,6 +153,11 @@ def _reason(error: BaseException) -> str:
     while not isinstance(error, TimeoutError) and (cause := error.__cause__ or error.__context__):
         error = cause
     return reason(error)[:200]
+
+
+def _cdi_from(info: Mapping[str, Any]) -> DockerCdi:
+    devices = (str(each["ID"]) for each in info.get("DiscoveredDevices") or ())
+    return DockerCdi(tuple(map(str, info.get("CDISpecDirs") or ())), tuple(devices))
 
 
 def _versions_from(answer: Mapping[str, Any]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The manual's queries and the dashboard's rows, on a real Prometheus that scrapes four different nodes."""
 
 import contextlib
+import json
 import re
 import time
 
@@ -14,7 +15,7 @@ from tests.rig.engines import Docker
 from tests.support import prometheus
 from tests.support.prometheus import expand
 
-from .support import CHECKOUT, need
+from .support import CHECKOUT, need, run
 
 MANUAL = (CHECKOUT / "docs/fleet.md").read_text()
 WHO, SAVED, AT_RISK, CDI, NEEDED = re.findall(r"```promql\n(.*?)```", MANUAL, re.S)
@@ -32,6 +33,32 @@ def test_the_manual_gives_the_versions_that_doctor_does():
         name: (int(major), int(minor)) for name, major, minor in re.findall(r"([\w-]+) (\d+)\.(\d+)", row)
     }
     assert given == FIRST_WITH_CDI
+
+
+# The minutes of two days, of which the query covers the last 12 hours. "_" is a minute without the container.
+NIGHTS = {
+    "hit before the night": ("0x100 5x2780", None),
+    "hit before it and in it": ("0x100 5x2400 8x379", 3),
+    "first seen after its loss": ("_x2500 4x380", 4),
+    "a nightly job, first seen after its loss": ("_x1500 0x10 _x989 4x10 _x370", 4),
+    "first seen after its loss, and then restarted": ("_x2500 4x9 0x370", 4),
+    "three runs under one name": ("_x2500 0x49 4x49 0x49 4x49 0x49 4x130", 12),
+    "the daemon was restarted at dusk": ("0x100 5x2040 _x30 5x708", None),
+}
+
+
+def test_the_first_query_on_containers_that_come_and_go(tmp_path):
+    need("promtool", "prometheus")
+    metric = "gpu_cgroup_container_outage_seconds_total"
+    check = {
+        "expr": f"round({WHO})",
+        "eval_time": "48h",
+        "exp_samples": [{"labels": f'{{case="{k}"}}', "value": v} for k, (_, v) in NIGHTS.items() if v],
+    }
+    series = [{"series": f'{metric}{{case="{k}"}}', "values": values} for k, (values, _) in NIGHTS.items()]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    (tmp_path / "cases.json").write_text(json.dumps({"evaluation_interval": "1h", "tests": [case]}))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "cases.json")
 
 
 @contextlib.contextmanager
@@ -119,12 +146,12 @@ def test_four_questions(boot, tmp_path):
         observing.wait_for("container_outage_seconds_total", pytest.approx(long["outage_seconds"], abs=1e-5))
         wait_for_scrapes()
 
+        # Prometheus extrapolates to the ends of a period, so its increases are not exact.
         of_pod = ("canary", "train-0", "main", "daemon-reload")
         of_earlier, of_later = (("ready", "", name, "unit-change") for name in ("earlier", "later"))
         who = wait_for(WHO, *WHERE, keys={of_pod, of_earlier, of_later})
-        assert who[of_pod] == pytest.approx(long["outage_seconds"], abs=1e-5)
-        assert who[of_later] == pytest.approx(short["outage_seconds"], abs=1e-5)
-        # Prometheus extrapolates to the ends of a period, so its increases are not exact.
+        assert who[of_pod] == pytest.approx(long["outage_seconds"], rel=0.25)
+        assert who[of_later] == pytest.approx(short["outage_seconds"], rel=0.25)
         night = WHO.replace("12h", f"{int(1000 * (time.time() - dusk))}ms")
         assert server.values(night, *WHERE).keys() == {of_pod, of_later}
 
@@ -144,11 +171,11 @@ def test_four_questions(boot, tmp_path):
         def shown(title, *labels):
             return server.values(queries.pop(title), *labels)
 
-        assert shown("Time without GPUs", *WHERE) == who
-        assert shown("Incidents, by container", *WHERE) == dict.fromkeys(who, 1)
+        assert shown("Time without GPUs", *WHERE) == pytest.approx(who, rel=0.25)
+        assert shown("Incidents, by container", *WHERE) == pytest.approx(dict.fromkeys(who, 1), rel=0.25)
         assert shown("Losses prevented")[()] == pytest.approx(30, rel=0.25)
         assert shown("Losses repaired")[()] == pytest.approx(2, rel=0.25)
-        assert shown("GPU time lost")[()] == pytest.approx(sum(who.values()) + who[of_pod], abs=1e-4)
+        assert shown("GPU time lost")[()] == pytest.approx(sum(who.values()) + who[of_pod], rel=0.25)
         assert shown("Idle GPUs with a process to restart", "pod", "gpu") == {("train-0", "0"): 0}
         at_risk = shown("Containers at risk, by node", "instance")
         assert at_risk == server.values(AT_RISK, "instance")

@@ -5,6 +5,7 @@ import pytest
 from tests.e2e.steps import LONG, reload, start_daemon
 from tests.rig import GPUS, Pod, devices_of
 from tests.rig.engines import IMAGE, Docker
+from tests.support.engines import COMPANIONS, cdi_spec
 from tests.support.report import Report
 
 pytestmark = pytest.mark.kernel
@@ -66,6 +67,24 @@ def test_docker_26_is_ready_once_each_blocker_is_gone(boot):
         "/etc/cdi/old.yaml", "kind: nvidia.com/gpu\ncontainerEdits: {mounts: [{hostPath: /usr/lib/gone.so}]}"
     )
     assert set(answer(rig, daemon)[1]) == {"stale-cdi-spec"}
+
+
+def test_a_spec_that_docker_cannot_use_is_not_ready(boot):
+    rig = boot(debian=13)
+    rig.docker = Docker(rig, rig.containerd, {"features": {"cdi": True}, "cdi-spec-dirs": ["/srv/cdi"]})
+    spec = cdi_spec({"1": [f"/dev/nvidia{GPUS[1].minor}"]}, COMPANIONS)
+
+    def after_writing(path, text):
+        rig.write(path, text)
+        cdi = Report.printed_by(rig.reconciler("doctor", "--output=json"))["cdi"]
+        assert starts_by_cdi(rig) == bool(cdi["ready"])
+        return cdi["ready"], [finding["hint"] for finding in cdi["blockers"]]
+
+    generate = "Run `nvidia-ctk cdi generate --output=/srv/cdi/nvidia.yaml`."
+    assert after_writing("/etc/cdi/nvidia.json", spec) == (False, [generate])
+    assert after_writing("/srv/cdi/nvidia.json", spec.replace("0.5.0", "1.0.0")) == (None, [])
+    assert after_writing("/srv/cdi/nvidia.json", spec) == (True, [])
+    assert after_writing("/srv/cdi/nvidia.yaml", spec) == (False, ["Delete the older spec."])
 
 
 def restart_containerd(rig, config):

@@ -38,3 +38,9 @@ def test_an_ongoing_outage_grows_under_its_first_trigger_and_older_news_takes_no
 )
 def test_a_device_that_every_gpu_needs_takes_them_all(devices, gpus):
     assert totals_of(incident(10, seconds=3, devices=devices))[2] == 3 * gpus
+
+
+def test_a_renamed_container_brings_no_incident_to_its_new_name():
+    first, second = incident(10, seconds=2), incident(20, seconds=3)
+    renamed = second._replace(subject=second.subject._replace(name="renamed"))
+    assert totals_of(first, renamed) == totals_of(first, renamed, first, renamed) == totals_of(second)
