@@ -1,6 +1,7 @@
 """Starts, reloads and stops the daemon. It also answers HTTP requests and systemd's watchdog."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -33,6 +34,7 @@ STOP_TIME = 1.5
 # A background thread releases the GIL to the event loop within this time. The default is 5 ms.
 SWITCH_INTERVAL = 0.00005
 
+_M_ARENA_MAX = -8  # see mallopt(3)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,9 @@ log = logging.getLogger(__name__)
 def serve(config: Config, reload: Callable[[], Config]) -> NoReturn:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
+    # glibc would give each thread a heap of its own, and each would stay as large as it has ever been.
+    with suppress(AttributeError):  # musl has one heap, and no mallopt
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     metrics.prepare_counters()
 
     async def run() -> None:
