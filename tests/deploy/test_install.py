@@ -14,12 +14,11 @@ from tests.support.crashes import assert_no_crash
 
 from . import first_release, triggers
 from .installer import RUNNING, Installer, leftovers
-from .support import CONFIG, HISTORY, HOME, NAME, UNIT, run, service_can_write, unit_property
+from .support import CONFIG, HISTORY, HOME, NAME, UNIT, long_only, run, service_can_write, unit_property
 from .workload import OWN, gpu_container, is_recorded, undisturbed
 
 pytestmark = pytest.mark.kernel
 
-KINDS = pytest.mark.parametrize("kind", ["deb", "rpm"])
 EDITED = "sweep_interval = 7\n"
 DROP_IN = f"/etc/systemd/system/{UNIT}.d/site.conf"
 
@@ -44,7 +43,7 @@ def follow_advice(rig, said):
     rig.sh("\n".join(commands))
 
 
-@KINDS
+@pytest.mark.parametrize("kind", size(["deb"], ["deb", "rpm"]))
 def test_on_debian_11_no_open_fails_through_install_upgrade_and_removal(node, kind):
     rig, installer = node(11, kind)
     installer.add_trigger()
@@ -108,7 +107,7 @@ def test_under_dry_run_nothing_reloads_and_the_prober_would_have_seen_it(node, k
 
 
 @pytest.mark.parametrize(
-    ("debian", "kind"), [(11, "deb"), (12, "rpm"), *size([], [(11, "rpm"), (12, "deb")])]
+    ("debian", "kind"), [(12, "rpm"), *size([], [(11, "deb"), (11, "rpm"), (12, "deb")])]
 )
 def test_an_upgrade_from_the_first_release_keeps_the_config_and_the_gpus(node, debian, kind):
     rig, installer = node(debian, kind)
@@ -133,6 +132,7 @@ def test_an_upgrade_from_the_first_release_keeps_the_config_and_the_gpus(node, d
     assert [path for path in leftovers(rig) if not path.startswith("/etc/")] == []
 
 
+@long_only
 def test_under_dry_run_the_first_releases_rpm_goes_without_a_reload_if_triggers_are_off(node):
     rig, installer = node(12, "rpm")
     rig.write(CONFIG, "dry_run = true\n")
@@ -180,6 +180,7 @@ def test_an_upgrade_with_a_typo_leaves_the_last_releases_daemon_repairing(node, 
     rig.run("reconciler", "status")
 
 
+@long_only
 def test_an_upgrade_from_the_first_release_with_a_typo_takes_no_gpu(node):
     rig, installer = node(12)
     rig.write(CONFIG, "prevent = false\n")
@@ -220,7 +221,7 @@ def test_a_check_that_is_cut_short_is_not_blamed_on_the_config(node, signal, cau
     assert unit_property(rig, "MainPID") == old_pid
 
 
-@pytest.mark.parametrize("setting", ["prevent = false", 'exclude = ["*"]'])
+@pytest.mark.parametrize("setting", ["prevent = false", *size([], ['exclude = ["*"]'])])
 def test_a_reload_that_would_take_a_gpu_is_left_to_the_operator(node, setting):
     rig, installer = node(12)
     rig.write(CONFIG, f"{setting}\n")

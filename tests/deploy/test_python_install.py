@@ -7,6 +7,7 @@ import uv
 
 import reconciler
 from tests.rig import GPUS, devices_of, wait_until
+from tests.support import size
 
 from .support import UNIT, need, run, unit_property
 
@@ -36,7 +37,7 @@ def git_url(source, folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("make", [built_wheel, git_url])
+@pytest.mark.parametrize("make", [built_wheel, *size([], [git_url])])
 def test_pip_installs_a_command_that_runs(make, source, wheelhouse, tmp_path):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)

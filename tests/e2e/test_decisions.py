@@ -6,7 +6,7 @@ from tests.patches import timing
 from tests.rig import CONTROL, GPUS, devices_of, paused, wait_until
 
 from . import steps
-from .steps import NULL, SPARE, start_daemon
+from .steps import LONG, NULL, SPARE, start_daemon
 
 pytestmark = pytest.mark.kernel
 
@@ -149,8 +149,11 @@ def test_a_reload_that_leaves_only_the_devices_with_links_is_a_wipe(rig, was_see
     assert container.allowed() == {CONTROL, KEPT.number, TAKEN.number}
 
 
-@pytest.mark.parametrize("policy", ["strict", "closed"])
-@pytest.mark.parametrize("repairer", ["daemon", "daemon that exits", "once"])
+@pytest.mark.parametrize(
+    ("repairer", "policy"),
+    [("daemon", "strict"), ("daemon that exits", "closed"), ("once", "strict")]
+    + LONG * [("daemon", "closed"), ("daemon that exits", "strict"), ("once", "closed")],
+)
 def test_a_list_that_the_owner_empties_is_not_filled_again(systemd_rig, repairer, policy):
     rig = systemd_rig
     container = rig.docker.run(TWO_GPUS, WITH_SPARE)

@@ -34,7 +34,7 @@ def built(arch="amd64"):
     with open(cache / f"{arch}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            for old in cache.glob(f"{arch}-*"):
+            for old in cache.glob(f"{arch}-*/"):
                 if old.stat().st_mtime < time.time() - KEPT_SECONDS:
                     shutil.rmtree(old)
             with tempfile.TemporaryDirectory(dir=cache) as scratch:
