@@ -86,6 +86,13 @@ def is_gpu(node: DeviceNode) -> bool:
     return node.driver == Driver.GPU and node.minor < MODESET.minor
 
 
+def gpu_minors(numbers: Iterable[str]) -> list[int]:
+    """The GPUs among device numbers such as "195:0"."""
+    pairs = (number.partition(":") for number in numbers)
+    minors = (int(minor) for major, _, minor in pairs if major == str(FIXED_MAJORS[Driver.GPU]))
+    return [minor for minor in minors if is_gpu(DeviceNode(Driver.GPU, minor))]
+
+
 def is_instance(node: DeviceNode) -> bool:
     """A capability of a MIG GPU instance or compute instance."""
     return node.driver == Driver.CAPS and node.minor > MIG_MONITOR.minor

@@ -1,6 +1,5 @@
 """Keeps the answer to whether this node can move to CDI, for the metrics."""
 
-import glob
 import os
 import time
 from contextlib import suppress
@@ -43,10 +42,9 @@ class CdiFollower:
 
 def _stamps(paths: Paths) -> list[tuple[str, int]]:
     """These change with a spec or a link, and when a runtime restarts after an upgrade or a new config."""
-    specs = (path for folder in paths.cdi for path in glob.glob(f"{glob.escape(folder)}/*"))
     sockets = map(paths.on_host, (*cri.SOCKETS, "/run/docker.pid"))
     found = []
-    for path in (*specs, *sockets, f"{paths.dev}/char"):
+    for path in (*cdi.files_in(paths.cdi), *sockets, f"{paths.dev}/char"):
         with suppress(OSError):
             found.append((path, os.stat(path).st_ctime_ns))
     return sorted(found)

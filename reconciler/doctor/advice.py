@@ -117,7 +117,7 @@ def permanent_fix(
         return "none needed: nothing in a user namespace can rewrite device rules"
     if not host.inventory.loaded and host.platform != Platform.WSL2:
         return "none needed without a GPU driver"
-    has_plugin_spec = cdi.DEVICE_PLUGIN in map(cdi.kind_of, cdi.cdi_specs(host.config.paths).values())
+    has_plugin_spec = cdi.DEVICE_PLUGIN in map(cdi.kind_of, cdi.cdi_specs(host.config.paths.cdi).values())
     holders = gpu_containers(states)
     if holders and all(state.cgroup.manager for state, _ in holders):
         return "none needed: Slurm, LXC and systemd-nspawn declare their workloads' devices themselves"

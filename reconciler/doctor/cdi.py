@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,9 +35,13 @@ _SEEN_IN_A_POD = ("/dev", "/etc", "/run", "/usr")
 _MAX_NAMED = 3
 
 
-def cdi_specs(paths: Paths) -> dict[str, str]:
+def files_in(folders: Iterable[str]) -> list[str]:
+    return [path for folder in folders for path in sorted(glob.glob(f"{glob.escape(folder)}/*"))]
+
+
+def cdi_specs(folders: Iterable[str]) -> dict[str, str]:
     """The text of NVIDIA's CDI specs, by path."""
-    files = [path for folder in paths.cdi for path in sorted(glob.glob(f"{glob.escape(folder)}/*"))]
+    files = files_in(folders)
     texts = {path: small_file(path) for path in files if path.endswith((".json", ".yaml", ".yml"))}
     return {path: text for path, text in texts.items() if ".nvidia.com/" in f".{kind_of(text)}"}
 
@@ -55,7 +59,7 @@ def has_driver(host: Host) -> bool:
 async def stale_specs(host: Host) -> list[Finding]:
     """A child does the work, because a spec may name a file system that hangs, and YAML is slow to parse."""
     paths, inventory, found = host.config.paths, host.inventory, []
-    specs = await in_thread(partial(cdi_specs, paths)) if has_driver(host) else {}
+    specs = await in_thread(partial(cdi_specs, paths.cdi)) if has_driver(host) else {}
     checks = {path: partial(_problems, path, text, paths, inventory) for path, text in specs.items()}
     for path, problems in (await children.run_calls(checks, host.timeout())).items():
         if isinstance(problems, Exception):

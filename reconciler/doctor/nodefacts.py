@@ -39,7 +39,6 @@ _ROOTLESS_FILES = (
 _ROOTLESS_CGROUPS = re.compile(r"(docker|containerd)\.service|(docker|libpod|nerdctl|podman)-.*\.scope")
 
 _PROGRAMS = ("crun", "containerd", "crio", "podman", "nvidia-ctk")
-NOT_RUNNING = "not running"
 
 
 def small_file(path: str) -> str:
@@ -129,7 +128,7 @@ async def systemd_support(engine: Engine) -> tuple[str, str]:
     """Returns systemd's version, and a text that says whether prevention can work."""
     preventer = Preventer(engine)
     if not preventer.has_systemd:
-        return NOT_RUNNING, "not needed: prevention applies only to systemd, which is not running"
+        return "not running", "not needed: prevention applies only to systemd, which is not running"
     try:
         version = await preventer.systemd.version()
     except UnreadableError as error:

@@ -93,7 +93,7 @@ async def _of_starter(host: Host, name: str) -> AsyncIterator[Finding]:
         docker = _docker(host)
         version, known = (await docker.versions()).get("Engine", ""), await docker.cdi()
         folders = tuple(map(paths.on_host, known.folders)) or paths.cdi
-        specs = await in_thread(partial(cdi.cdi_specs, paths.model_copy(update={"cdi": folders})))
+        specs = await in_thread(partial(cdi.cdi_specs, folders))
         is_accepted = any(device.startswith(f"{cdi.GENERATED}=") for device in known.devices)
         found = chain(
             _of_runtime("Docker", version, bool(known.folders)),
@@ -101,7 +101,7 @@ async def _of_starter(host: Host, name: str) -> AsyncIterator[Finding]:
         )
     elif name == "podman":
         version = await runtimes.ask_version("podman", host.timeout()) or ""
-        specs = await in_thread(partial(cdi.cdi_specs, paths))
+        specs = await in_thread(partial(cdi.cdi_specs, paths.cdi))
         found = chain(_of_runtime("Podman", version, is_on=True), _of_specs(specs, (), is_accepted=False))
     else:
         raise UnreadableError(f"whether CDI works depends on the client of {name}, which is not known")

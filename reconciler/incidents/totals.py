@@ -7,11 +7,8 @@ The incidents of one run follow each other, so only the last can be reported aga
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from reconciler.core.devices import FIXED_MAJORS, Driver
-from reconciler.core.nodes import MODESET
+from reconciler.core.nodes import gpu_minors
 from reconciler.incidents.incident import Incident, TriggerKind, is_same_loss
-
-_GPU_MAJOR = f"{FIXED_MAJORS[Driver.GPU]}:"
 
 
 class Totals(NamedTuple):
@@ -38,8 +35,7 @@ def added(totals: Totals | None, incident: Incident, gpus: int) -> Totals:
         return totals
     elif incident.subject.label != totals.last.subject.label:  # the old name's series has shown the others
         totals = Totals(incident, {}, {}, 0.0)
-    minors = [number.removeprefix(_GPU_MAJOR) for number in incident.devices if number.startswith(_GPU_MAJOR)]
-    lost, kind = sum(int(minor) < MODESET.minor for minor in minors) or gpus, incident.trigger.kind
+    lost, kind = len(gpu_minors(incident.devices)) or gpus, incident.trigger.kind
     return Totals(
         incident,
         {**totals.incidents, kind: totals.incidents.get(kind, 0) + count},

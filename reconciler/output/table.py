@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from reconciler.base.clock import local_time
 from reconciler.base.text import is_cut_short
+from reconciler.core.nodes import gpu_minors
 from reconciler.core.status import LOST_BEFORE, State
 from reconciler.output import risk
 from reconciler.output.incident_table import last_incidents
@@ -49,8 +50,7 @@ _FULL_LISTS = {
 
 def _gpus(numbers: Iterable[str]) -> list[str]:
     """Names GPUs by device node, because a bare minor could be mistaken for the index that `--gpus` takes."""
-    minors = (number.partition(":") for number in numbers)
-    return [f"nvidia{minor}" for major, _, minor in minors if major == "195" and int(minor) < 254]
+    return [f"nvidia{minor}" for minor in gpu_minors(numbers)]
 
 
 def _missing(state: State, count: int) -> str:

@@ -96,12 +96,16 @@ class Sandbox(Node):
         done = self.execute(*command, **options)
         return checked(done) if check else done
 
+    def enter_network(self):
+        """Moves the calling thread into its network namespace."""
+        with open(f"/proc/{self.init_pid}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
     def request(self, route, **options):
         """From a thread in its network. Tests poll, and starting a client inside each time would be slow."""
 
         def enter_and_ask():
-            with open(f"/proc/{self.init_pid}/ns/net") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            self.enter_network()
             return loopback.get(route, **options)
 
         with ThreadPoolExecutor(1) as thread:

@@ -1,7 +1,6 @@
 """A real Prometheus in a rig's network, and the dashboard's queries for it."""
 
 import contextlib
-import ctypes
 import json
 import math
 import socket
@@ -85,24 +84,19 @@ def running(rig, config, folder):
             process.kill()
 
 
-def _enter_network(rig):
-    with open(f"/proc/{rig.init_pid}/ns/net") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-
-
 @contextlib.contextmanager
 def forwarded(source, target):
     """An address on the loopback of one rig that leads to the daemon of another."""
 
     class Relay(socketserver.BaseRequestHandler):
         def handle(self):
-            _enter_network(target)
+            target.enter_network()
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", PORT)) as daemon:
                 daemon.sendall(self.request.recv(65536))
                 while data := daemon.recv(65536):
                     self.request.sendall(data)
 
-    with ThreadPoolExecutor(1, initializer=_enter_network, initargs=[source]) as thread:
+    with ThreadPoolExecutor(1, initializer=source.enter_network) as thread:
         server = thread.submit(socketserver.ThreadingTCPServer, ("127.0.0.1", 0), Relay).result()
     with server:
         threading.Thread(target=server.serve_forever, args=[0.05]).start()
