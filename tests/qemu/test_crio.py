@@ -8,6 +8,7 @@ from tests.qemu.image import NEW_RUNC
 from tests.qemu.kubelet import FEW_STATISTICS, Kubelet
 from tests.qemu.own_node import own_node
 from tests.qemu.pods import Pods
+from tests.support.report import Report
 
 KUBELET = "1.34.3"
 
@@ -79,6 +80,9 @@ def test_pods_keep_their_gpus(node, oci_runtime, version, kind_of_update, record
     pods.end(train, 1)
     assert pods.add("train").id != train.id
     pods.wait_until_prevented()
+    reconciler.wait_for("cdi_ready", 1)
+    cdi = Report.printed_by(reconciler("doctor", "--output=json"))["cdi"]
+    assert cdi == {"ready": True, "blockers": [], "unknown_because": None}
     reconciler.stop()
     update()
     reload()
