@@ -9,7 +9,8 @@ lists them, and removes them. A real Docker container also comes and goes before
 
 Readings are taken at rest, after each tenth of a phase. Flat means that from the first reading to the
 last, anonymous memory grows by at most 1 MiB (about 100 bytes an event), and descriptors and watches not at
-all. The first tenth is left to caches and the allocator.
+all. The first tenth is left to caches and the allocator. The daemon keeps a slice open once anyone has listed
+it, so every cgroup is listed before each reading.
 
 The kernel can reclaim file pages at any time, which lowers resident memory and would hide a leak. So growth
 is judged on anonymous memory, and the limit on the highest resident memory so far.
@@ -39,6 +40,7 @@ def run(options):
             bench.wait_for_sources()
 
             def read():
+                bench.call("monitor.read_statistics", 1, 0)
                 bench.wait_for_healthy(WITH_GPUS)
                 time.sleep(0.3)  # for the last scrape's socket to close
                 return bench.call("processes.holdings", daemon.pid)
