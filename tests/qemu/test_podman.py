@@ -214,4 +214,5 @@ def test_a_rootless_container_gets_a_true_answer(node, rootless):
     reconciler.stop()
 
     node.run("chgrp video /dev/nvidia*; chmod 660 /dev/nvidia*")
-    check(errno.EACCES, "unknown", {"node-permissions"})
+    # The observer saw each probe refused under the slice's policy, and both are still running.
+    check(errno.EACCES, "unknown", {"node-permissions", "restart-application"})
