@@ -14,11 +14,9 @@ from cyclonedx.validation.json import JsonStrictValidator
 from builder.notices import NOTICES, SBOM
 from builder.project import CHECKOUT, HOME, LOCKS, NAME, native
 from reconciler.cli import cli
-from tests.support import packages
+from tests.support import LONG, packages
 
 from .support import need, run
-
-LONG = bool(os.environ.get("LONG_TESTS"))
 
 
 def artifact(kind):
