@@ -1,7 +1,6 @@
 """Starts, reloads and stops the daemon. It also answers HTTP requests and systemd's watchdog."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -23,7 +22,7 @@ from reconciler.base.threads import BlockingCalls
 from reconciler.base.waiting import Wakeup
 from reconciler.cgroup.directory import cgroup_mode
 from reconciler.config import Config, Settings
-from reconciler.daemon import port, refusals, server
+from reconciler.daemon import heap, port, refusals, server
 from reconciler.daemon.controller import Controller
 from reconciler.daemon.incidents import StallDetector
 from reconciler.daemon.server import Page
@@ -34,7 +33,6 @@ STOP_TIME = 1.5
 # A background thread releases the GIL to the event loop within this time. The default is 5 ms.
 SWITCH_INTERVAL = 0.00005
 
-_M_ARENA_MAX = -8  # see mallopt(3)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = logging.getLogger(__name__)
@@ -43,9 +41,7 @@ log = logging.getLogger(__name__)
 def serve(config: Config, reload: Callable[[], Config]) -> NoReturn:
     """Runs the daemon as the whole of this process."""
     sys.setswitchinterval(SWITCH_INTERVAL)
-    # glibc would give each thread a heap of its own, and each would stay as large as it has ever been.
-    with suppress(AttributeError):  # musl has one heap, and no mallopt
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    heap.share_between_threads()
     metrics.prepare_counters()
 
     async def run() -> None:
@@ -117,6 +113,7 @@ class Daemon:
             self._serving_root = self._tasks.create_task(self._serve_root())
             self._tasks.create_task(self._stalls.run())
             self._tasks.create_task(self._report_to_systemd())
+            self._tasks.create_task(heap.keep_trimmed())
             while True:
                 await self._reload_due.wait_at_most(None)
                 await self._reload_config()

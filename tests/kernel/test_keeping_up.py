@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
+import signal
 from pathlib import Path
 
 import pytest
 
-from tests.patches import timing
+from tests.patches import memory, timing
 from tests.support.waiting import wait_until
 from tests.workbench import files, shapes
 from tests.workbench.cgroup import BASE
@@ -73,3 +75,17 @@ def test_an_ancestor_is_closed_with_its_last_container(v2):
     wait_until(holds_the_pod, "the daemon to look at the pod's programs")
     container.remove()
     wait_until(lambda: not holds_the_pod(), "the pod's cgroup to be closed")
+
+
+def test_memory_that_is_freed_inside_the_heap_goes_back_to_the_kernel(v2):
+    done = v2.root / "done"
+    daemon = v2.daemon(patch=memory.gaps_on_sigusr1(64, done))
+
+    def mebibytes():
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) / 1024
+
+    before = mebibytes()
+    daemon.send_signal(signal.SIGUSR1)
+    wait_until(done.exists, "the gaps")
+    wait_until(lambda: mebibytes() < before + 32, lambda: f"about {before} MiB, not {mebibytes()}")
