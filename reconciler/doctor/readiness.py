@@ -90,7 +90,7 @@ async def _of_starter(host: Host, name: str) -> AsyncIterator[Finding]:
     elif name == "docker":
         if not host.docker.is_running:
             raise UnreadableError("Docker is not running")
-        docker = _docker(host)
+        docker = Docker(paths, Health("docker", is_logged=False), host.timeout)
         version, known = (await docker.versions()).get("Engine", ""), await docker.cdi()
         folders = tuple(map(paths.on_host, known.folders)) or paths.cdi
         specs = await in_thread(partial(cdi.cdi_specs, folders))
@@ -125,10 +125,6 @@ def _of_specs(specs: Mapping[str, str], folders: Sequence[str], *, is_accepted: 
             raise UnreadableError(f"{path} has cdiVersion {match[1]}, which an older engine refuses")
 
 
-def _docker(host: Host) -> Docker:
-    return Docker(host.config.paths, Health("docker", is_logged=False), host.timeout)
-
-
 def _of_runtime(name: str, version: str, is_on: bool | None) -> Iterator[Finding]:
     if not (match := re.match(r"v?([0-9]+)\.([0-9]+)", version)):
         raise UnreadableError(f"the version of {name} is not known")
@@ -148,9 +144,8 @@ async def _of_links(engine: Engine, starters: Set[str]) -> AsyncIterator[Finding
         return
     if nodefacts.cgroup_driver_of(engine) == "cgroupfs":
         return
-    parts = await _docker(host).versions() if "docker" in starters and host.docker.is_running else {}
-    runc = parts.get("runc") or await runtimes.version_of(paths.runc or "runc", host.timeout()) or ""
-    if runtimes.runc_needs_links(runc):
+    runc = await host.runtimes.runc("", is_dockers="docker" in starters)
+    if runc and runtimes.runc_needs_links(runc):
         hint = f"{Code.NO_CHAR_LINKS.hint.removesuffix('.')}, or upgrade runc to 1.1.7 or later."
         yield Code.NO_CHAR_LINKS(f"runc {runc} loses a device that has no link in /dev/char", hint)
         return
@@ -158,3 +153,8 @@ async def _of_links(engine: Engine, starters: Set[str]) -> AsyncIterator[Finding
     with closing(Systemd(*sockets, host.timeout(), Health("systemd", is_logged=False))) as systemd:
         if (version := await systemd.version()) < NUMERIC_ENTRIES:
             yield Code.NO_CHAR_LINKS(f"systemd {version} loses a device that has no link in /dev/char")
+    if not runc and runtimes.is_runc_in_use(paths):
+        raise UnreadableError(
+            "runc 1.1.3 to 1.1.6 need the links that /dev/char lacks, and this node's runc cannot be asked "
+            "for its version; `nvidia-ctk system create-dev-char-symlinks --create-all` makes them"
+        )

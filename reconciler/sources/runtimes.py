@@ -1,6 +1,7 @@
 """Tells runc from crun, finds runc's running commands, and knows what each version does on an update."""
 
 import asyncio
+import glob
 import os
 import re
 from collections.abc import Awaitable, Callable, Hashable, Iterator
@@ -35,6 +36,12 @@ def oci_runtime(paths: Paths, bundle: Bundle, container_id: str) -> str:
                 return runtime
     is_named = "crun" in os.path.basename(bundle.runtime_binary())
     return "crun" if is_named or os.access(paths.on_host(f"/run/crun/{container_id}"), os.F_OK) else ""
+
+
+def is_runc_in_use(paths: Paths) -> bool:
+    """Whether it has started any container, even where it is out of our reach, as it is from a pod."""
+    files = (f"{root.format('*')}/*/{_STATE_FILES['runc']}" for root in _STATE_ROOTS)
+    return any(glob.glob(glob.escape(paths.on_host("")) + each) for each in files)
 
 
 def running_runcs(proc: str) -> Iterator[Process]:
@@ -143,5 +150,5 @@ def runc_rewrites_on_update(version: str) -> bool:
 
 
 def runc_needs_links(version: str) -> bool:
-    """Whether it leaves a device out version_of the systemd unit if /dev/char has no link to it."""
+    """Whether it leaves a device out of the systemd unit if /dev/char has no link to it."""
     return bool(re.match(r"1\.1\.[3-6](?![0-9])", version))

@@ -113,13 +113,21 @@ def check_that_a_tenant_needs_the_token(cluster, daemon):
     assert "401 Unauthorized" in ask("/metrics", token)
 
 
-def check_cdi_readiness(node, cdi):
-    """The pod must have asked the node's containerd. Only 1.6 and 2.x are in these guests."""
+def check_cdi_readiness(cluster, node, daemon):
+    """The pod can ask the node's containerd, but not its runc. Only 1.6 and 2.x are in these guests."""
+
+    def ask():
+        doctor = (OWN, "exec", daemon, "--", "reconciler", "doctor", "--output=json")
+        cdi = json.loads(cluster.kubectl(*doctor, check=False).stdout)["cdi"]
+        return cdi["ready"], {finding["code"]: finding["message"] for finding in cdi["blockers"]}
+
     version = node.run("containerd --version").split()[2]
-    blockers = {finding["code"]: finding["message"] for finding in cdi["blockers"]}
     too_old = {"cdi-unsupported": f"containerd {version} does not support CDI"}
-    assert blockers == (too_old if version.startswith("1.6.") else {})
-    assert (cdi["ready"], cdi["unknown_because"]) == (not blockers, None)
+    blockers = too_old if version.startswith("1.6.") else {}
+    assert ask() == (False if blockers else None, blockers)
+    node.run("cd /dev/char; for n in ../nvidia*; do ln -sf $n $(stat -c %Hr:%Lr $n); done")
+    assert ask() == (not blockers, blockers)
+    return not blockers
 
 
 def check_that_a_confined_job_is_ended(cluster, node, daemon, record):
@@ -206,8 +214,8 @@ def test_from_install_to_uninstall(world, record, tmp_path):
     doctor = cluster.kubectl(OWN, "exec", first, "--", "reconciler", "doctor", "--output=json", check=False)
     assert [entry["state"] for entry in json.loads(doctor.stdout)["containers"]] == ["ok"]
     assert "Permission denied" not in doctor.stdout + doctor.stderr
-    check_cdi_readiness(node, cdi := json.loads(doctor.stdout)["cdi"])
     early.wait_until_prevented(early_devices)
+    is_ready = check_cdi_readiness(cluster, node, first)
     check_that_a_tenant_needs_the_token(cluster, first)
     assert_no_crash(cluster.kubectl(OWN, "logs", first))
 
@@ -232,7 +240,7 @@ def test_from_install_to_uninstall(world, record, tmp_path):
     wait_for(lambda: prometheus.query(reloads), "Prometheus to count the incident")
     assert {"kubernetes", "systemd"} <= {it["source"] for it in prometheus.query("gpu_cgroup_source_up == 1")}
     assert prometheus.query("gpu_cgroup_source_up == 0") == []
-    wait_for(lambda: prometheus.query(f"gpu_cgroup_cdi_ready == {cdi['ready']:d}"), "the CDI gauge")
+    wait_for(lambda: prometheus.query(f"gpu_cgroup_cdi_ready == {is_ready:d}"), "the CDI gauge")
     history = cluster.kubectl(OWN, "exec", second, "--", "reconciler", "history", "--output=json")
     assert {incident["pod"] for incident in json.loads(history)["incidents"]} == {"early", "late"}
     check_that_a_confined_job_is_ended(cluster, node, second, record)

@@ -28,6 +28,10 @@ def answer(rig, daemon):
     return cdi["ready"], hints
 
 
+def make_links(rig):
+    rig.sh("mkdir /dev/char; cd /dev/char; for n in ../nvidia*; do ln -sf $n $(stat -c %Hr:%Lr $n); done")
+
+
 def starts_by_cdi(rig):
     return rig.execute("docker", "run", "--rm", "--network=host", BY_CDI, IMAGE, "true").returncode == 0
 
@@ -116,7 +120,24 @@ def test_an_idle_podman_node_is_judged_and_a_node_without_a_driver_cannot_tell(r
     daemon = start_daemon(rig, sweep_interval=1)
     assert set(answer(rig, daemon)[1]) == {"no-cdi-spec", "no-char-links"}
     rig.toolkit.generate_cdi_spec()
-    rig.sh("mkdir /dev/char; cd /dev/char; for n in ../nvidia*; do ln -sf $n $(stat -c %Hr:%Lr $n); done")
+    make_links(rig)
     assert answer(rig, daemon) == (True, {})
     rig.unload_driver()
     assert answer(rig, daemon) == (None, {})
+
+
+@pytest.mark.parametrize("runc", ["/not/in/the/pod/runc", "/bin/false"])
+def test_a_runc_that_cannot_be_asked_is_not_taken_for_one_that_needs_no_links(rig, runc):
+    rig.toolkit.generate_cdi_spec()
+    container = rig.podman.run("--runtime=runc", BY_CDI)
+    reload(rig)
+    container.wait_for_access(set())
+    rig.reconciler.configure(f'[paths]\nrunc = "{runc}"\n', dry_run=True, sweep_interval=1)
+    daemon = rig.reconciler.start()
+    assert answer(rig, daemon) == (None, {})
+
+    make_links(rig)
+    assert answer(rig, daemon) == (True, {})
+    container = rig.podman.run("--runtime=runc", BY_CDI)
+    reload(rig)
+    assert container.allowed() >= devices_of(GPUS[1])

@@ -13,7 +13,7 @@ from reconciler.base.health import Health
 from reconciler.config import Config, Paths
 from reconciler.doctor import nodefacts, readiness
 from reconciler.prevention.systemd import Systemd
-from reconciler.sources import devicenodes, docker, nvml, runtimes
+from reconciler.sources import devicenodes, docker, nvml
 
 
 def link(path, target):
@@ -40,12 +40,12 @@ def test_an_old_systemd_needs_the_links_beside_cdi_under_any_runc(
 ):
     (tmp_path / "run/systemd/system").mkdir(parents=True)
     monkeypatch.setattr(nodefacts, "has_char_links", lambda host: False)
-    monkeypatch.setattr(runtimes, "version_of", AsyncMock(return_value="1.1.12"))
     monkeypatch.setattr(Systemd, "version", AsyncMock(return_value=version))
     host = SimpleNamespace(
         inventory=SimpleNamespace(loaded=True),
         config=Config(paths=Paths(root=str(tmp_path))),
         timeout=lambda: 5,
+        runtimes=SimpleNamespace(runc=AsyncMock(return_value="1.1.12")),
     )
     found = asyncio.run(readiness.assess(SimpleNamespace(host=host, registry=()), {"kubelet"}, []))
     assert [each.code for each in found.blockers] == ["no-char-links"] * needs_links
